@@ -1,0 +1,115 @@
+"""What agents and the server say to each other, as JSON.
+
+Newer readers meet older writers, so every field added from now on needs a default.
+None always means "could not be read", never zero.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+POLL_PATH = "/v1/poll"
+# Names in certificates. They identify a role or a node and are never looked up in DNS.
+SERVER_IDENTITY = "server.gpuledger.invalid"
+# A join token ends with this separator and the SHA-256, in hex, of the CA's DER certificate.
+PIN_SEPARATOR = "."
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card or a MIG slice."""
+
+    uuid: str
+    model: str
+    vendor: str = "nvidia"
+    memory_mib: int | None = None
+    index: int | None = None
+    minor: int | None = None
+    pci_bus_id: str | None = None
+    parent: str | None = None  # of a slice: its card's UUID
+    mig_enabled: bool = False  # of a card: it is split, so only its slices are capacity
+    fault: str = ""  # why it is unhealthy; empty if it is healthy
+    compute_capability: str | None = None
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    bar1_mib: int | None = None
+    # Limits, not live readings, so that a fingerprint changes only with the hardware.
+    power_w: int | None = None
+    cores_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    pci_bandwidth_mb_s: int | None = None
+    display_state: str | None = None
+    persistence_mode: str | None = None
+    numa_node: int | None = None
+    nvlinks: tuple[str, ...] = ()  # peers' UUIDs, linked directly or through NVSwitch
+    # Peer's UUID -> NVML's common ancestor, from 0 (same board) to 50 (across sockets).
+    pcie_distances: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Host:
+    cpu_mhz: int
+    memory_mib: int
+    disk_mib: int
+    drivers: tuple[str, ...] = ()  # Nomad's task drivers, such as docker and podman
+    attributes: dict[str, str] = field(default_factory=dict)  # ${attr.*}, driver.<name> included
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a node has."""
+
+    host: Host
+    gpus: tuple[Gpu, ...] = ()
+    unreadable: tuple[str, ...] = ()  # one message for each card that would not give its UUID
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What people say of a node. A poll never changes these."""
+
+    datacenter: str = "dc1"
+    pool: str = "default"
+    node_class: str = ""
+    meta: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class NodeDescription:
+    name: str
+    labels: Labels
+    fingerprint: Fingerprint
+
+
+@dataclass(frozen=True)
+class PollReply:
+    """The answer to GET POLL_PATH: a fingerprint, or the error that prevented one."""
+
+    agent_version: str
+    fingerprint: Fingerprint | None = None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class JoinRequest:
+    """POST /api/v1/agents/join. It stores nothing, and is answered with Credentials."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Credentials:
+    ticket: str  # binds the name to this certificate, for the EnrolRequest
+    ca_certificate: str
+    certificate: str
+    private_key: str
+
+
+@dataclass(frozen=True)
+class EnrolRequest:
+    """POST /api/v1/agents/enrol, once the agent listens. The server calls back before it agrees."""
+
+    ticket: str
+    port: int
+    labels: Labels
+    advertise: str = ""  # the address to poll, if not the one that this request comes from

@@ -1,0 +1,1 @@
+"""Jobs, allocations and findings."""

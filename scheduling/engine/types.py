@@ -1,0 +1,86 @@
+"""What goes into the engine and what comes out."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from gpuledger_agent.wire import NodeDescription
+from scheduling.spec.types import Demand
+
+
+class Node(Struct, frozen=True):
+    """A node that is not retired, with the GPUs that are present on it."""
+
+    description: NodeDescription
+    # Each reason completes "<name> is ...": "stale", "cordoned (new fans)".
+    unavailable: str = ""
+    withheld: Mapping[str, str] = {}  # UUID -> reason; a GPU's own `fault` withholds it too
+
+
+class Placement(Struct, frozen=True):
+    """One instance of a group on one node."""
+
+    group: str
+    instance: int  # from 0; always 0 in a system job, whose instances go by node
+    node: str
+    gpus: Mapping[str, tuple[tuple[str, ...], ...]]  # task -> UUIDs of each device block
+    cpu_mhz: int = 0
+    memory_mib: int = 0
+    disk_mib: int = 0
+
+    @property
+    def uuids(self) -> list[str]:
+        return [uuid for blocks in self.gpus.values() for block in blocks for uuid in block]
+
+
+class Hold(Struct, frozen=True):
+    """A live allocation."""
+
+    allocation: str
+    job: str
+    job_name: str
+    placement: Placement
+
+
+class Quota(Struct, frozen=True):
+    team: str
+    limit: int
+    held: int
+
+
+class Request(Struct, frozen=True):
+    """A job to place, or what remains of it: its live instances are the fleet's holds."""
+
+    job: str
+    demand: Demand
+    finished: tuple[Placement, ...] = ()  # instances that ran, and are not placed again
+    quota: Quota | None = None
+    only_node: str | None = None  # as if no other node were eligible
+
+
+class Plan(Struct, frozen=True):
+    placements: tuple[Placement, ...]
+    fits: bool  # with these placements, nothing of the job waits
+
+
+class Reservation(Struct, frozen=True):
+    """What a long-waiting job will take once it drains. Jobs behind it must leave room for it."""
+
+    job: str
+    job_name: str
+    placements: tuple[Placement, ...]
+
+
+class FunnelStep(Struct, frozen=True):
+    group: str
+    rule: str
+    removed: int  # nodes
+
+
+class Explanation(Struct, frozen=True):
+    """Why some of a job waits."""
+
+    outlook: Literal["never", "capacity"]
+    reason: str
+    funnel: tuple[FunnelStep, ...] = ()

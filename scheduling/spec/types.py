@@ -1,0 +1,104 @@
+"""One shape for a job, whichever form it was written in.
+
+A JobSpec is stored as JSON with its job, so every field added from now on needs a default.
+It holds only what bears on placement: never a job's environment or secrets.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Form = Literal["nomad", "arvados", "short"]
+Level = Literal["job", "group", "task", "device"]
+
+
+class SpecError(ValueError):
+    """A job is refused. The message names the cause, its place and the fix."""
+
+
+class Rule(Struct, frozen=True):
+    """A constraint. Either side is a literal or a target such as ``${meta.rack}``."""
+
+    left: str
+    operator: str
+    right: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(part for part in (self.left, self.operator, self.right) if part)
+
+
+class Affinity(Struct, frozen=True):
+    rule: Rule
+    weight: int = 50
+
+
+class Spread(Struct, frozen=True):
+    attribute: str
+    weight: int = 50
+    targets: tuple[tuple[str, int], ...] = ()  # (value, percent); none means evenly
+
+
+class DeviceRequest(Struct, frozen=True, omit_defaults=True):
+    """One device block. An empty vendor, type or model matches any."""
+
+    count: int = 1
+    vendor: str = ""
+    type: str = ""
+    model: str = ""
+    constraints: tuple[Rule, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+    one_model: bool = True  # unless its allow-lists name exactly `count` cards
+    # "named": a MIG slice only if an allow-list on ${device.ids} names it.
+    slices: Literal["any", "named", "never"] = "any"
+
+
+class Task(Struct, frozen=True, omit_defaults=True):
+    name: str
+    driver: str = ""  # empty needs none
+    cpu_mhz: int = 0
+    memory_mib: int = 0
+    devices: tuple[DeviceRequest, ...] = ()
+    constraints: tuple[Rule, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+
+
+class Group(Struct, frozen=True, omit_defaults=True):
+    name: str
+    tasks: tuple[Task, ...]
+    count: int = 1
+    disk_mib: int = 0
+    constraints: tuple[Rule, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+
+    @property
+    def gpu_count(self) -> int:
+        """The GPUs of one instance."""
+        return sum(device.count for task in self.tasks for device in task.devices)
+
+
+class Demand(Struct, frozen=True, omit_defaults=True):
+    """All that the engine reads. Jobs with equal demands share its cached work."""
+
+    groups: tuple[Group, ...]
+    system: bool = False  # one instance of each group on every node that it suits
+    all_at_once: bool = False
+    datacenters: tuple[str, ...] = ()  # patterns with *; none means all
+    pool: str = "all"
+    constraints: tuple[Rule, ...] = ()
+    affinities: tuple[Affinity, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+
+
+class JobSpec(Struct, frozen=True):
+    form: Form
+    name: str
+    demand: Demand
+    # SHA-256 of all that the request says, whatever its layout. For an Arvados request, of the
+    # fields that decide reuse.
+    digest: str
+    namespace: str = "default"
+    priority: int = 50
+    team: str = ""
+    use_existing: bool = False  # an Arvados request that may reuse a job of the same digest
+    named_uuids: tuple[str, ...] = ()  # of the short form, which refuses unknown ones
