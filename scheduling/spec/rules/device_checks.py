@@ -1,0 +1,87 @@
+"""The normal form of a device rule: UUID lists made canonical, units and versions checked."""
+
+import re
+
+from gpuledger_agent.uuids import normalise_uuid
+from scheduling.spec.rules.attributes import DEVICE_TARGETS, UNIT_OF, VERSION_TARGETS
+from scheduling.spec.rules.operators import COMPARISONS, ORDERINGS, SETS
+from scheduling.spec.rules.targets import IDS, is_about_ids, is_target, targets_of
+from scheduling.spec.rules.units import UNITS, parse_quantity, split_unit
+from scheduling.spec.rules.versions import parse_version
+from scheduling.spec.types import Rule, SpecError
+
+# Quotes and brackets are what is left of a list that was pasted into a string.
+_LIST_ITEM = re.compile(r"""[^\s,;"'\[\]]+""")
+_USUAL_UNITS = {
+    "size": ("MiB", "GiB", "GB"),
+    "bandwidth": ("MB/s", "GB/s"),
+    "frequency": ("MHz", "GHz"),
+    "power": ("W", "kW"),
+}
+
+
+def checked_device_rule(rule: Rule) -> Rule:
+    """Expects a comparison to have its target on the left already."""
+    if is_about_ids(rule) and len(targets_of(rule)) == 1 and rule.left != rule.right:
+        return _with_canonical_uuids(rule)
+    if rule.operator not in COMPARISONS:
+        return rule
+    if is_target(rule.right):
+        _check_same_kind(rule.left, rule.right)
+    elif rule.left in UNIT_OF:
+        return Rule(rule.left, rule.operator, _checked_quantity(rule.left, rule.right.strip()))
+    elif rule.left in VERSION_TARGETS:
+        return Rule(rule.left, rule.operator, _checked_version(rule.operator, rule.right.strip()))
+    return rule
+
+
+def _with_canonical_uuids(rule: Rule) -> Rule:
+    if rule.operator not in (*SETS, "=", "!="):
+        return rule
+    if rule.right == IDS:  # "this list contains the GPU" asks nothing of the list's other items
+        rule = Rule(IDS, "set_contains_any", rule.left)
+    uuids = dict.fromkeys(map(_canonical, _LIST_ITEM.findall(rule.right)))
+    if not uuids:
+        raise SpecError("the list names no GPU; give UUIDs as `nvidia-smi -L` prints them")
+    return Rule(IDS, rule.operator, ",".join(uuids))
+
+
+def _canonical(item: str) -> str:
+    """An item that is no UUID stays as it is, so that the job's reason can name it."""
+    return normalise_uuid(item) or normalise_uuid(f"GPU-{item}") or item
+
+
+def _kind_of(target: str) -> str:
+    return UNITS[UNIT_OF[target]].kind if target in UNIT_OF else "text"
+
+
+def _check_same_kind(left: str, right: str) -> None:
+    if left in DEVICE_TARGETS and right in DEVICE_TARGETS and _kind_of(left) != _kind_of(right):
+        raise SpecError(
+            f"{_kind_of(left)} cannot be compared with {_kind_of(right)}; compare like with like"
+        )
+
+
+def _checked_quantity(target: str, text: str) -> str:
+    kind, quantity = _kind_of(target), parse_quantity(text)
+    if quantity and quantity.kind == kind:
+        return text
+    number, unit = split_unit(text)
+    if parse_quantity(number) is None:
+        problem, number = "this is not a number with a unit", "16"
+    elif unit in UNITS:
+        problem = f"{unit} is a unit of {UNITS[unit].kind}"
+    else:
+        problem = f"{unit} is not a unit" if unit else "the value has no unit"
+    same_letters = [u for u in UNITS if u.lower() == unit.lower() and UNITS[u].kind == kind]
+    examples = " or ".join(f'"{number} {u}"' for u in same_letters or _USUAL_UNITS[kind])
+    raise SpecError(f"{target} is a {kind}, and {problem}; write it like {examples}")
+
+
+def _checked_version(operator: str, text: str) -> str:
+    if operator in ORDERINGS and parse_version(text) is None:
+        raise SpecError(
+            "only versions such as 8.0 or 535.104 have an order;"
+            " match other text with = or set_contains_any"
+        )
+    return text

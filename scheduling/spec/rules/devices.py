@@ -1,0 +1,100 @@
+"""Judges a device rule against one GPU, never against the group that it belongs to."""
+
+from gpuledger_agent.wire import Gpu
+from scheduling.spec.rules.attributes import DEVICE_TARGETS, UNIT_OF, VERSION_TARGETS
+from scheduling.spec.rules.numbers import parse_boolean
+from scheduling.spec.rules.operators import COMPARISONS, PRESENCE, SETS, VERSIONS
+from scheduling.spec.rules.targets import IDS, is_target
+from scheduling.spec.rules.text import items_of, text_satisfies
+from scheduling.spec.rules.units import parse_quantity, split_unit
+from scheduling.spec.rules.versions import compare_versions, parse_version
+from scheduling.spec.types import Rule
+
+_REQUIRING = ("set_contains", "set_contains_all")
+_ALLOWING = (*_REQUIRING, "set_contains_any", "=")
+
+
+def is_known_attribute(target: str) -> bool:
+    """Whether any GPU can have it. Other ${device.attr.*} names are missing on every GPU."""
+    return target in DEVICE_TARGETS
+
+
+def device_value(target: str, gpu: Gpu) -> str | None:
+    """With its unit, such as `81559 MiB`; None if the GPU lacks it. A literal is its own value."""
+    if not is_target(target):
+        return target
+    known = DEVICE_TARGETS.get(target)
+    if known is None or (value := known.read(gpu)) is None:
+        return None
+    return f"{value} {known.unit}" if known.unit else str(value)
+
+
+def listed_uuids(rule: Rule) -> frozenset[str] | None:
+    """The only GPUs that the rule allows, if it is a list of them."""
+    if rule.left == IDS and rule.operator in _ALLOWING and not is_target(rule.right):
+        return items_of(rule.right)
+    return None
+
+
+def required_uuids(rule: Rule) -> frozenset[str]:
+    """The GPUs that must all exist on the node, whichever of them are taken."""
+    listed = listed_uuids(rule)
+    return listed if listed and rule.operator in _REQUIRING else frozenset()
+
+
+def gpu_satisfies(rule: Rule, gpu: Gpu) -> bool:
+    if (listed := listed_uuids(rule)) is not None:
+        return gpu.uuid in listed
+    left, right = device_value(rule.left, gpu), device_value(rule.right, gpu)
+    if rule.operator in PRESENCE:
+        return (left is not None) == (rule.operator == "is_set")
+    if left is None or right is None:
+        return rule.operator == "!=" and left != right
+    if rule.left == IDS and rule.operator == "!=":
+        return left not in items_of(right)
+    if rule.operator in COMPARISONS:
+        return _compares(rule, left, right)
+    return _matches(rule, left, right)
+
+
+def _compares(rule: Rule, left: str, right: str) -> bool:
+    if rule.left in VERSION_TARGETS or rule.right in VERSION_TARGETS:
+        return _versions_compare(left, rule.operator, right)
+    (kind, value), (other_kind, other) = _typed(rule.left, left), _typed(rule.right, right)
+    if kind != other_kind or (kind == "boolean" and rule.operator not in ("=", "!=")):
+        return False
+    return COMPARISONS[rule.operator](value, other)
+
+
+def _typed(side: str, value: str) -> tuple[str, object]:
+    """A kind and a value. Values of different kinds are neither equal nor unequal."""
+    if is_target(side) and side not in UNIT_OF:
+        return "text", value
+    if quantity := parse_quantity(value):
+        return quantity
+    if (boolean := parse_boolean(value)) is not None:
+        return "boolean", boolean
+    return "text", value
+
+
+def _versions_compare(left: str, operator: str, right: str) -> bool:
+    """What is not a version, such as the ROCm target gfx1100, is equal or not but has no order."""
+    ours, theirs = parse_version(left), parse_version(right)
+    if ours and theirs:
+        return COMPARISONS[operator](compare_versions(ours, theirs), 0)
+    return operator in ("=", "!=") and COMPARISONS[operator](left, right)
+
+
+def _matches(rule: Rule, left: str, right: str) -> bool:
+    if rule.left in UNIT_OF and rule.operator in VERSIONS:
+        return text_satisfies(split_unit(left)[0], rule.operator, right)
+    if rule.left in UNIT_OF or rule.right in UNIT_OF:
+        return False  # a quantity is not text
+    if rule.operator in SETS and not VERSION_TARGETS.isdisjoint((rule.left, rule.right)):
+        found = (_has_version(left, wanted) for wanted in items_of(right))
+        return any(found) if rule.operator == "set_contains_any" else all(found)
+    return text_satisfies(left, rule.operator, right)
+
+
+def _has_version(versions: str, wanted: str) -> bool:
+    return any(_versions_compare(version, "=", wanted) for version in items_of(versions))
