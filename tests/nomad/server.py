@@ -1,0 +1,127 @@
+"""A server-only Nomad process on loopback. It has no client, so no task ever runs."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import pytest
+
+HOST = "127.0.0.1"
+START_SECONDS = 60
+CONFIG = """
+name                 = "rig"
+data_dir             = "{folder}/data"
+bind_addr            = "{host}"
+log_level            = "WARN"
+disable_update_check = true
+ports {{
+  http = {ports.http}
+  rpc  = {ports.rpc}
+  serf = {ports.serf}
+}}
+advertise {{
+  http = "{host}:{ports.http}"
+  rpc  = "{host}:{ports.rpc}"
+  serf = "{host}:{ports.serf}"
+}}
+server {{
+  enabled                = true
+  bootstrap_expect       = 1
+  min_heartbeat_ttl      = "24h"
+  heartbeat_grace        = "24h"
+  failover_heartbeat_ttl = "48h"
+}}
+consul {{
+  address          = "unix://{folder}/no-consul.sock"
+  auto_advertise   = false
+  server_auto_join = false
+  client_auto_join = false
+}}
+acl {{
+  enabled = {acl}
+}}
+"""
+
+
+class NomadError(RuntimeError):
+    """Nomad refused a request, or did not answer in time."""
+
+
+class Ports(NamedTuple):
+    http: int
+    rpc: int
+    serf: int
+
+
+def nomad_binary():
+    """Skips the test that asks, if there is none."""
+    found = shutil.which(os.environ.get("NOMAD_BIN") or "nomad")
+    return found or pytest.skip("needs a real Nomad: set NOMAD_BIN or put nomad on PATH")
+
+
+def start_server(stack, *, acl, attempts=5):
+    """Returns its ports. It runs until the stack is closed."""
+    try:
+        return stack.enter_context(_server(acl))
+    except NomadError as error:
+        # Another process can take a port before Nomad binds it.
+        if attempts == 1 or "address already in use" not in str(error):
+            raise
+    return start_server(stack, acl=acl, attempts=attempts - 1)
+
+
+@contextmanager
+def _server(acl):
+    binary, ports = nomad_binary(), _free_ports()
+    with tempfile.TemporaryDirectory(prefix="nomad-rig-") as folder:
+        config, log = Path(folder, "rig.hcl"), Path(folder, "nomad.log")
+        config.write_text(
+            CONFIG.format(folder=folder, host=HOST, ports=ports, acl=str(acl).lower())
+        )
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [binary, "agent", "-config", config],
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                # Inherited NOMAD_*, CONSUL_* or VAULT_* settings could point elsewhere.
+                env={"PATH": os.environ.get("PATH", ""), "HOME": folder},
+            )
+        try:
+            _wait_until_ready(process, log, ports)
+            yield ports
+        finally:
+            process.kill()  # its state is thrown away anyway
+            process.wait()
+
+
+def _free_ports():
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server((HOST, 0))) for _ in Ports._fields]
+        return Ports(*(probe.getsockname()[1] for probe in probes))
+
+
+def _wait_until_ready(process, log, ports):
+    deadline = time.monotonic() + START_SECONDS
+    with httpx.Client(base_url=f"http://{HOST}:{ports.http}", trust_env=False) as http:
+        while process.poll() is None and time.monotonic() < deadline:
+            # Until our own process reports in, the port could be someone else's.
+            if "agent started" in log.read_text() and _can_register_nodes(http):
+                return
+            time.sleep(0.1)
+    raise NomadError(f"nomad did not start:\n{log.read_text()[-2000:]}")
+
+
+def _can_register_nodes(http):
+    """That takes a leader, and the leader's signing key."""
+    try:
+        leader = http.get("/v1/status/leader").raise_for_status().json()
+        return leader and http.get("/.well-known/jwks.json").raise_for_status().json().get("keys")
+    except httpx.HTTPError:
+        return False
