@@ -1,0 +1,106 @@
+"""The keys, types and defaults of a fleet file."""
+
+import difflib
+import json
+import re
+from collections import Counter
+
+import msgspec
+from msgspec import Struct, field
+
+from inventory.readers.errors import ReadError, quoted
+
+
+class GpuEntry(Struct, forbid_unknown_fields=True):
+    uuid: str
+    model: str
+    vendor: str = "nvidia"
+    healthy: bool = True
+    memory: int | None = None
+    bar1: int | None = None
+    power: int | None = None
+    cores_clock: int | None = None
+    memory_clock: int | None = None
+    pci_bandwidth: int | None = None
+    pci_bus_id: str | None = None
+    driver_version: str | None = None
+    display_state: str | None = None
+    persistence_mode: str | None = None
+    compute_capability: str | None = None
+    cuda_version: str | None = None
+    nvlinks: tuple[str, ...] = ()
+    parent: str | None = None
+    mig_enabled: bool = False
+    index: int | None = None
+    minor: int | None = None
+    numa_node: int | None = None
+
+
+class NodeEntry(Struct, forbid_unknown_fields=True):
+    name: str
+    datacenter: str = "dc1"
+    node_pool: str = "default"
+    node_class: str = field(name="class", default="")
+    attributes: dict[str, str] = {}
+    meta: dict[str, str] = {}
+    cpu: int = 64_000
+    memory: int = 262_144
+    disk: int = 1_000_000
+    drivers: tuple[str, ...] = ("docker", "podman")
+    gpus: tuple[GpuEntry, ...] = ()
+
+
+class FleetFile(Struct, forbid_unknown_fields=True):
+    nodes: tuple[NodeEntry, ...]
+
+
+_SHAPE = '{"nodes": [{"name": "...", "gpus": [{"uuid": "...", "model": "..."}]}]}'
+_UNKNOWN_KEY = re.compile(r"Object contains unknown field `(.*?)`(?: - at `(\$[^`]*)`)?", re.DOTALL)
+
+
+def decode_fleet(text: str) -> FleetFile:
+    try:
+        # msgspec's own parser would let the last of two equal keys win in silence.
+        document = json.loads(text, object_pairs_hook=_without_duplicates)
+    except ReadError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise ReadError(f"The fleet is not valid JSON ({error}). Write it as {_SHAPE}.") from None
+    try:
+        return msgspec.convert(document, FleetFile, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ReadError(_explain(str(error))) from None
+
+
+def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        owner = mapping.get("uuid") or mapping.get("name")
+        where = f"the entry for {quoted(owner)}" if isinstance(owner, str) else "one object"
+        raise ReadError(f"The key {quoted(key)} occurs twice in {where}. Keep one.")
+    return mapping
+
+
+def _explain(problem: str) -> str:
+    if unknown := _UNKNOWN_KEY.fullmatch(problem):
+        return _explain_unknown_key(unknown[1], unknown[2] or "$")
+    if problem.startswith("Expected `str"):
+        return f"{problem}. Write it as text in double quotes, even if it looks like a number."
+    if problem.startswith("Expected `int"):
+        return f"{problem}. Write a whole number with no unit: sizes are in MiB, clocks in MHz."
+    if problem.startswith("Expected `bool"):
+        return f"{problem}. Write true or false."
+    return f"{problem}. A fleet is {_SHAPE}."
+
+
+def _explain_unknown_key(key: str, path: str) -> str:
+    entry = GpuEntry if ".gpus[" in path else NodeEntry if ".nodes[" in path else FleetFile
+    known = [each.encode_name for each in msgspec.structs.fields(entry)]
+    if nearest := difflib.get_close_matches(key[:80].lower(), known, n=1):
+        advice = f"Did you mean {nearest[0]!r}?"
+    elif entry is FleetFile:
+        advice = f"A fleet is {_SHAPE}."
+    else:
+        advice = f"The keys there are {', '.join(known)}."
+    return f"Unknown key {quoted(key)} at `{path}`. {advice}"
