@@ -1,0 +1,123 @@
+"""`gpuledger agent`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import closing
+from pathlib import Path
+
+from gpuledger_agent import __version__
+from gpuledger_agent.agent import start_agent
+from gpuledger_agent.errors import AgentError
+from gpuledger_agent.fingerprint import Fingerprinter
+from gpuledger_agent.nvml.reader import NvmlReader
+from gpuledger_agent.options import DEFAULT_PORT, Options
+from gpuledger_agent.state import State, default_state_dir
+from gpuledger_agent.wire import Labels, PollReply
+
+
+def main(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _run(_options(arguments), arguments.drivers or [])
+    except KeyboardInterrupt:
+        pass
+    except (AgentError, OSError) as error:
+        print(f"gpuledger agent: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _run(options: Options, drivers: list[str]) -> None:
+    with closing(NvmlReader()) as nvml:
+        fingerprinter = Fingerprinter(nvml, drivers)
+        with closing(start_agent(options, fingerprinter.reply)) as agent:
+            print(_greeting(agent.state, fingerprinter.reply()), flush=True)
+            threading.Event().wait()
+
+
+def _greeting(state: State, reply: PollReply) -> str:
+    where = f"{state.name} answers polls on port {state.port} of {state.listen or 'every address'}"
+    if reply.fingerprint is None:
+        return f"{where}, but cannot read its GPUs. {reply.error}"
+    count = len(reply.fingerprint.gpus)
+    return f"{where}, with {count} GPU{'' if count == 1 else 's'}."
+
+
+def _options(arguments: argparse.Namespace) -> Options:
+    labels = {
+        "datacenter": arguments.datacenter,
+        "pool": arguments.pool,
+        "node_class": arguments.node_class,
+        "meta": dict(arguments.meta) if arguments.meta else None,
+    }
+    given = {name: value for name, value in labels.items() if value is not None}
+    return Options(
+        state_dir=arguments.state_dir or default_state_dir(),
+        server=(arguments.server or os.environ.get("GPULEDGER_URL", "")).strip(),
+        token=(arguments.token or os.environ.get("GPULEDGER_TOKEN", "")).strip(),
+        name=arguments.name or "",
+        port=arguments.port,
+        listen=arguments.listen,
+        advertise=arguments.advertise,
+        labels=Labels(**given) if given else None,
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gpuledger agent",
+        description="Join this machine to a gpuledger server, then answer its polls. "
+        "Once joined, it restarts with no options but --state-dir and --driver.",
+    )
+    add = parser.add_argument
+    add("--version", action="version", version=f"%(prog)s {__version__}")
+    add("--server", metavar="URL", help="the server's URL (default: $GPULEDGER_URL)")
+    add("--token", help="a token with the role agent (default: $GPULEDGER_TOKEN)")
+    add("--name", help="the node's name (default: this host's)")
+    add("--state-dir", type=Path, metavar="DIR", help="where to keep the node's key")
+
+    add = parser.add_argument_group("where the server polls").add_argument
+    add("--port", type=_port, help=f"default: {DEFAULT_PORT}, or a free port if that is taken")
+    add("--listen", type=_host, metavar="ADDRESS", help="default: all, or loopback as the server")
+    add("--advertise", type=_host, metavar="HOST", help="default: the address that joins")
+
+    add = parser.add_argument_group("what jobs can ask for").add_argument
+    add("--datacenter", metavar="NAME", help=f"default: {Labels.datacenter}")
+    add("--pool", metavar="NAME", help=f"the node pool (default: {Labels.pool})")
+    add("--class", dest="node_class", metavar="NAME", help="the node class")
+    add("--meta", type=_pair, action="append", metavar="KEY=VALUE", help="may be repeated")
+    add(
+        "--driver",
+        dest="drivers",
+        action="append",
+        metavar="NAME",
+        help="a task driver; may be repeated (default: the container runtimes on PATH)",
+    )
+    return parser
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 2**16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)
+
+
+def _host(text: str) -> str:
+    if "/" in text or text.count(":") == 1 or "]:" in text:
+        raise argparse.ArgumentTypeError(f"give a host alone, not {text!r}; --port sets the port")
+    return text.strip("[]")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value

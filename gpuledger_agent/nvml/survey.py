@@ -1,0 +1,31 @@
+"""What the child process tells the agent."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+from gpuledger_agent.wire import Gpu
+
+UNKNOWN_MODEL = "Unknown model"
+
+
+@dataclass(frozen=True)
+class Survey:
+    gpus: list[Gpu] = field(default_factory=list)
+    lost: list[tuple[int, str]] = field(default_factory=list)  # index and error: no UUID came
+    unreadable_slices: list[str] = field(default_factory=list)
+    error: str = ""  # if set, nothing is known of any card
+
+    def encode(self) -> bytes:
+        return json.dumps(self, default=vars).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> Survey:
+        fields = json.loads(line)
+        return cls(
+            gpus=[Gpu(**{**gpu, "nvlinks": tuple(gpu["nvlinks"])}) for gpu in fields["gpus"]],
+            lost=[(index, error) for index, error in fields["lost"]],
+            unreadable_slices=fields["unreadable_slices"],
+            error=fields["error"],
+        )

@@ -1,0 +1,75 @@
+"""What an agent keeps between runs."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuledger_agent.errors import AgentError
+from gpuledger_agent.files import write_private
+from gpuledger_agent.wire import Credentials, Labels
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    server: str
+    credentials: Credentials
+    labels: Labels
+    listen: str  # empty for every interface
+    port: int
+    advertise: str
+    is_enrolled: bool = False  # False until the server is known to have agreed
+
+
+def default_state_dir() -> Path:
+    if os.geteuid() == 0:
+        return Path("/var/lib/gpuledger-agent")
+    base = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    return Path(base) / "gpuledger-agent"
+
+
+class StateFolder:
+    """Locked until `close`, so that two agents never speak for one node."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, path / "agent.json"
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = os.open(path / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
+        except OSError as error:
+            raise AgentError(
+                f"Cannot keep state in {path}: {error.strerror}. Choose another --state-dir."
+            ) from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise AgentError(
+                f"Another agent is running from {path}. Stop it, or choose another --state-dir."
+            ) from None
+
+    def load(self) -> State | None:
+        try:
+            saved = json.loads(self.file.read_text(encoding="utf-8"))
+            credentials, labels = Credentials(**saved["credentials"]), Labels(**saved["labels"])
+            return State(**{**saved, "credentials": credentials, "labels": labels})
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise AgentError(
+                f"Cannot read {self.file} ({error}). Restore it, or retire the node on the "
+                "server, delete the file and join again."
+            ) from None
+
+    def save(self, state: State) -> None:
+        write_private(self.file, json.dumps(state, default=vars, indent=2))
+
+    def forget(self) -> None:
+        self.file.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        os.close(self._lock)
