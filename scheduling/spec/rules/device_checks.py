@@ -1,6 +1,7 @@
 """The normal form of a device rule: UUID lists made canonical, units and versions checked."""
 
 import re
+from collections.abc import Iterable
 
 from gpuledger_agent.uuids import normalise_uuid
 from scheduling.spec.rules.attributes import DEVICE_TARGETS, UNIT_OF, VERSION_TARGETS
@@ -12,6 +13,7 @@ from scheduling.spec.types import Rule, SpecError
 
 # Quotes and brackets are what is left of a list that was pasted into a string.
 _LIST_ITEM = re.compile(r"""[^\s,;"'\[\]]+""")
+_INDEX_OR_STUMP = re.compile(r"[0-9]{1,2}|(GPU-|MIG-)?[0-9a-f]{8}(-[0-9a-f-]*)?", re.IGNORECASE)
 _USUAL_UNITS = {
     "size": ("MiB", "GiB", "GB"),
     "bandwidth": ("MB/s", "GB/s"),
@@ -43,7 +45,18 @@ def _with_canonical_uuids(rule: Rule) -> Rule:
     uuids = dict.fromkeys(map(_canonical, _LIST_ITEM.findall(rule.right)))
     if not uuids:
         raise SpecError("the list names no GPU; give UUIDs as `nvidia-smi -L` prints them")
+    if rule.operator == "!=":
+        _check_exclusions(uuids)
     return Rule(IDS, rule.operator, ",".join(uuids))
+
+
+def _check_exclusions(items: Iterable[str]) -> None:
+    """A wrong item in an allow-list makes a job wait and say why. Here nobody would notice it."""
+    for item in items:
+        if normalise_uuid(item) is None and _INDEX_OR_STUMP.fullmatch(item):
+            raise SpecError(
+                f"{item[:50]} would exclude nothing; give the whole UUID from `nvidia-smi -L`"
+            )
 
 
 def _canonical(item: str) -> str:

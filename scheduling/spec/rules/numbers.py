@@ -5,7 +5,7 @@ import re
 
 _INTEGER = re.compile(r"([+-]?)0*([0-9]{1,19})")
 _DECIMAL = re.compile(r"[+-]?[0-9._]+(e[+-]?[0-9_]+)?", re.IGNORECASE)
-_HEXADECIMAL = re.compile(r"[+-]?0x[0-9a-f.]+p[+-]?[0-9]+", re.IGNORECASE)
+_HEXADECIMAL = re.compile(r"[+-]?0x(_?[0-9a-f]|\.(?!_))+p[+-]?[0-9]+", re.IGNORECASE)
 _NOT_FINITE = re.compile(r"[+-]?inf(inity)?|nan", re.IGNORECASE | re.ASCII)
 _BOOLEANS = {
     **dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True),
@@ -26,7 +26,7 @@ def parse_float(text: str) -> float | None:
         return float(text)
     try:
         if _HEXADECIMAL.fullmatch(text):
-            return float.fromhex(text)
+            return float.fromhex(text.replace("_", ""))
         if _DECIMAL.fullmatch(text) and math.isfinite(value := float(text)):
             return value
     except (ValueError, OverflowError):

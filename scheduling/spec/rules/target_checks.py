@@ -24,6 +24,13 @@ _DEVICE_CHOICES = (
 )
 
 
+def check_attribute(attribute: str, level: Level) -> None:
+    """The left side, where text that starts with $ is taken for a broken target."""
+    if attribute.startswith("$") and not is_target(attribute):
+        raise SpecError("a target starts with ${ and ends with }, as in ${meta.rack}")
+    check_target(attribute, level)
+
+
 def check_target(side: str, level: Level) -> None:
     if not is_target(side):
         return

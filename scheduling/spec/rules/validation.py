@@ -13,7 +13,7 @@ from scheduling.spec.rules import operators
 from scheduling.spec.rules.device_checks import checked_device_rule
 from scheduling.spec.rules.numbers import parse_boolean, parse_integer
 from scheduling.spec.rules.patterns import PatternError, check_pattern
-from scheduling.spec.rules.target_checks import check_target
+from scheduling.spec.rules.target_checks import check_attribute, check_target
 from scheduling.spec.rules.targets import is_target
 from scheduling.spec.rules.text import words_of
 from scheduling.spec.rules.versions import parse_range
@@ -46,7 +46,7 @@ def checked_spread_attribute(attribute: str) -> str:
         _check_length(attribute)
         if attribute.startswith("${device."):
             raise SpecError("a spread is over nodes; use a target such as ${meta.rack}")
-        check_target(attribute, "group")
+        check_attribute(attribute, "group")
     return attribute
 
 
@@ -67,7 +67,7 @@ def _normal_form(written: Rule, level: Level) -> Rule:
         return Rule("", rule.operator, "false" if parse_boolean(rule.right) is False else "true")
     if not rule.left:
         raise SpecError('the attribute is missing; add one, such as "${node.class}"')
-    check_target(rule.left, level)
+    check_attribute(rule.left, level)
     if rule.operator == "distinct_property":
         return Rule(rule.left, rule.operator, _checked_limit(rule.right))
     check_target(rule.right, level)

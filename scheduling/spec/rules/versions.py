@@ -75,20 +75,26 @@ def compare_versions(left: Version, right: Version) -> int:
     for ours, theirs in zip_longest(left.numbers, right.numbers, fillvalue=0):
         if ours != theirs:
             return ours - theirs
+    if len(left.release) != len(right.release):
+        return 0  # Nomad reads no pre-release when it compares 1.2.3 with 1.2.3.0
     if not (left.prerelease and right.prerelease):
         return bool(right.prerelease) - bool(left.prerelease)
     for labels in zip_longest(left.prerelease, right.prerelease, fillvalue=""):
-        first, second = map(_label_rank, labels)
-        if first != second:
-            return -1 if first < second else 1
+        if labels[0] != labels[1]:
+            return -1 if _precedes(*labels) else 1
     return 0
 
 
-def _label_rank(label: str) -> tuple[int, int, str]:
-    """Nomad's order of pre-release labels: words rank above numbers."""
-    if (number := parse_integer(label)) is not None:
-        return (1, number, "")
-    return (2, 0, label) if label else (0, 0, "")
+def _precedes(label: str, other: str) -> bool:
+    """Nomad's order of unequal pre-release labels: rc.1 < rc.beta, but also rc.beta < rc < rc.1."""
+    number, other_number = parse_integer(label), parse_integer(other)
+    if not label:
+        return other_number is not None
+    if not other:
+        return number is None
+    if number is None:
+        return other_number is None and label < other
+    return other_number is None or number <= other_number
 
 
 def _is_comparable(version: Version, bound: Bound) -> bool:
