@@ -33,6 +33,12 @@ class Placement(Struct, frozen=True):
     def uuids(self) -> list[str]:
         return [uuid for blocks in self.gpus.values() for block in blocks for uuid in block]
 
+    @property
+    def uuids_by_task(self) -> dict[str, list[str]]:
+        return {
+            task: [uuid for block in blocks for uuid in block] for task, blocks in self.gpus.items()
+        }
+
 
 class Hold(Struct, frozen=True):
     """A live allocation."""

@@ -1,0 +1,32 @@
+"""The placement engine: a fleet and a job go in; a plan, or the reasons why not, come out.
+
+It only proposes, so a preview is the same code as a placement. The ways in are
+``fleet.Fleet``, ``planner.plan``, ``planner.reserve``, ``explain.explain`` and
+``admission.check_admissible``.
+
+    needs.py        Demand -> what one instance of each group needs
+       |
+    remains.py      which instances are neither live nor finished
+       |
+    draft.py        feasible: the nodes that pass the rules and have room
+       |
+    standings.py    rank: affinity and spread, instances of the group, topology, packing
+       |
+    cards/          choose the cards on one node, all blocks together
+       |
+    planner.py      the plan or the reservation;  explain.py and reasons/ say what waits
+
+``snapshot/`` holds the indexes behind a Fleet. ``checker.py`` re-reads a plan without any of this.
+
+Words:
+
+    slot      A node's number. A set of nodes is an int with those bits set.
+    position  A GPU's number on its node. A set of cards is an int with those bits set.
+    kind      All that is true of a GPU but which one it is and where it sits.
+    layout    The kind at each position of a node, and the wiring between them.
+    view      The room on every node under one assumption: now, once drained, or as installed.
+    regret    The weight of the preferences that a choice goes against. Lower is better.
+
+Nodes with the same layout and the same free positions are solved once. A node with a card that
+the job singles out by UUID is always solved by itself. Slots never decide a tie; names do.
+"""

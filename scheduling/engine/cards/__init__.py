@@ -1,0 +1,1 @@
+"""Which cards of one node an instance gets."""

@@ -1,0 +1,108 @@
+"""Device blocks, arranged so that most of their rules are judged once for each kind of GPU."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from msgspec import Struct
+
+from gpuledger_agent.uuids import is_slice
+from gpuledger_agent.wire import Gpu
+from scheduling.engine.snapshot.layout import Kind
+from scheduling.spec.rules.devices import gpu_satisfies, listed_uuids, required_uuids
+from scheduling.spec.rules.operators import PRESENCE
+from scheduling.spec.rules.targets import is_about_ids
+from scheduling.spec.types import Affinity, DeviceRequest, Rule
+
+
+class KindFilter(Struct, frozen=True, cache_hash=True):
+    vendor: str
+    type: str
+    model: str
+    takes_slices: bool
+    rules: tuple[Rule, ...]
+
+    def has_name_of(self, gpu: Gpu) -> bool:
+        parts = (self.vendor, gpu.vendor), (self.type, "gpu"), (self.model, gpu.model)
+        return all(wanted in ("", actual) for wanted, actual in parts)
+
+
+class Block(Struct, frozen=True):
+    count: int
+    one_model: bool
+    kinds: KindFilter
+    allowed: frozenset[str] | None  # what its allow-lists come to
+    required: frozenset[str]  # must all exist on the node
+    id_rules: tuple[Rule, ...]  # the other constraints on ${device.ids}
+    affinities: tuple[Affinity, ...]
+
+
+class GpuNeed(Struct, frozen=True, cache_hash=True):
+    """The blocks of one instance, task after task."""
+
+    blocks: tuple[Block, ...]
+    count: int
+    allow_lists: tuple[frozenset[str], ...]
+    # The GPUs that a rule may tell from others of their kind. None: any of them.
+    singled_out: frozenset[str] | None
+
+
+def gpu_need_of(devices: Iterable[DeviceRequest]) -> GpuNeed:
+    blocks = tuple(map(_block_of, devices))
+    return GpuNeed(
+        blocks=blocks,
+        count=sum(block.count for block in blocks),
+        allow_lists=tuple(block.allowed for block in blocks if block.allowed is not None),
+        singled_out=_singled_out(blocks),
+    )
+
+
+@lru_cache(maxsize=16_384)
+def admits(kinds: KindFilter, kind: Kind) -> bool:
+    gpu = kind.example
+    return (
+        kinds.has_name_of(gpu)
+        and (kinds.takes_slices or not is_slice(gpu.uuid))
+        and all(gpu_satisfies(rule, gpu) for rule in kinds.rules)
+    )
+
+
+def _block_of(device: DeviceRequest) -> Block:
+    rules = dict.fromkeys(device.constraints)
+    required = frozenset[str]().union(*map(required_uuids, rules))
+    allowed = _allowed(rules, required, device.count)
+    takes_slices = device.slices == "any" or (device.slices == "named" and allowed is not None)
+    kind_rules = tuple(rule for rule in rules if not is_about_ids(rule))
+    named_exactly = allowed is not None and len(allowed) == device.count
+    return Block(
+        count=device.count,
+        one_model=device.one_model and not named_exactly,
+        kinds=KindFilter(device.vendor, device.type, device.model, takes_slices, kind_rules),
+        allowed=allowed,
+        required=required,
+        id_rules=tuple(r for r in rules if is_about_ids(r) and listed_uuids(r) is None),
+        affinities=device.affinities,
+    )
+
+
+def _allowed(rules: Iterable[Rule], required: frozenset[str], count: int) -> frozenset[str] | None:
+    """Lists intersect, but set_contains lists that together name `count` cards mean those."""
+    lists = [
+        required if len(required) == count and required_uuids(rule) else listed
+        for rule in rules
+        if (listed := listed_uuids(rule)) is not None
+    ]
+    return frozenset.intersection(*lists) if lists else None
+
+
+def _singled_out(blocks: Iterable[Block]) -> frozenset[str] | None:
+    named: set[str] = set()
+    for block in blocks:
+        named |= block.allowed or set()
+        for rule in (*block.id_rules, *(affinity.rule for affinity in block.affinities)):
+            if not is_about_ids(rule) or rule.operator in PRESENCE:
+                continue
+            as_list = Rule(rule.left, "=", rule.right) if rule.operator == "!=" else rule
+            if (listed := listed_uuids(as_list)) is None:
+                return None
+            named |= listed
+    return frozenset(named)

@@ -1,0 +1,162 @@
+"""The best cards of one node for an instance, and how good they are."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
+from itertools import combinations
+from math import comb
+
+from msgspec import Struct
+
+from scheduling.engine.bitsets import bitset, members, union
+from scheduling.engine.cards.matching import Search, SearchLimitError, Want
+from scheduling.engine.cards.menu import Course, Menu
+from scheduling.engine.cards.topology import Topology
+from scheduling.engine.regret import PER_BUSY_GPU
+
+COMPARED_SETS = 128  # every set of up to nine cards; past that, sets are grown from seeds
+SEEDS = 16
+
+
+class Choice(Struct, frozen=True):
+    cards: tuple[int, ...]  # of each block
+    taken: int
+    regret: int
+    fit: tuple[int, ...]  # topology, then packing; lower is better
+
+
+class Miss(Enum):
+    IMPOSSIBLE = "no assignment exists"
+    UNDECIDED = "the search was given up"
+
+
+@lru_cache(maxsize=32_768)
+def choose(menu: Menu, free: int, busy: int) -> Choice | Miss:
+    wants = [course.want.within(free) for course in menu.courses]
+    if not all(want.pools for want in wants):
+        return Miss.IMPOSSIBLE
+    search = Search()
+    try:
+        cards = search.assign(wants)
+    except SearchLimitError:
+        return Miss.UNDECIDED
+    if cards is None:
+        return Miss.IMPOSSIBLE
+    # Each step leaves a valid assignment, so running out of steps only costs some polish.
+    with suppress(SearchLimitError):
+        _improve(menu, cards, free, busy, search)
+    taken = union(cards)
+    regret = sum(map(_regret, menu.courses, cards)) + PER_BUSY_GPU * (taken & busy).bit_count()
+    return Choice(tuple(cards), taken, regret, _fit(menu.topology, cards, free))
+
+
+def _improve(menu: Menu, cards: list[int], free: int, busy: int, search: Search) -> None:
+    """Each block in turn takes its best set that leaves the later ones a way to be served."""
+    courses = menu.courses
+    order = sorted(range(len(courses)), key=lambda at: _turn(courses[at], free))
+    taken = 0
+    for turn, at in enumerate(order):
+        later = order[turn + 1 :]
+        judge = _Judge(menu.topology, courses[at], free, busy, taken, [courses[i] for i in later])
+        for candidate in judge.best_first(cards[at]):
+            left = free & ~taken & ~candidate
+            rest = search.assign([courses[i].want.within(left) for i in later])
+            if rest is not None:
+                for block, served in zip([at, *later], [candidate, *rest], strict=True):
+                    cards[block] = served
+                break
+        taken |= cards[at]
+
+
+def _turn(course: Course, free: int) -> tuple[int, int, int]:
+    """The keenest block goes first, then the one with least choice, then the largest."""
+    keenness = max(course.regrets, default=0) - min(course.regrets, default=0)
+    spare = (union(course.want.pools) & free).bit_count() - course.want.count
+    return -keenness, spare, -course.want.count
+
+
+class _Judge:
+    """Compares the sets that one block could take."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        course: Course,
+        free: int,
+        busy: int,
+        taken: int,
+        later: Sequence[Course],
+    ) -> None:
+        self._topology, self._free, self._taken = topology, free & ~taken, taken
+        self._want: Want = course.want.within(self._free)
+        cards = members(self._free)
+        self._regrets = {
+            at: PER_BUSY_GPU * (busy >> at & 1) + (course.regrets[at] if course.regrets else 0)
+            for at in cards
+        }
+        keen = [other.regrets for other in later if other.regrets]
+        self._missed = {at: sum(max(regrets) - regrets[at] for regrets in keen) for at in cards}
+
+    def best_first(self, fallback: int) -> list[int]:
+        sets = {fallback, *(cards for pool in self._want.pools for cards in self._sets_in(pool))}
+        return sorted(sets, key=self._cost) if len(sets) > 1 else [fallback]
+
+    def _cost(self, cards: int) -> tuple[object, ...]:
+        topology, positions = self._topology, members(cards)
+        unlinked, unlinked_distance, distance = topology.span(cards)
+        pool = next(pool for pool in self._want.pools if pool & cards)
+        return (
+            sum(self._regrets[at] for at in positions),
+            sum(self._missed[at] for at in positions),
+            unlinked,
+            unlinked_distance,
+            topology.sets_broken(cards, self._free),
+            topology.span(cards | self._taken) if self._taken else (),
+            distance,
+            topology.ties_cut(cards, self._free),
+            pool.bit_count(),
+            positions,
+        )
+
+    def _sets_in(self, pool: int) -> Iterator[int]:
+        count = self._want.count
+        ranked = sorted(members(pool), key=lambda at: (self._regrets[at], self._missed[at]))
+        if self._topology.is_flat and not any(self._regrets.values()):
+            yield bitset(ranked[:count])
+        elif count == 1 or comb(len(ranked), count) <= COMPARED_SETS:
+            yield from map(bitset, combinations(ranked, count))
+        else:
+            yield from (self._grown(seed, ranked) for seed in ranked[:SEEDS])
+
+    def _grown(self, seed: int, pool: list[int]) -> int:
+        """Adds, again and again, the card that is nearest to those so far."""
+        costs = {at: (self._regrets[at], self._missed[at], 0, 0) for at in pool}
+        cards, newest = 1 << seed, seed
+        for _ in range(self._want.count - 1):
+            del costs[newest]
+            links = self._topology.links[newest]
+            for at, (regret, missed, unlinked, distance) in costs.items():
+                further = self._topology.distance(newest, at)
+                costs[at] = regret, missed, unlinked + (~links >> at & 1), distance + further
+            newest = min(costs, key=costs.__getitem__)
+            cards |= 1 << newest
+        return cards
+
+
+def _regret(course: Course, cards: int) -> int:
+    return sum(course.regrets[at] for at in members(cards)) if course.regrets else 0
+
+
+def _fit(topology: Topology, cards: Sequence[int], free: int) -> tuple[int, ...]:
+    taken = union(cards)
+    spans = [topology.span(block) for block in cards]
+    left = (free & ~taken).bit_count()
+    return (
+        sum(span[0] for span in spans),
+        sum(span[1] for span in spans),
+        topology.span(taken)[0],
+        topology.sets_broken(taken, free),
+        left > 0 and free == topology.cards,  # it would break up an empty node
+        left,
+    )

@@ -1,0 +1,136 @@
+"""The snapshot that the engine reads: nodes and holds, updated in place."""
+
+from collections.abc import Iterable
+
+from scheduling.engine.ranking import Rankings
+from scheduling.engine.snapshot.attributes import Attributes
+from scheduling.engine.snapshot.holdings import NOTHING, Holdings, Usage
+from scheduling.engine.snapshot.machine import Machine
+from scheduling.engine.snapshot.roster import Roster
+from scheduling.engine.snapshot.view import Cards, Room, View
+from scheduling.engine.types import Hold, Node, Reservation
+
+
+class Fleet:
+    """Not thread-safe, even to read: planning fills its caches."""
+
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+        self.roster = Roster()
+        self.holdings = Holdings()
+        self.attributes = Attributes(self.roster)
+        self.rankings = Rankings(self.roster)
+        self._reservation: Reservation | None = None
+        self._reserved = Usage()
+        self._now = View(self._room_now, counts_holds=True)
+        self._drained = View(self._room_once_drained)
+        self._installed = View(self._room_as_installed)
+        for node in sorted(nodes, key=lambda node: node.description.name):
+            self.put_node(node)
+
+    def put_node(self, node: Node) -> None:
+        """Adds the node, or replaces the one of its name."""
+        affected = self.roster.put(node)
+        self.holdings.note_slices(node.description.fingerprint.gpus)
+        self._node_changed(self.roster.slots[node.description.name], affected)
+
+    def remove_node(self, name: str) -> None:
+        if (slot := self.roster.slots.get(name)) is not None:
+            self._node_changed(slot, self.roster.remove(name))
+
+    def hold(self, hold: Hold) -> None:
+        """Adds the hold, or replaces the one of its allocation."""
+        replaced = self.holdings.pop(hold.allocation)
+        self.holdings.add(hold)
+        if replaced is not None:
+            self._let_go(replaced)
+        for slot in self._holds_changed(hold.placement.uuids, hold.placement.node):
+            self.holdings.note_slices(self.roster.machines[slot].gpus)
+
+    def release(self, allocation_id: str) -> None:
+        if (hold := self.holdings.pop(allocation_id)) is not None:
+            self._let_go(hold)
+
+    def holds_of(self, job_id: str) -> list[Hold]:
+        return sorted(
+            self.holdings.of_job(job_id),
+            key=lambda hold: (hold.placement.group, hold.placement.instance, hold.allocation),
+        )
+
+    def pools(self) -> set[str]:
+        return set(self.roster.pools)
+
+    def now(self, reservation: Reservation | None = None) -> View:
+        """What is free and not reserved. There is one such view: the next call changes it."""
+        # A walk of the queue passes the same reservation each time, and pays for it once.
+        if reservation is not self._reservation and reservation != self._reservation:
+            reserved = Usage(reservation.placements if reservation else ())
+            self._now.outdate(self.slots_of(self._reserved) | self.slots_of(reserved))
+            self._reserved = reserved
+        self._reservation = reservation
+        self._now.refresh()
+        return self._now
+
+    def drained(self) -> View:
+        """What is in service, as if every holder had left."""
+        self._drained.refresh()
+        return self._drained
+
+    def installed(self) -> View:
+        """All the hardware, in service or not."""
+        self._installed.refresh()
+        return self._installed
+
+    def unheld_room(self, slot: int) -> Room | None:
+        machine = self.roster.machines.get(slot)
+        if machine is None or machine.node.unavailable:
+            return None
+        held = self.holdings.usage.amounts.get(machine.name, NOTHING)
+        room = self._whole(machine, machine.in_service)
+        return room.less(self.holdings.blocked(machine.gpus), *held)
+
+    def slots_of(self, usage: Usage) -> set[int]:
+        return self._slots_of(usage.uuids, usage.amounts)
+
+    def _node_changed(self, slot: int, affected: set[int]) -> None:
+        self.attributes.reread(slot)
+        for view in (self._now, self._drained, self._installed):
+            view.outdate(affected)
+
+    def _let_go(self, hold: Hold) -> None:
+        uuids = hold.placement.uuids
+        self._holds_changed(uuids + self.holdings.forget_slices(uuids), hold.placement.node)
+
+    def _holds_changed(self, uuids: list[str], node: str) -> set[int]:
+        slots = self._slots_of(uuids, (node,))
+        self._now.outdate(slots)
+        self._drained.outdate(slots)
+        return slots
+
+    def _slots_of(self, uuids: Iterable[str], names: Iterable[str]) -> set[int]:
+        slots = self.roster.slots
+        return self.roster.listing(uuids) | {slots[name] for name in names if name in slots}
+
+    def _room_now(self, slot: int) -> Room | None:
+        room = self.unheld_room(slot)
+        if room is None or self._reservation is None:
+            return room
+        machine = self.roster.machines[slot]
+        reserved = self._reserved.amounts.get(machine.name, NOTHING)
+        return room.less(machine.positions(self._reserved.uuids), *reserved)
+
+    def _room_once_drained(self, slot: int) -> Room | None:
+        machine = self.roster.machines.get(slot)
+        if machine is None or machine.node.unavailable:
+            return None
+        return self._whole(machine, machine.in_service, self.holdings.blocked(machine.gpus))
+
+    def _room_as_installed(self, slot: int) -> Room | None:
+        machine = self.roster.machines.get(slot)
+        return None if machine is None else self._whole(machine, machine.layout.topology.cards)
+
+    def _whole(self, machine: Machine, cards: int, busy: int = 0) -> Room:
+        cards &= self.roster.at_home(machine)
+        host = machine.description.fingerprint.host
+        return Room(
+            Cards(machine.layout, cards, busy & cards), host.cpu_mhz, host.memory_mib, host.disk_mib
+        )

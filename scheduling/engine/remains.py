@@ -1,0 +1,32 @@
+"""What is left of a job to place."""
+
+from msgspec import Struct
+
+from scheduling.engine.fleet import Fleet
+from scheduling.engine.needs import Need, needs_of
+from scheduling.engine.types import Placement, Request
+
+
+class Remains(Struct, frozen=True):
+    request: Request
+    needs: tuple[Need, ...]
+    live: list[Placement]
+    done: dict[str, list[Placement]]  # by group: live or finished
+
+    def instances(self, need: Need) -> list[int] | range:
+        """Of a job that is not a system job."""
+        numbers = range(need.group.count)
+        if need.group.name not in self.done:
+            return numbers
+        return sorted(set(numbers) - {each.instance for each in self.done[need.group.name]})
+
+    def nodes_done(self, need: Need) -> set[str]:
+        return {each.node for each in self.done.get(need.group.name, ())}
+
+
+def remains_of(fleet: Fleet, request: Request) -> Remains:
+    live = [hold.placement for hold in fleet.holdings.of_job(request.job)]
+    done: dict[str, list[Placement]] = {}
+    for placement in (*live, *request.finished):
+        done.setdefault(placement.group, []).append(placement)
+    return Remains(request, needs_of(request.demand), live, done)

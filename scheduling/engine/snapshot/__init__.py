@@ -1,0 +1,1 @@
+"""The indexes behind a Fleet."""

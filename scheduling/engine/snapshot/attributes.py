@@ -1,0 +1,91 @@
+"""Which nodes have which attribute values, and which pass a test."""
+
+from collections.abc import Iterable
+
+from scheduling.engine.bitsets import bitset, members, union, without
+from scheduling.engine.node_tests import MeetsRule, NodeTest
+from scheduling.engine.snapshot.machine import Machine
+from scheduling.engine.snapshot.memory import Journal, Recent
+from scheduling.engine.snapshot.roster import Roster
+from scheduling.spec.rules.nodes import node_value
+
+REMEMBERED_ATTRIBUTES = 32
+REMEMBERED_TESTS = 4096
+FEW_NODES = 16  # so few are asked one by one, without an index
+
+
+class Column:
+    """One attribute of every node. None stands for a missing value."""
+
+    def __init__(self, target: str, machines: Iterable[Machine]) -> None:
+        self.values: dict[int, str | None] = {}
+        self.nodes: dict[str | None, int] = {}
+        self._target = target
+        for machine in machines:
+            self.put(machine)
+
+    def put(self, machine: Machine) -> None:
+        value = self.values[machine.slot] = node_value(self._target, machine.description)
+        self.nodes[value] = self.nodes.get(value, 0) | 1 << machine.slot
+
+    def drop(self, slot: int) -> None:
+        if slot in self.values:
+            value = self.values.pop(slot)
+            if rest := self.nodes.pop(value) ^ 1 << slot:
+                self.nodes[value] = rest
+
+
+class _Answers:
+    def __init__(self, revision: int) -> None:
+        self.revision = revision
+        self.asked = 0
+        self.passed = 0
+
+
+class Attributes:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._journal = Journal()
+        self.columns: Recent[str, Column] = Recent(
+            REMEMBERED_ATTRIBUTES, lambda target: Column(target, roster.machines.values())
+        )
+        self._answers: Recent[NodeTest, _Answers] = Recent(
+            REMEMBERED_TESTS, lambda _: _Answers(self._journal.revision)
+        )
+
+    def reread(self, slot: int) -> None:
+        self._journal.record(1 << slot)
+        for column in self.columns.values():
+            column.drop(slot)
+            if slot in self._roster.machines:
+                column.put(self._roster.machines[slot])
+
+    def passing(self, test: NodeTest, nodes: int) -> int:
+        answers = self._answers[test]
+        if answers.revision != self._journal.revision:
+            answers.asked = without(answers.asked, self._journal.changed_since(answers.revision))
+            answers.passed &= answers.asked
+            answers.revision = self._journal.revision
+        if nodes & answers.asked != nodes:
+            answers.passed |= self._ask(test, without(nodes, answers.asked))
+            answers.asked |= nodes
+        return nodes & answers.passed
+
+    def _ask(self, test: NodeTest, nodes: int) -> int:
+        machines = self._roster.machines
+        if nodes.bit_count() <= FEW_NODES or (target := test.target) is None:
+            return bitset(at for at in members(nodes) if test.passes(machines[at].description))
+        alikes = (alike & nodes for alike in self._same_answer(test, self.columns[target]))
+        return union(
+            alike
+            for alike in alikes
+            if alike and test.passes(machines[alike.bit_length() - 1].description)
+        )
+
+    def _same_answer(self, test: NodeTest, column: Column) -> Iterable[int]:
+        if isinstance(test, MeetsRule) and test.rule.operator in ("=", "!="):
+            # Naming one of 10,000 hosts should not cost 10,000 comparisons.
+            sides = {test.rule.left, test.rule.right, None}
+            named = [column.nodes.get(side, 0) for side in sides]
+            return [*named, without(self._roster.everyone, union(named))]
+        return column.nodes.values()

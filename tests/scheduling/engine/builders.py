@@ -1,0 +1,110 @@
+"""Small fleets and jobs, written briefly. GPUs of node "a" are GPU-a0, GPU-a1 and so on."""
+
+from dataclasses import replace
+
+from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
+from scheduling.engine.checker import violations
+from scheduling.engine.explain import explain
+from scheduling.engine.fleet import Fleet
+from scheduling.engine.planner import plan
+from scheduling.engine.types import Hold, Node, Placement, Request
+from scheduling.spec.types import Affinity, Demand, DeviceRequest, Group, Rule, Task
+
+IDS = "${device.ids}"
+
+
+def cards(name, count, model="A100", first=0, **fields):
+    numbers = range(first, first + count)
+    return [Gpu(f"GPU-{name}{number}", model, index=number, **fields) for number in numbers]
+
+
+def linked(gpus, *sets):
+    """Each set's links are declared on one side only."""
+    peers = {at: [gpus[other].uuid for other in s if other > at] for s in sets for at in s}
+    return [replace(gpu, nvlinks=tuple(peers.get(at, ()))) for at, gpu in enumerate(gpus)]
+
+
+def node(name, gpus=4, *, cpu=8000, memory=16384, disk=10000, **more):
+    gpus = cards(name, gpus) if isinstance(gpus, int) else gpus
+    host = Host(cpu, memory, disk, drivers=more.pop("drivers", ("docker",)))
+    state = {key: more.pop(key) for key in ("unavailable", "withheld") if key in more}
+    return Node(NodeDescription(name, Labels(**more), Fingerprint(host, tuple(gpus))), **state)
+
+
+def block(count=1, *rules, **fields):
+    return DeviceRequest(count=count, constraints=rules, **fields)
+
+
+def pin(*uuids):
+    return block(len(uuids), Rule(IDS, "set_contains", ",".join(uuids)))
+
+
+def one_of(*uuids, count=1):
+    return block(count, Rule(IDS, "set_contains_any", ",".join(uuids)))
+
+
+def likes(*uuids, weight=50):
+    return Affinity(Rule(IDS, "set_contains_any", ",".join(uuids)), weight)
+
+
+def group(*blocks, name="g", cpu=0, memory=0, driver="", **fields):
+    return Group(name, (Task("t", driver, cpu, memory, blocks),), **fields)
+
+
+def demand(*parts, **fields):
+    """Of groups, or of the blocks of one group."""
+    groups = parts if parts and isinstance(parts[0], Group) else (group(*parts),)
+    return Demand(groups, **fields)
+
+
+class Site:
+    """A fleet whose every plan is re-read by the checker."""
+
+    def __init__(self, *nodes):
+        self.nodes = {each.description.name: each for each in nodes}
+        self.holds = {}
+        self.fleet = Fleet(nodes)
+
+    def put(self, new):
+        self.nodes[new.description.name] = new
+        self.fleet.put_node(new)
+
+    def remove(self, name):
+        del self.nodes[name]
+        self.fleet.remove_node(name)
+
+    def plan(self, wanted, job="job", reservation=None, **fields):
+        request = Request(job, wanted, **fields)
+        result = plan(self.fleet, request, reservation)
+        holds = self.holds.values()
+        assert violations(self.nodes.values(), holds, request, result.placements) == []
+        assert result.fits == (explain(self.fleet, request, reservation) is None)
+        return result
+
+    def uuids(self, wanted, **fields):
+        return [uuid for each in self.plan(wanted, **fields).placements for uuid in each.uuids]
+
+    def where(self, wanted, **fields):
+        return [each.node for each in self.plan(wanted, **fields).placements]
+
+    def why(self, wanted, job="job", reservation=None, **fields):
+        return explain(self.fleet, Request(job, wanted, **fields), reservation)
+
+    def submit(self, job, wanted, **fields):
+        result = self.plan(wanted, job, **fields)
+        for placement in result.placements:
+            self.hold(job, placement)
+        return result
+
+    def occupy(self, job, name, *uuids, cpu=0):
+        self.hold(job, Placement("g", 0, name, {"t": (uuids,)}, cpu_mhz=cpu))
+
+    def hold(self, job, placement):
+        allocation = f"{job}/{placement.group}/{placement.instance}/{placement.node}"
+        self.holds[allocation] = Hold(allocation, job, job, placement)
+        self.fleet.hold(self.holds[allocation])
+
+    def end(self, job):
+        for hold in self.fleet.holds_of(job):
+            del self.holds[hold.allocation]
+            self.fleet.release(hold.allocation)
