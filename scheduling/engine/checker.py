@@ -34,7 +34,7 @@ def violations(
     ]
     for placement in new:
         group, node = groups[placement.group], fleet[placement.node]
-        found += _availability(request, node, placement)
+        found += _availability(request, node, held, placement)
         found += _suitability(request.demand, group, node.description)
         found += _shape(group, node.description, placement)
         for rule in request.demand.constraints:
@@ -92,17 +92,22 @@ def _shape(group: Group, node: NodeDescription, placement: Placement) -> Iterato
             yield from block_violations(block, node, uuids)
 
 
-def _availability(request: Request, node: Node, placement: Placement) -> Iterator[str]:
+def _availability(
+    request: Request, node: Node, holds: list[Hold], placement: Placement
+) -> Iterator[str]:
     if node.unavailable:
         yield f"{placement.node} is {node.unavailable}"
     if request.only_node not in (None, placement.node):
         yield f"{placement.node} is not {request.only_node}"
     gpus = node.description.fingerprint.gpus
+    faulty = {gpu.uuid for gpu in gpus if gpu.fault}
     for gpu in (gpu for gpu in gpus if gpu.uuid in placement.uuids):
-        if gpu.fault:
+        if gpu.uuid in faulty or gpu.parent in faulty:
             yield f"{gpu.uuid} is unhealthy"
-        if gpu.uuid in node.withheld:
+        if gpu.uuid in node.withheld or gpu.parent in node.withheld:
             yield f"{gpu.uuid} is withheld"
+        if any(gpu.parent in hold.placement.uuids for hold in holds):
+            yield f"{gpu.uuid} is a slice of a card that is held whole"
         if gpu.mig_enabled or any(other.parent == gpu.uuid for other in gpus):
             yield f"{gpu.uuid} is split into MIG slices"
 

@@ -16,6 +16,8 @@ GPUS = (
     Gpu("empty", "A100", mig_enabled=True),
     Gpu("parent", "A100"),
     Gpu("MIG-1", "A100 MIG", parent="parent"),
+    Gpu("MIG-sick", "T4 MIG", parent="sick-parent"),
+    Gpu("sick-parent", "T4", fault="Xid 79"),
 )
 RACK = "${meta.rack}"
 
@@ -82,6 +84,7 @@ def test_a_block_gets_its_count_and_its_model():
     ("uuid", "problem"),
     [
         ("sick", "is unhealthy"),
+        ("MIG-sick", "is unhealthy"),
         ("cordoned", "is withheld"),
         ("empty", "is split into MIG slices"),
         ("parent", "is split into MIG slices"),
@@ -104,6 +107,13 @@ def test_a_second_holder_is_caught():
     assert check_block(["A", "A"]) == ["A has two holders"]
     holder = Placement("g", 0, "n1", {"t": (("A",),)})
     assert check_block(["A"], others=[holder]) == ["A has two holders"]
+
+
+def test_a_card_that_was_split_under_its_holder_offers_no_slice():
+    holder = Placement("g", 0, "n1", {"t": (("parent",),)})
+    assert check_block(["MIG-1"], others=[holder]) == [
+        "MIG-1 is a slice of a card that is held whole"
+    ]
 
 
 def test_a_quota_counts_what_the_team_already_holds():
