@@ -1,0 +1,64 @@
+"""The Celery app: `celery -A gpuledger worker` and `celery -A gpuledger beat`.
+
+Pending work lives in the database and every task is idempotent, so a lost message only delays.
+"""
+
+import os
+import sys
+from typing import Any
+
+from celery import Celery, signals
+from django.conf import settings
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "gpuledger.settings")
+
+TICK_SECONDS = min(1.0, settings.POLL_SECONDS / 2)
+
+
+def _every(seconds: float, task: str) -> dict[str, object]:
+    # Ticks expire, so that workers which were away do not come back to a backlog.
+    return {"task": task, "schedule": seconds, "options": {"expires": max(5.0, seconds)}}
+
+
+# Celery puts the working folder first on the path, where any token.py would shadow Python's.
+_path = sys.path.copy()
+app = Celery("gpuledger")
+sys.path[:] = _path
+
+app.conf.update(
+    broker_url=settings.BROKER_URL,
+    broker_connection_retry_on_startup=True,
+    broker_connection_max_retries=None,
+    task_ignore_result=True,
+    task_publish_retry=False,
+    # Tasks mostly wait, for agents or the database, and threads share one snapshot of the fleet.
+    worker_pool="threads",
+    worker_concurrency=12,
+    beat_scheduler="celery.beat:Scheduler",  # keeps no file: nothing depends on past ticks
+    beat_schedule={
+        "polls": _every(TICK_SECONDS, "inventory.tasks.dispatch_polls"),
+        "queue": _every(TICK_SECONDS, "scheduling.tasks.serve_queue"),
+        "verdicts": _every(settings.POLL_SECONDS, "scheduling.tasks.review_verdicts"),
+    },
+)
+if settings.EMBEDDED:
+    # With a prefetch limit, a worker on memory:// takes nothing more for two seconds at a time.
+    app.conf.update(
+        broker_url="memory://localhost",  # kombu warns of a URL with no host
+        broker_transport_options={"polling_interval": 0.05},
+        worker_prefetch_multiplier=0,
+        worker_enable_remote_control=False,
+    )
+else:
+    app.conf.broker_transport_options = {"socket_connect_timeout": 2, "max_retries": 0}
+app.set_default()
+app.autodiscover_tasks(["inventory", "scheduling"])
+
+
+@signals.celeryd_init.connect
+def refuse_a_worker_with_no_broker(**signal: Any) -> None:
+    if settings.EMBEDDED:
+        raise SystemExit(
+            "A separate worker needs GPULEDGER_BROKER_URL, such as redis://HOST:6379/0. "
+            "Without it, `gpuledger up` runs the tasks itself."
+        )

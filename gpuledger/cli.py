@@ -1,0 +1,62 @@
+"""The `gpuledger` command. Agent and offline commands run without importing Django."""
+
+import os
+import sys
+from importlib import import_module
+
+from gpuledger_agent import __version__
+
+USAGE = """\
+usage: gpuledger COMMAND [OPTIONS]
+
+GPU inventory and placement, with proof that each job got the GPUs it asked for.
+
+  up      serve the pages and the API, and poll the nodes
+  demo    the same on a simulated fleet, in a throwaway data folder
+  agent   join this machine to a server, then answer its polls
+  token   create an API token: gpuledger token create NAME --role ROLE
+  plan    show what a job would get on a fleet file, with no server
+  audit   check that the audit trail is whole: gpuledger audit verify
+
+`gpuledger COMMAND --help` gives a command's options. Django's commands, such as
+changepassword, work too: `gpuledger help` lists them."""
+
+# These set Django up themselves, or never do.
+OWN_MAIN = {
+    "agent": "gpuledger_agent.cli",
+    "demo": "gpuledger.demo.command",
+    "plan": "gpuledger.offline_plan",
+    "up": "gpuledger.up.command",
+}
+
+
+def main() -> int:
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        print(USAGE)
+    elif command in ("--version", "version"):
+        print(f"gpuledger {__version__}")
+    elif command in OWN_MAIN:
+        return int(import_module(OWN_MAIN[command]).main(arguments))
+    else:
+        _run_django_command(command, arguments)
+    return 0
+
+
+def _run_django_command(command: str, arguments: list[str]) -> None:
+    import django
+    from django.core.management import execute_from_command_line, get_commands
+    from django.db import OperationalError
+
+    from gpuledger import database
+
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "gpuledger.settings")
+    django.setup()
+    if command not in ("help", *get_commands()):
+        raise SystemExit(f"gpuledger has no command {command!r}. `gpuledger --help` lists them.")
+    try:
+        if not {"-h", "--help"} & set(arguments):
+            database.prepare_for(command)
+        execute_from_command_line(["gpuledger", command, *arguments])
+    except OperationalError as error:
+        raise database.unusable(error) from None

@@ -1,0 +1,95 @@
+from pathlib import Path
+
+import django_stubs_ext
+
+from gpuledger import environment
+
+django_stubs_ext.monkeypatch()
+
+DATA_DIR = environment.data_dir()
+POLL_SECONDS = environment.seconds("GPULEDGER_POLL_SECONDS", 10)
+RESERVE_AFTER_SECONDS = environment.seconds("GPULEDGER_RESERVE_AFTER_SECONDS", 300)
+BEHIND_PROXY = environment.flag("GPULEDGER_BEHIND_PROXY")
+# `up` and `demo` set these two for themselves.
+HTTPS = BEHIND_PROXY or environment.flag("GPULEDGER_HTTPS")
+SIMULATED = environment.flag("GPULEDGER_SIMULATED")
+
+SECRET_KEY = environment.secret_key(DATA_DIR / "secret-key")
+ALLOWED_HOSTS = ["*"] if HTTPS else ["localhost", "127.0.0.1", "[::1]"]
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = HTTPS
+# Cookies ignore the port, so the demo would otherwise sign people out of a real server.
+SESSION_COOKIE_NAME = "gpuledger_demo" if SIMULATED else "gpuledger"
+if BEHIND_PROXY:
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+
+DATABASES = {"default": environment.database(DATA_DIR)}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+BROKER_URL = environment.broker_url()
+EMBEDDED = BROKER_URL.startswith(environment.EMBEDDED_BROKER)
+
+INSTALLED_APPS = [
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "audit",
+    "accounts",
+    "inventory",
+    "scheduling",
+    "gpuledger",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "gpuledger.api.middleware.clear_refusals",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+]
+ROOT_URLCONF = "gpuledger.urls"
+
+AUTH_USER_MODEL = "accounts.User"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
+    for name in ("MinimumLength", "CommonPassword")
+]
+LOGIN_URL = LOGOUT_REDIRECT_URL = "/login"
+LOGIN_REDIRECT_URL = "/"
+
+# A wheel carries the templates inside this package; a checkout has them beside it.
+_PACKAGE = Path(__file__).parent
+TEMPLATE_DIR = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent) / "templates"
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [TEMPLATE_DIR],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+STATIC_URL = "/static/"
+WHITENOISE_USE_FINDERS = True
+
+TIME_ZONE = "UTC"
+USE_I18N = False
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {"django": {"level": "ERROR"}},
+}
