@@ -49,6 +49,11 @@ class Agent:
             self._enrol_again(saved)
         else:
             self._resume(saved)
+        if self._options.labels not in (None, self.state.labels):
+            log.warning(
+                "Datacenter, pool, class and meta count only when a node joins. "
+                "Change them in the server's admin."
+            )
 
     def close(self) -> None:
         self._stop_serving()
@@ -78,8 +83,6 @@ class Agent:
                 "the change. Add --token."
             )
         self._serve(wanted)
-        if self.state != saved:
-            self._folder.save(self.state)
 
     def _enrol_again(self, saved: State) -> None:
         self._serve(self._options.applied_to(saved))
@@ -94,8 +97,8 @@ class Agent:
                 raise
 
     def _join_afresh(self) -> None:
-        """The node was retired. It keeps its name, labels and addresses, and gets a new key."""
-        old = self.state
+        """The node was retired. It keeps its name and addresses, and gets a new key."""
+        old = replace(self.state, labels=self._options.labels or self.state.labels)
         self._stop_serving()
         registrar = self._registrar(old.server)
         self._serve(replace(old, credentials=registrar.join(old.name), is_enrolled=False))

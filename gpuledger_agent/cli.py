@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("where the server polls").add_argument
     add("--port", type=_port, help=f"default: {DEFAULT_PORT}, or a free port if that is taken")
-    add("--listen", type=_host, metavar="ADDRESS", help="default: all, or loopback as the server")
+    add("--listen", type=_host, metavar="ADDRESS", help="default: all, or loopback if the URL is")
     add("--advertise", type=_host, metavar="HOST", help="default: the address that joins")
 
     add = parser.add_argument_group("what jobs can ask for").add_argument

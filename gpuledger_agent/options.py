@@ -42,14 +42,13 @@ class Options:
         return "" if self.listen is None or self.listen in _EVERY_INTERFACE else self.listen
 
     def applied_to(self, saved: State) -> State:
-        state = replace(
-            saved,
-            server=self.server or saved.server,
-            port=self.port or saved.port,
-            labels=self.labels or saved.labels,
-        )
-        if self.advertise is not None or self.listen is not None:
-            state = replace(state, advertise=self.advertised_address())
-        elif state.server == saved.server or saved.advertise:
+        state = replace(saved, server=self.server or saved.server, port=self.port or saved.port)
+        if self.listen in (None, saved.listen) and self.advertise in (None, saved.advertise):
             return state
-        return replace(state, listen=self.listen_address(state.server, saved.listen))
+        # An advertised address that only repeated the listening one follows it.
+        keeps_advertise = self.advertise is None and saved.advertise not in ("", saved.listen)
+        return replace(
+            state,
+            listen=self.listen_address(state.server, saved.listen),
+            advertise=saved.advertise if keeps_advertise else self.advertised_address(),
+        )

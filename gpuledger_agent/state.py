@@ -39,7 +39,8 @@ class StateFolder:
         self.path, self.file = path, path / "agent.json"
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock = os.open(path / "agent.lock", os.O_CREAT | os.O_RDWR, 0o600)
+            (path / "agent.lock").touch(mode=0o600)
+            self._lock = (path / "agent.lock").open("a")
         except OSError as error:
             raise AgentError(
                 f"Cannot keep state in {path}: {error.strerror}. Choose another --state-dir."
@@ -47,7 +48,7 @@ class StateFolder:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            os.close(self._lock)
+            self._lock.close()
             raise AgentError(
                 f"Another agent is running from {path}. Stop it, or choose another --state-dir."
             ) from None
@@ -72,4 +73,4 @@ class StateFolder:
         self.file.unlink(missing_ok=True)
 
     def close(self) -> None:
-        os.close(self._lock)
+        self._lock.close()

@@ -30,12 +30,10 @@ def recall(survey: Survey, known: Sequence[Gpu]) -> tuple[tuple[Gpu, ...], tuple
 def _identify(survey: Survey, known: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
     answering = {gpu.uuid for gpu in survey.gpus}
     silent = [gpu for gpu in known if gpu.parent is None and gpu.uuid not in answering]
-    # Indices shift when a card is removed, but keep their order. With more or fewer silent
-    # cards than failing indices, there is no telling which is which.
-    if len(silent) != len(survey.lost):
+    # Indices shift when a card is removed, and then there is no telling which is which.
+    if [card.index for card in silent] != [index for index, _ in survey.lost]:
         return [], [f"GPU {index}: {error}" for index, error in survey.lost]
-    pairs = zip(silent, survey.lost)
-    return [replace(card, index=index, fault=error) for card, (index, error) in pairs], []
+    return [replace(card, fault=error) for card, (_, error) in zip(silent, survey.lost)], []
 
 
 def _faulty(gpu: Gpu, fault: str) -> Gpu:

@@ -56,8 +56,11 @@ class NvmlReader:
             self._lock.release()
 
     def close(self) -> None:
-        if self._child:
-            self._child.stop()
+        if child := self._child:
+            child.kill()  # a poll that is waiting for it then lets go of the lock
+        with self._lock:
+            if self._child:
+                self._child.stop()
 
     def _read(self, until: float) -> Survey:
         if self._child and not self._child.is_usable(self._patience):
@@ -100,10 +103,13 @@ class _Child:
         except (EOFError, BrokenPipeError):
             return Survey(error=self._cause_of_death())
 
-    def stop(self) -> bool:
-        """Whether the process is gone."""
+    def kill(self) -> None:
         self._stopped = True
         self._process.kill()
+
+    def stop(self) -> bool:
+        """Whether the process is gone."""
+        self.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=0.5)
         self._requests.close()

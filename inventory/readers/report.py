@@ -33,8 +33,9 @@ _ENTRY = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _PIECE_OF_ENTRY = re.compile(
-    rf"{_HEADING}|\(\s?UUID|UUID:\s?(?:GPU|MIG)-[^\s)]{{0,60}}\)"
-    r"|^(?:GPU(?: [0-9]+)?|MIG(?: \S+)?(?: Device)?)$",
+    rf"{_HEADING}|\(\s?UUID"
+    r"|^(?:GPU(?: [0-9]+)?|MIG(?: \S+)?(?: Device)?)$"  # a start without its end
+    r"|^[^(\n]*-[0-9a-f]{12}(?:/[0-9]+/[0-9]+)?\)|^[0-9a-f]+\)$",  # an end without its start
     re.IGNORECASE | re.MULTILINE,
 )
 _FAILURES = (
@@ -58,7 +59,9 @@ _OTHER_FORMATS = {
     "the table that plain `nvidia-smi` prints, which has no UUIDs": r"\| NVIDIA-SMI \d",
     "dcgm-exporter's metrics": r"DCGM_FI_|dcgm_\w{1,80}\{",
     "a container's inspect data, which shows only what was requested": r'"HostConfig"|"DeviceIDs"',
-    "the CSV of `nvidia-smi --query-gpu`": r", GPU-|GPU-[0-9a-f-]{36}, |\[MiB\]|, \d+ MiB,",
+    "the CSV of `nvidia-smi --query-gpu`": (
+        r"(?m)^name$|, GPU-|GPU-[0-9a-f-]{36}, |\[MiB\]|, \d+ MiB,"
+    ),
 }
 _NOT_INSTALLED = re.compile(
     r"nvidia-smi.{0,40}(?:not found|no such file)|not found: nvidia-smi", re.IGNORECASE
