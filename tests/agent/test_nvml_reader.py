@@ -1,0 +1,58 @@
+import os
+import signal
+import sys
+import sysconfig
+
+import pytest
+
+from gpuledger_agent.nvml.reader import NvmlReader
+from tests.agent.processes import children
+from tests.nvml_stub.stub import append
+
+
+def first_good_read(reader):
+    """A short deadline can pass on a busy machine, as it can with a slow driver."""
+    return next(survey for _ in range(200) if not (survey := reader.read()).error)
+
+
+@pytest.fixture
+def new_children():
+    others = children(os.getpid())
+    return lambda: children(os.getpid()) - others
+
+
+def test_a_hung_driver_gives_errors_from_one_child_and_then_fresh_news(
+    plug_in, cleanup, new_children
+):
+    node, reader = plug_in(), cleanup(NvmlReader(deadline=0.2))
+    first_good_read(reader)
+    [child] = new_children()
+    append(node, "[gpu d]", "fault = HANG")
+    assert all("may be hung" in reader.read().error for _ in range(2))
+    assert new_children() == {child}
+    append(node, "fault = OK", "[gpu a]", "memory_mib = 4096")
+    assert first_good_read(reader).gpus[0].memory_mib == 4096
+
+
+def test_a_child_that_stays_hung_is_replaced(plug_in, cleanup, new_children):
+    node, reader = plug_in(), cleanup(NvmlReader(deadline=0.05, patience=0))
+    append(node, "[node]", "fault = HANG")
+    reader.read()
+    [first] = new_children()
+    reader.read()
+    [second] = new_children()
+    assert second != first
+
+
+def test_a_crashed_child_is_replaced(plug_in, cleanup, new_children):
+    plug_in()
+    reader = cleanup(NvmlReader())
+    before = first_good_read(reader)
+    os.kill(new_children().pop(), signal.SIGKILL)
+    assert first_good_read(reader) == before
+
+
+def test_a_missing_pynvml_is_named(cleanup, monkeypatch):
+    packages = sysconfig.get_path("purelib")
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path != packages])
+    assert "pip install nvidia-ml-py" in cleanup(NvmlReader(deadline=30)).read().error
