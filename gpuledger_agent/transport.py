@@ -69,8 +69,9 @@ class Endpoint:
             raise self.unreachable(error) from None
 
     def unreachable(self, error: Exception) -> AgentError:
+        cause = error if isinstance(error, OSError) else "its answer was not whole HTTP"
         return AgentError(
-            f"Cannot reach {self.url}: {error}. Check that the server is up, and that this is "
+            f"Cannot reach {self.url}: {cause}. Check that the server is up, and that this is "
             "the URL that it prints, http or https included."
         )
 
