@@ -1,0 +1,1 @@
+"""The audit trail, and the one lock that every write takes."""

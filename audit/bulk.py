@@ -1,0 +1,44 @@
+"""Many rows in one prepared statement. Django's bulk methods compile SQL for every value."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.models import Field, Model
+
+T = TypeVar("T")
+# Below SQLite's limit on the parameters of a statement.
+MAX_PARAMETERS = 900
+
+
+def chunks(items: Sequence[T], size: int = MAX_PARAMETERS) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def insert(rows: Sequence[Model]) -> None:
+    """Inserts rows of one model. Keys that the database chooses are not read back."""
+    if rows:
+        meta = rows[0]._meta
+        fields = [field for field in meta.concrete_fields if field is not meta.auto_field]
+        columns = ", ".join(f'"{field.column}"' for field in fields)
+        marks = ", ".join(["%s"] * len(fields))
+        _execute(f'INSERT INTO "{meta.db_table}" ({columns}) VALUES ({marks})', rows, fields)
+
+
+def update(rows: Sequence[Model], names: Sequence[str]) -> None:
+    if rows:
+        meta = rows[0]._meta
+        fields = [field for field in meta.concrete_fields if field.name in names]
+        columns = ", ".join(f'"{field.column}" = %s' for field in fields)
+        statement = f'UPDATE "{meta.db_table}" SET {columns} WHERE "{meta.pk.column}" = %s'
+        _execute(statement, rows, [*fields, meta.pk])
+
+
+def _execute(statement: str, rows: Sequence[Model], fields: Sequence["Field[Any, Any]"]) -> None:
+    connection = connections[DEFAULT_DB_ALIAS]
+    values = [
+        [field.get_db_prep_save(getattr(row, field.attname), connection) for field in fields]
+        for row in rows
+    ]
+    with connection.cursor() as cursor:
+        cursor.executemany(statement, values)

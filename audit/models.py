@@ -1,0 +1,34 @@
+from django.db import models
+
+
+class Event(models.Model):
+    """One row of the audit trail. Subjects are plain text, so that a row stands alone."""
+
+    number = models.BigIntegerField(primary_key=True)
+    at = models.DateTimeField(db_index=True)
+    actor = models.TextField()
+    kind = models.TextField()
+    summary = models.TextField()
+    node = models.TextField(blank=True)
+    gpus = models.TextField(blank=True, help_text="UUIDs, separated by spaces")
+    job = models.TextField(blank=True)
+    allocation = models.TextField(blank=True)
+    team = models.TextField(blank=True)
+    # JSON, kept as text: the hash covers these very characters on any database.
+    before = models.TextField(blank=True)
+    after = models.TextField(blank=True)
+    reason = models.TextField(blank=True)
+    hash = models.CharField(max_length=64)
+
+    class Meta:
+        indexes = [models.Index(fields=[name, "number"]) for name in ("node", "job", "allocation")]
+
+    def __str__(self) -> str:
+        return f"{self.number} {self.kind}"
+
+
+class Head(models.Model):
+    """The end of the chain, in a single row. Every writer locks it first."""
+
+    number = models.BigIntegerField(default=0)
+    hash = models.CharField(max_length=64, default="")

@@ -1,0 +1,135 @@
+"""Writing: one transaction at a time, with its events appended to the chain."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+from django.db import connection, transaction
+from django.utils import timezone
+
+from audit import bulk, chain
+from audit.models import Event, Head
+from audit.refusals import Invalid
+
+SYSTEM = "system"
+MAX_REASON = 2000
+
+
+class Position(NamedTuple):
+    number: int
+    hash: str
+
+
+@dataclass
+class _Write:
+    position: Position
+    now: datetime
+    unsaved: list[Event] = field(default_factory=list)
+
+
+class _Current(threading.local):
+    write: _Write | None = None
+
+
+_current = _Current()
+# Threads queue here rather than in SQLite's busy handler, which sleeps between tries.
+_turn = threading.RLock()
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """A transaction that holds the chain's head. It can be nested, and then fails as a whole."""
+    if _current.write:
+        with transaction.atomic(savepoint=False):
+            yield
+        return
+    # In someone else's transaction we may hold SQLite's lock already, and must not wait for a
+    # thread that is waiting for us.
+    with nullcontext() if connection.in_atomic_block else _turn, transaction.atomic():
+        head, _ = Head.objects.select_for_update().get_or_create(pk=1)
+        _current.write = _Write(Position(head.number, head.hash), timezone.now())
+        try:
+            yield
+            position()
+        finally:
+            _current.write = None
+
+
+def _write() -> _Write:
+    if not _current.write:
+        raise RuntimeError("The trail is only open inside writing().")
+    return _current.write
+
+
+def now() -> datetime:
+    """The one time of this transaction, taken under the lock so that times follow numbers."""
+    return _write().now
+
+
+def position() -> Position:
+    """The end of the chain, with every event recorded so far readable from the database."""
+    write = _write()
+    if write.unsaved:
+        bulk.insert(write.unsaved)
+        bulk.update([Head(pk=1, **write.position._asdict())], Position._fields)
+        write.unsaved.clear()
+    return write.position
+
+
+def record(
+    kind: str,
+    summary: str,
+    *,
+    actor: str,
+    node: str = "",
+    gpus: Iterable[str] = (),
+    job: str = "",
+    allocation: str = "",
+    team: str = "",
+    before: Mapping[str, object] | None = None,
+    after: Mapping[str, object] | None = None,
+    reason: str = "",
+) -> int:
+    """Appends an event and returns its number."""
+    write = _write()
+    event = Event(
+        number=write.position.number + 1,
+        at=write.now,
+        actor=actor,
+        kind=kind,
+        summary=summary,
+        node=node,
+        gpus=" ".join(gpus),
+        job=job,
+        allocation=allocation,
+        team=team,
+        before=_json(before),
+        after=_json(after),
+        reason=reason,
+    )
+    event.hash = chain.link(write.position.hash, event)
+    write.position = Position(event.number, event.hash)
+    write.unsaved.append(event)
+    return event.number
+
+
+def _json(values: Mapping[str, object] | None) -> str:
+    return msgspec.json.encode(values).decode() if values else ""
+
+
+def checked_reason(reason: str) -> str:
+    if len(reason) > MAX_REASON or "\0" in reason:
+        raise Invalid(f"A reason is plain text of at most {MAX_REASON:,} characters.")
+    return reason.strip()
+
+
+def differences(
+    before: Mapping[str, object], after: Mapping[str, object]
+) -> tuple[dict[str, object], dict[str, object]]:
+    """The two sides of a change, cut down to what differs."""
+    changed = [name for name in after if before.get(name) != after[name]]
+    return {name: before.get(name) for name in changed}, {name: after[name] for name in changed}
