@@ -1,0 +1,53 @@
+from typing import Any
+
+from django.contrib.auth.models import AbstractUser
+from django.db import models
+
+from accounts.roles import LADDER, Actor, Role
+
+
+class Team(models.Model):
+    """Jobs and events name their team, so a team is never renamed."""
+
+    name = models.CharField(primary_key=True, max_length=200)
+    gpu_quota = models.PositiveIntegerField(
+        "GPU quota", null=True, blank=True, help_text="The most GPUs held at once. Empty: no limit."
+    )
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class User(AbstractUser):
+    """A person. Their role alone decides what they may do, in the admin too."""
+
+    role = models.CharField(
+        max_length=20, choices=[(role.value, role.label) for role in LADDER], default=Role.VIEWER
+    )
+    team = models.ForeignKey(Team, null=True, blank=True, on_delete=models.PROTECT)
+
+    @property
+    def actor(self) -> Actor:
+        return Actor(f"user:{self.username}", self.role, self.team_id or "")
+
+    def save(self, **options: Any) -> None:
+        # Django's own flags follow the role, and `createsuperuser` makes an admin.
+        if self._state.adding and self.is_superuser:
+            self.role = Role.ADMIN
+        self.is_superuser = self.actor.can(Role.ADMIN)
+        self.is_staff = self.actor.can(Role.OPERATOR)
+        super().save(**options)
+
+
+class Token(models.Model):
+    """An API token, stored as a hash. Tokens of one name are one submitter, to allow rotation."""
+
+    name = models.CharField(max_length=200)
+    role = models.CharField(max_length=20, choices=Role.choices)
+    team = models.ForeignKey(Team, null=True, blank=True, on_delete=models.PROTECT)
+    digest = models.CharField(max_length=64, unique=True, editable=False)
+    created_at = models.DateTimeField(editable=False)
+    revoked_at = models.DateTimeField(null=True, editable=False)
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,44 @@
+"""Who is acting, and what they may do. Services check this, so every way in agrees."""
+
+from dataclasses import dataclass
+
+from django.db import models
+
+from audit.refusals import Forbidden
+
+
+class Role(models.TextChoices):
+    VIEWER = "viewer"
+    SUBMITTER = "submitter"
+    OPERATOR = "operator"
+    ADMIN = "admin"
+    AGENT = "agent"
+
+
+# Each includes those before it. An agent's token stands apart: it can only join.
+LADDER = (Role.VIEWER, Role.SUBMITTER, Role.OPERATOR, Role.ADMIN)
+
+
+@dataclass(frozen=True)
+class Actor:
+    name: str  # as the trail shows it: user:NAME or token:NAME
+    role: str
+    team: str = ""
+
+    def can(self, role: Role) -> bool:
+        if role == Role.AGENT:
+            return self.role in (Role.AGENT, Role.ADMIN)
+        return self.role in LADDER[LADDER.index(role) :]
+
+    def require(self, role: Role) -> None:
+        if not self.can(role):
+            raise Forbidden(f"This needs the {role} role, and {self.name} has {self.role}.")
+
+    def owns(self, *, submitter: str, team: str) -> bool:
+        """Whether this actor may change such a job and see its source and environment."""
+        is_theirs = team == self.team if team else submitter == self.name
+        return self.can(Role.OPERATOR) or (self.can(Role.SUBMITTER) and is_theirs)
+
+
+# Whoever can run commands on the server's data folder.
+COMMAND_LINE = Actor("command line", Role.ADMIN)
