@@ -1,0 +1,53 @@
+from collections.abc import Iterable, Sequence
+
+from django.db.models import Q, QuerySet
+
+from audit import bulk
+from audit.refusals import NotFound
+from gpuledger_agent.uuids import normalise_uuid
+from inventory.models import Gpu, Node
+
+
+def canonical_uuid(text: str) -> str:
+    """A UUID as it is stored, whatever letter case it was typed in."""
+    return normalise_uuid(text) or text
+
+
+def get_node(name: str) -> Node:
+    if node := Node.objects.filter(name=name).first():
+        return node
+    raise NotFound(f"There is no node named {name}.")
+
+
+def get_gpu(uuid: str) -> Gpu:
+    if gpu := Gpu.objects.filter(uuid=canonical_uuid(uuid)).first():
+        return gpu
+    raise NotFound(f"There is no GPU with the UUID {uuid}.")
+
+
+def search_gpus(text: str) -> QuerySet[Gpu]:
+    """GPUs whose UUID, model or node's name contains the text."""
+    if not (text := text.strip()):
+        return Gpu.objects.all()
+    matches = Q(uuid__icontains=text) | Q(model__icontains=text) | Q(node__name__icontains=text)
+    return Gpu.objects.filter(matches)
+
+
+def nodes_by_name(names: Iterable[str]) -> dict[str, Node]:
+    return {
+        node.name: node
+        for chunk in bulk.chunks(list(names))
+        for node in Node.objects.filter(name__in=chunk)
+    }
+
+
+def groups_of(names: Sequence[str]) -> dict[str, dict[tuple[str, str, str], list[str]]]:
+    """For each node, the UUIDs under each vendor, type and model. A split card is in no group."""
+    groups: dict[str, dict[tuple[str, str, str], list[str]]] = {name: {} for name in names}
+    capacity = Gpu.objects.filter(present=True, mig_enabled=False).order_by("index", "uuid")
+    for chunk in bulk.chunks(names):
+        for node, vendor, type, model, uuid in capacity.filter(node__in=chunk).values_list(
+            "node", "group__vendor", "group__type", "model", "uuid"
+        ):
+            groups[node].setdefault((vendor, type, model), []).append(uuid)
+    return groups

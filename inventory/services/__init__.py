@@ -1,0 +1,1 @@
+"""Every write to the inventory. Pages, admin, API and tasks all come through here."""

@@ -1,0 +1,43 @@
+"""A cordon takes a GPU or a node off offer. Whatever runs there carries on."""
+
+from accounts.roles import Actor, Role
+from audit import trail
+from inventory.models import Gpu, Node
+from inventory.selectors import get_gpu, get_node
+from inventory.signals import nodes_changed
+
+
+@trail.writing()
+def set_gpu_cordon(*, uuid: str, cordoned: bool, reason: str, actor: Actor) -> None:
+    gpu = get_gpu(uuid)
+    _set_cordon(gpu, cordoned, reason, actor, node=gpu.node_id, gpus=[gpu.uuid])
+
+
+@trail.writing()
+def set_node_cordon(*, name: str, cordoned: bool, reason: str, actor: Actor) -> None:
+    _set_cordon(get_node(name), cordoned, reason, actor, node=name, gpus=[])
+
+
+def _set_cordon(
+    subject: Gpu | Node, cordoned: bool, reason: str, actor: Actor, *, node: str, gpus: list[str]
+) -> None:
+    actor.require(Role.OPERATOR)
+    reason = trail.checked_reason(reason)
+    before = {"cordoned": subject.cordoned, "cordon_reason": subject.cordon_reason}
+    subject.cordoned, subject.cordon_reason = cordoned, reason if cordoned else ""
+    after = {"cordoned": subject.cordoned, "cordon_reason": subject.cordon_reason}
+    if before == after:
+        return
+    subject.save(update_fields=list(after))
+    verb = "cordoned" if cordoned else "uncordoned"
+    trail.record(
+        f"{subject._meta.model_name}.{verb}",
+        f"{subject} was {verb}",
+        actor=actor.name,
+        node=node,
+        gpus=gpus,
+        before=before,
+        after=after,
+        reason=reason,
+    )
+    nodes_changed.send(Node, names=[node])

@@ -1,0 +1,117 @@
+"""Declaring, editing and retiring nodes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from accounts.roles import Actor, Role
+from audit import bulk, trail
+from audit.refusals import Conflict
+from gpuledger_agent import wire
+from inventory.models import Agent, Node
+from inventory.readers.validation import check_labels
+from inventory.selectors import get_node, nodes_by_name
+from inventory.services import ingest
+from inventory.signals import nodes_changed
+
+LABEL_FIELDS = ("datacenter", "pool", "node_class", "meta")
+
+
+@trail.writing()
+def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor) -> list[Node]:
+    """Declares these nodes, or replaces what was declared under their names. All or none."""
+    actor.require(Role.OPERATOR)
+    stored = nodes_by_name(each.name for each in descriptions)
+    _refuse_conflicts(descriptions, stored)
+    nodes: list[Node] = []
+    changed: dict[Node, wire.Fingerprint] = {}
+    for description in descriptions:
+        node = stored.get(description.name) or Node(name=description.name, created_at=trail.now())
+        nodes.append(node)
+        if _declare(node, description, actor):
+            changed[node] = description.fingerprint
+    bulk.insert([node for node in changed if node.name not in stored])
+    revised = [node for node in changed if node.name in stored]
+    bulk.update(revised, ["source", "state", *LABEL_FIELDS])
+    ingest.apply_fingerprints(changed, actor=actor.name)
+    nodes_changed.send(Node, names=[node.name for node in changed])
+    return nodes
+
+
+def _refuse_conflicts(
+    descriptions: Sequence[wire.NodeDescription], stored: dict[str, Node]
+) -> None:
+    for node in stored.values():
+        if node.source != Node.Source.DECLARED and node.state != Node.State.RETIRED:
+            raise Conflict(f"{node} is described by its {node.source}. Retire it to declare it.")
+    claims = {each.name: each.fingerprint for each in descriptions}
+    for uuid, owner in ingest.owners_elsewhere(claims).items():
+        raise Conflict(
+            f"{uuid} is present on {owner}. Retire that node, or take the GPU off it, first."
+        )
+
+
+def _declare(node: Node, description: wire.NodeDescription, actor: Actor) -> bool:
+    is_live = node.state == Node.State.READY
+    if is_live and (node.labels, node.fingerprint) == (description.labels, description.fingerprint):
+        return False
+    before, after = trail.differences(
+        asdict(node.labels) if is_live else {}, asdict(description.labels)
+    )
+    trail.record(
+        "node.declared",
+        f"{node} was declared{' again' if node.state else ''}",
+        actor=actor.name,
+        node=node.name,
+        before=before if is_live else None,
+        after=after,
+    )
+    node.source, node.state = Node.Source.DECLARED, Node.State.READY
+    set_labels(node, description.labels)
+    return True
+
+
+def set_labels(node: Node, labels: wire.Labels) -> None:
+    for name in LABEL_FIELDS:
+        setattr(node, name, getattr(labels, name))
+
+
+@trail.writing()
+def label_node(*, name: str, labels: wire.Labels, actor: Actor) -> None:
+    actor.require(Role.OPERATOR)
+    check_labels(labels)
+    node = get_node(name)
+    before, after = trail.differences(asdict(node.labels), asdict(labels))
+    if after:
+        set_labels(node, labels)
+        node.save(update_fields=LABEL_FIELDS)
+        summary = f"{node} was edited: {', '.join(after)}"
+        trail.record(
+            "node.edited", summary, actor=actor.name, node=name, before=before, after=after
+        )
+        nodes_changed.send(Node, names=[name])
+
+
+@trail.writing()
+def retire_node(*, name: str, reason: str = "", actor: Actor) -> Node:
+    """Its GPUs go absent, its agent's certificate stops counting, and its name is free again."""
+    actor.require(Role.OPERATOR)
+    node = get_node(name)
+    if node.state == Node.State.RETIRED:
+        return node
+    trail.record(
+        "node.retired",
+        f"{node} was retired",
+        actor=actor.name,
+        node=name,
+        before={"state": node.state},
+        after={"state": Node.State.RETIRED},
+        reason=trail.checked_reason(reason),
+    )
+    node.state, node.fresh_until = Node.State.RETIRED, None
+    node.save(update_fields=["state", "fresh_until"])
+    if node.fingerprint:
+        emptied = replace(node.fingerprint, gpus=(), unreadable=())
+        ingest.apply_fingerprints({node: emptied}, actor=actor.name)
+    Agent.objects.filter(node=node).delete()
+    nodes_changed.send(Node, names=[name])
+    return node
