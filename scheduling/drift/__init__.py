@@ -1,0 +1,1 @@
+"""Allocated and seen, compared: verdicts and problems. No Django, no I/O."""

@@ -1,0 +1,65 @@
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+import msgspec
+from django.db.models import Q, QuerySet
+
+from audit import bulk
+from audit.models import Event
+from audit.refusals import NotFound
+from scheduling.drift.types import Verdict
+from scheduling.models import Allocation, Holding, Job
+
+
+class Holder(NamedTuple):
+    allocation: str
+    job: str
+    job_name: str
+
+
+def get_job(id: str) -> Job:
+    if job := Job.objects.filter(id=id).first():
+        return job
+    raise NotFound(f"There is no job with the id {id}. Jobs go by id here, not by name.")
+
+
+def get_allocation(id: str) -> Allocation:
+    if allocation := Allocation.objects.select_related("job").filter(id=id).first():
+        return allocation
+    raise NotFound(f"There is no allocation with the id {id}.")
+
+
+def holders_of(uuids: Iterable[str]) -> dict[str, Holder]:
+    """The live holder of each of these GPUs that has one."""
+    live = Holding.objects.filter(live=True).values_list(
+        "gpu", "allocation", "allocation__job", "allocation__job__name"
+    )
+    return {
+        uuid: Holder(*holder)
+        for chunk in bulk.chunks(list(uuids))
+        for uuid, *holder in live.filter(gpu__in=chunk)
+    }
+
+
+def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:
+    found: dict[str, list[Allocation]] = {job: [] for job in jobs}
+    for chunk in bulk.chunks(jobs):
+        for allocation in Allocation.objects.filter(job__in=chunk).order_by("number"):
+            found[allocation.job_id].append(allocation)
+    return found
+
+
+def live_at(allocations: QuerySet[Allocation], at: datetime) -> QuerySet[Allocation]:
+    return allocations.filter(Q(ended_at=None) | Q(ended_at__gt=at), started_at__lte=at)
+
+
+def verdicts_at(allocations: Sequence[str], at: datetime) -> dict[str, tuple[str, str]]:
+    """Each allocation's verdict and basis at that time, as the trail has them."""
+    verdicts = dict.fromkeys(allocations, (Verdict.UNVERIFIED.value, ""))
+    changes = Event.objects.filter(kind="allocation.verdict", at__lte=at).order_by("number")
+    for chunk in bulk.chunks(allocations):
+        for id, text in changes.filter(allocation__in=chunk).values_list("allocation", "after"):
+            after = msgspec.json.decode(text)
+            verdicts[id] = (after["verdict"], after["basis"])
+    return verdicts

@@ -1,0 +1,49 @@
+"""Group commit: requests that wait at the same time share one transaction and one disk sync."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Batcher(Generic[Item, Result]):
+    """Whichever caller finds no batch under way runs one, for all who are waiting."""
+
+    def __init__(self, run: Callable[[Sequence[Item]], Sequence[Result]]) -> None:
+        self._run = run
+        self._changed = threading.Condition()
+        self._waiting: list[tuple[Item, Future[Result]]] = []
+        self._busy = False
+
+    def submit(self, item: Item) -> Result:
+        future: Future[Result] = Future()
+        with self._changed:
+            self._waiting.append((item, future))
+            self._changed.wait_for(lambda: future.done() or not self._busy)
+            if future.done():
+                return future.result()
+            batch, self._waiting, self._busy = self._waiting, [], True
+        try:
+            self._settle(batch)
+        finally:
+            with self._changed:
+                self._busy = False
+                self._changed.notify_all()
+        return future.result()
+
+    def _settle(self, batch: list[tuple[Item, Future[Result]]]) -> None:
+        try:
+            results = self._run([item for item, _ in batch])
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0][1].set_exception(error)
+                return
+            # One bad item must not fail its neighbours.
+            for entry in batch:
+                self._settle([entry])
+        else:
+            for (_, future), result in zip(batch, results, strict=True):
+                future.set_result(result)

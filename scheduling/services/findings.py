@@ -1,0 +1,53 @@
+"""Keeping open findings in line with the problems that there are."""
+
+from collections.abc import Iterable
+
+import msgspec
+from django.db.models import QuerySet
+
+from audit import trail
+from scheduling.drift.types import Problem
+from scheduling.models import Finding
+
+
+def reconcile(
+    scope: QuerySet[Finding], problems: Iterable[Problem], *, actor: str, why_closed: str
+) -> None:
+    """Opens, updates and closes, so that the open findings in `scope` are these problems."""
+    stale = {finding.key: finding for finding in scope.filter(closed_at=None)}
+    for problem in problems:
+        fields = msgspec.json.decode(msgspec.json.encode(problem))
+        fields |= {"node_id": fields.pop("node"), "allocation_id": fields.pop("allocation")}
+        finding = stale.pop(problem.key, None)
+        if not finding:
+            _record("opened", Finding.objects.create(opened_at=trail.now(), **fields), actor)
+        elif any(getattr(finding, name) != value for name, value in fields.items()):
+            finding = Finding(pk=finding.pk, opened_at=finding.opened_at, **fields)
+            finding.save(force_update=True)
+            _record("updated", finding, actor)
+    for finding in stale.values():
+        finding.closed_at = trail.now()
+        finding.save(update_fields=["closed_at"])
+        _record("closed", finding, actor, why_closed)
+
+
+def _record(verb: str, finding: Finding, actor: str, reason: str = "") -> None:
+    job = finding.allocation.job if finding.allocation else None
+    trail.record(
+        f"finding.{verb}",
+        f"Finding {finding.pk} {verb}: {finding.summary}",
+        actor=actor,
+        node=finding.node_id,
+        gpus=finding.gpus,
+        job=job.id if job else "",
+        allocation=finding.allocation_id or "",
+        team=job.team if job else "",
+        after={
+            "finding": str(finding.pk),
+            **{
+                name: getattr(finding, name)
+                for name in ("kind", "severity", "missing", "unexpected")
+            },
+        },
+        reason=reason,
+    )

@@ -1,0 +1,78 @@
+"""Whether a submission is a new job, or one that we have: by name, or for Arvados by content."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from accounts.roles import Actor
+from accounts.services import ensure_team
+from audit import trail
+from audit.refusals import Conflict, Refusal
+from scheduling.models import Job
+from scheduling.services import jobs
+from scheduling.services.reuse import find_reusable
+
+
+class Submission(NamedTuple):
+    job: Job  # not yet stored
+    actor: Actor
+    replace: bool
+
+
+class Admission:
+    """Decides for the submissions of one transaction, which may match each other."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        live = Job.objects.filter(name__in=names, ended_at=None).exclude(form="arvados")
+        self._by_name = {_name_key(job): job for job in live}
+        self.new: list[Job] = []
+
+    def admit(self, submission: Submission) -> Job | Refusal:
+        job = submission.job
+        earlier = self._by_content(submission) if job.form == "arvados" else self._named(submission)
+        if earlier:
+            return earlier
+        if job.team != submission.actor.team:
+            ensure_team(name=job.team, actor=submission.actor)
+        job.submitted_at = trail.now()
+        self.new.append(job)
+        return job
+
+    def _named(self, submission: Submission) -> Job | Refusal | None:
+        job = submission.job
+        if earlier := self._by_name.get(_name_key(job)):
+            if (earlier.digest, earlier.team) == (job.digest, job.team):
+                return earlier
+            if not submission.replace:
+                return Conflict(
+                    f"You have a live job named {job.name} ({earlier.id}) with other content. "
+                    "Rename this one, or add ?replace=true to stop that one first."
+                )
+            jobs.end_job(earlier, reason=f"Replaced by {job.id}", actor=submission.actor)
+        self._by_name[_name_key(job)] = job
+        return None
+
+    def _by_content(self, submission: Submission) -> Job | None:
+        job = submission.job
+        if not job.spec.use_existing:
+            return None
+        if earlier := find_reusable(digest=job.digest, team=job.team):
+            trail.record(
+                "job.reused",
+                f"Job {earlier.name} also serves the request {job.name}",
+                actor=job.submitter,
+                job=earlier.id,
+                team=job.team,
+            )
+            # A shared job waits no longer than its most urgent request would have.
+            if earlier.in_queue and job.priority > earlier.priority:
+                jobs.change_priority(earlier, job.priority, actor=submission.actor)
+            return earlier
+        for twin in self.new:
+            if (twin.form, twin.digest, twin.team) == (job.form, job.digest, job.team):
+                twin.priority = max(twin.priority, job.priority)
+                return twin
+        return None
+
+
+def _name_key(job: Job) -> tuple[str, str, str]:
+    return job.submitter, job.namespace, job.name

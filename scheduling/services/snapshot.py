@@ -1,0 +1,222 @@
+"""This process's copy of all that bears on placement, kept in step by reading the trail.
+
+It is only touched inside writing(), so the chain's head is its lock too.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import TypeVar
+
+from django.conf import settings
+from django.db.models import Model, QuerySet
+
+from accounts.models import Team
+from audit import bulk, trail
+from audit.models import Event
+from gpuledger_agent.wire import NodeDescription
+from inventory.models import Gpu, Node
+from inventory.services.polling import expire_overdue_nodes
+from scheduling.engine import types as engine
+from scheduling.engine.fleet import Fleet
+from scheduling.models import Allocation, Job
+from scheduling.spec.types import Demand
+
+M = TypeVar("M", bound=Model)
+# Further behind than this, loading everything is quicker than catching up.
+MAX_EVENTS_BEHIND = 50_000
+# These free nothing, so they are no reason to serve the queue again.
+SERVED_KINDS = frozenset({"job.submitted", "job.queued", "job.reused", "allocation.started"})
+HOLD_KINDS = frozenset({"allocation.started", "allocation.ended"})
+
+
+@dataclass
+class Waiting:
+    """A job in the queue."""
+
+    id: str
+    name: str
+    team: str
+    rank: tuple[int, int]  # the lowest goes first
+    reserves_from: datetime
+    demand: Demand
+    finished: dict[str, engine.Placement] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job) -> "Waiting":
+        rank = (-job.priority, job.number)
+        reserves_from = job.submitted_at + timedelta(seconds=settings.RESERVE_AFTER_SECONDS)
+        return cls(job.id, job.name, job.team, rank, reserves_from, job.spec.demand)
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.position: trail.Position | None = None  # None: not to be trusted
+        self._clear()
+
+    def _clear(self) -> None:
+        self.fleet = Fleet()
+        self.waiting: dict[str, Waiting] = {}
+        self._quotas: dict[str, int | None] = {}
+        self._held_by_team: Counter[str] = Counter()
+        self._holds: dict[str, tuple[str, int]] = {}  # allocation -> team, GPUs
+        self.reservation: tuple[Waiting, engine.Reservation] | None = None
+        self.serve_at: datetime | None = None  # when the whole queue is next due a pass
+
+    def request(self, job: Waiting, only_node: str | None = None) -> engine.Request:
+        limit = self._quotas.get(job.team)
+        quota = (
+            None if limit is None else engine.Quota(job.team, limit, self._held_by_team[job.team])
+        )
+        return engine.Request(job.id, job.demand, tuple(job.finished.values()), quota, only_node)
+
+    def reservation_against(self, job: Waiting) -> engine.Reservation | None:
+        if self.reservation and self.reservation[0].rank < job.rank:
+            return self.reservation[1]
+        return None
+
+    def serve_by(self, moment: datetime) -> None:
+        self.serve_at = min(self.serve_at or moment, moment)
+
+    def hold(self, hold: engine.Hold, team: str) -> None:
+        self.fleet.hold(hold)
+        self._holds[hold.allocation] = team, len(hold.placement.uuids)
+        self._held_by_team[team] += len(hold.placement.uuids)
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """For changes made here and in the database together. A rollback later on shows as a
+        position that is not in the trail."""
+        self.position = None
+        yield
+        self.position = trail.position()
+
+    def advance(self) -> None:
+        """Catches up with the trail."""
+        was, head = self.position, trail.position()
+        if was == head:
+            return
+        with self.changing():
+            if was and 0 < head.number - was.number <= MAX_EVENTS_BEHIND and _is_in_trail(was):
+                self._follow(Event.objects.filter(number__gt=was.number))
+            else:
+                self._load()
+
+    def _load(self) -> None:
+        self._clear()
+        self.serve_by(trail.now())
+        live = Node.objects.exclude(state=Node.State.RETIRED)
+        self.fleet = Fleet(_engine_nodes(live, Gpu.objects.filter(cordoned=True)))
+        self._load_quotas()
+        self._load_waiting(Job.objects.filter(in_queue=True).defer("source"))
+        self._load_allocations(_allocations().filter(ended_at=None))
+
+    def _follow(self, events: QuerySet[Event]) -> None:
+        nodes, jobs, allocations, kinds = set(), set(), set(), set()
+        for kind, node, job, allocation in events.values_list("kind", "node", "job", "allocation"):
+            if kind.startswith(("node.", "gpu.")):
+                nodes.add(node)
+            elif kind in HOLD_KINDS:
+                allocations.add(allocation)
+                jobs.add(job)
+            elif kind.startswith("job."):
+                jobs.add(job)
+            elif not kind.startswith("team."):
+                continue
+            kinds.add(kind)
+        if kinds - SERVED_KINDS:
+            self.serve_by(trail.now())
+        if "team.quota_changed" in kinds:
+            self._load_quotas()
+        self._reload_nodes(nodes)
+        self._reload_jobs(jobs)
+        self._load_allocations(_among(_allocations(), "pk", allocations))
+
+    def _load_quotas(self) -> None:
+        self._quotas = dict(Team.objects.exclude(gpu_quota=None).values_list("name", "gpu_quota"))
+
+    def _reload_nodes(self, names: Collection[str]) -> None:
+        cordoned = _among(Gpu.objects.filter(cordoned=True), "node", names)
+        nodes = list(_among(Node.objects.exclude(state=Node.State.RETIRED), "pk", names))
+        kept = set()
+        for node in _engine_nodes(nodes, cordoned):
+            self.fleet.put_node(node)
+            kept.add(node.description.name)
+        for name in set(names) - kept:
+            self.fleet.remove_node(name)
+
+    def _reload_jobs(self, ids: Collection[str]) -> None:
+        before = {id: self.waiting.pop(id) for id in ids if id in self.waiting}
+        queued = list(_among(Job.objects.filter(in_queue=True).defer("source"), "pk", ids))
+        self._load_waiting(job for job in queued if job.id not in before)
+        for job in queued:
+            if job.id in before:
+                self.waiting[job.id] = Waiting.of(job)
+                self.waiting[job.id].finished = before[job.id].finished
+
+    def _load_waiting(self, jobs: Iterable[Job]) -> None:
+        begun = []
+        for job in jobs:
+            self.waiting[job.id] = Waiting.of(job)
+            self.serve_by(self.waiting[job.id].reserves_from)
+            if job.state == Job.State.PLACED:
+                begun.append(job.id)
+        self._load_allocations(_among(_allocations().exclude(exit_code=None), "job", begun))
+
+    def _load_allocations(self, allocations: Iterable[Allocation]) -> None:
+        # Those that ended go first: a newer one may hold the same GPU.
+        for each in sorted(allocations, key=lambda allocation: allocation.ended_at is None):
+            if each.ended_at is None and each.id not in self._holds:
+                hold = engine.Hold(each.id, each.job_id, each.job.name, each.placement)
+                self.hold(hold, each.job.team)
+            elif each.ended_at and each.id in self._holds:
+                team, gpus = self._holds.pop(each.id)
+                self._held_by_team[team] -= gpus
+                self.fleet.release(each.id)
+            if each.exit_code is not None and each.job_id in self.waiting:
+                self.waiting[each.job_id].finished[each.id] = each.placement
+
+
+def _is_in_trail(position: trail.Position) -> bool:
+    return Event.objects.filter(number=position.number, hash=position.hash).exists()
+
+
+def _allocations() -> QuerySet[Allocation]:
+    return Allocation.objects.select_related("job").only(
+        "placement_json", "ended_at", "exit_code", "job__name", "job__team"
+    )
+
+
+def _among(rows: QuerySet[M], column: str, values: Collection[str]) -> Iterator[M]:
+    for chunk in bulk.chunks(list(values)):
+        yield from rows.filter(**{f"{column}__in": chunk})
+
+
+def _engine_nodes(nodes: Iterable[Node], cordoned: Iterable[Gpu]) -> Iterator[engine.Node]:
+    withheld: dict[str, dict[str, str]] = {}
+    for gpu in cordoned:
+        withheld.setdefault(gpu.node_id, {})[gpu.uuid] = _cordon(gpu.cordon_reason)
+    for node in nodes:
+        if node.fingerprint:
+            unavailable = _cordon(node.cordon_reason) if node.cordoned else ""
+            yield engine.Node(
+                NodeDescription(node.name, node.labels, node.fingerprint),
+                unavailable=unavailable if node.state == Node.State.READY else node.state,
+                withheld=withheld.get(node.name, {}),
+            )
+
+
+def _cordon(reason: str) -> str:
+    return f"cordoned ({reason})" if reason else "cordoned"
+
+
+_snapshot = Snapshot()
+
+
+def current() -> Snapshot:
+    """Inside writing(): the snapshot, as of now."""
+    expire_overdue_nodes()
+    _snapshot.advance()
+    return _snapshot

@@ -1,0 +1,147 @@
+"""Taking a container's report, and judging its allocation."""
+
+from typing import NamedTuple, TypedDict
+
+from django.db.models import Q
+from django.utils import timezone
+
+from accounts.roles import Actor
+from audit import trail
+from audit.refusals import Invalid
+from inventory.models import Gpu
+from inventory.readers.errors import ReadError
+from inventory.readers.report import read_report
+from scheduling.drift import compare, problems
+from scheduling.drift.types import Judgement, Reading, Verdict
+from scheduling.models import Allocation, Evidence
+from scheduling.selectors import holders_of
+from scheduling.services import findings
+from scheduling.services.jobs import live_allocation
+
+
+class Reported(NamedTuple):
+    judgement: Judgement
+    error: str  # what nvidia-smi said instead of a full list
+
+
+def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Reported:
+    """`text` is what the container printed. With no task, it speaks for the whole allocation."""
+    try:
+        report = read_report(text)
+    except ReadError as error:
+        raise Invalid(error) from error
+    seen = compare.usable_gpus(report.gpus)
+    with trail.writing():
+        allocation = live_allocation(id, actor)
+        _check_task(allocation, task, seen)
+        alike = allocation.evidence.filter(source=compare.REPORT, task=task)
+        (alike.exclude(error="") if report.error else alike).delete()
+        Evidence.objects.create(
+            allocation=allocation,
+            source=compare.REPORT,
+            task=task,
+            seen=sorted(seen),
+            error=report.error,
+            author=actor.name,
+            taken_at=trail.now(),
+        )
+        what = f"an error: {report.error}" if report.error else "its GPUs"
+        trail.record(
+            "allocation.reported",
+            f"The container of {allocation.job.name} reported {what}",
+            actor=actor.name,
+            gpus=sorted(seen),
+            after={"task": task} if task else None,
+            **_subjects(allocation),
+        )
+        return Reported(_judge(allocation, actor.name), report.error)
+
+
+def _check_task(allocation: Allocation, task: str, seen: frozenset[str]) -> None:
+    by_task = allocation.gpus_by_task
+    if task and task not in by_task:
+        raise Invalid(f"The allocation has no task {task}. Its tasks: {', '.join(by_task)}.")
+    with_gpus = {name: set(uuids) for name, uuids in by_task.items() if uuids}
+    if not task and len(with_gpus) > 1 and seen in with_gpus.values():
+        raise Invalid(
+            "These are the GPUs of just one task. Say whose container printed them, with "
+            f"?task= and one of: {', '.join(with_gpus)}."
+        )
+
+
+def review_verdicts() -> None:
+    """Expires old evidence, and keeps the other holders that a mismatch names up to date."""
+    due = Q(verdict=Verdict.DRIFT) | Q(verdict=Verdict.VERIFIED, verified_until__lte=timezone.now())
+    live = Allocation.objects.filter(ended_at=None).select_related("job")
+    for id in list(live.filter(due).values_list("id", flat=True)):
+        with trail.writing():
+            for allocation in live.filter(id=id):
+                _judge(allocation, trail.SYSTEM)
+
+
+def _judge(allocation: Allocation, actor: str) -> Judgement:
+    readings = [
+        Reading(each.source, each.task, frozenset(each.seen), each.taken_at, each.error)
+        for each in allocation.evidence.order_by("pk")
+    ]
+    held = Gpu.objects.filter(uuid__in=allocation.placement.uuids).values_list("uuid", "parent")
+    parents = {uuid: parent for uuid, parent in held if parent}
+    judgement = compare.judge(allocation.gpus_by_task, readings, parents=parents, now=trail.now())
+    _store_verdict(allocation, judgement, actor)
+    mismatches = []
+    if judgement.verdict == Verdict.DRIFT:
+        holders = holders_of(judgement.unexpected)
+        mismatches.append(
+            problems.mismatch(
+                judgement,
+                allocation=allocation.id,
+                job=allocation.job.name,
+                node=allocation.node_id,
+                holders={uuid: holder.job_name for uuid, holder in holders.items()},
+            )
+        )
+    findings.reconcile(
+        allocation.findings.filter(kind="mismatch"),
+        mismatches,
+        actor=actor,
+        why_closed="The container now reports no difference.",
+    )
+    return judgement
+
+
+def _store_verdict(allocation: Allocation, judgement: Judgement, actor: str) -> None:
+    before = {"verdict": allocation.verdict, "basis": allocation.basis}
+    after = {"verdict": judgement.verdict.value, "basis": judgement.basis}
+    if before != after:
+        trail.record(
+            "allocation.verdict",
+            f"The verdict on {allocation.job.name} is {judgement.verdict}",
+            actor=actor,
+            gpus=allocation.placement.uuids,
+            before=before,
+            after=after,
+            **_subjects(allocation),
+        )
+    if before != after or allocation.verified_until != judgement.verified_until:
+        Allocation.objects.filter(pk=allocation.pk).update(
+            verified_until=judgement.verified_until,
+            ever_drifted=allocation.ever_drifted or judgement.verdict == Verdict.DRIFT,
+            **after,
+        )
+
+
+class _Subjects(TypedDict):
+    node: str
+    job: str
+    allocation: str
+    team: str
+
+
+def _subjects(allocation: Allocation) -> _Subjects:
+    job = allocation.job
+    return {
+        "node": allocation.node_id,
+        "job": job.id,
+        "allocation": allocation.id,
+        "team": job.team,
+    }
