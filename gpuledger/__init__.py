@@ -1,0 +1,1 @@
+"""The site: settings, the Celery app, the command line and the ways in and out."""

@@ -1,0 +1,15 @@
+from django.db import DatabaseError
+from django.http import HttpRequest, HttpResponse
+
+from audit.models import Head
+from gpuledger.api.http import reply
+from inventory.authority import authority
+
+
+def healthz(request: HttpRequest) -> HttpResponse:
+    """Anonymous. A joining agent checks the CA's certificate here against its token's pin."""
+    try:
+        Head.objects.exists()
+    except DatabaseError:
+        return reply({"status": "the database does not answer"}, 503)
+    return reply({"status": "ok", "ca_certificate": authority().certificate_pem})

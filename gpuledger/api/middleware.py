@@ -1,0 +1,24 @@
+from collections.abc import Callable
+
+from django.http import HttpRequest, HttpResponse
+
+from gpuledger.api.http import reply
+
+View = Callable[[HttpRequest], HttpResponse]
+
+
+def clear_refusals(get_response: View) -> View:
+    """Two refusals that come before any view, in the API's form."""
+
+    def respond(request: HttpRequest) -> HttpResponse:
+        # PostgreSQL fails on a NUL even in a look-up, and nothing that we store has one.
+        if "\0" in request.path or "%00" in request.META.get("QUERY_STRING", ""):
+            return reply({"detail": "The URL has a NUL character in it."}, 422)
+        response = get_response(request)
+        if response.status_code == 405 and request.path.startswith("/api/"):
+            allowed = response["Allow"]
+            response = reply({"detail": f"This path takes {allowed}, not {request.method}."}, 405)
+            response["Allow"] = allowed
+        return response
+
+    return respond

@@ -1,0 +1,50 @@
+"""Plans and their inputs as the API has them. Free of Django, for `gpuledger plan` too."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from scheduling.engine import types as engine
+from scheduling.spec.types import SpecError
+
+
+class Proposal(Struct):
+    node: str
+    group: str
+    gpus: list[str]
+    tasks: dict[str, list[str]]
+
+
+class Waits(Struct):
+    reason: str | None
+    outlook: str | None
+    funnel: Sequence[engine.FunnelStep]
+
+
+class Plan(Waits):
+    fits: bool
+    allocations: list[Proposal]
+
+
+def waits(
+    why: engine.Explanation | None,
+) -> tuple[str | None, str | None, Sequence[engine.FunnelStep]]:
+    return (why.reason, why.outlook, why.funnel) if why else (None, None, ())
+
+
+def plan_shape(plan: engine.Plan, why: engine.Explanation | None) -> Plan:
+    allocations = [
+        Proposal(each.node, each.group, each.uuids, each.uuids_by_task) for each in plan.placements
+    ]
+    return Plan(*waits(why), fits=plan.fits, allocations=allocations)
+
+
+def read_variables(pairs: Iterable[str]) -> dict[str, str]:
+    """Values for a job's HCL variables, each given as NAME=VALUE."""
+    variables = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise SpecError(f"Give the variable {name} a value, as {name}=VALUE.")
+        variables[name] = value
+    return variables

@@ -1,0 +1,48 @@
+from django.http import HttpRequest, HttpResponse
+from django.views.decorators.csrf import csrf_exempt
+from ninja import NinjaAPI
+from ninja.errors import AuthenticationError, ValidationError
+
+from audit.refusals import Refusal
+from gpuledger.api import agents, allocations, auth, exports, findings, gpus, jobs, nodes
+from gpuledger.api.http import reply
+from inventory.readers.errors import ReadError
+from scheduling.spec.types import SpecError
+
+api = NinjaAPI(title="gpuledger", auth=auth.reader, openapi_url=None, docs_url=None)
+for module in (agents, allocations, exports, findings, gpus, jobs, nodes):
+    api.add_router("", module.router)
+
+
+@api.exception_handler(Refusal)
+def refused(request: HttpRequest, error: Refusal) -> HttpResponse:
+    return reply({"detail": str(error)}, error.status)
+
+
+@api.exception_handler(ReadError)
+@api.exception_handler(SpecError)
+def unreadable(request: HttpRequest, error: ValueError) -> HttpResponse:
+    return reply({"detail": str(error)}, 422)
+
+
+@api.exception_handler(ValidationError)
+def bad_parameter(request: HttpRequest, error: ValidationError) -> HttpResponse:
+    causes = (f"{each['loc'][-1]}: {each['msg']}." for each in error.errors)
+    return reply({"detail": " ".join(causes)}, 422)
+
+
+@api.exception_handler(AuthenticationError)
+def unknown_caller(request: HttpRequest, error: AuthenticationError) -> HttpResponse:
+    detail = (
+        "The token is missing, unknown or revoked. Send `Authorization: Bearer TOKEN`; "
+        "`gpuledger token create` makes one."
+    )
+    response = reply({"detail": detail}, 401)
+    response["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+@csrf_exempt
+def no_such_route(request: HttpRequest) -> HttpResponse:
+    detail = f"There is no {request.path} in the API. Paths start /api/v1 and have no final slash."
+    return reply({"detail": detail}, 404)

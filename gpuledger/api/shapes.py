@@ -1,0 +1,216 @@
+"""What the API and the exports say of each kind of row."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from django.db.models import OuterRef, Q, QuerySet, Subquery
+from msgspec import Struct
+
+from accounts.roles import Actor
+from gpuledger.api.plans import Proposal, Waits, waits
+from inventory import models as inventory
+from inventory.selectors import groups_of
+from scheduling import models as scheduling
+from scheduling.engine.types import Explanation
+
+
+class Group(Struct):
+    vendor: str
+    type: str
+    model: str
+    uuids: list[str]
+
+
+class Node(Struct):
+    name: str
+    source: str
+    state: str
+    cordoned: bool
+    cordon_reason: str
+    datacenter: str
+    node_pool: str
+    node_class: str
+    meta: dict[str, str]
+    cpu_mhz: int | None
+    memory_mib: int | None
+    drivers: Sequence[str] | None
+    attributes: dict[str, str] | None
+    polled_at: datetime | None
+    poll_error: str | None
+    groups: list[Group]
+
+
+class Gpu(Struct):
+    uuid: str
+    node: str
+    model: str
+    memory_mib: int | None
+    index: int | None
+    minor: int | None
+    pci_bus_id: str | None
+    parent: str | None
+    mig_enabled: bool
+    compute_capability: str | None
+    driver_version: str | None
+    cuda_version: str | None
+    present: bool
+    fault: str
+    cordoned: bool
+    cordon_reason: str
+    healthy: bool
+    allocation: str | None
+
+
+class Allocation(Proposal):
+    id: str
+    job: str
+    job_name: str
+    team: str
+    verdict: str
+    basis: str | None
+    ever_drifted: bool
+    started_at: datetime
+    ended_at: datetime | None
+    exit_code: int | None
+    progress: float | None
+    env: dict[str, str] | None  # only for its team and for operators
+
+
+class Job(Waits):
+    id: str
+    name: str
+    namespace: str
+    form: str
+    state: str
+    reused: bool
+    priority: int
+    team: str
+    submitter: str
+    submitted_at: datetime
+    ended_at: datetime | None
+    allocations: list[Allocation]
+
+
+class Finding(Struct):
+    id: str
+    kind: str
+    severity: str
+    node: str
+    allocation: str | None
+    gpus: list[str]
+    missing: list[str]
+    unexpected: list[str]
+    summary: str
+    next_step: str
+    opened_at: datetime
+    closed_at: datetime | None
+
+
+def nodes(rows: Sequence[inventory.Node]) -> list[Node]:
+    agents = inventory.Agent.objects.in_bulk([row.name for row in rows])
+    groups = groups_of([row.name for row in rows])
+    return [_node(row, agents.get(row.name), groups[row.name]) for row in rows]
+
+
+def _node(
+    row: inventory.Node,
+    agent: inventory.Agent | None,
+    groups: dict[tuple[str, str, str], list[str]],
+) -> Node:
+    host = row.fingerprint.host if row.fingerprint else None
+    return Node(
+        name=row.name,
+        source=row.source,
+        state=row.current_state,
+        cordoned=row.cordoned,
+        cordon_reason=row.cordon_reason,
+        datacenter=row.datacenter,
+        node_pool=row.pool,
+        node_class=row.node_class,
+        meta=row.meta,
+        cpu_mhz=host.cpu_mhz if host else None,
+        memory_mib=host.memory_mib if host else None,
+        drivers=host.drivers if host else None,
+        attributes=host.attributes if host else None,
+        polled_at=agent.read_at if agent else None,
+        poll_error=agent.error or None if agent else None,
+        groups=[Group(*key, uuids) for key, uuids in groups.items()],
+    )
+
+
+def gpu_rows(gpus: QuerySet[inventory.Gpu]) -> QuerySet[inventory.Gpu, Any]:
+    """Plain rows for `gpus`, which lists them several times faster than model instances."""
+    live = scheduling.Holding.objects.filter(gpu=OuterRef("pk"), live=True)
+    annotated = gpus.annotate(healthy=Q(fault=""), allocation=Subquery(live.values("allocation")))
+    return annotated.values_list(*Gpu.__struct_fields__, named=True)
+
+
+def gpus(rows: Sequence[Any]) -> list[Gpu]:
+    return [Gpu(*row) for row in rows]
+
+
+def allocation(row: scheduling.Allocation, job: scheduling.Job, viewer: Actor) -> Allocation:
+    verdict, basis = row.current_verdict
+    return Allocation(
+        id=row.id,
+        job=job.id,
+        job_name=job.name,
+        team=job.team,
+        node=row.node_id,
+        group=row.placement.group,
+        gpus=row.placement.uuids,
+        tasks=row.gpus_by_task,
+        verdict=verdict,
+        basis=basis or None,
+        ever_drifted=row.ever_drifted,
+        started_at=row.started_at,
+        ended_at=row.ended_at,
+        exit_code=row.exit_code,
+        progress=row.progress,
+        env=row.env if viewer.owns(submitter=job.submitter, team=job.team) else None,
+    )
+
+
+def job(
+    row: scheduling.Job,
+    allocations: Sequence[scheduling.Allocation],
+    why: Explanation | None,
+    viewer: Actor,
+    reused: bool = False,
+) -> Job:
+    return Job(
+        *waits(why),
+        id=row.id,
+        name=row.name,
+        namespace=row.namespace,
+        form=row.form,
+        state=row.state,
+        reused=reused,
+        priority=row.priority,
+        team=row.team,
+        submitter=row.submitter,
+        submitted_at=row.submitted_at,
+        ended_at=row.ended_at,
+        allocations=[allocation(each, row, viewer) for each in allocations],
+    )
+
+
+def findings(rows: Sequence[scheduling.Finding]) -> list[Finding]:
+    return [
+        Finding(
+            id=str(row.pk),
+            kind=row.kind,
+            severity=row.severity,
+            node=row.node_id,
+            allocation=row.allocation_id,
+            gpus=row.gpus,
+            missing=row.missing,
+            unexpected=row.unexpected,
+            summary=row.summary,
+            next_step=row.next_step,
+            opened_at=row.opened_at,
+            closed_at=row.closed_at,
+        )
+        for row in rows
+    ]

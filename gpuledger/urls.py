@@ -1,0 +1,12 @@
+from django.contrib import admin
+from django.urls import path, re_path
+
+from gpuledger.api.health import healthz
+from gpuledger.api.root import api, no_such_route
+
+urlpatterns = [
+    path("api/v1/", api.urls),
+    re_path("^api/", no_such_route),
+    path("healthz", healthz),
+    path("admin/", admin.site.urls),
+]

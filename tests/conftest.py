@@ -1,0 +1,22 @@
+import os
+
+import pytest
+
+from tests.api_client import Api
+from tests.shared import ABSENT
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """CI installs every part, so a skip there is a failure. Only the public files may be absent."""
+    report = yield
+    is_skip = report.skipped and not hasattr(report, "wasxfail")
+    if is_skip and os.environ.get("CI") and ABSENT not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def api(db):
+    """The API, as an operator's token named ops."""
+    return Api("ops", "operator")
