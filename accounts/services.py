@@ -104,5 +104,14 @@ def save_user(*, user: User, actor: Actor) -> None:
         )
 
 
+def change_password(*, user: User, password: str) -> None:
+    """Anyone may change their own."""
+    user.set_password(password)  # slow by design, so not under the lock
+    with trail.writing():
+        user.save(update_fields=["password"])
+        summary = f"User {user.username} was edited"
+        trail.record("user.edited", summary, actor=user.actor.name, after={"password": "changed"})
+
+
 def _audited(user: User) -> dict[str, object]:
     return {name: getattr(user, name) for name in AUDITED_USER_FIELDS}

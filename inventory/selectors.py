@@ -1,6 +1,7 @@
 from collections.abc import Iterable, Sequence
 
 from django.db.models import Q, QuerySet
+from django.utils import timezone
 
 from audit import bulk
 from audit.refusals import NotFound
@@ -11,6 +12,12 @@ from inventory.models import Gpu, Node
 def canonical_uuid(text: str) -> str:
     """A UUID as it is stored, whatever letter case it was typed in."""
     return normalise_uuid(text) or text
+
+
+def in_state(state: str) -> Q:
+    """Nodes whose `current_state` is this."""
+    overdue = Q(fresh_until__lte=timezone.now())
+    return Q(state=state) | overdue if state == Node.State.STALE else Q(state=state) & ~overdue
 
 
 def get_node(name: str) -> Node:

@@ -3,7 +3,9 @@ from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, Value
+from django.db.models.functions import Coalesce
+from django.utils import timezone
 
 from audit import bulk
 from audit.models import Event
@@ -54,12 +56,25 @@ def live_at(allocations: QuerySet[Allocation], at: datetime) -> QuerySet[Allocat
     return allocations.filter(Q(ended_at=None) | Q(ended_at__gt=at), started_at__lte=at)
 
 
-def verdicts_at(allocations: Sequence[str], at: datetime) -> dict[str, tuple[str, str]]:
+def with_verdict(verdict: str) -> Q:
+    """Allocations whose `current_verdict` is this."""
+    expired = Q(
+        verified_until__isnull=False,
+        verified_until__lte=Coalesce("ended_at", Value(timezone.now())),
+    )
+    stored = Q(verdict=verdict)
+    return stored | expired if verdict == Verdict.UNVERIFIED else stored & ~expired
+
+
+def verdicts_at(allocations: Sequence[Allocation], at: datetime) -> dict[str, tuple[str, str]]:
     """Each allocation's verdict and basis at that time, as the trail has them."""
-    verdicts = dict.fromkeys(allocations, (Verdict.UNVERIFIED.value, ""))
-    changes = Event.objects.filter(kind="allocation.verdict", at__lte=at).order_by("number")
-    for chunk in bulk.chunks(allocations):
+    verdicts = {each.id: (Verdict.UNVERIFIED.value, "") for each in allocations}
+    # Evidence may have run out with no event to say so yet.
+    ids = [each.id for each in allocations if not each.verified_until or at < each.verified_until]
+    changes = Event.objects.filter(kind="allocation.verdict").order_by("number")
+    for chunk in bulk.chunks(ids):
         for id, text in changes.filter(allocation__in=chunk).values_list("allocation", "after"):
             after = msgspec.json.decode(text)
-            verdicts[id] = (after["verdict"], after["basis"])
+            if datetime.fromisoformat(after["since"]) <= at:
+                verdicts[id] = (after["verdict"], after["basis"])
     return verdicts

@@ -1,6 +1,8 @@
 import os
+from datetime import timedelta
 
 import pytest
+from django.utils import timezone
 
 from tests.api_client import Api
 from tests.shared import ABSENT
@@ -20,3 +22,16 @@ def pytest_runtest_makereport(item, call):
 def api(db):
     """The API, as an operator's token named ops."""
     return Api("ops", "operator")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """clock(minutes=6) moves the server's time on, and returns the new time."""
+    real_now, offset = timezone.now, [timedelta()]
+    monkeypatch.setattr(timezone, "now", lambda: real_now() + offset[0])
+
+    def advance(**span):
+        offset[0] += timedelta(**span)
+        return timezone.now()
+
+    return advance

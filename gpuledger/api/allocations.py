@@ -70,7 +70,7 @@ def _present(
 ) -> list[shapes.Allocation]:
     shown = [shapes.allocation(row, row.job, viewer) for row in rows]
     if at:
-        then = verdicts_at([row.id for row in rows], at)
+        then = verdicts_at(rows, at)
         for each in shown:
             verdict, basis = then[each.id]
             each.verdict, each.basis = verdict, basis or None

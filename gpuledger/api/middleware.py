@@ -16,7 +16,7 @@ def clear_refusals(get_response: View) -> View:
             return reply({"detail": "The URL has a NUL character in it."}, 422)
         response = get_response(request)
         if response.status_code == 405 and request.path.startswith("/api/"):
-            allowed = response["Allow"]
+            allowed = ", ".join(sorted(response["Allow"].split(", ")))
             response = reply({"detail": f"This path takes {allowed}, not {request.method}."}, 405)
             response["Allow"] = allowed
         return response

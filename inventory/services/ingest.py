@@ -22,9 +22,13 @@ def owners_elsewhere(fingerprints: Mapping[str, wire.Fingerprint]) -> dict[str, 
     }
 
 
-def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: str) -> None:
-    """Takes stored nodes, and fingerprints that claim no GPU which is present elsewhere."""
+def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: str) -> set[str]:
+    """Takes stored nodes, and fingerprints that claim no GPU which is present elsewhere.
+
+    Returns the names of the nodes affected: these, and those that GPUs moved from.
+    """
     stored = _stored_gpus(fingerprints)
+    affected = {node.name for node in fingerprints} | {gpu.node_id for gpu in stored.values()}
     added: list[Gpu] = []
     changed: list[Gpu] = []
     groups: dict[str, GpuGroup] = {}
@@ -44,6 +48,7 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
     bulk.insert([group for key, group in groups.items() if key not in known_groups])
     bulk.insert(added)
     bulk.update(changed, ["node", "group", "present", *Gpu.MEASURED])
+    return affected
 
 
 def without(fingerprint: wire.Fingerprint, uuids: Mapping[str, str]) -> wire.Fingerprint:

@@ -32,8 +32,7 @@ def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor)
     bulk.insert([node for node in changed if node.name not in stored])
     revised = [node for node in changed if node.name in stored]
     bulk.update(revised, ["source", "state", *LABEL_FIELDS])
-    ingest.apply_fingerprints(changed, actor=actor.name)
-    nodes_changed.send(Node, names=[node.name for node in changed])
+    nodes_changed.send(Node, names=sorted(ingest.apply_fingerprints(changed, actor=actor.name)))
     return nodes
 
 

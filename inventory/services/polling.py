@@ -82,22 +82,22 @@ def apply_answers(answers: Sequence[transport.Answer]) -> None:
     with_nodes = Agent.objects.select_related("node").defer("node__fingerprint_json")
     agents = with_nodes.in_bulk([answer.poll.node for answer in answers])
     applied: list[Agent] = []
-    changed: list[str] = []
+    changed: set[str] = set()
     for answer in answers:
         poll, agent = answer.poll, agents.get(answer.poll.node)
         # The node may have been retired, joined anew or polled again while this was under way.
         if agent and agent.identity == poll.identity and poll.number > agent.poll_applied:
             applied.append(agent)
-            if _apply(agent, answer):
-                changed.append(poll.node)
+            changed |= _apply(agent, answer)
     bulk.update(applied, POLLED_FIELDS)
     bulk.update([agent.node for agent in applied], ["state", "fresh_until"])
     if changed:
-        nodes_changed.send(Node, names=changed)
+        nodes_changed.send(Node, names=sorted(changed))
 
 
-def _apply(agent: Agent, answer: transport.Answer) -> bool:
-    """Returns whether anything but the time changed."""
+def _apply(agent: Agent, answer: transport.Answer) -> set[str]:
+    """Returns the nodes for which more than the time changed."""
+    affected: set[str] = set()
     agent.poll_applied = answer.poll.number
     digest = sha256(answer.body).hexdigest()
     before = (agent.node.state, agent.error, agent.reply_digest, agent.contested)
@@ -105,7 +105,7 @@ def _apply(agent: Agent, answer: transport.Answer) -> bool:
     # A contested GPU may have been given up by the other node since.
     if not agent.error and (digest != agent.reply_digest or agent.contested):
         try:
-            _take_reply(agent, answer.body)
+            affected = _take_reply(agent, answer.body)
             agent.reply_digest = digest
         except ReadError as error:
             agent.error = _printable(str(error))
@@ -115,10 +115,11 @@ def _apply(agent: Agent, answer: transport.Answer) -> bool:
         agent.read_at = answer.poll.sent_at
         lifetime = timedelta(seconds=FRESH_INTERVALS * settings.POLL_SECONDS)
         _set_state(agent.node, trail.now() + lifetime, "")
-    return before != (agent.node.state, agent.error, agent.reply_digest, agent.contested)
+    after = (agent.node.state, agent.error, agent.reply_digest, agent.contested)
+    return affected if before == after else affected | {agent.node_id}
 
 
-def _take_reply(agent: Agent, body: bytes) -> None:
+def _take_reply(agent: Agent, body: bytes) -> set[str]:
     try:
         reply = msgspec.json.decode(body, type=wire.PollReply)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -130,12 +131,11 @@ def _take_reply(agent: Agent, body: bytes) -> None:
     node = agent.node
     agent.contested = ingest.owners_elsewhere({node.name: reply.fingerprint})
     fingerprint = ingest.without(reply.fingerprint, agent.contested)
-    if fingerprint != node.fingerprint:
-        actor = f"agent:{node}"
-        trail.record(
-            "node.fingerprinted", f"{node} sent a new fingerprint", actor=actor, node=node.name
-        )
-        ingest.apply_fingerprints({node: fingerprint}, actor=actor)
+    if fingerprint == node.fingerprint:
+        return set()
+    actor, summary = f"agent:{node}", f"{node} sent a new fingerprint"
+    trail.record("node.fingerprinted", summary, actor=actor, node=node.name)
+    return ingest.apply_fingerprints({node: fingerprint}, actor=actor)
 
 
 def _printable(text: str) -> str:

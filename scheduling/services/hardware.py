@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from django.db.models import Q
+from django.db.models import F, Q
 
 from audit import bulk, trail
 from audit.refusals import Conflict
@@ -11,8 +11,7 @@ from gpuledger_agent.uuids import is_slice
 from inventory.models import Agent, Gpu, Node
 from scheduling.drift import problems
 from scheduling.drift.types import Problem
-from scheduling.models import Allocation, Finding
-from scheduling.selectors import holders_of
+from scheduling.models import Allocation, Finding, Holding
 from scheduling.services import findings
 
 
@@ -56,22 +55,24 @@ def _agent_problems(names: Sequence[str]) -> Iterator[Problem]:
 
 
 def _gpu_problems(names: Sequence[str]) -> Iterator[Problem]:
-    live_nodes = Gpu.objects.filter(node__in=names).exclude(node__state=Node.State.RETIRED)
-    gpus = list(live_nodes.filter(Q(present=False) | ~Q(fault="")).select_related("node"))
-    holders = holders_of(gpu.uuid for gpu in gpus)
-    job_names = {uuid: holder.job_name for uuid, holder in holders.items()}
-    for gpu in gpus:
-        holder = holders.get(gpu.uuid)
-        if holder or _is_news(gpu):
-            yield problems.out_of_service(
-                gpu.node_id,
-                gpu.uuid,
-                gpu.fault if gpu.present else None,
-                allocation=holder.allocation if holder else None,
-                holders=job_names,
-            )
-
-
-def _is_news(gpu: Gpu) -> bool:
-    """People know of what they declared or cordoned, and slices come and go by design."""
-    return gpu.node.source == Node.Source.AGENT and not (gpu.cordoned or is_slice(gpu.uuid))
+    unusable = Gpu.objects.filter(Q(present=False) | ~Q(fault=""))
+    held = Holding.objects.filter(live=True, allocation__node__in=names).exclude(
+        gpu__present=True, gpu__fault="", gpu__node=F("allocation__node")
+    )
+    reported = set()
+    for holding in held.select_related("gpu", "allocation__job"):
+        gpu, allocation = holding.gpu, holding.allocation
+        is_there = gpu.present and gpu.node_id == allocation.node_id
+        reported.add((allocation.node_id, gpu.uuid))
+        yield problems.out_of_service(
+            allocation.node_id,
+            gpu.uuid,
+            gpu.fault if is_there else None,
+            allocation=allocation.id,
+            holders={gpu.uuid: allocation.job.name},
+        )
+    # People know of what they declared or cordoned, and slices come and go by design.
+    for gpu in unusable.filter(node__in=names, node__agent__isnull=False, cordoned=False):
+        if not is_slice(gpu.uuid) and (gpu.node_id, gpu.uuid) not in reported:
+            fault = gpu.fault if gpu.present else None
+            yield problems.out_of_service(gpu.node_id, gpu.uuid, fault, allocation=None, holders={})

@@ -45,7 +45,7 @@ class Admission:
             if not submission.replace:
                 return Conflict(
                     f"You have a live job named {job.name} ({earlier.id}) with other content. "
-                    "Rename this one, or add ?replace=true to stop that one first."
+                    "Rename this one, or replace that one (in the API, with ?replace=true)."
                 )
             jobs.end_job(earlier, reason=f"Replaced by {job.id}", actor=submission.actor)
         self._by_name[_name_key(job)] = job

@@ -34,6 +34,8 @@ def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Rep
     with trail.writing():
         allocation = live_allocation(id, actor)
         _check_task(allocation, task, seen)
+        if allocation.current_verdict[0] != allocation.verdict:
+            _judge(allocation, trail.SYSTEM)  # so that the trail shows the gap before this report
         alike = allocation.evidence.filter(source=compare.REPORT, task=task)
         (alike.exclude(error="") if report.error else alike).delete()
         Evidence.objects.create(
@@ -64,8 +66,8 @@ def _check_task(allocation: Allocation, task: str, seen: frozenset[str]) -> None
     with_gpus = {name: set(uuids) for name, uuids in by_task.items() if uuids}
     if not task and len(with_gpus) > 1 and seen in with_gpus.values():
         raise Invalid(
-            "These are the GPUs of just one task. Say whose container printed them, with "
-            f"?task= and one of: {', '.join(with_gpus)}."
+            "These are the GPUs of just one task. Name the task whose container printed them "
+            f"(in the API, with ?task=): {', '.join(with_gpus)}."
         )
 
 
@@ -113,21 +115,22 @@ def _store_verdict(allocation: Allocation, judgement: Judgement, actor: str) -> 
     before = {"verdict": allocation.verdict, "basis": allocation.basis}
     after = {"verdict": judgement.verdict.value, "basis": judgement.basis}
     if before != after:
+        # Evidence runs out at its own time, which may be before we came to look.
+        since = min(allocation.verified_until or trail.now(), trail.now())
         trail.record(
             "allocation.verdict",
             f"The verdict on {allocation.job.name} is {judgement.verdict}",
             actor=actor,
             gpus=allocation.placement.uuids,
             before=before,
-            after=after,
+            after={**after, "since": since},
             **_subjects(allocation),
         )
     if before != after or allocation.verified_until != judgement.verified_until:
-        Allocation.objects.filter(pk=allocation.pk).update(
-            verified_until=judgement.verified_until,
-            ever_drifted=allocation.ever_drifted or judgement.verdict == Verdict.DRIFT,
-            **after,
-        )
+        allocation.verdict, allocation.basis = judgement.verdict.value, judgement.basis
+        allocation.verified_until = judgement.verified_until
+        allocation.ever_drifted |= judgement.verdict == Verdict.DRIFT
+        allocation.save(update_fields=["verdict", "basis", "verified_until", "ever_drifted"])
 
 
 class _Subjects(TypedDict):

@@ -1,0 +1,123 @@
+from accounts.roles import COMMAND_LINE
+from accounts.services import set_quota
+from scheduling import tasks
+from scheduling.models import Job
+from tests.api_client import gpus_of
+from tests.nomad_jobs import nomad_job
+
+
+def placed():
+    """Read from the database, since reading a job through the API serves the queue too."""
+    return set(Job.objects.filter(state="placed").values_list("name", flat=True))
+
+
+def test_priority_goes_first_and_then_age(api):
+    api.add_node(gpus=1)
+    running = api.submit("running")
+    waiting = {
+        name: api.submit(name, priority=priority)
+        for name, priority in (("old", 50), ("young", 50), ("urgent", 90))
+    }
+    for name in ("urgent", "old", "young"):
+        api.stop(running)
+        assert placed() == {name}
+        running = waiting[name]
+
+
+def test_a_new_job_does_not_overtake_one_that_now_fits(api):
+    api.submit("waiting")
+    api.add_node(gpus=1)  # no worker runs here, so the queue has not been served
+    assert placed() == set()
+    api.submit("newcomer")
+    assert placed() == {"waiting"}
+
+
+def test_a_new_job_of_higher_priority_does_go_first(api):
+    api.submit("waiting")
+    api.add_node(gpus=1)
+    api.submit("urgent", priority=90)
+    assert placed() == {"urgent"}
+
+
+def test_the_sweep_places_a_job_when_a_node_appears(api):
+    api.submit("waiting")
+    api.add_node()
+    tasks.serve_queue()
+    assert placed() == {"waiting"}
+
+
+def test_small_jobs_fill_gaps_until_a_large_one_has_waited_five_minutes(api, clock):
+    api.add_node(gpus=4)
+    small = [api.submit(f"small-{at}") for at in range(3)]
+    api.submit("large", gpus=4)
+    clock(minutes=4)
+    small.append(api.submit("gap-filler"))
+    assert small[-1]["state"] == "placed"
+    clock(minutes=2)
+    api.stop(small.pop())
+    late = api.submit("late")
+    assert late["state"] == "queued"
+    assert "large" in late["reason"]
+    for job in small:
+        assert "late" not in placed()
+        api.stop(job)
+    assert placed() == {"large"}
+
+
+def test_a_reservation_starts_with_time_alone_and_spares_other_cards(api, clock):
+    a, b, c = api.add_node(gpus=3)
+    api.submit("holder", uuids=[b])
+    api.submit("pinned", uuids=[a, b])
+    clock(minutes=6)
+    assert not api.post("/jobs/plan", {"name": "x", "uuids": [a]})["fits"]
+    assert gpus_of(api.submit("other")) == [c]
+    assert api.submit("blocked")["state"] == "queued"
+    assert gpus_of(api.submit("urgent", priority=90)) == [a]
+
+
+def test_stopping_the_reserving_job_frees_what_it_reserved(api, clock):
+    api.add_node(gpus=2)
+    api.submit("holder")
+    large = api.submit("large", gpus=2)
+    clock(minutes=6)
+    assert api.submit("small")["state"] == "queued"
+    api.stop(large)
+    assert placed() == {"holder", "small"}
+
+
+def test_a_job_that_can_never_fit_blocks_nobody(api, clock):
+    api.add_node(gpus=2)
+    api.submit("holder")
+    assert api.submit("too-big", gpus=3)["outlook"] == "never"
+    api.submit("large", gpus=2)
+    assert api.submit("also-too-big", gpus=3, priority=90)["outlook"] == "never"
+    clock(minutes=6)
+    assert "large" in api.submit("small")["reason"]
+
+
+def test_all_at_once_places_all_or_none(api):
+    api.add_node(gpus=2)
+    holder = api.submit("holder")
+    gang = api.post("/jobs", nomad_job("gang", count=2, extra="all_at_once = true"))
+    assert (gang["state"], gang["allocations"]) == ("queued", [])
+    api.stop(holder)
+    assert len(api.job(gang)["allocations"]) == 2
+
+
+def test_a_team_stays_within_its_quota_and_holds_nobody_else_up(api, clock):
+    api.add_node(gpus=8)
+    set_quota(team="vision", gpus=3, actor=COMMAND_LINE)
+    first = api.submit("first", gpus=2, team="vision")
+    second = api.submit("second", gpus=2, team="vision")
+    assert second["state"] == "queued"
+    assert "quota" in second["reason"]
+    clock(minutes=6)
+    other = api.submit("other", gpus=6, team="speech")
+    assert other["state"] == "placed"
+    api.stop(other)
+    api.stop(first)
+    assert placed() == {"second"}
+    api.submit("third", gpus=2, team="vision")
+    set_quota(team="vision", gpus=None, actor=COMMAND_LINE)
+    tasks.serve_queue()
+    assert placed() == {"second", "third"}
