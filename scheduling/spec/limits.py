@@ -1,0 +1,18 @@
+"""How large a job may be. Each limit is far above real jobs, and docs/jobs.md lists them."""
+
+MAX_JOB_BYTES = 1024 * 1024
+MAX_NESTING = 64
+MAX_NAME_LENGTH = 200
+
+MAX_HCL_TOKENS = 30_000
+MAX_EXPRESSION_DEPTH = 100  # counts the locals that an expression passes through
+MAX_EXPRESSION_STEPS = 200_000
+
+MAX_ALLOCATIONS = 100_000
+MAX_GROUPS = 500
+MAX_TASKS_PER_GROUP = 64
+MAX_DEVICE_BLOCKS_PER_GROUP = 64
+MAX_GPUS_PER_ALLOCATION = 1024
+MAX_RULES = 2000  # constraints, affinities, spreads and their targets, in the whole job
+MAX_LIST_ITEMS = 1024  # datacenters, UUIDs, hardware targets
+MAX_AMOUNT = 10**9  # MHz or MiB

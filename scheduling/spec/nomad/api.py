@@ -1,0 +1,191 @@
+"""A job as Nomad's API shapes it. None means "not said"; fields typed Any are kept, not read."""
+
+from typing import Any
+
+from msgspec import Struct
+
+_ACRONYMS = {"cidr", "cni", "cpu", "csi", "dns", "id", "iops", "ip", "mb", "numa", "ui"}
+_IRREGULAR = {"mbits": "MBits", "left": "LTarget", "right": "RTarget"}
+
+
+def json_key(field: str) -> str:
+    words = (word.upper() if word in _ACRONYMS else word.title() for word in field.split("_"))
+    return _IRREGULAR.get(field) or "".join(words)
+
+
+class Part(Struct, rename=json_key, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Constraint(Part):
+    left: str | None = None
+    operand: str | None = None
+    right: str | None = None
+
+
+class Affinity(Constraint):
+    weight: int | None = None
+
+
+class SpreadTarget(Part):
+    value: str | None = None
+    percent: int | None = None
+
+
+class Spread(Part):
+    attribute: str | None = None
+    weight: int | None = None
+    spread_target: list[SpreadTarget] | None = None
+
+
+class Device(Part):
+    name: str | None = None
+    count: int | None = None
+    constraints: list[Constraint] | None = None
+    affinities: list[Affinity] | None = None
+
+
+class Port(Part):
+    label: str | None = None
+    value: int | None = None
+    host_network: str | None = None
+    ignore_collision: bool | None = None
+    to: Any = None
+
+
+class Network(Part):
+    reserved_ports: list[Port] | None = None
+    dynamic_ports: list[Port] | None = None
+    cidr: Any = None
+    cni: Any = None
+    device: Any = None
+    dns: Any = None
+    hostname: Any = None
+    ip: Any = None
+    mbits: Any = None
+    mode: Any = None
+
+
+class Numa(Part):
+    affinity: str | None = None
+    devices: Any = None
+
+
+class Resources(Part):
+    cpu: int | None = None
+    cores: int | None = None
+    memory_mb: int | None = None
+    memory_max_mb: int | None = None
+    secrets_mb: int | None = None
+    devices: list[Device] | None = None
+    networks: list[Network] | None = None
+    numa: Numa | None = None
+    disk_mb: Any = None  # Nomad no longer reads these two either
+    iops: Any = None
+
+
+class Lifecycle(Part):
+    hook: str | None = None
+    sidecar: bool | None = None
+
+
+class Task(Part):
+    name: str | None = None
+    driver: str | None = None
+    resources: Resources | None = None
+    lifecycle: Lifecycle | None = None
+    constraints: list[Constraint] | None = None
+    affinities: list[Affinity] | None = None
+    actions: Any = None
+    artifacts: Any = None
+    config: Any = None
+    consul: Any = None
+    csi_plugin_config: Any = None
+    dispatch_payload: Any = None
+    env: Any = None
+    identities: Any = None
+    identity: Any = None
+    kill_signal: Any = None
+    kill_timeout: Any = None
+    kind: Any = None
+    leader: Any = None
+    log_config: Any = None
+    meta: Any = None
+    restart_policy: Any = None
+    scaling_policies: Any = None
+    schedule: Any = None
+    secrets: Any = None
+    services: Any = None
+    shutdown_delay: Any = None
+    templates: Any = None
+    user: Any = None
+    vault: Any = None
+    volume_mounts: Any = None
+
+
+class EphemeralDisk(Part):
+    size_mb: int | None = None
+    migrate: Any = None
+    sticky: Any = None
+
+
+class Scaling(Part, forbid_unknown_fields=False):
+    min: int | None = None
+    max: int | None = None
+    enabled: Any = None
+    policy: Any = None
+
+
+class Group(Part):
+    name: str | None = None
+    count: int | None = None
+    tasks: list[Task] | None = None
+    constraints: list[Constraint] | None = None
+    affinities: list[Affinity] | None = None
+    spreads: list[Spread] | None = None
+    ephemeral_disk: EphemeralDisk | None = None
+    networks: list[Network] | None = None
+    scaling: Scaling | None = None
+    volumes: dict[str, Any] | None = None
+    consul: Any = None
+    disconnect: Any = None
+    max_client_disconnect: Any = None
+    meta: Any = None
+    migrate: Any = None
+    prevent_reschedule_on_lost: Any = None
+    reschedule_policy: Any = None
+    restart_policy: Any = None
+    services: Any = None
+    shutdown_delay: Any = None
+    stop_after_client_disconnect: Any = None
+    update: Any = None
+
+
+class Job(Part):
+    id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    type: str | None = None
+    priority: int | None = None
+    all_at_once: bool | None = None
+    datacenters: list[str] | None = None
+    node_pool: str | None = None
+    task_groups: list[Group] | None = None
+    constraints: list[Constraint] | None = None
+    affinities: list[Affinity] | None = None
+    spreads: list[Spread] | None = None
+    multiregion: dict[str, Any] | None = None
+    parameterized_job: dict[str, Any] | None = None
+    periodic: dict[str, Any] | None = None
+    dispatched: bool | None = None
+    stop: bool | None = None
+    consul_namespace: Any = None
+    meta: Any = None
+    migrate: Any = None
+    parent_id: Any = None
+    payload: Any = None
+    region: Any = None
+    reschedule: Any = None
+    ui: Any = None
+    update: Any = None
+    vault_namespace: Any = None

@@ -1,0 +1,214 @@
+"""A Nomad job file -> the api.Job that its JSON would give, and so to the one validator."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from scheduling.spec.digest import digest_of
+from scheduling.spec.hcl.errors import at_line
+from scheduling.spec.hcl.sections import Section, generated_type
+from scheduling.spec.hcl.syntax import Block, outline, parse_file
+from scheduling.spec.hcl.values import as_bool, as_text, as_texts, as_whole
+from scheduling.spec.hcl.variables import file_scope
+from scheduling.spec.limits import MAX_JOB_BYTES
+from scheduling.spec.messages import quoted
+from scheduling.spec.nomad import api
+from scheduling.spec.nomad.grammar import kind_of
+from scheduling.spec.nomad.job import job_spec
+from scheduling.spec.nomad.refusal import Refusal
+from scheduling.spec.nomad.structure import check_labels, check_structure
+from scheduling.spec.pasted import check_storable
+from scheduling.spec.types import JobSpec, SpecError
+
+Built = TypeVar("Built", bound=api.Part)
+
+# Where a rule has several, the last of these wins, and over `operator` too.
+_SHORTHANDS = (
+    "version",
+    "semver",
+    "regexp",
+    "set_contains_any",
+    "set_contains_all",
+    "set_contains",
+    "distinct_hosts",
+)
+# The fields of api.py whose names in HCL differ.
+_HCL_NAMES = {
+    "memory_mb": "memory",
+    "memory_max_mb": "memory_max",
+    "secrets_mb": "secrets",
+    "size_mb": "size",
+    "value": "static",
+    "volumes": "volume",
+    "parameterized_job": "parameterized",
+}
+
+
+def read_nomad_hcl(text: str, variables: Mapping[str, str]) -> JobSpec:
+    _check_supplied(variables)
+    file = parse_file(text)
+    check_structure(file)
+    jobs = [block for block in file.blocks if block.type == "job"]
+    if not jobs:
+        raise SpecError('The file has no job. Add a job "name" { ... } block.')
+    if len(jobs) > 1:
+        raise at_line(jobs[1].line, "this is a second job. Send one job at a time.")
+    builder = _Builder()
+    job = builder.job(Section(jobs[0], file_scope(file, variables)))
+    builder.sources[id(job)] = jobs[0]
+    try:
+        return job_spec(job, digest_of([outline(file), dict(variables)]))
+    except Refusal as refusal:
+        block = builder.sources.get(id(refusal.part), jobs[0])
+        raise at_line(_line_of(refusal.field, block), refusal) from None
+
+
+def _check_supplied(variables: Mapping[str, str]) -> None:
+    if sum(map(len, variables.values())) > MAX_JOB_BYTES:
+        raise SpecError(f"The variables are larger than {MAX_JOB_BYTES:,} bytes. Shorten them.")
+    for name, value in variables.items():
+        check_storable(value, f"The value of variable {quoted(name)}")
+
+
+def _line_of(field: str, block: Block) -> int:
+    name = _HCL_NAMES.get(field, field)
+    if name in block.attributes:
+        return block.attributes[name].line
+    return next((each.line for each in block.blocks if generated_type(each) == name), block.line)
+
+
+def _fields(section: Section, convert: Callable[[Any], object], *names: str) -> dict[str, Any]:
+    return {name: section.read(_HCL_NAMES.get(name, name), convert) for name in names}
+
+
+def _rule_fields(section: Section) -> dict[str, Any]:
+    left, operand, right = (section.read(n, as_text) for n in ("attribute", "operator", "value"))
+    for name in _SHORTHANDS:
+        if (value := section.read(name, as_text)) is not None:
+            operand, right = name, value
+    if (attribute := section.read("distinct_property", as_text)) is not None:
+        left, operand = attribute, "distinct_property"
+    return {"left": left, "operand": operand, "right": right}
+
+
+class _Builder:
+    """Builds each part, and remembers its block so that a refusal can name a line."""
+
+    def __init__(self) -> None:
+        self.sources: dict[int, Block] = {}
+
+    def job(self, section: Section) -> api.Job:
+        lone_tasks = self._each(section, "task", self._task)
+        return api.Job(
+            id=section.read("id", as_text) or section.label,
+            **_fields(section, as_text, "namespace", "type", "node_pool"),
+            priority=section.read("priority", as_whole),
+            all_at_once=section.read("all_at_once", as_bool),
+            datacenters=section.read("datacenters", as_texts),
+            task_groups=[
+                *(api.Group(name=task.name, tasks=[task]) for task in lone_tasks),
+                *self._each(section, "group", self._group),
+            ],
+            **self._rules(section),
+            spreads=self._each(section, "spread", self._spread),
+            multiregion={} if section.children("multiregion") else None,
+            parameterized_job={} if section.children("parameterized") else None,
+            periodic={} if section.children("periodic") else None,
+        )
+
+    def _group(self, section: Section) -> api.Group:
+        return api.Group(
+            name=section.label,
+            count=section.read("count", as_whole),
+            tasks=self._each(section, "task", self._task),
+            **self._rules(section),
+            spreads=self._each(section, "spread", self._spread),
+            ephemeral_disk=self._one(section, "ephemeral_disk", _disk),
+            networks=self._each(section, "network", self._network),
+            scaling=self._one(section, "scaling", _scaling),
+            volumes={"".join(volume.block.labels): {} for volume in section.children("volume")},
+        )
+
+    def _task(self, section: Section) -> api.Task:
+        return api.Task(
+            name=section.label,
+            driver=section.read("driver", as_text),
+            resources=self._one(section, "resources", self._resources),
+            lifecycle=self._one(section, "lifecycle", _lifecycle),
+            **self._rules(section),
+        )
+
+    def _resources(self, section: Section) -> api.Resources:
+        amounts = ("cpu", "cores", "memory_mb", "memory_max_mb", "secrets_mb")
+        return api.Resources(
+            **_fields(section, as_whole, *amounts),
+            devices=self._each(section, "device", self._device),
+            networks=self._each(section, "network", self._network),
+            numa=self._one(section, "numa", lambda numa: api.Numa(numa.read("affinity", as_text))),
+        )
+
+    def _device(self, section: Section) -> api.Device:
+        return api.Device(section.label, section.read("count", as_whole), **self._rules(section))
+
+    def _network(self, section: Section) -> api.Network:
+        return api.Network(
+            self._each(section, "port", _port) + self._each(section, "reserved_ports", _port)
+        )
+
+    def _spread(self, section: Section) -> api.Spread:
+        return api.Spread(
+            attribute=section.read("attribute", as_text),
+            weight=section.read("weight", as_whole),
+            spread_target=self._each(section, "target", _target),
+        )
+
+    def _rules(self, section: Section) -> dict[str, Any]:
+        return {
+            "constraints": self._each(section, "constraint", _constraint),
+            "affinities": self._each(section, "affinity", _affinity),
+        }
+
+    def _each(self, parent: Section, kind: str, build: Callable[[Section], Built]) -> list[Built]:
+        return [self._built(section, build) for section in parent.children(kind)]
+
+    def _one(self, parent: Section, kind: str, build: Callable[[Section], Built]) -> Built | None:
+        section = parent.child(kind)
+        return self._built(section, build) if section else None
+
+    def _built(self, section: Section, build: Callable[[Section], Built]) -> Built:
+        check_labels(section.block, kind_of(section.block.type))  # a dynamic block's are new
+        part = build(section)
+        self.sources[id(part)] = section.block
+        return part
+
+
+def _constraint(section: Section) -> api.Constraint:
+    return api.Constraint(**_rule_fields(section))
+
+
+def _affinity(section: Section) -> api.Affinity:
+    return api.Affinity(**_rule_fields(section), weight=section.read("weight", as_whole))
+
+
+def _target(section: Section) -> api.SpreadTarget:
+    return api.SpreadTarget(section.label, section.read("percent", as_whole))
+
+
+def _disk(section: Section) -> api.EphemeralDisk:
+    return api.EphemeralDisk(section.read("size", as_whole))
+
+
+def _scaling(section: Section) -> api.Scaling:
+    return api.Scaling(**_fields(section, as_whole, "min", "max"))
+
+
+def _lifecycle(section: Section) -> api.Lifecycle:
+    return api.Lifecycle(section.read("hook", as_text), section.read("sidecar", as_bool))
+
+
+def _port(section: Section) -> api.Port:
+    return api.Port(
+        label=section.label,
+        value=section.read("static", as_whole),
+        host_network=section.read("host_network", as_text),
+        ignore_collision=section.read("ignore_collision", as_bool),
+    )

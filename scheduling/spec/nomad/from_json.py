@@ -1,0 +1,70 @@
+"""Nomad API JSON, bare or in its {"Job": ...} envelope."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from scheduling.spec.digest import digest_of
+from scheduling.spec.documents import Document, shaped
+from scheduling.spec.nomad import api
+from scheduling.spec.nomad.job import job_spec
+from scheduling.spec.nomad.refusal import Refusal
+from scheduling.spec.types import JobSpec, SpecError
+
+# Credentials, and what a Nomad server notes on a job. Neither is part of what the job says.
+_BOOKKEEPING = frozenset(
+    {
+        "ConsulToken",
+        "CreateIndex",
+        "DispatchIdempotencyToken",
+        "JobModifyIndex",
+        "ModifyIndex",
+        "NomadTokenID",
+        "Stable",
+        "Status",
+        "StatusDescription",
+        "SubmitTime",
+        "VaultToken",
+        "Version",
+        "VersionTag",
+    }
+)
+
+
+class Envelope(api.Part):
+    job: dict[str, Any]
+    namespace: str | None = None
+    diff: Any = None
+    enforce_index: Any = None
+    eval_priority: Any = None
+    job_modify_index: Any = None
+    policy_override: Any = None
+    preserve_counts: Any = None
+    preserve_resources: Any = None
+    region: Any = None
+    secret_id: Any = None
+    submission: Any = None
+
+
+def read_nomad_json(document: Document) -> JobSpec:
+    root = "Job" if "Job" in document else ""
+    envelope = shaped(document, Envelope) if root else Envelope(job=document)
+    content = {key: value for key, value in envelope.job.items() if key not in _BOOKKEEPING}
+    job = shaped(content, api.Job, root)
+    job.namespace = job.namespace or envelope.namespace
+    try:
+        return job_spec(job, digest_of(job))
+    except Refusal as refusal:
+        path = next((path for part, path in _parts(job, root) if part is refusal.part), root)
+        place = f"{path}.{api.json_key(refusal.field)}".strip(".")
+        raise SpecError(f"{place or 'The job'}: {refusal}") from None
+
+
+def _parts(part: api.Part, path: str) -> Iterator[tuple[api.Part, str]]:
+    yield part, path
+    for field in part.__struct_fields__:
+        value = getattr(part, field)
+        if isinstance(value, api.Part):
+            yield from _parts(value, f"{path}.{api.json_key(field)}")
+        elif isinstance(value, list) and value and isinstance(value[0], api.Part):
+            for index, item in enumerate(value):
+                yield from _parts(item, f"{path}.{api.json_key(field)}[{index}]")

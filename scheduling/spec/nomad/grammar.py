@@ -1,0 +1,129 @@
+"""Which attributes and blocks each block of a Nomad job file may hold."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    attributes: frozenset[str]
+    blocks: frozenset[str]
+    labelled: bool
+    free: bool  # holds names of the user's or a driver's choosing
+
+
+def _kind(attributes: str = "", blocks: str = "", *, labelled: bool = False) -> Kind:
+    return Kind(frozenset(attributes.split()), frozenset(blocks.split()), labelled, free=False)
+
+
+FREE = Kind(frozenset(), frozenset(), labelled=False, free=True)
+
+# Blocks that would be ignored without a word if they strayed into a free one.
+PLACEMENT_BLOCKS = frozenset({"constraint", "affinity", "spread", "resources", "group", "task"})
+
+_RULE = "attribute operator value version semver regexp set_contains"
+_PORT = _kind("static to host_network ignore_collision", labelled=True)
+
+# By "parent.type" where a type differs with its place, else by type. Any other is FREE.
+_KINDS = {
+    "file": _kind(blocks="job variable variables locals"),
+    "variable": _kind("type default description sensitive", "validation", labelled=True),
+    "validation": _kind("condition error_message"),
+    "job": _kind(
+        "all_at_once consul_token datacenters id meta name namespace node_pool priority region "
+        "type vault_token",
+        "affinity constraint group meta migrate multiregion parameterized periodic reschedule "
+        "secret spread task ui update vault",
+        labelled=True,
+    ),
+    "group": _kind(
+        "count max_client_disconnect meta prevent_reschedule_on_lost shutdown_delay "
+        "stop_after_client_disconnect",
+        "affinity constraint consul disconnect ephemeral_disk meta migrate network reschedule "
+        "restart scaling secret service spread task update vault volume",
+        labelled=True,
+    ),
+    "task": _kind(
+        "driver env kill_signal kill_timeout kind leader meta shutdown_delay user",
+        "action affinity artifact config constraint consul csi_plugin dispatch_payload env "
+        "identity lifecycle logs meta resources restart scaling schedule secret service template "
+        "vault volume_mount",
+        labelled=True,
+    ),
+    "resources": _kind("cores cpu disk iops memory memory_max secrets", "device network numa"),
+    "device": _kind("count", "affinity constraint", labelled=True),
+    "constraint": _kind(f"{_RULE} distinct_hosts distinct_property"),
+    "affinity": _kind(f"{_RULE} set_contains_all set_contains_any weight"),
+    "spread": _kind("attribute weight", "target"),
+    "target": _kind("percent", labelled=True),
+    "ephemeral_disk": _kind("migrate size sticky"),
+    "lifecycle": _kind("hook sidecar"),
+    "numa": _kind("affinity devices"),
+    "network": _kind("cidr device hostname ip mbits mode", "cni dns port reserved_ports"),
+    "port": _PORT,
+    "reserved_ports": _PORT,
+    "scaling": _kind("enabled max min type", "policy"),
+    "task.scaling": _kind("enabled max min type", "policy", labelled=True),
+    "volume": _kind(
+        "access_mode attachment_mode per_alloc read_only source sticky type",
+        "mount_options",
+        labelled=True,
+    ),
+    "action": _kind("args command", labelled=True),
+    "artifact": _kind("chown destination insecure mode source", "headers options"),
+    "change_script": _kind("args command fail_on_error timeout"),
+    "check": _kind(
+        "address_mode advertise args body command expose failures_before_critical "
+        "failures_before_warning grpc_service grpc_use_tls initial_status interval method name "
+        "notes on_update path port protocol success_before_passing task timeout tls_server_name "
+        "tls_skip_verify type",
+        "check_restart header",
+    ),
+    "check_restart": _kind("grace ignore_warnings limit"),
+    "consul": _kind("cluster namespace partition"),
+    "csi_plugin": _kind("health_timeout id mount_dir stage_publish_base_dir type"),
+    "disconnect": _kind("lost_after reconcile replace stop_on_client_after"),
+    "dispatch_payload": _kind("file"),
+    "dns": _kind("options searches servers"),
+    "identity": _kind("aud change_mode change_signal env file filepath name service_name ttl"),
+    "link": _kind("label url"),
+    "logs": _kind("disabled enabled max_file_size max_files"),
+    "migrate": _kind("health_check healthy_deadline max_parallel min_healthy_time"),
+    "reschedule": _kind("attempts delay delay_function interval max_delay unlimited"),
+    "restart": _kind("attempts delay interval mode render_templates"),
+    "secret": _kind("path provider", "config env", labelled=True),
+    "service": _kind(
+        "address address_mode canary_meta canary_tags cluster enable_tag_override kind meta name "
+        "on_update port provider tagged_addresses tags task",
+        "canary_meta check check_restart connect identity meta tagged_addresses weights",
+    ),
+    "template": _kind(
+        "change_mode change_signal data destination env error_on_missing_key gid left_delimiter "
+        "once perms right_delimiter source splay uid vault_grace",
+        "change_script wait",
+    ),
+    "ui": _kind("description", "link"),
+    "update": _kind(
+        "auto_promote auto_revert canary health_check healthy_deadline max_parallel "
+        "min_healthy_time progress_deadline stagger"
+    ),
+    "vault": _kind(
+        "allow_token_expiration change_mode change_signal cluster disable_file env namespace "
+        "policies role"
+    ),
+    "volume_mount": _kind("destination propagation_mode read_only selinux_label volume"),
+    "wait": _kind("max min"),
+    "weights": _kind("passing warning"),
+}
+
+
+def kind_of(block_type: str, parent_type: str = "") -> Kind:
+    return _KINDS.get(f"{parent_type}.{block_type}") or _KINDS.get(block_type, FREE)
+
+
+def homes_of(name: str, *, is_block: bool) -> list[str]:
+    """The types of block in which a name is valid."""
+    return [
+        parent
+        for parent, kind in _KINDS.items()
+        if name in (kind.blocks if is_block else kind.attributes) and "." not in parent
+    ]

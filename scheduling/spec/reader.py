@@ -1,0 +1,50 @@
+"""The one way in: text in any form -> JobSpec."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from scheduling.spec.arvados.request import read_arvados
+from scheduling.spec.documents import Document, parse_document
+from scheduling.spec.nomad.from_json import read_nomad_json
+from scheduling.spec.pasted import job_text
+from scheduling.spec.short import read_short
+from scheduling.spec.types import JobSpec, SpecError
+
+_NOMAD_KEYS = frozenset({"Job", "ID", "Name", "TaskGroups"})
+_ARVADOS_KEYS = frozenset(
+    {"container_request", "runtime_constraints", "container_image", "output_path", "mounts"}
+)
+
+
+def read_job(text: str, variables: Mapping[str, str] = MappingProxyType({})) -> JobSpec:
+    """Raises SpecError, and nothing else, for a job that cannot be accepted.
+
+    `variables` are values for the `variable` blocks of an HCL job.
+    """
+    text = job_text(text)
+    opening = text.lstrip()[:1]
+    if not opening:
+        raise SpecError("The job is empty. Send Nomad HCL or JSON, or the short form.")
+    if opening in '["':
+        raise SpecError("The job is a JSON list or string. Send one JSON object, or HCL.")
+    if opening != "{":
+        # Imported here because loading the HCL parser takes longer than reading any JSON job.
+        from scheduling.spec.nomad.from_hcl import read_nomad_hcl
+
+        return read_nomad_hcl(text, variables)
+    if variables:
+        raise SpecError("Variables apply to HCL only, and this job is JSON. Send it without them.")
+    return _read_document(parse_document(text))
+
+
+def _read_document(document: Document) -> JobSpec:
+    if not _NOMAD_KEYS.isdisjoint(document) and "name" not in document:
+        return read_nomad_json(document)
+    if not _ARVADOS_KEYS.isdisjoint(document):
+        return read_arvados(document)
+    if "job" in document:
+        raise SpecError(
+            'The key "job" is not one of Nomad\'s API, which spells it "Job". Send the HCL file '
+            "itself, or the output of `nomad job run -output`."
+        )
+    return read_short(document)

@@ -1,0 +1,104 @@
+"""The short form: a name, and a few words about the GPUs."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta, Struct, structs
+
+from gpuledger_agent.uuids import normalise_uuid
+from scheduling.spec import limits
+from scheduling.spec.digest import digest_of
+from scheduling.spec.documents import Document, shaped
+from scheduling.spec.messages import quoted
+from scheduling.spec.names import checked_name
+from scheduling.spec.rules.validation import checked_rule
+from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Rule, SpecError, Task
+
+_Uuids = Annotated[list[str], Meta(max_length=limits.MAX_LIST_ITEMS)]
+_MIG = re.compile(r"\bMIG\b", re.IGNORECASE)
+_ONLY_GROUP = _ONLY_TASK = "main"
+
+
+class ShortJob(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    name: str
+    gpus: Annotated[int, Meta(ge=0, le=limits.MAX_GPUS_PER_ALLOCATION)] | None = None
+    model: str = ""
+    min_memory: str | int | float = ""  # a bare number gets the advice to add a unit
+    uuids: _Uuids = []
+    exclude: _Uuids = []
+    count: Annotated[int, Meta(ge=1, le=limits.MAX_ALLOCATIONS)] = 1
+    priority: Annotated[int, Meta(ge=1, le=100)] = 50
+    team: str = ""
+    image: str = ""
+    command: list[str] | str = []
+
+
+def read_short(document: Document) -> JobSpec:
+    job = shaped({key: value for key, value in document.items() if value is not None}, ShortJob)
+    job.uuids, job.exclude = _uuids(job.uuids, "uuids"), _uuids(job.exclude, "exclude")
+    gpus = (len(job.uuids) or 1) if job.gpus is None else job.gpus
+    _check_consistent(job, gpus)
+    task = Task(_ONLY_TASK, devices=(_device(job, gpus),) if gpus else ())
+    return JobSpec(
+        form="short",
+        name=checked_name(job.name, "name"),
+        demand=Demand(groups=(Group(_ONLY_GROUP, (task,), count=job.count),)),
+        digest=digest_of(structs.replace(job, gpus=gpus)),
+        priority=job.priority,
+        team=job.team and checked_name(job.team, "team"),
+        named_uuids=(*job.uuids, *job.exclude),
+    )
+
+
+def _uuids(texts: list[str], key: str) -> list[str]:
+    uuids = set()
+    for index, text in enumerate(texts):
+        uuid = normalise_uuid(text.strip())
+        if uuid is None:
+            raise SpecError(
+                f"{key}[{index}]: {quoted(text)} is not a GPU's UUID. Write one to an item, "
+                "in full, as `nvidia-smi -L` prints it: GPU-... or MIG-..."
+            )
+        if uuid in uuids:
+            raise SpecError(f"{key}[{index}]: {uuid} is listed twice. Remove or correct one.")
+        uuids.add(uuid)
+    return sorted(uuids)
+
+
+def _check_consistent(job: ShortJob, gpus: int) -> None:
+    if both := set(job.uuids) & set(job.exclude):
+        raise SpecError(f"exclude: {min(both)} is also in uuids. Remove it from one of them.")
+    if job.uuids and gpus > len(job.uuids):
+        raise SpecError(
+            f"gpus: the job wants {gpus} GPUs, but uuids names only {len(job.uuids)}. "
+            "Name more, or leave gpus out."
+        )
+    if gpus == 0 and (job.uuids or job.model or job.min_memory):
+        raise SpecError(
+            "gpus: the job wants no GPU, yet describes one. "
+            "Raise gpus, or remove uuids, model and min_memory."
+        )
+
+
+def _device(job: ShortJob, gpus: int) -> DeviceRequest:
+    # Cards to choose from may lie on several nodes; cards that are all needed may not.
+    allow = "set_contains" if len(job.uuids) == gpus else "set_contains_any"
+    rules = {
+        "model": Rule("${device.model}", "has_words", job.model),
+        "min_memory": Rule("${device.attr.memory}", ">=", str(job.min_memory)),
+        "uuids": Rule("${device.ids}", allow, ",".join(job.uuids)),
+        "exclude": Rule("${device.ids}", "!=", ",".join(job.exclude)),
+    }
+    return DeviceRequest(
+        count=gpus,
+        constraints=tuple(_checked(rule, key) for key, rule in rules.items() if rule.right),
+        one_model=False,
+        slices="any" if _MIG.search(job.model) else "named",
+    )
+
+
+def _checked(rule: Rule, key: str) -> Rule:
+    try:
+        return checked_rule(rule, "device")
+    except SpecError as error:
+        raise SpecError(f"{key}: {error}") from None
