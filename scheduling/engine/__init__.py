@@ -8,13 +8,16 @@ It only proposes, so a preview is the same code as a placement. The ways in are
        |
     remains.py      which instances are neither live nor finished
        |
-    draft.py        feasible: the nodes that pass the rules and have room
+    feasible.py     the nodes that pass the rules and have room; orders.py joins the two
        |
     standings.py    rank: affinity and spread, instances of the group, topology, packing
        |
     cards/          choose the cards on one node, all blocks together
        |
-    planner.py      the plan or the reservation;  explain.py and reasons/ say what waits
+    planner.py      the plan or the reservation; explain.py and reasons/ say what waits
+
+filling.py runs rank and choice for one group, and attempt.py for a whole job. Both write to a
+draft.py, never to the fleet. horizon.py bounds the work that one job may cause.
 
 ``snapshot/`` holds the indexes behind a Fleet. ``checker.py`` re-reads a plan without any of this.
 

@@ -1,13 +1,19 @@
-"""Refuses a job that names what the fleet does not have."""
+"""Refuses a job that names what the fleet does not have, or that is too much work to place."""
 
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.reasons.wording import listed
-from scheduling.spec.types import JobSpec, SpecError
+from scheduling.spec.types import Demand, Group, JobSpec, SpecError
 
 BUILT_IN_POOLS = {"all", "default"}
+# The readers count a job's own rules once, but the engine applies them to each of its groups.
+MAX_APPLIED_RULES = 20_000
+# Each is weighed again after every instance.
+MAX_BALANCING_RULES = 8
+MAX_BALANCED_ATTRIBUTES = 24
 
 
 def check_admissible(fleet: Fleet, spec: JobSpec) -> None:
+    _check_size(spec.demand)
     pool = spec.demand.pool
     if pool not in BUILT_IN_POOLS and pool not in fleet.roster.pools:
         known = listed(sorted(fleet.pools() | BUILT_IN_POOLS), "or", limit=20)
@@ -17,3 +23,30 @@ def check_admissible(fleet: Fleet, spec: JobSpec) -> None:
             f"No node has the GPU {listed(unknown, 'or')}. "
             "Copy the whole UUID from the GPU list or from `nvidia-smi -L`."
         )
+
+
+def _check_size(demand: Demand) -> None:
+    shared = len(demand.constraints) + len(demand.affinities)
+    shared += sum(1 + len(spread.targets) for spread in demand.spreads)
+    if shared * len(demand.groups) > MAX_APPLIED_RULES:
+        raise SpecError(
+            f"The job's {shared:,} rules apply to each of its {len(demand.groups):,} groups, which "
+            f"makes more than {MAX_APPLIED_RULES:,}. Split it into several jobs."
+        )
+    of_job = _balanced(demand)
+    of_groups = [of_job + _balanced(group) for group in demand.groups]
+    if any(len(attributes) > MAX_BALANCING_RULES for attributes in of_groups):
+        raise SpecError(
+            f"A group may have {MAX_BALANCING_RULES} spread and distinct_property rules, "
+            "counting the job's. Remove some."
+        )
+    if len(set().union(*of_groups)) > MAX_BALANCED_ATTRIBUTES:
+        raise SpecError(
+            f"A job may have spread and distinct_property rules on {MAX_BALANCED_ATTRIBUTES} "
+            "attributes. Split it into several jobs."
+        )
+
+
+def _balanced(scope: Demand | Group) -> list[str]:
+    distinct = [rule.left for rule in scope.constraints if rule.operator == "distinct_property"]
+    return distinct + [spread.attribute for spread in scope.spreads]

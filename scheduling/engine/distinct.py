@@ -1,19 +1,20 @@
 """distinct_hosts and distinct_property: the nodes that a job's own instances rule out."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Distinct
 
 
 class Limit:
-    def __init__(self, fleet: Fleet, rule: Distinct) -> None:
+    def __init__(self, fleet: Fleet, rule: Distinct, slots: Iterable[int]) -> None:
         self.rule = rule
         self._column = fleet.attributes.columns[rule.attribute] if rule.attribute else None
         self._used: Counter[str | None] = Counter()
-        self.barred = self._column.nodes.get(None, 0) if self._column else 0
-        if rule.limit < 1:
-            self.barred = fleet.roster.everyone
+        self.barred = 0 if rule.limit > 0 else fleet.roster.everyone
+        for slot in slots:
+            self.count(slot)
 
     def count(self, slot: int) -> None:
         """One more instance is on this node."""

@@ -1,14 +1,16 @@
 """A plan in the making: the instances picked so far, laid over a view that stays untouched."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from msgspec import Struct
 
 from scheduling.engine.bitsets import bitset, union
 from scheduling.engine.cards.choice import Choice, Miss
 from scheduling.engine.cards.menu import Menu
+from scheduling.engine.distinct import Limit
 from scheduling.engine.fleet import Fleet
-from scheduling.engine.needs import Need
+from scheduling.engine.needs import Distinct, Need
 from scheduling.engine.ranking import choose_from, menu_of
 from scheduling.engine.snapshot.holdings import NOTHING, Usage
 from scheduling.engine.snapshot.view import Cards, Room, View
@@ -23,45 +25,74 @@ class Pick(Struct):
 
 
 class Draft:
-    def __init__(self, fleet: Fleet, view: View) -> None:
+    def __init__(self, fleet: Fleet, view: View, live: Sequence[Placement]) -> None:
         self.fleet = fleet
         self.view = view
         self.picks: list[Pick] = []
         self.rooms: dict[int, Room] = {}  # where they differ from the view's
+        self.changed = 0  # those nodes
+        self.contested = 0  # where picks hold cards
         self.undecided = False  # a search was given up, so more might have fitted
-        self.rearrangements = 0
-
-    @property
-    def changed(self) -> int:
-        return bitset(self.rooms)
+        self.rearranging = 0  # the effort spent on it
+        self._picks_on: dict[int, list[Pick]] = {}
+        self._slots_of: dict[str, list[int]] = {}  # by group: of its live and picked instances
+        self._job_limits: dict[Distinct, Limit] = {}
+        for placement in live:
+            if (slot := fleet.roster.slots.get(placement.node)) is not None:
+                self._slots_of.setdefault(placement.group, []).append(slot)
+        if live and not view.counts_holds:
+            self._keep(live)
 
     def room(self, slot: int) -> Room:
         return self.rooms.get(slot) or self.view.rooms[slot]
 
-    def keep(self, placements: Sequence[Placement]) -> None:
+    def _keep(self, placements: Sequence[Placement]) -> None:
         """Leaves these where they are, in a view that knows of no holders."""
         usage = Usage(placements)
         for slot in self.fleet.slots_of(usage) & self.view.rooms.keys():
             machine = self.fleet.roster.machines[slot]
             amounts = usage.amounts.get(machine.name, NOTHING)
             self.rooms[slot] = self.room(slot).less(machine.positions(usage.uuids), *amounts)
+        self.changed = bitset(self.rooms)
+
+    def slots_of(self, need: Need) -> Sequence[int]:
+        return self._slots_of.get(need.group.name, ())
+
+    def limits(self, need: Need) -> list[Limit]:
+        """Those of the whole job are shared by its groups, so each pick must be counted in them."""
+        return [self._job_limit(r) if r.whole_job else self._limit(r, need) for r in need.distinct]
+
+    def _limit(self, rule: Distinct, need: Need) -> Limit:
+        return Limit(self.fleet, rule, self.slots_of(need))
+
+    def _job_limit(self, rule: Distinct) -> Limit:
+        if rule not in self._job_limits:
+            slots = chain.from_iterable(self._slots_of.values())
+            self._job_limits[rule] = Limit(self.fleet, rule, slots)
+        return self._job_limits[rule]
 
     def choice(self, need: Need, slot: int) -> Choice | Miss:
         menu = menu_of(need.gpus, self.fleet.roster.machines[slot])
         return choose_from(menu, self.room(slot).cards)
 
     def add(self, need: Need, instance: int, slot: int, cards: Sequence[int]) -> None:
-        self.picks.append(Pick(need, instance, slot, cards))
+        pick = Pick(need, instance, slot, cards)
+        self.picks.append(pick)
+        self._picks_on.setdefault(slot, []).append(pick)
+        self._slots_of.setdefault(need.group.name, []).append(slot)
         amounts = need.cpu_mhz, need.memory_mib, need.disk_mib
         self.rooms[slot] = self.room(slot).less(union(cards), *amounts)
+        self.changed |= 1 << slot
+        if cards:
+            self.contested |= 1 << slot
 
     def make_way(self, need: Need, slot: int) -> Sequence[int] | None:
         """Deals the cards of the picks on a node again, to find some for one more instance."""
-        self.rearrangements += 1
         machine, room = self.fleet.roster.machines[slot], self.room(slot)
-        picks = [pick for pick in self.picks if pick.slot == slot]
+        picks = [pick for pick in self._picks_on[slot] if pick.cards]
         needs = [*(pick.need for pick in picks), need]
         courses = [course for each in needs for course in menu_of(each.gpus, machine).courses]
+        self.rearranging += len(courses) ** 2
         free = room.cards.free | union(union(pick.cards) for pick in picks)
         cards = Cards(machine.layout, free, self.view.rooms[slot].cards.busy & free)
         choice = choose_from(Menu(machine.layout.topology, tuple(courses)), cards)

@@ -1,42 +1,26 @@
 """Why a job, or the rest of it, waits."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
-from msgspec import Struct
-
-from scheduling.engine.attempt import Attempt, attempt, gpus_wanted, orders_for
+from scheduling.engine.attempt import attempt
 from scheduling.engine.filling import Order
 from scheduling.engine.fleet import Fleet
+from scheduling.engine.orders import gpus_wanted, orders_for
 from scheduling.engine.planner import view_for
 from scheduling.engine.reasons.funnel import funnel
+from scheduling.engine.reasons.outlook import BUSY, Diagnosis, diagnose
 from scheduling.engine.reasons.pins import about_attributes, about_pins
 from scheduling.engine.reasons.sieve import Removal
 from scheduling.engine.reasons.wording import clipped, counted
 from scheduling.engine.remains import Remains, remains_of
-from scheduling.engine.snapshot.view import View
 from scheduling.engine.types import Explanation, FunnelStep, Request, Reservation
 
-NEVER = "Can never fit on this fleet."
-NEVER_WHOLE = "Can never fit on this fleet all at the same time."
-BUSY = "Waiting for capacity."
-OUT_OF_SERVICE = "Waiting for capacity that is out of service."
-UNDECIDED = (
-    "Waiting for capacity. The search for GPUs reached its limit on some nodes, so it may "
-    "have missed a way to fit: use fewer device blocks, or name their models."
-)
 NO_NODES = "Can never fit while there are no nodes: join an agent, or declare a fleet."
 
 MAX_GROUPS = 3
 MAX_STEPS = 12
 MAX_DETAILED_STEPS = 2
 MAX_LENGTH = 3000
-
-
-class _Diagnosis(Struct, frozen=True):
-    outlook: Literal["never", "capacity"]
-    headline: str
-    evidence: Attempt
 
 
 def explain(
@@ -54,7 +38,7 @@ def explain(
         return over_quota
     if not fleet.roster.everyone:
         return Explanation("never", NO_NODES)
-    explanation = _describe(_diagnose(fleet, remains, now), remains, reservation)
+    explanation = _describe(diagnose(remains, now), remains, reservation)
     if over_quota is None:
         return explanation
     if over_quota.outlook == "never" and explanation.outlook == "capacity":
@@ -76,27 +60,8 @@ def _over_quota(request: Request, orders: Sequence[Order]) -> Explanation | None
     return Explanation("capacity", reason)
 
 
-def _diagnose(fleet: Fleet, remains: Remains, now: Attempt) -> _Diagnosis:
-    """Lifts first the holders, then the cordons and faults, until the job fits."""
-
-    def attempt_in(view: View) -> Attempt:
-        return attempt(fleet, view, orders_for(fleet, view, remains), remains.live)
-
-    installed = attempt_in(fleet.installed())
-    drained = attempt_in(fleet.drained())
-    if now.draft.undecided or (installed.short and installed.draft.undecided):
-        return _Diagnosis("capacity", UNDECIDED, now)
-    if not drained.short:
-        return _Diagnosis("capacity", BUSY, now)
-    if not installed.short:
-        return _Diagnosis("capacity", OUT_OF_SERVICE, now)
-    started = {pick.need.group.name for pick in installed.draft.picks} | remains.done.keys()
-    in_part = all(order.need.group.name in started for order, _ in installed.short)
-    return _Diagnosis("never", NEVER_WHOLE if in_part else NEVER, installed)
-
-
 def _describe(
-    diagnosis: _Diagnosis, remains: Remains, reservation: Reservation | None
+    diagnosis: Diagnosis, remains: Remains, reservation: Reservation | None
 ) -> Explanation:
     draft, short = diagnosis.evidence.draft, diagnosis.evidence.short
     sentences, steps = [diagnosis.headline], []

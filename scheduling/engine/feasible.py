@@ -1,8 +1,11 @@
 """The nodes that pass a need's rules and have the amounts that it asks for."""
 
+from collections.abc import Iterable
+
 from scheduling.engine.bitsets import bitset
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
+from scheduling.engine.node_tests import NodeTest
 from scheduling.engine.snapshot.view import Room, View
 
 
@@ -12,17 +15,29 @@ def eligible(fleet: Fleet, only_node: str | None) -> int:
     return bitset([fleet.roster.slots[only_node]]) if only_node in fleet.roster.slots else 0
 
 
-def candidates(fleet: Fleet, view: View, need: Need, nodes: int) -> int:
-    """Which cards serve the need is still to be seen. The cheapest checks come first."""
+def candidates(fleet: Fleet, view: View, need: Need, nodes: int) -> tuple[int, bool]:
+    """Also, whether some nodes were left unexamined. The cheapest checks come first."""
+    nodes = view.gpus.at_least(listing_its_gpus(fleet, need, nodes) & view.open, need.gpus.count)
+    if not nodes:
+        return 0, False
+    nodes = _with_amounts(view, need, _passing(fleet, need.lookups, nodes))
+    examined = fleet.roster.by_name.first(nodes, need.horizon.nodes)
+    return _passing(fleet, need.tests, examined), examined != nodes
+
+
+def listing_its_gpus(fleet: Fleet, need: Need, nodes: int) -> int:
     for allowed in need.gpus.allow_lists:
         nodes &= bitset(fleet.roster.listing(allowed))
-    nodes = view.gpus.at_least(nodes & view.open, need.gpus.count)
-    for test in need.tests:
+    return nodes
+
+
+def _passing(fleet: Fleet, tests: Iterable[NodeTest], nodes: int) -> int:
+    for test in tests:
         nodes = nodes and fleet.attributes.passing(test, nodes)
-    return with_amounts(view, need, nodes)
+    return nodes
 
 
-def with_amounts(view: View, need: Need, nodes: int) -> int:
+def _with_amounts(view: View, need: Need, nodes: int) -> int:
     nodes = view.cpu.at_least(nodes, need.cpu_mhz)
     nodes = view.memory.at_least(nodes, need.memory_mib)
     return view.disk.at_least(nodes, need.disk_mib)
@@ -36,9 +51,3 @@ def has_amounts(room: Room, need: Need) -> bool:
         and (need.memory_mib <= room.memory_mib or not need.memory_mib)
         and (need.disk_mib <= room.disk_mib or not need.disk_mib)
     )
-
-
-def suited(fleet: Fleet, view: View, need: Need, nodes: int) -> int:
-    """The nodes that could each take one instance in this view."""
-    nodes = candidates(fleet, view, need, nodes)
-    return nodes and fleet.rankings.rank(view, need.gpus, nodes).served

@@ -3,8 +3,10 @@
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from scheduling.engine.cards.blocks import GpuNeed, gpu_need_of
+from scheduling.engine.horizon import Horizon, horizon_of, is_lookup
 from scheduling.engine.node_tests import HasDriver, InDatacenter, InPool, MeetsRule, NodeTest
 from scheduling.spec.rules.operators import DISTINCT
 from scheduling.spec.types import Affinity, Demand, Group, Rule, Spread
@@ -29,20 +31,27 @@ class Need(Struct, frozen=True):
     memory_mib: int
     disk_mib: int
     gpus: GpuNeed
-    tests: tuple[NodeTest, ...]
+    lookups: tuple[NodeTest, ...]
+    tests: tuple[NodeTest, ...]  # the others
     distinct: tuple[Distinct, ...]
     affinities: tuple[Affinity, ...]
     spreads: tuple[Spread, ...]
+    horizon: Horizon = Horizon(0, 0)  # set once the whole job is known
 
 
 @lru_cache(maxsize=16_384)
 def needs_of(demand: Demand) -> tuple[Need, ...]:
-    return tuple(_need_of(demand, group) for group in demand.groups if group.count)
+    needs = [_need_of(demand, group) for group in demand.groups if group.count]
+    tests = [test for need in needs for test in need.tests]
+    tests += [MeetsRule(affinity.rule) for need in needs for affinity in need.affinities]
+    horizon = horizon_of(tests, [need.gpus for need in needs])
+    return tuple(replace(need, horizon=horizon) for need in needs)
 
 
 def _need_of(demand: Demand, group: Group) -> Need:
     tasks = group.tasks
     distinct = [*_distinct(demand.constraints, True), *_distinct(group.constraints, False)]
+    tests = dict.fromkeys(_tests(demand, group, distinct))
     of_tasks = (affinity for task in tasks for affinity in task.affinities)
     return Need(
         group=group,
@@ -50,14 +59,15 @@ def _need_of(demand: Demand, group: Group) -> Need:
         memory_mib=sum(task.memory_mib for task in tasks),
         disk_mib=group.disk_mib,
         gpus=gpu_need_of(device for task in tasks for device in task.devices),
-        tests=_tests(demand, group),
+        lookups=tuple(test for test in tests if is_lookup(test)),
+        tests=tuple(test for test in tests if not is_lookup(test)),
         distinct=tuple(dict.fromkeys(distinct)),
         affinities=(*demand.affinities, *group.affinities, *of_tasks),
         spreads=(*demand.spreads, *group.spreads),
     )
 
 
-def _tests(demand: Demand, group: Group) -> tuple[NodeTest, ...]:
+def _tests(demand: Demand, group: Group, distinct: list[Distinct]) -> list[NodeTest]:
     tests: list[NodeTest] = []
     if demand.pool != "all":
         tests.append(InPool(demand.pool))
@@ -66,8 +76,8 @@ def _tests(demand: Demand, group: Group) -> tuple[NodeTest, ...]:
     tests += [HasDriver(task.driver) for task in group.tasks if task.driver]
     rules = [*demand.constraints, *group.constraints]
     rules += [rule for task in group.tasks for rule in task.constraints]
-    tests += [MeetsRule(rule) for rule in rules if rule.operator not in DISTINCT]
-    return tuple(dict.fromkeys(tests))
+    rules += [Rule(rule.attribute, "is_set") for rule in distinct if rule.attribute]
+    return tests + [MeetsRule(rule) for rule in rules if rule.operator not in DISTINCT]
 
 
 def _distinct(rules: tuple[Rule, ...], whole_job: bool) -> list[Distinct]:

@@ -16,8 +16,12 @@ class MeetsRule(Struct, frozen=True):
     @property
     def target(self) -> str | None:
         """The one attribute that decides it, if there is just one."""
-        targets = set(targets_of(self.rule))
-        return targets.pop() if len(targets) == 1 else None
+        targets = targets_of(self.rule)
+        return targets[0] if len(targets) == 1 else None
+
+    @property
+    def is_equality(self) -> bool:
+        return self.rule.operator in ("=", "!=") and self.target is not None
 
     def passes(self, node: NodeDescription) -> bool:
         return node_satisfies(self.rule, node)

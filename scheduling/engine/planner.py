@@ -2,11 +2,12 @@
 
 from msgspec.structs import replace
 
-from scheduling.engine.attempt import attempt, gpus_wanted, orders_for
+from scheduling.engine.attempt import attempt
 from scheduling.engine.bitsets import without
 from scheduling.engine.draft import Draft
 from scheduling.engine.filling import Order
 from scheduling.engine.fleet import Fleet
+from scheduling.engine.orders import gpus_wanted, orders_for
 from scheduling.engine.regret import PER_BUSY_GPU
 from scheduling.engine.remains import Remains, remains_of
 from scheduling.engine.snapshot.view import View

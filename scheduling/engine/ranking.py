@@ -1,9 +1,10 @@
 """How well the cards of each node serve one need, remembered until the node changes."""
 
 from scheduling.engine.bitsets import Tiers, bitset, members, without
-from scheduling.engine.cards.blocks import GpuNeed
+from scheduling.engine.cards.blocks import GpuNeed, anonymous
 from scheduling.engine.cards.choice import Choice, Miss, choose
 from scheduling.engine.cards.menu import Menu, own_menu, plain_menu
+from scheduling.engine.needs import Need
 from scheduling.engine.snapshot.machine import Machine
 from scheduling.engine.snapshot.memory import Recent
 from scheduling.engine.snapshot.roster import Roster
@@ -57,23 +58,53 @@ class Rankings:
             REMEMBERED_NEEDS, lambda key: _Remembered(key[0].journal.revision)
         )
 
-    def rank(self, view: View, need: GpuNeed, nodes: int) -> Ranking:
+    def rank(self, view: View, need: Need, nodes: int) -> Ranking:
         """The caller's own copy. Its tiers may list nodes beyond those that it says are served."""
-        # Pinned jobs concern few nodes and rarely repeat, so they would only evict the others.
-        ranking = Ranking() if need.allow_lists else self._caught_up(view, need)
-        if unknown := without(nodes, ranking.known):
-            apart = self.singled_out(need, unknown)
-            for slot in members(apart):
-                menu = own_menu(need, self._roster.machines[slot])
-                ranking.file(1 << slot, choose_from(menu, view.rooms[slot].cards))
-            for cards, alike in view.look_alikes(unknown ^ apart):
-                ranking.file(alike, choose_from(plain_menu(need, cards.layout), cards))
-        return ranking.within(nodes)
+        gpus = need.gpus
+        apart = self.singled_out(gpus, nodes)
+        examined = self._within_horizon(view, nodes, apart, need.horizon.solutions)
+        if gpus.singled_out is None:
+            ranking = self._remembering(view, gpus, examined)
+        else:
+            # Named GPUs concern few nodes and rarely come again, so those are not remembered.
+            plain = without(examined, apart)
+            ranking = self._remembering(view, anonymous(gpus), plain) if plain else Ranking()
+            self._solve_each(ranking, view, gpus, examined & apart)
+        ranking.file(nodes ^ examined, Miss.UNDECIDED)
+        return ranking
 
     def singled_out(self, need: GpuNeed, nodes: int) -> int:
         if need.singled_out is None:
             return nodes
         return nodes & bitset(self._roster.listing(need.singled_out)) if need.singled_out else 0
+
+    def _within_horizon(self, view: View, nodes: int, apart: int, most: int) -> int:
+        if view.variety + apart.bit_count() <= most:
+            return nodes
+        left = nodes
+        for _ in range(most):
+            if (slot := next(self._roster.by_name.walk(left), None)) is None:
+                break
+            alike = 1 << slot if apart >> slot & 1 else without(view.alike(slot), apart)
+            left = without(left, alike)
+        return nodes ^ left
+
+    def _remembering(self, view: View, need: GpuNeed, nodes: int) -> Ranking:
+        ranking = self._caught_up(view, need)
+        unknown = without(nodes, ranking.known)
+        if need.singled_out is None:
+            self._solve_each(ranking, view, need, unknown)
+        else:
+            for cards, alike in view.look_alikes(unknown):
+                ranking.file(alike, choose_from(plain_menu(need, cards.layout), cards))
+        return ranking.within(nodes)
+
+    def _solve_each(self, ranking: Ranking, view: View, need: GpuNeed, nodes: int) -> None:
+        if nodes:
+            ranking.forget(nodes)
+        for slot in members(nodes):
+            menu = own_menu(need, self._roster.machines[slot])
+            ranking.file(1 << slot, choose_from(menu, view.rooms[slot].cards))
 
     def _caught_up(self, view: View, need: GpuNeed) -> Ranking:
         remembered = self._remembered[view, need]

@@ -16,7 +16,6 @@ UNWANTED = 2
 class Spreader:
     def __init__(self, fleet: Fleet, spread: Spread, count: int) -> None:
         self._column = fleet.attributes.columns[spread.attribute]
-        self._everyone = fleet.roster.everyone
         self._weight = abs(spread.weight) * PER_WEIGHT
         self._count = count
         self._percents = dict(spread.targets)
@@ -24,7 +23,7 @@ class Spreader:
             self._percents.setdefault(OTHERS, max(0, 100 - sum(self._percents.values())))
             listed = (value for value in (None, *self._percents) if value != OTHERS)
             listing = union(self._column.nodes.get(value, 0) for value in listed)
-            self._others = without(self._everyone, listing)
+            self._others = without(fleet.roster.everyone, listing)
         self._added: Counter[str | None] = Counter()
 
     def first_regrets(self) -> Iterator[tuple[int, int]]:
@@ -32,7 +31,10 @@ class Spreader:
         unset = self._column.nodes.get(None, 0)
         yield unset, self._weight * (UNWANTED if self._percents else self._count + 1)
         for value in self._percents:
-            yield self._nodes(value), self._step(value) or UNWANTED * self._weight
+            if nodes := self._nodes(value):
+                # Starting half a step in rounds shares to the nearest instance, not down.
+                step = self._step(value)
+                yield nodes, step // 2 if step else UNWANTED * self._weight
 
     def count(self, slot: int) -> int:
         """One more instance is on this node. Returns the nodes that it makes less attractive."""

@@ -1,10 +1,9 @@
 """Which nodes are best for a group's next instance."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from scheduling.engine.bitsets import Gauge, bitset, union, without
-from scheduling.engine.distinct import Limit
-from scheduling.engine.fleet import Fleet
+from scheduling.engine.bitsets import Gauge, union, without
+from scheduling.engine.draft import Draft
 from scheduling.engine.needs import Need
 from scheduling.engine.node_tests import MeetsRule
 from scheduling.engine.ranking import Ranking
@@ -13,13 +12,14 @@ from scheduling.engine.spread import Spreader
 
 
 class Standings:
-    def __init__(self, fleet: Fleet, need: Need, nodes: int) -> None:
+    def __init__(self, draft: Draft, need: Need, nodes: int) -> None:
+        fleet = draft.fleet
         self.regret = Gauge()
         self._by_name = fleet.roster.by_name
         self._siblings = Gauge()
-        self.limits = [Limit(fleet, rule) for rule in need.distinct]
+        self._limits = draft.limits(need)
         self._spreaders = [Spreader(fleet, spread, need.group.count) for spread in need.spreads]
-        self._shared = bool(need.spreads) or any(rule.attribute for rule in need.distinct)
+        self._affects_others = bool(need.spreads) or any(rule.attribute for rule in need.distinct)
         for affinity in need.affinities:
             matching = fleet.attributes.passing(MeetsRule(affinity.rule), nodes)
             self.regret.add(matching, regret_of(affinity, True))
@@ -27,24 +27,17 @@ class Standings:
         for spreader in self._spreaders:
             for alike, regret in spreader.first_regrets():
                 self.regret.add(alike, regret)
+        for slot in draft.slots_of(need):
+            self._count_preferences(slot)
 
     @property
     def barred(self) -> int:
-        return union(limit.barred for limit in self.limits)
-
-    def count_other_groups(self, slots: Iterable[int]) -> None:
-        if limits := [limit for limit in self.limits if limit.rule.whole_job]:
-            for slot in slots:
-                for limit in limits:
-                    limit.count(slot)
+        return union(limit.barred for limit in self._limits)
 
     def count(self, slot: int) -> int:
         """One more instance is on this node. Returns the others that lose their standing by it."""
-        self._siblings.add(1 << slot, 1)
-        losers = 0
-        for spreader in self._spreaders:
-            losers |= spreader.count(slot)
-        for limit in self.limits:
+        losers = self._count_preferences(slot)
+        for limit in self._limits:
             limit.count(slot)
             losers |= limit.barred
         return losers
@@ -55,15 +48,30 @@ class Standings:
         An instance only ever lowers standings, so the rest of a tie need not be ranked again.
         """
         best = self._best(ranking)
-        if not self._shared:
+        if not self._affects_others:
             for slot in self._by_name.walk(best):
                 self.count(slot)
                 yield slot
             return
         while best:
             slot = next(self._by_name.walk(best))
-            best = without(best, self.count(slot) | bitset([slot]))
+            best = without(best, self.count(slot) | 1 << slot)
             yield slot
+
+    def take_tightest(self, ranking: Ranking, begun: int) -> Iterator[int]:
+        """Counts one instance, whatever the preferences: on a `begun` node if one has room."""
+        nodes = without(ranking.served, self.barred)
+        if tightest := ranking.fits.lowest(nodes & begun or nodes):
+            slot = next(self._by_name.walk(tightest))
+            self.count(slot)
+            yield slot
+
+    def _count_preferences(self, slot: int) -> int:
+        self._siblings.add(1 << slot, 1)
+        losers = 0
+        for spreader in self._spreaders:
+            losers |= spreader.count(slot)
+        return losers
 
     def _best(self, ranking: Ranking) -> int:
         for spreader in self._spreaders:

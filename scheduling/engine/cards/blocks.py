@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuledger_agent.uuids import is_slice
 from gpuledger_agent.wire import Gpu
@@ -54,6 +55,25 @@ def gpu_need_of(devices: Iterable[DeviceRequest]) -> GpuNeed:
         allow_lists=tuple(block.allowed for block in blocks if block.allowed is not None),
         singled_out=_singled_out(blocks),
     )
+
+
+def anonymous(need: GpuNeed) -> GpuNeed:
+    """The same need wherever none of its named GPUs is, and equal for jobs that name others."""
+    if not need.singled_out:
+        return need
+    return GpuNeed(tuple(map(_anonymous, need.blocks)), need.count, (), frozenset())
+
+
+def _anonymous(block: Block) -> Block:
+    return replace(
+        block,
+        id_rules=tuple(map(_naming_nothing, block.id_rules)),
+        affinities=tuple(replace(a, rule=_naming_nothing(a.rule)) for a in block.affinities),
+    )
+
+
+def _naming_nothing(rule: Rule) -> Rule:
+    return replace(rule, right="") if is_about_ids(rule) else rule
 
 
 @lru_cache(maxsize=16_384)

@@ -17,6 +17,7 @@ from scheduling.engine.regret import PER_BUSY_GPU
 
 COMPARED_SETS = 128  # every set of up to nine cards; past that, sets are grown from seeds
 SEEDS = 16
+GROWTH_STEPS = 8192
 
 
 class Choice(Struct, frozen=True):
@@ -124,10 +125,11 @@ class _Judge:
         ranked = sorted(members(pool), key=lambda at: (self._regrets[at], self._missed[at]))
         if self._topology.is_flat and not any(self._regrets.values()):
             yield bitset(ranked[:count])
-        elif count == 1 or comb(len(ranked), count) <= COMPARED_SETS:
+        elif comb(len(ranked), count) <= COMPARED_SETS:
             yield from map(bitset, combinations(ranked, count))
         else:
-            yield from (self._grown(seed, ranked) for seed in ranked[:SEEDS])
+            seeds = ranked[: max(1, min(SEEDS, GROWTH_STEPS // (count * len(ranked))))]
+            yield from (self._grown(seed, ranked) for seed in seeds)
 
     def _grown(self, seed: int, pool: list[int]) -> int:
         """Adds, again and again, the card that is nearest to those so far."""

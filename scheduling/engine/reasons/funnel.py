@@ -8,15 +8,15 @@ from itertools import islice
 from scheduling.engine.bitsets import Gauge, bitset, members, without
 from scheduling.engine.cards.choice import Choice
 from scheduling.engine.draft import Draft
-from scheduling.engine.feasible import eligible, has_amounts
-from scheduling.engine.filling import standings_of
+from scheduling.engine.feasible import eligible, has_amounts, listing_its_gpus
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
+from scheduling.engine.node_tests import NodeTest
 from scheduling.engine.ranking import choose_from, menu_of
 from scheduling.engine.reasons import misses
 from scheduling.engine.reasons.hardware import NAMED_GPUS, sift_hardware
 from scheduling.engine.reasons.pins import out_of_service
-from scheduling.engine.reasons.sieve import Removal, Sieve
+from scheduling.engine.reasons.sieve import SEARCH_LIMIT, Removal, Sieve
 from scheduling.engine.reasons.wording import clipped
 from scheduling.engine.remains import Remains
 from scheduling.engine.snapshot.view import View
@@ -33,7 +33,7 @@ def funnel(
     lasting = Sieve(fleet.roster.everyone)
     _sift_rules(lasting, fleet, need, remains.request.only_node)
     _sift_amounts(lasting, fleet.installed(), need, free=False)
-    sift_hardware(lasting, fleet, need.gpus)
+    sift_hardware(lasting, fleet, need)
     passing = Sieve(lasting.nodes)
     _sift_own(passing, draft, remains, need)
     _sift_service(passing, fleet, need)
@@ -45,11 +45,14 @@ def funnel(
 
 def _sift_rules(sieve: Sieve, fleet: Fleet, need: Need, only_node: str | None) -> None:
     sieve.keep(f"not being {only_node}", eligible(fleet, only_node))
-    named = sieve.nodes
-    for allowed in need.gpus.allow_lists:
-        named &= bitset(fleet.roster.listing(allowed))
-    sieve.keep(NAMED_GPUS, named)
-    for test in need.tests:
+    sieve.keep(NAMED_GPUS, listing_its_gpus(fleet, need, sieve.nodes))
+    _sift_tests(sieve, fleet, need.lookups)
+    sieve.keep(SEARCH_LIMIT, fleet.roster.by_name.first(sieve.nodes, need.horizon.nodes))
+    _sift_tests(sieve, fleet, need.tests)
+
+
+def _sift_tests(sieve: Sieve, fleet: Fleet, tests: Sequence[NodeTest]) -> None:
+    for test in tests:
         passing = fleet.attributes.passing(test, sieve.nodes)
         sieve.keep(str(test), passing, partial(misses.of_node_test, fleet, test))
 
@@ -75,9 +78,8 @@ def _sift_own(sieve: Sieve, draft: Draft, remains: Remains, need: Need) -> None:
         done = [slots[name] for name in remains.nodes_done(need) if name in slots]
         done += [pick.slot for pick in draft.picks if pick.need is need]
         sieve.remove("having their instance", bitset(done))
-    if need.distinct:
-        for limit in standings_of(draft, need, sieve.nodes, remains.live).limits:
-            sieve.remove(str(limit.rule), limit.barred)
+    for limit in draft.limits(need):
+        sieve.remove(str(limit.rule), limit.barred)
     sieve.remove("being filled by its other instances", draft.changed)
 
 
@@ -88,7 +90,7 @@ def _sift_service(sieve: Sieve, fleet: Fleet, need: Need) -> None:
         by_state[fleet.roster.machines[slot].node.unavailable.partition(" (")[0]] |= 1 << slot
     for state in sorted(by_state):
         sieve.remove(f"being {state}", by_state[state], partial(_unavailable_nodes, fleet))
-    ranking = fleet.rankings.rank(drained, need.gpus, sieve.nodes)
+    ranking = fleet.rankings.rank(drained, need, sieve.nodes)
     # Pinned GPUs are described one by one, elsewhere.
     details = None if need.gpus.allow_lists else partial(_unavailable_gpus, fleet)
     sieve.keep("GPUs out of service", ranking.served | ranking.undecided, details)
@@ -128,8 +130,8 @@ def _would_fit(fleet: Fleet, need: Need, slot: int) -> bool:
 
 
 def _sift_busy(sieve: Sieve, fleet: Fleet, now: View, need: Need) -> None:
-    ranking = fleet.rankings.rank(now, need.gpus, now.gpus.at_least(sieve.nodes, need.gpus.count))
-    sieve.remove("the search limit", ranking.undecided)
+    ranking = fleet.rankings.rank(now, need, now.gpus.at_least(sieve.nodes, need.gpus.count))
+    sieve.remove(SEARCH_LIMIT, ranking.undecided)
     sieve.keep("GPUs in use", ranking.served, partial(_most_free, now, need))
     _sift_amounts(sieve, now, need, free=True)
 

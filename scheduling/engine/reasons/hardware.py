@@ -11,8 +11,9 @@ from gpuledger_agent.wire import Gpu
 from scheduling.engine.bitsets import members, without
 from scheduling.engine.cards.blocks import Block, GpuNeed
 from scheduling.engine.fleet import Fleet
+from scheduling.engine.needs import Need
 from scheduling.engine.reasons import misses
-from scheduling.engine.reasons.sieve import Sieve
+from scheduling.engine.reasons.sieve import SEARCH_LIMIT, Sieve
 from scheduling.engine.reasons.wording import counted, listed
 from scheduling.engine.snapshot.layout import Layout
 from scheduling.engine.snapshot.machine import Machine
@@ -42,18 +43,17 @@ class _Case(Struct, frozen=True):
     gpus: Sequence[Gpu] = ()  # those that a filter removed, or those that were too few
 
 
-def sift_hardware(sieve: Sieve, fleet: Fleet, need: GpuNeed) -> None:
+def sift_hardware(sieve: Sieve, fleet: Fleet, need: Need) -> None:
     ranking = fleet.rankings.rank(fleet.installed(), need, sieve.nodes)
     nodes: dict[Obstacle, int] = defaultdict(int)
     cases: dict[Obstacle, list[_Case]] = defaultdict(list)
-    for alike, case in _cases(
-        fleet, need, without(sieve.nodes, ranking.served | ranking.undecided)
-    ):
+    unserved = without(sieve.nodes, ranking.served | ranking.undecided)
+    for alike, case in _cases(fleet, need.gpus, unserved):
         nodes[case.obstacle] |= alike
         cases[case.obstacle].append(case)
     for obstacle in sorted(nodes, key=lambda each: each.turn):
         sieve.remove(obstacle.label, nodes[obstacle], partial(_nearest, cases[obstacle]))
-    sieve.remove("the search limit", ranking.undecided)
+    sieve.remove(SEARCH_LIMIT, ranking.undecided)
 
 
 def _cases(fleet: Fleet, need: GpuNeed, nodes: int) -> Iterator[tuple[int, _Case]]:

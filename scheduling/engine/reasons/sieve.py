@@ -7,6 +7,8 @@ from msgspec import Struct
 from scheduling.engine.bitsets import without
 from scheduling.engine.reasons.wording import clipped
 
+SEARCH_LIMIT = "the search limit"
+
 
 class Removal(Struct, frozen=True):
     rule: str  # completes "ruled out by ..."

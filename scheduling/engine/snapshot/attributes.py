@@ -73,19 +73,27 @@ class Attributes:
 
     def _ask(self, test: NodeTest, nodes: int) -> int:
         machines = self._roster.machines
-        if nodes.bit_count() <= FEW_NODES or (target := test.target) is None:
+        target = test.target
+        if target is None or not self._column_pays(target, nodes.bit_count()):
             return bitset(at for at in members(nodes) if test.passes(machines[at].description))
-        alikes = (alike & nodes for alike in self._same_answer(test, self.columns[target]))
+        alikes = (alike & nodes for alike in self._same_answer(test, self.columns[target], nodes))
         return union(
             alike
             for alike in alikes
             if alike and test.passes(machines[alike.bit_length() - 1].description)
         )
 
-    def _same_answer(self, test: NodeTest, column: Column) -> Iterable[int]:
-        if isinstance(test, MeetsRule) and test.rule.operator in ("=", "!="):
+    def _column_pays(self, target: str, asked: int) -> bool:
+        if target in self.columns:
+            return asked > FEW_NODES
+        return asked > max(FEW_NODES, len(self._roster.machines) // 4)
+
+    def _same_answer(self, test: NodeTest, column: Column, nodes: int) -> Iterable[int]:
+        if isinstance(test, MeetsRule) and test.is_equality:
             # Naming one of 10,000 hosts should not cost 10,000 comparisons.
             sides = {test.rule.left, test.rule.right, None}
             named = [column.nodes.get(side, 0) for side in sides]
-            return [*named, without(self._roster.everyone, union(named))]
+            return [*named, without(nodes, union(named))]
+        if nodes.bit_count() < len(column.nodes):
+            return [1 << slot for slot in members(nodes)]
         return column.nodes.values()

@@ -32,6 +32,9 @@ class Recent(Generic[K, V]):
             self._values.move_to_end(key)
         return value
 
+    def __contains__(self, key: K) -> bool:
+        return key in self._values
+
     def values(self) -> ValuesView[V]:
         return self._values.values()
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from itertools import islice
 
 from scheduling.engine.bitsets import bitset, members
 
@@ -41,6 +42,9 @@ class NameOrder:
             found = self._up_to[page] & nodes
             yield from self._walk_page(page, found)
             nodes ^= found
+
+    def first(self, nodes: int, most: int) -> int:
+        return nodes if nodes.bit_count() <= most else bitset(islice(self.walk(nodes), most))
 
     def _walk_page(self, page: int, found: int) -> Iterator[int]:
         if found.bit_count() < PAGE_SIZE // 4:

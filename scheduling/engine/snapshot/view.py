@@ -72,6 +72,14 @@ class View:
             yield cards, alike
             nodes ^= alike
 
+    @property
+    def variety(self) -> int:
+        """How many parts `look_alikes` can give at most."""
+        return len(self._alike)
+
+    def alike(self, slot: int) -> int:
+        return self._alike[self.rooms[slot].cards]
+
     def _refile(self, slot: int, before: Room | None, after: Room | None) -> None:
         node = 1 << slot
         if before is not None:

@@ -1,0 +1,32 @@
+from random import Random
+
+from scheduling.engine.bitsets import Gauge, bitset, members
+from scheduling.engine.snapshot.name_order import NameOrder
+
+
+def test_a_gauge_agrees_with_a_list_of_numbers():
+    rng, gauge, numbers = Random(0), Gauge(), [0] * 40
+    for _ in range(200):
+        some, amount = rng.sample(range(40), 9), rng.randrange(50)
+        gauge.add(bitset(some), amount)
+        for at in some:
+            numbers[at] += amount
+        asked, bound = sorted(rng.sample(range(40), 20)), rng.choice(numbers)
+        least = min(numbers[at] for at in asked)
+        enough = [at for at in asked if numbers[at] >= bound]
+        lowest = [at for at in asked if numbers[at] == least]
+        assert members(gauge.at_least(bitset(asked), bound)) == enough
+        assert gauge.lowest(bitset(asked)) == (least, bitset(lowest))
+        assert gauge.highest(bitset(asked)) == max(numbers[at] for at in asked)
+
+
+def test_nodes_are_walked_by_name_whatever_their_slots_and_history():
+    rng, order = Random(0), NameOrder()
+    names = dict(enumerate(f"n{number}" for number in rng.sample(range(1000), 500)))
+    for slot, name in names.items():
+        order.add(name, slot)
+    for slot in [slot for slot, name in names.items() if name < "n4" or slot % 7 == 0]:
+        order.remove(names.pop(slot), slot)
+    for size in (1, 10, len(names)):
+        some = rng.sample(sorted(names), size)
+        assert list(order.walk(bitset(some))) == sorted(some, key=names.get)

@@ -1,0 +1,44 @@
+"""A search that is given up says so, and is never shown as proof that a job cannot fit."""
+
+from scheduling.engine import horizon
+from scheduling.spec.types import Rule
+from tests.scheduling.engine.builders import Site, block, cards, demand, group, node
+
+
+def of_models(*sizes):
+    return [gpu for n, size in enumerate(sizes) for gpu in cards(f"m{n}-", size, f"M{n}")]
+
+
+def assert_undecided(why):
+    assert why.outlook == "capacity"
+    assert "The search reached its limit" in why.reason
+    assert "the search limit" in [step.rule for step in why.funnel]
+
+
+def test_many_like_blocks_that_cannot_be_packed_are_refuted_within_the_limit():
+    site = Site(node("a", of_models(*[3] * 12)))
+    assert site.why(demand(*[block(2)] * 13)).outlook == "never"
+
+
+def test_a_packing_too_hard_to_decide_is_not_called_impossible():
+    site = Site(node("a", of_models(*[21] * 10)))
+    blocks = [block(count) for count in (2, 4, 6, 8, 10) * 7]
+    assert_undecided(site.why(demand(*blocks)))
+
+
+def test_a_job_with_too_many_rules_for_the_fleet_sees_part_of_it(monkeypatch):
+    monkeypatch.setattr(horizon, "EFFORT", 1)
+    site = Site(*(node(f"far{number:02}") for number in range(30)))
+
+    def named(pattern):
+        return demand(group(constraints=(Rule("${node.unique.name}", "regexp", pattern),)))
+
+    assert site.where(named("far05")) == ["far05"]
+    assert_undecided(site.why(named("far25")))
+
+
+def test_a_job_with_too_many_blocks_for_the_fleet_sees_some_kinds_of_node(monkeypatch):
+    monkeypatch.setattr(horizon, "EFFORT", 1)
+    site = Site(*(node(f"n{n:02}", cards(f"n{n}-", 1, f"Far{n}")) for n in range(30)))
+    assert site.where(demand(block(model="Far5"))) == ["n05"]
+    assert_undecided(site.why(demand(block(model="Far25"))))

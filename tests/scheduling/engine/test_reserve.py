@@ -1,0 +1,85 @@
+from random import Random
+
+import pytest
+
+from scheduling.engine.planner import reserve
+from scheduling.engine.types import Quota, Request
+from tests.scheduling.engine.builders import Site, block, demand, group, node, pin
+
+SMALL, WHOLE_NODE = demand(block()), demand(block(4))
+
+
+def reservation(site, wanted, **fields):
+    return reserve(site.fleet, Request("big", wanted, **fields))
+
+
+def reserved_uuids(site, wanted):
+    return [uuid for each in reservation(site, wanted).placements for uuid in each.uuids]
+
+
+def test_the_cards_closest_to_drained_are_reserved():
+    site = Site(node("a"), node("b"))
+    site.occupy("J1", "a", "GPU-a0", "GPU-a1", "GPU-a2")
+    site.occupy("J2", "b", "GPU-b0", "GPU-b1")
+    assert reserved_uuids(site, demand(block(3))) == ["GPU-b0", "GPU-b2", "GPU-b3"]
+
+
+def test_without_gpus_the_node_with_most_of_what_is_needed_is_reserved():
+    site = Site(node("a", 0), node("b", 0))
+    site.occupy("J1", "a", cpu=7000)
+    site.occupy("J2", "b", cpu=1000)
+    assert [each.node for each in reservation(site, demand(group(cpu=8000))).placements] == ["b"]
+
+
+def test_later_jobs_leave_its_gpus_and_cpu_but_may_use_the_rest():
+    site = Site(node("a"))
+    site.occupy("J1", "a", "GPU-a0")
+    held = reservation(site, demand(group(pin("GPU-a0", "GPU-a1"), cpu=6000)))
+
+    assert site.uuids(demand(group(block(), count=4)), reservation=held) == ["GPU-a2", "GPU-a3"]
+    assert len(site.uuids(demand(group(block(), count=2, cpu=2000)), reservation=held)) == 1
+    assert "the reservation for big" in site.why(demand(block(3)), reservation=held).reason
+    assert site.plan(demand(block(3))).fits
+
+
+def test_a_job_is_not_kept_from_its_own_reservation():
+    site = Site(node("a"))
+    assert site.plan(WHOLE_NODE, "big", reservation(site, WHOLE_NODE)).fits
+
+
+def test_the_rest_of_a_job_does_not_reserve_what_the_job_itself_holds():
+    site = Site(node("a", 2))
+    site.occupy("big", "a", "GPU-a0")
+    site.occupy("J1", "a", "GPU-a1")
+    assert reserved_uuids(site, demand(group(block(), count=2))) == ["GPU-a1"]
+
+
+@pytest.mark.parametrize(
+    ("only", "wanted", "quota"),
+    [
+        (node("a", 3), WHOLE_NODE, None),
+        (node("a", unavailable="stale"), SMALL, None),
+        (node("a", withheld={"GPU-a0": "cordoned"}), WHOLE_NODE, None),
+        (node("a"), demand(group(block(), count=5)), None),
+        (node("a"), WHOLE_NODE, Quota("vision", limit=4, held=1)),
+    ],
+)
+def test_a_job_that_draining_would_not_help_blocks_nobody(only, wanted, quota):
+    assert reservation(Site(only), wanted, quota=quota) is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("big", [group(block(4), count=2), group(block(), cpu=8000, count=2)])
+def test_a_stream_of_small_jobs_cannot_starve_a_large_one(big, seed):
+    rng, site = Random(seed), Site(*(node(name) for name in "abcde"))
+    wanted, small, ends = demand(big, all_at_once=True), demand(group(block(), cpu=2000)), {}
+    longest = 10
+    for tick in range(6 * longest):
+        for job in [job for job, end in ends.items() if end == tick]:
+            site.end(job)
+        if tick and site.plan(wanted, "big").fits:
+            return
+        held = reservation(site, wanted) if tick else None
+        while site.submit(f"J{len(ends)}", small, reservation=held).fits:
+            ends[f"J{len(ends)}"] = tick + rng.randint(1, longest)
+    pytest.fail("the large job was never placed")
