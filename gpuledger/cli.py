@@ -54,6 +54,8 @@ def _run_django_command(command: str, arguments: list[str]) -> None:
     django.setup()
     if command not in ("help", *get_commands()):
         raise SystemExit(f"gpuledger has no command {command!r}. `gpuledger --help` lists them.")
+    if command in ("audit", "token"):
+        arguments.append("--skip-checks")  # they import every view, which is slow
     try:
         if not {"-h", "--help"} & set(arguments):
             database.prepare_for(command)

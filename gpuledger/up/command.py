@@ -22,15 +22,18 @@ def main(argv: list[str]) -> NoReturn:
 
 def _up(options: argparse.Namespace) -> None:
     address, holder = Address.claim(options.host, options.port)
-    is_asked_for = options.tls_cert or options.tls_name or environment.flag("GPULEDGER_HTTPS")
-    is_shielded = address.ip.is_loopback or environment.flag("GPULEDGER_BEHIND_PROXY")
-    options.https = bool(is_asked_for or not is_shielded)
+    options.https = bool(options.tls_cert or options.tls_name) or needs_https(address)
     os.environ["GPULEDGER_HTTPS"] = str(int(options.https))
     set_up_django()
 
     from gpuledger.up.session import serve
 
     serve(options, address, holder)
+
+
+def needs_https(address: Address) -> bool:
+    is_shielded = address.ip.is_loopback or environment.flag("GPULEDGER_BEHIND_PROXY")
+    return environment.flag("GPULEDGER_HTTPS") or not is_shielded
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,9 +7,9 @@ from typing import Any
 
 from django.conf import settings
 from django.db import connection
+from granian._granian import ListenerSpec
 from granian.constants import HTTPModes, Interfaces, SSLProtocols
 from granian.log import LogLevels
-from granian.net import SocketSpec
 from granian.server import MTServer
 
 from gpuledger.up.address import Address
@@ -26,6 +26,8 @@ class WebServer(MTServer):
     Its threaded one is meant for several workers on free-threaded Python. One worker shares
     nothing with another, so it runs just as well with the GIL.
     """
+
+    _shd: Any  # the socket that granian hands to its workers
 
     def __init__(self, address: Address, certificate: tuple[Path, Path] | None) -> None:
         chain, key = certificate or (None, None)
@@ -52,7 +54,7 @@ class WebServer(MTServer):
     def _serve(self, spawn_target: Callable[..., None], target_loader: Callable[[], Any]) -> None:
         application = target_loader()
         self._holder.close()
-        self._shd = listener = SocketSpec(self.bind_addr, self.bind_port, self.backlog).build()
+        self._shd = listener = ListenerSpec(self.bind_addr, self.bind_port, self.backlog).build()
         with socket.fromfd(listener.get_fd(), self._holder.family, socket.SOCK_STREAM) as copy:
             copy.listen(self.backlog)
         self._spawn_workers(spawn_target, application)
