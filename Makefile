@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+READY = $(VENV)/.installed
+
+.PHONY: run demo test test-postgresql test-wheel lint lock
+
+run: $(READY)
+	@exec $(BIN)/python manage.py up --local-agent $(ARGS)
+
+demo: $(READY)
+	@exec $(BIN)/python manage.py demo $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+# Every test that uses Django's database, on a throwaway PostgreSQL.
+test-postgresql: $(READY)
+	TEST_DATABASE=postgresql $(BIN)/python -m pytest -p tests.database_only $(ARGS)
+
+# The story and the demo, from a wheel installed outside the checkout.
+test-wheel: $(READY)
+	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir "$$scratch" .; \
+	$(BIN)/python -m venv "$$scratch/venv"; \
+	"$$scratch/venv/bin/pip" install --quiet --constraint requirements.txt "$$scratch"/*.whl; \
+	TEST_INSTALLED="$$scratch/venv/bin/gpuledger" $(BIN)/python -m pytest \
+		tests/story/test_story.py tests/story/test_demo.py -k "not scaled_out" $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	DJANGO_SETTINGS_MODULE=tests.settings $(BIN)/python manage.py makemigrations --check --dry-run
+
+lock: $(READY)
+	@$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--no-annotate --custom-compile-command "make lock" -o requirements.txt --quiet
+
+export PIP_DISABLE_PIP_VERSION_CHECK = 1
+
+$(READY): requirements.txt | $(BIN)/pip
+	@echo "Installing the dependencies into $(VENV)..."
+	@$(BIN)/python -m pip install --quiet --requirement requirements.txt
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "gpuledger needs Python 3.11 or later, and $(PYTHON) is" \
+			"$$($(PYTHON) --version 2>/dev/null || echo not one)." \
+			"Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; \
+		exit 1; }
+	@$(PYTHON) -m venv $(VENV)

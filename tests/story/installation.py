@@ -1,0 +1,94 @@
+"""A gpuledger installation, run by its commands as a user would."""
+
+import os
+import re
+import sys
+from itertools import count
+from pathlib import Path
+
+from tests.story.clients import Browser, HttpApi
+from tests.story.processes import Process
+
+CHECKOUT = Path(__file__).parents[2]
+# Set TEST_INSTALLED to an installed `gpuledger` command to test that instead of the checkout.
+INSTALLED = os.environ.get("TEST_INSTALLED")
+GPULEDGER = [INSTALLED] if INSTALLED else [sys.executable, CHECKOUT / "manage.py"]
+CELERY = [Path(INSTALLED).with_name("celery")] if INSTALLED else [sys.executable, "-m", "celery"]
+_NOT_INHERITED = ("GPULEDGER_", "DJANGO_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+
+
+class Installation:
+    """Keyword arguments of its commands are environment variables."""
+
+    def __init__(self, folder, **settings):
+        self.folder, self.data = folder, folder / "data"
+        self.environment = {
+            **{
+                key: value
+                for key, value in os.environ.items()
+                if not key.startswith(_NOT_INHERITED)
+            },
+            "GPULEDGER_DATA_DIR": str(self.data),
+            "GPULEDGER_POLL_SECONDS": "1",
+            **settings,
+        }
+        self._processes, self._numbers = [], count()
+        folder.mkdir(exist_ok=True)
+
+    def start(self, *arguments, stdout=None, **settings):
+        return self._start([*GPULEDGER, *arguments], self.folder, settings, stdout)
+
+    def run(self, *arguments, status=0, **settings):
+        """What the command printed."""
+        process = self.start(*arguments, **settings)
+        assert process.wait() == status, process.output
+        assert "Traceback" not in process.output, process.output
+        return process.output
+
+    def up(self, *arguments, command="up", port=0, **settings):
+        self.server = self.start(command, "--port", port, *arguments, **settings)
+        self.url = re.search(r"is up at (\S+)", self.server.wait_for("is up at").output)[1]
+        self.port = int(self.url.rpartition(":")[2])
+        return self.server
+
+    def celery(self, role):
+        command = [*CELERY, "-A", "gpuledger", role]
+        return self._start(command, self.folder if INSTALLED else CHECKOUT, {})
+
+    def token(self, name, role, *arguments, **settings):
+        return self.run("token", "create", name, "--role", role, *arguments, **settings).strip()
+
+    def api(self, name="ops", role="operator", *arguments):
+        return HttpApi(self.url, self.token(name, role, *arguments))
+
+    def browser(self):
+        return Browser(self.url).sign_in("admin", self.password)
+
+    @property
+    def password(self):
+        return (self.data / "admin-password").read_text().strip()
+
+    def agent(self, *arguments, **settings):
+        return self.start(
+            "agent", "--state-dir", "agent", "--driver", "podman", *arguments, **settings
+        )
+
+    def join(self, name, token, *arguments, **settings):
+        where = ["--server", self.url, "--token", token, "--name", name, "--port", 0]
+        return self.agent(*where, *arguments, **settings)
+
+    def close(self):
+        for process in reversed(self._processes):
+            process.kill()
+            print(process.output)  # pytest shows it if the test failed
+
+    def _start(self, command, folder, settings, stdout=None):
+        process = Process(
+            command,
+            self.folder / f"{next(self._numbers)}.log",
+            cwd=folder,
+            env=self.environment | settings,
+            **({"stdout": stdout} if stdout else {}),
+        )
+        self._processes.append(process)
+        return process
