@@ -1,4 +1,4 @@
-"""Regular expressions. RE2 matches in linear time, so no pattern can stall the engine."""
+"""Regular expressions. RE2 takes time in proportion to the text and the pattern's size."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -6,6 +6,7 @@ from functools import lru_cache
 import re2
 
 MAX_PATTERN_LENGTH = 10_000
+MAX_PATTERN_STEPS = 20_000  # RE2 instructions: a short pattern can repeat itself into many
 MAX_PATTERN_MEMORY = 2 * 1024 * 1024
 
 
@@ -34,9 +35,12 @@ def _compiled(pattern: str) -> Callable[[bytes], object] | str:
     options.never_capture = True
     options.max_mem = MAX_PATTERN_MEMORY
     try:
-        search: Callable[[bytes], object] = re2.compile(_utf8(pattern), options).search
+        compiled = re2.compile(_utf8(pattern), options)
     except re2.error as error:
         return str(error.args[0].decode(errors="replace"))
+    if compiled.programsize > MAX_PATTERN_STEPS:
+        return f"it is too large, at over {MAX_PATTERN_STEPS:,} steps once its repeats are expanded"
+    search: Callable[[bytes], object] = compiled.search
     return search
 
 

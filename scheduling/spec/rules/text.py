@@ -10,12 +10,12 @@ from scheduling.spec.rules.versions import in_range
 _WORD = re.compile(r"[^\W_]+")
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def items_of(text: str) -> frozenset[str]:
     return frozenset(item.strip() for item in text.split(","))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=128)
 def words_of(text: str) -> frozenset[str]:
     return frozenset(_WORD.findall(text.casefold()))
 

@@ -16,7 +16,7 @@ from scheduling.spec.rules.patterns import PatternError, check_pattern
 from scheduling.spec.rules.target_checks import check_attribute, check_target
 from scheduling.spec.rules.targets import is_target
 from scheduling.spec.rules.text import words_of
-from scheduling.spec.rules.versions import parse_range
+from scheduling.spec.rules.versions import MAX_BOUNDS, parse_range
 from scheduling.spec.types import Level, Rule, SpecError
 
 MAX_VALUE_LENGTH = 65_536  # some 1,500 UUIDs
@@ -119,7 +119,7 @@ def _check_value(operator: str, value: str) -> None:
         raise SpecError(f"{operator} needs a value; to test for presence, use is_set or is_not_set")
     elif operator in operators.VERSIONS and parse_range(value, operator) is None:
         extra = "; only the version operator has ~>" if operator == "semver" else ' or "~> 12.4"'
-        raise SpecError(f'this is not a range of versions; write it like ">= 12.2, < 13"{extra}')
+        raise SpecError(f'give 1 to {MAX_BOUNDS} version bounds, like ">= 12.2, < 13"{extra}')
 
 
 def _check_regexp(pattern: str) -> None:
@@ -128,5 +128,5 @@ def _check_regexp(pattern: str) -> None:
     except PatternError as error:
         raise SpecError(
             f"the regular expression is refused: {str(error)[:_QUOTED_LENGTH]};"
-            " use RE2 syntax, which has no look-around or back-references"
+            " write it for RE2, which has no look-around or back-references"
         ) from None

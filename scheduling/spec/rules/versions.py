@@ -9,6 +9,7 @@ from scheduling.spec.rules.numbers import parse_integer
 from scheduling.spec.rules.operators import COMPARISONS
 
 MAX_VERSION_LENGTH = 256
+MAX_BOUNDS = 100
 
 _LABELS = r"[0-9A-Za-z~-]+(?:\.[0-9A-Za-z~-]+)*"
 _VERSION = re.compile(
@@ -50,8 +51,10 @@ def parse_version(text: str, *, needs_dash: bool = False) -> Version | None:
 @lru_cache(maxsize=1024)
 def parse_range(text: str, operator: str) -> tuple[Bound, ...] | None:
     """Bounds that must all hold, from text such as `>= 12.0, < 13`."""
+    if text.count(",") >= MAX_BOUNDS:
+        return None
     bounds = []
-    for part in dict.fromkeys(part.strip(_SPACE) for part in text.split(",")):
+    for part in (part.strip(_SPACE) for part in text.split(",")):
         written = _RELATION.sub("", part, count=1)
         relation = part.removesuffix(written) or "="
         version = parse_version(written.lstrip(_SPACE), needs_dash=operator == "semver")
