@@ -1,0 +1,174 @@
+"""Small random fleets and jobs, with most features of each in play and often in conflict."""
+
+from dataclasses import replace as changed
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
+from scheduling.engine.types import Hold, Node, Placement, Quota, Request
+from scheduling.spec.rules.targets import IDS
+from scheduling.spec.types import Affinity, Demand, DeviceRequest, Group, Rule, Spread, Task
+from tests.scheduling.engine.brute_force import further_placements
+
+MODELS = {"T4": 15360, "A100": 40960}
+NODE_RULES = (
+    Rule("${meta.rack}", "=", "r1"),
+    Rule("${meta.rack}", "!=", "r2"),
+    Rule("${meta.rack}", "is_set"),
+    Rule("${node.unique.name}", "!=", "n0"),
+    Rule("${node.datacenter}", "regexp", "1$"),
+)
+DISTINCT_RULES = (
+    Rule("", "distinct_hosts", "true"),
+    Rule("", "distinct_hosts", "false"),
+    Rule("${meta.rack}", "distinct_property", "1"),
+    Rule("${node.datacenter}", "distinct_property", "2"),
+)
+DEVICE_RULES = (
+    Rule("${device.model}", "has_words", "a100"),
+    Rule("${device.model}", "!=", "A100"),
+    Rule("${device.attr.memory}", ">=", "15 GiB"),
+    Rule("${device.attr.memory}", "<", "40 GiB"),
+    Rule("${device.attr.power}", ">", "100 W"),
+    Rule(IDS, "regexp", "[02]$"),
+)
+
+
+class World(NamedTuple):
+    nodes: list[Node]
+    holds: list[Hold]
+    request: Request
+
+
+def random_world(rng):
+    nodes = [random_node(rng, f"n{number}") for number in range(rng.choice([1, 2, 3, 3]))]
+    request = Request("job", _demand(rng, nodes))
+    world = _part_way(rng, World(nodes, _other_holds(rng, nodes), request))
+    quota = Quota("ml", rng.randint(0, 5), rng.randint(0, 2)) if _chance(rng, 0.15) else None
+    only_node = rng.choice(nodes).description.name if _chance(rng, 0.1) else None
+    return world._replace(request=replace(world.request, quota=quota, only_node=only_node))
+
+
+def random_node(rng, name):
+    gpus = _gpus(rng, name)
+    drivers = ("docker", *_sometimes(rng, 0.7, ["podman"]))
+    host = Host(rng.choice([400, 900]), rng.choice([400, 900]), rng.choice([400, 900]), drivers)
+    labels = Labels(
+        datacenter=rng.choice(["dc1", "dc2"]),
+        pool="training" if _chance(rng, 0.15) else "default",
+        meta={"rack": rng.choice(["r1", "r2"])} if _chance(rng, 0.85) else {},
+    )
+    withheld = {gpu.uuid: "cordoned" for gpu in gpus if _chance(rng, 0.05)}
+    unavailable = "stale" if _chance(rng, 0.05) else ""
+    return Node(NodeDescription(name, labels, Fingerprint(host, gpus)), unavailable, withheld)
+
+
+def _chance(rng, probability):
+    return rng.random() < probability
+
+
+def _sometimes(rng, probability, options):
+    return (rng.choice(options),) if _chance(rng, probability) else ()
+
+
+def _gpus(rng, node):
+    """Cards of one model may still differ, as in their power limit."""
+    cards = [
+        Gpu(
+            f"GPU-{node}-{slot}",
+            model,
+            memory_mib=MODELS[model],
+            power_w=rng.choice([300, 300, 70, None]),
+            fault="Xid 79" if _chance(rng, 0.05) else "",
+            numa_node=rng.choice([0, 1]),
+        )
+        for slot, model in enumerate(rng.choices(list(MODELS), k=rng.choice([0, 3, 4, 4, 5, 5])))
+    ]
+    if len(cards) > 2 and _chance(rng, 0.3):
+        cards[1] = changed(cards[1], nvlinks=(cards[2].uuid,))
+        cards[2] = changed(cards[2], nvlinks=(cards[1].uuid,))
+    if cards and _chance(rng, 0.2):
+        cards[0] = changed(cards[0], mig_enabled=True)
+        cards += [
+            Gpu(f"MIG-{node}-{number}", "A100 MIG 1g.5gb", memory_mib=4864, parent=cards[0].uuid)
+            for number in range(rng.randint(0, 2))
+        ]
+    return tuple(cards)
+
+
+def _other_holds(rng, nodes):
+    return [
+        Hold(gpu.uuid, "other", "other", Placement("g", 0, name, {"t": ((gpu.uuid,),)}, 50, 50, 50))
+        for name, gpus in ((n.description.name, n.description.fingerprint.gpus) for n in nodes)
+        for gpu in gpus
+        if _chance(rng, 0.1)
+    ]
+
+
+def _part_way(rng, world):
+    """Some of the job's instances are already running, or have finished."""
+    while _chance(rng, 0.25) and (placement := next(further_placements(world), None)):
+        if _chance(rng, 0.5):
+            hold = Hold(f"own-{len(world.holds)}", "job", "job", placement)
+            world = world._replace(holds=[*world.holds, hold])
+        else:
+            finished = (*world.request.finished, placement)
+            world = world._replace(request=replace(world.request, finished=finished))
+    return world
+
+
+def _demand(rng, nodes):
+    uuids = [gpu.uuid for gpu in rng.choice(nodes).description.fingerprint.gpus] or ["GPU-gone"]
+    system = _chance(rng, 0.1)
+    return Demand(
+        groups=tuple(_group(rng, name, uuids, system) for name in rng.choice(["g", "g", "gh"])),
+        system=system,
+        all_at_once=not system and _chance(rng, 0.15),
+        datacenters=_sometimes(rng, 0.15, ["dc1", "dc*", "*2"]),
+        pool=rng.choice(["all", "default"]),
+        constraints=_sometimes(rng, 0.25, NODE_RULES + DISTINCT_RULES),
+    )
+
+
+def _group(rng, name, uuids, system):
+    preferences = 0 if system else 0.2
+    spreads = [Spread("${meta.rack}"), Spread("${node.datacenter}", 80, (("dc1", 70),))]
+    return Group(
+        name,
+        tasks=tuple(_task(rng, task, uuids) for task in rng.choice(["t", "t", "tu"])),
+        count=1 if system else rng.choice([1, 1, 2, 3]),
+        disk_mib=rng.choice([0, 150]),
+        constraints=_sometimes(rng, 0.3, NODE_RULES + DISTINCT_RULES),
+        affinities=_sometimes(rng, preferences, [Affinity(NODE_RULES[0], w) for w in (50, -50)]),
+        spreads=_sometimes(rng, preferences, spreads),
+    )
+
+
+def _task(rng, name, uuids):
+    return Task(
+        name,
+        driver=rng.choice(["", "docker", "docker", "podman"]),
+        cpu_mhz=rng.choice([0, 100, 200]),
+        memory_mib=rng.choice([0, 100, 200]),
+        devices=tuple(_block(rng, uuids) for _ in range(rng.choice([0, 1, 1, 1, 2]))),
+        constraints=_sometimes(rng, 0.1, NODE_RULES),
+    )
+
+
+def _block(rng, uuids):
+    def on_ids():
+        listed = rng.sample(uuids, min(len(uuids), rng.randint(1, 3)))
+        operator = rng.choice(["set_contains", "set_contains", "set_contains_any", "=", "!="])
+        return Rule(IDS, operator, ",".join([*listed, *_sometimes(rng, 0.1, ["GPU-unknown"])]))
+
+    lists = tuple(on_ids() for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 1, 2])))
+    preferred = rng.choice([*DEVICE_RULES, on_ids(), on_ids()])
+    return DeviceRequest(
+        count=rng.choice([1, 1, 2]),
+        model=rng.choice(list(MODELS)) if _chance(rng, 0.1) else "",
+        constraints=lists + _sometimes(rng, 0.25, DEVICE_RULES),
+        affinities=_sometimes(rng, 0.25, [Affinity(preferred, w) for w in (100, -30)]),
+        one_model=_chance(rng, 0.7),
+        slices=rng.choice(["any", "named", "never"]),
+    )
