@@ -29,7 +29,7 @@ BROKER_URL = environment.broker_url()
 EMBEDDED = BROKER_URL.startswith(environment.EMBEDDED_BROKER)
 
 INSTALLED_APPS = [
-    "django.contrib.admin",
+    "gpuledger.dashboard.apps.AdminConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
@@ -40,6 +40,7 @@ INSTALLED_APPS = [
     "inventory",
     "scheduling",
     "gpuledger",
+    "gpuledger.dashboard",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",

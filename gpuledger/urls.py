@@ -1,5 +1,5 @@
 from django.contrib import admin
-from django.urls import path, re_path
+from django.urls import include, path, re_path
 
 from gpuledger.api.health import healthz
 from gpuledger.api.root import api, no_such_route
@@ -9,4 +9,5 @@ urlpatterns = [
     re_path("^api/", no_such_route),
     path("healthz", healthz),
     path("admin/", admin.site.urls),
+    path("", include("gpuledger.dashboard.urls")),
 ]

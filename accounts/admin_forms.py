@@ -1,0 +1,43 @@
+"""Forms that the admins of all apps share."""
+
+from typing import Any, TypeVar
+
+from django import forms
+from django.db.models import Model
+
+from audit.trail import MAX_REASON
+
+M = TypeVar("M", bound=Model)
+
+
+class EditForm(forms.ModelForm[M]):
+    """Changes only what this person touched, however long ago they opened the page.
+
+    The page carries the values that it showed. A field that comes back the same takes the value
+    that is stored now, which may be someone else's edit.
+    """
+
+    refusal = ""  # what a service said of these very values
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        for field in self.fields.values():
+            field.show_hidden_initial = not isinstance(field.widget, forms.PasswordInput)
+
+    def clean(self) -> dict[str, Any]:
+        super().clean()
+        if self.refusal:
+            raise forms.ValidationError(self.refusal)
+        if not self.instance._state.adding:
+            for name in self.cleaned_data.keys() - set(self.changed_data):
+                self.cleaned_data[name] = self.fields[name].to_python(self[name].initial)
+        return self.cleaned_data
+
+
+class ReasonForm(forms.Form):
+    reason = forms.CharField(
+        required=False,
+        max_length=MAX_REASON,
+        widget=forms.TextInput({"class": "vLargeTextField", "autofocus": True}),
+        help_text="It goes into the audit trail, with your name.",
+    )

@@ -1,0 +1,55 @@
+"""What every model's admin starts from: it can be read, and that is all."""
+
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+from django.contrib import admin
+from django.contrib.admin.utils import unquote
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import reverse
+
+M = TypeVar("M", bound=Model)
+
+
+class ReadOnlyAdmin(admin.ModelAdmin[M]):
+    """Django's permission tables and its log of edits play no part."""
+
+    # The filter of the audit page that finds a row's history by its key.
+    history_filter = ""
+    # The dashboard's page for a row.
+    page_name = ""
+    change_form_template = "admin/row.html"
+    list_per_page = 50
+    show_full_result_count = False
+    show_facets = admin.ShowFacets.NEVER
+
+    def has_module_permission(self, request: HttpRequest) -> bool:
+        return self.has_view_permission(request)
+
+    def has_view_permission(self, request: HttpRequest, obj: M | None = None) -> bool:
+        return self.admin_site.has_permission(request)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: M | None = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: M | None = None) -> bool:
+        return False
+
+    def get_view_on_site_url(self, obj: M | None = None) -> str | None:
+        return reverse(self.page_name, args=[obj.pk]) if obj and self.page_name else None
+
+    def history_view(
+        self, request: HttpRequest, object_id: str, extra_context: Any = None
+    ) -> HttpResponse:
+        query = {self.history_filter: unquote(object_id)} if self.history_filter else {}
+        return redirect(f"{reverse('audit')}?{urlencode(query)}")
+
+    def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
+        """The services have written to the trail."""
+
+    log_change = log_addition

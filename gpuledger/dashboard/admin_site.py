@@ -1,0 +1,38 @@
+"""The admin's front door. It signs in through the dashboard, and lets in operators and admins."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.contrib.auth.views import redirect_to_login
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import reverse
+from django.utils.http import url_has_allowed_host_and_scheme
+
+from accounts.models import User
+from accounts.roles import Role
+
+
+class AdminSite(admin.AdminSite):
+    site_header = site_title = "gpuledger admin"
+    index_title = "Administration"
+    empty_value_display = "—"
+
+    def has_permission(self, request: HttpRequest) -> bool:
+        return isinstance(request.user, User) and request.user.actor.can(Role.OPERATOR)
+
+    def login(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        """Django sends here whoever lacks permission, signed in or not."""
+        wanted = request.GET.get("next", "")
+        if not url_has_allowed_host_and_scheme(wanted, allowed_hosts=None):
+            wanted = reverse("admin:index")
+        if not request.user.is_authenticated:
+            return redirect_to_login(wanted)
+        if self.has_permission(request):
+            return redirect("admin:index")
+        message = "The admin is for operators and admins. An admin can change your role."
+        return render(request, "403.html", {"message": message}, status=403)
+
+    def password_change(self, request: HttpRequest, extra_context: Any = None) -> Any:
+        # Django's own form would leave nothing in the trail.
+        return redirect("password")

@@ -1,0 +1,34 @@
+from django.contrib.auth.views import LoginView, LogoutView
+from django.urls import path
+
+from gpuledger.dashboard.views import (
+    account,
+    allocations,
+    audit,
+    findings,
+    gpus,
+    home,
+    jobs,
+    nodes,
+    submit,
+)
+
+urlpatterns = [
+    path("login", LoginView.as_view(template_name="dashboard/login.html"), name="login"),
+    path("logout", LogoutView.as_view(), name="logout"),
+    path("password", account.change_password, name="password"),
+    path("", home.overview, name="home"),
+    path("nodes", nodes.list_nodes, name="nodes"),
+    path("nodes/<name>", nodes.show_node, name="node"),
+    path("gpus", gpus.list_gpus, name="gpus"),
+    # Old MIG identifiers have slashes in them.
+    path("gpus/<path:uuid>", gpus.show_gpu, name="gpu"),
+    path("jobs", jobs.list_jobs, name="jobs"),
+    path("jobs/submit", submit.submit_job, name="submit"),
+    path("jobs/<id>", jobs.show_job, name="job"),
+    path("jobs/<id>/stop", jobs.stop_job, name="stop"),
+    path("allocations/<id>", allocations.show_allocation, name="allocation"),
+    path("findings", findings.list_findings, name="findings"),
+    path("findings/<id>", findings.show_finding, name="finding"),
+    path("audit", audit.list_events, name="audit"),
+]

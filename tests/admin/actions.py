@@ -1,0 +1,12 @@
+from tests.dashboard.browser import send
+
+
+def choose(client, changelist, action, *keys, **fields):
+    """Selects rows and picks an action."""
+    chosen = {"action": action, "index": "0", "_selected_action": keys, **fields}
+    return client.post(changelist, chosen, follow=True)
+
+
+def act(client, changelist, action, *keys, reason=""):
+    """The same, and then confirms on the page that asks for a reason."""
+    return send(client, choose(client, changelist, action, *keys), reason=reason)

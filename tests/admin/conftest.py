@@ -1,0 +1,13 @@
+import pytest
+
+from tests.dashboard.browser import sign_in
+
+
+@pytest.fixture
+def operator(db):
+    return sign_in("ops", "operator")
+
+
+@pytest.fixture
+def admin(db):
+    return sign_in("root", "admin")
