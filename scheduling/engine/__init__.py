@@ -28,6 +28,7 @@ Words:
     kind      All that is true of a GPU but which one it is and where it sits.
     layout    The kind at each position of a node, and the wiring between them.
     view      The room on every node under one assumption: now, once drained, or as installed.
+    offer     The positions that may serve each device block, and how well.
     regret    The weight of the preferences that a choice goes against. Lower is better.
 
 Nodes with the same layout and the same free positions are solved once. A node with a card that

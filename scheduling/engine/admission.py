@@ -2,6 +2,7 @@
 
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.reasons.wording import listed
+from scheduling.spec.limits import MAX_ALLOCATIONS
 from scheduling.spec.types import Demand, Group, JobSpec, SpecError
 
 BUILT_IN_POOLS = {"all", "default"}
@@ -13,7 +14,8 @@ MAX_BALANCED_ATTRIBUTES = 24
 
 
 def check_admissible(fleet: Fleet, spec: JobSpec) -> None:
-    _check_size(spec.demand)
+    _check_rules(spec.demand)
+    _check_instances(spec.demand, len(fleet.roster.slots))
     pool = spec.demand.pool
     if pool not in BUILT_IN_POOLS and pool not in fleet.roster.pools:
         known = listed(sorted(fleet.pools() | BUILT_IN_POOLS), "or", limit=20)
@@ -25,7 +27,16 @@ def check_admissible(fleet: Fleet, spec: JobSpec) -> None:
         )
 
 
-def _check_size(demand: Demand) -> None:
+def _check_instances(demand: Demand, nodes: int) -> None:
+    groups = len(demand.groups)
+    if demand.system and groups > 1 and groups * nodes > MAX_ALLOCATIONS:
+        raise SpecError(
+            f"A system job of {groups:,} groups on {nodes:,} nodes could make more than "
+            f"{MAX_ALLOCATIONS:,} allocations. Split it into several jobs."
+        )
+
+
+def _check_rules(demand: Demand) -> None:
     shared = len(demand.constraints) + len(demand.affinities)
     shared += sum(1 + len(spread.targets) for spread in demand.spreads)
     if shared * len(demand.groups) > MAX_APPLIED_RULES:

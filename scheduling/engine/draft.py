@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from scheduling.engine.bitsets import bitset, union
 from scheduling.engine.cards.choice import Choice, Miss
-from scheduling.engine.cards.menu import Menu
+from scheduling.engine.cards.offer import Offer
 from scheduling.engine.distinct import Limit
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Distinct, Need
-from scheduling.engine.ranking import choose_from, menu_of
+from scheduling.engine.ranking import choose_from, offer_of
 from scheduling.engine.snapshot.holdings import NOTHING, Usage
 from scheduling.engine.snapshot.view import Cards, Room, View
 from scheduling.engine.types import Placement
@@ -46,34 +46,20 @@ class Draft:
     def room(self, slot: int) -> Room:
         return self.rooms.get(slot) or self.view.rooms[slot]
 
-    def _keep(self, placements: Sequence[Placement]) -> None:
-        """Leaves these where they are, in a view that knows of no holders."""
-        usage = Usage(placements)
-        for slot in self.fleet.slots_of(usage) & self.view.rooms.keys():
-            machine = self.fleet.roster.machines[slot]
-            amounts = usage.amounts.get(machine.name, NOTHING)
-            self.rooms[slot] = self.room(slot).less(machine.positions(usage.uuids), *amounts)
-        self.changed = bitset(self.rooms)
-
     def slots_of(self, need: Need) -> Sequence[int]:
         return self._slots_of.get(need.group.name, ())
 
     def limits(self, need: Need) -> list[Limit]:
         """Those of the whole job are shared by its groups, so each pick must be counted in them."""
-        return [self._job_limit(r) if r.whole_job else self._limit(r, need) for r in need.distinct]
-
-    def _limit(self, rule: Distinct, need: Need) -> Limit:
-        return Limit(self.fleet, rule, self.slots_of(need))
-
-    def _job_limit(self, rule: Distinct) -> Limit:
-        if rule not in self._job_limits:
-            slots = chain.from_iterable(self._slots_of.values())
-            self._job_limits[rule] = Limit(self.fleet, rule, slots)
-        return self._job_limits[rule]
+        own = self.slots_of(need)
+        return [
+            self._job_limit(rule) if rule.whole_job else Limit(self.fleet, rule, own)
+            for rule in need.distinct
+        ]
 
     def choice(self, need: Need, slot: int) -> Choice | Miss:
-        menu = menu_of(need.gpus, self.fleet.roster.machines[slot])
-        return choose_from(menu, self.room(slot).cards)
+        offer = offer_of(need.gpus, self.fleet.roster.machines[slot])
+        return choose_from(offer, self.room(slot).cards)
 
     def add(self, need: Need, instance: int, slot: int, cards: Sequence[int]) -> None:
         pick = Pick(need, instance, slot, cards)
@@ -91,11 +77,11 @@ class Draft:
         machine, room = self.fleet.roster.machines[slot], self.room(slot)
         picks = [pick for pick in self._picks_on[slot] if pick.cards]
         needs = [*(pick.need for pick in picks), need]
-        courses = [course for each in needs for course in menu_of(each.gpus, machine).courses]
-        self.rearranging += len(courses) ** 2
+        blocks = [block for each in needs for block in offer_of(each.gpus, machine).blocks]
+        self.rearranging += len(blocks) ** 2
         free = room.cards.free | union(union(pick.cards) for pick in picks)
         cards = Cards(machine.layout, free, self.view.rooms[slot].cards.busy & free)
-        choice = choose_from(Menu(machine.layout.topology, tuple(courses)), cards)
+        choice = choose_from(Offer(machine.layout.topology, tuple(blocks)), cards)
         if isinstance(choice, Miss):
             self.undecided |= choice is Miss.UNDECIDED
             return None
@@ -115,3 +101,18 @@ class Draft:
             first = last
         amounts = need.cpu_mhz, need.memory_mib, need.disk_mib
         return Placement(need.group.name, pick.instance, machine.name, gpus, *amounts)
+
+    def _keep(self, placements: Sequence[Placement]) -> None:
+        """Leaves these where they are, in a view that knows of no holders."""
+        usage = Usage(placements)
+        for slot in self.fleet.slots_of(usage) & self.view.rooms.keys():
+            machine = self.fleet.roster.machines[slot]
+            amounts = usage.amounts.get(machine.name, NOTHING)
+            self.rooms[slot] = self.room(slot).less(machine.positions(usage.uuids), *amounts)
+        self.changed = bitset(self.rooms)
+
+    def _job_limit(self, rule: Distinct) -> Limit:
+        if rule not in self._job_limits:
+            slots = chain.from_iterable(self._slots_of.values())
+            self._job_limits[rule] = Limit(self.fleet, rule, slots)
+        return self._job_limits[rule]

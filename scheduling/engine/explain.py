@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 
-from scheduling.engine.attempt import attempt
+from scheduling.engine.attempt import Attempt, attempt
 from scheduling.engine.filling import Order
 from scheduling.engine.fleet import Fleet
-from scheduling.engine.orders import gpus_wanted, orders_for
+from scheduling.engine.orders import orders_for
 from scheduling.engine.planner import view_for
 from scheduling.engine.reasons.funnel import funnel
 from scheduling.engine.reasons.outlook import BUSY, Diagnosis, diagnose
 from scheduling.engine.reasons.pins import about_attributes, about_pins
+from scheduling.engine.reasons.quota import excess_of
 from scheduling.engine.reasons.sieve import Removal
 from scheduling.engine.reasons.wording import clipped, counted
 from scheduling.engine.remains import Remains, remains_of
 from scheduling.engine.types import Explanation, FunnelStep, Request, Reservation
 
+NEVER_IN_QUOTA = "Can never fit in its quota."
 NO_NODES = "Can never fit while there are no nodes: join an agent, or declare a fleet."
 
 MAX_GROUPS = 3
@@ -33,38 +35,26 @@ def explain(
     orders = orders_for(fleet, view, remains)
     # Without the quota, so that a job which lacks both quota and capacity is told of both.
     now = attempt(fleet, view, orders, remains.live)
-    over_quota = _over_quota(request, orders)
-    if not now.short:
-        return over_quota
+    excess = excess_of(request, orders)
+    if not now.short and excess is None:
+        return None
     if not fleet.roster.everyone:
         return Explanation("never", NO_NODES)
-    explanation = _describe(diagnose(remains, now), remains, reservation)
-    if over_quota is None:
-        return explanation
-    if over_quota.outlook == "never" and explanation.outlook == "capacity":
-        return over_quota
-    reason = f"{explanation.reason} {over_quota.reason.partition('. ')[2]}"
-    return Explanation(explanation.outlook, reason, explanation.funnel)
-
-
-def _over_quota(request: Request, orders: Sequence[Order]) -> Explanation | None:
-    quota, wanted = request.quota, gpus_wanted(orders)
-    if quota is None or wanted <= max(0, quota.limit - quota.held):
-        return None
-    at_once = wanted if request.demand.all_at_once else max(o.need.gpus.count for o in orders)
-    team = f"Team {clipped(quota.team)} has a quota of {counted(quota.limit, 'GPU')}"
-    if at_once > quota.limit:
-        reason = f"Can never fit in its quota. {team}, and the job needs {at_once} at once."
-        return Explanation("never", reason)
-    reason = f"{BUSY} {team} and holds {quota.held}; the job needs {wanted} more."
-    return Explanation("capacity", reason)
+    diagnosis = diagnose(remains, now) if now.short else Diagnosis("capacity", BUSY, now)
+    if excess and excess.for_good and diagnosis.outlook != "never":
+        diagnosis = Diagnosis("never", NEVER_IN_QUOTA, diagnosis.evidence)
+    sentences, steps = _describe(diagnosis.evidence, remains, reservation)
+    opening = [diagnosis.headline, excess.sentence] if excess else [diagnosis.headline]
+    reason = clipped(" ".join(opening + sentences), MAX_LENGTH)
+    return Explanation(diagnosis.outlook, reason, tuple(steps))
 
 
 def _describe(
-    diagnosis: Diagnosis, remains: Remains, reservation: Reservation | None
-) -> Explanation:
-    draft, short = diagnosis.evidence.draft, diagnosis.evidence.short
-    sentences, steps = [diagnosis.headline], []
+    evidence: Attempt, remains: Remains, reservation: Reservation | None
+) -> tuple[list[str], list[FunnelStep]]:
+    draft, short = evidence.draft, evidence.short
+    sentences: list[str] = []
+    steps: list[FunnelStep] = []
     for order, missing in short[:MAX_GROUPS]:
         need = order.need
         lasting, passing = funnel(draft, remains, need, reservation)
@@ -79,7 +69,7 @@ def _describe(
         sentences.append(f"It has {counted(len(short) - MAX_GROUPS, 'more group')} waiting.")
     if remains.request.demand.all_at_once:
         sentences.append("It is all_at_once, so none of it is placed until all of it fits.")
-    return Explanation(diagnosis.outlook, clipped(" ".join(sentences), MAX_LENGTH), tuple(steps))
+    return sentences, steps
 
 
 def _shortfall(remains: Remains, order: Order, missing: int) -> list[str]:

@@ -11,9 +11,9 @@ from msgspec import Struct
 from scheduling.engine.cards.blocks import GpuNeed
 from scheduling.engine.node_tests import MeetsRule, NodeTest
 
-EFFORT = 2_000_000  # about one for each rule judged
+EFFORT = 2_000_000  # about one for each rule judged on a node
 EFFORT_OF_A_BLOCK = 16
-TYPICAL_CARDS = 8
+EFFORT_OF_AN_ID_RULE = 24  # it is judged on each card
 LEAST = 16
 
 
@@ -43,5 +43,6 @@ def _is_equality(test: NodeTest) -> bool:
 
 
 def _effort_of_cards(need: GpuNeed) -> int:
-    rules = sum(len(block.id_rules) + len(block.affinities) for block in need.blocks)
-    return EFFORT_OF_A_BLOCK * len(need.blocks) ** 2 + TYPICAL_CARDS * rules
+    on_ids = sum(len(block.id_rules) + len(block.id_affinities) for block in need.blocks)
+    on_kinds = sum(len(block.kind_affinities) for block in need.blocks)
+    return EFFORT_OF_A_BLOCK * len(need.blocks) ** 2 + EFFORT_OF_AN_ID_RULE * on_ids + on_kinds

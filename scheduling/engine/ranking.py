@@ -3,7 +3,7 @@
 from scheduling.engine.bitsets import Tiers, bitset, members, without
 from scheduling.engine.cards.blocks import GpuNeed, anonymous
 from scheduling.engine.cards.choice import Choice, Miss, choose
-from scheduling.engine.cards.menu import Menu, own_menu, plain_menu
+from scheduling.engine.cards.offer import Offer, own_offer, plain_offer
 from scheduling.engine.needs import Need
 from scheduling.engine.snapshot.machine import Machine
 from scheduling.engine.snapshot.memory import Recent
@@ -96,15 +96,15 @@ class Rankings:
             self._solve_each(ranking, view, need, unknown)
         else:
             for cards, alike in view.look_alikes(unknown):
-                ranking.file(alike, choose_from(plain_menu(need, cards.layout), cards))
+                ranking.file(alike, choose_from(plain_offer(need, cards.layout), cards))
         return ranking.within(nodes)
 
     def _solve_each(self, ranking: Ranking, view: View, need: GpuNeed, nodes: int) -> None:
         if nodes:
             ranking.forget(nodes)
         for slot in members(nodes):
-            menu = own_menu(need, self._roster.machines[slot])
-            ranking.file(1 << slot, choose_from(menu, view.rooms[slot].cards))
+            offer = own_offer(need, self._roster.machines[slot])
+            ranking.file(1 << slot, choose_from(offer, view.rooms[slot].cards))
 
     def _caught_up(self, view: View, need: GpuNeed) -> Ranking:
         remembered = self._remembered[view, need]
@@ -114,12 +114,12 @@ class Rankings:
         return remembered.ranking
 
 
-def menu_of(need: GpuNeed, machine: Machine) -> Menu:
+def offer_of(need: GpuNeed, machine: Machine) -> Offer:
     named = need.singled_out
     if named is None or (named and machine.positions(named)):
-        return own_menu(need, machine)
-    return plain_menu(need, machine.layout)
+        return own_offer(need, machine)
+    return plain_offer(need, machine.layout)
 
 
-def choose_from(menu: Menu, cards: Cards) -> Choice | Miss:
-    return choose(menu, cards.free, cards.busy)
+def choose_from(offer: Offer, cards: Cards) -> Choice | Miss:
+    return choose(offer, cards.free, cards.busy)

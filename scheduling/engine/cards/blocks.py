@@ -14,6 +14,8 @@ from scheduling.spec.rules.operators import PRESENCE
 from scheduling.spec.rules.targets import is_about_ids
 from scheduling.spec.types import Affinity, DeviceRequest, Rule
 
+NAME_STEP, SLICE_STEP, FIRST_RULE_STEP = 1, 2, 3
+
 
 class KindFilter(Struct, frozen=True, cache_hash=True):
     vendor: str
@@ -34,7 +36,8 @@ class Block(Struct, frozen=True):
     allowed: frozenset[str] | None  # what its allow-lists come to
     required: frozenset[str]  # must all exist on the node
     id_rules: tuple[Rule, ...]  # the other constraints on ${device.ids}
-    affinities: tuple[Affinity, ...]
+    kind_affinities: tuple[Affinity, ...]
+    id_affinities: tuple[Affinity, ...]
 
 
 class GpuNeed(Struct, frozen=True, cache_hash=True):
@@ -68,22 +71,24 @@ def _anonymous(block: Block) -> Block:
     return replace(
         block,
         id_rules=tuple(map(_naming_nothing, block.id_rules)),
-        affinities=tuple(replace(a, rule=_naming_nothing(a.rule)) for a in block.affinities),
+        id_affinities=tuple(replace(a, rule=_naming_nothing(a.rule)) for a in block.id_affinities),
     )
 
 
 def _naming_nothing(rule: Rule) -> Rule:
-    return replace(rule, right="") if is_about_ids(rule) else rule
+    return replace(rule, right="")
 
 
 @lru_cache(maxsize=16_384)
-def admits(kinds: KindFilter, kind: Kind) -> bool:
+def first_failure(kinds: KindFilter, kind: Kind) -> int | None:
+    """The number of the first of its steps that turns this kind away."""
     gpu = kind.example
-    return (
-        kinds.has_name_of(gpu)
-        and (kinds.takes_slices or not is_slice(gpu.uuid))
-        and all(gpu_satisfies(rule, gpu) for rule in kinds.rules)
-    )
+    if not kinds.has_name_of(gpu):
+        return NAME_STEP
+    if is_slice(gpu.uuid) and not kinds.takes_slices:
+        return SLICE_STEP
+    steps = enumerate(kinds.rules, FIRST_RULE_STEP)
+    return next((step for step, rule in steps if not gpu_satisfies(rule, gpu)), None)
 
 
 def _block_of(device: DeviceRequest) -> Block:
@@ -100,7 +105,8 @@ def _block_of(device: DeviceRequest) -> Block:
         allowed=allowed,
         required=required,
         id_rules=tuple(r for r in rules if is_about_ids(r) and listed_uuids(r) is None),
-        affinities=device.affinities,
+        kind_affinities=tuple(a for a in device.affinities if not is_about_ids(a.rule)),
+        id_affinities=tuple(a for a in device.affinities if is_about_ids(a.rule)),
     )
 
 
@@ -118,8 +124,8 @@ def _singled_out(blocks: Iterable[Block]) -> frozenset[str] | None:
     named: set[str] = set()
     for block in blocks:
         named |= block.allowed or set()
-        for rule in (*block.id_rules, *(affinity.rule for affinity in block.affinities)):
-            if not is_about_ids(rule) or rule.operator in PRESENCE:
+        for rule in (*block.id_rules, *(affinity.rule for affinity in block.id_affinities)):
+            if rule.operator in PRESENCE:
                 continue
             as_list = Rule(rule.left, "=", rule.right) if rule.operator == "!=" else rule
             if (listed := listed_uuids(as_list)) is None:

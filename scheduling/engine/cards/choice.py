@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from scheduling.engine.bitsets import bitset, members, union
 from scheduling.engine.cards.matching import Search, SearchLimitError, Want
-from scheduling.engine.cards.menu import Course, Menu
+from scheduling.engine.cards.offer import BlockOffer, Offer
 from scheduling.engine.cards.topology import Topology
 from scheduling.engine.regret import PER_BUSY_GPU
 
@@ -33,8 +33,8 @@ class Miss(Enum):
 
 
 @lru_cache(maxsize=32_768)
-def choose(menu: Menu, free: int, busy: int) -> Choice | Miss:
-    wants = [course.want.within(free) for course in menu.courses]
+def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
+    wants = [block.want.within(free) for block in offer.blocks]
     if not all(want.pools for want in wants):
         return Miss.IMPOSSIBLE
     search = Search()
@@ -46,35 +46,35 @@ def choose(menu: Menu, free: int, busy: int) -> Choice | Miss:
         return Miss.IMPOSSIBLE
     # Each step leaves a valid assignment, so running out of steps only costs some polish.
     with suppress(SearchLimitError):
-        _improve(menu, cards, free, busy, search)
+        _improve(offer, cards, free, busy, search)
     taken = union(cards)
-    regret = sum(map(_regret, menu.courses, cards)) + PER_BUSY_GPU * (taken & busy).bit_count()
-    return Choice(tuple(cards), taken, regret, _fit(menu.topology, cards, free))
+    regret = sum(map(_regret, offer.blocks, cards)) + PER_BUSY_GPU * (taken & busy).bit_count()
+    return Choice(tuple(cards), taken, regret, _fit(offer.topology, cards, free))
 
 
-def _improve(menu: Menu, cards: list[int], free: int, busy: int, search: Search) -> None:
+def _improve(offer: Offer, cards: list[int], free: int, busy: int, search: Search) -> None:
     """Each block in turn takes its best set that leaves the later ones a way to be served."""
-    courses = menu.courses
-    order = sorted(range(len(courses)), key=lambda at: _turn(courses[at], free))
+    blocks = offer.blocks
+    order = sorted(range(len(blocks)), key=lambda at: _turn(blocks[at], free))
     taken = 0
     for turn, at in enumerate(order):
         later = order[turn + 1 :]
-        judge = _Judge(menu.topology, courses[at], free, busy, taken, [courses[i] for i in later])
+        judge = _Judge(offer.topology, blocks[at], free, busy, taken, [blocks[i] for i in later])
         for candidate in judge.best_first(cards[at]):
             left = free & ~taken & ~candidate
-            rest = search.assign([courses[i].want.within(left) for i in later])
+            rest = search.assign([blocks[i].want.within(left) for i in later])
             if rest is not None:
-                for block, served in zip([at, *later], [candidate, *rest], strict=True):
-                    cards[block] = served
+                for index, served in zip([at, *later], [candidate, *rest], strict=True):
+                    cards[index] = served
                 break
         taken |= cards[at]
 
 
-def _turn(course: Course, free: int) -> tuple[int, int, int]:
+def _turn(block: BlockOffer, free: int) -> tuple[int, int, int]:
     """The keenest block goes first, then the one with least choice, then the largest."""
-    keenness = max(course.regrets, default=0) - min(course.regrets, default=0)
-    spare = (union(course.want.pools) & free).bit_count() - course.want.count
-    return -keenness, spare, -course.want.count
+    keenness = max(block.regrets, default=0) - min(block.regrets, default=0)
+    spare = (union(block.want.pools) & free).bit_count() - block.want.count
+    return -keenness, spare, -block.want.count
 
 
 class _Judge:
@@ -83,17 +83,17 @@ class _Judge:
     def __init__(
         self,
         topology: Topology,
-        course: Course,
+        block: BlockOffer,
         free: int,
         busy: int,
         taken: int,
-        later: Sequence[Course],
+        later: Sequence[BlockOffer],
     ) -> None:
         self._topology, self._free, self._taken = topology, free & ~taken, taken
-        self._want: Want = course.want.within(self._free)
+        self._want: Want = block.want.within(self._free)
         cards = members(self._free)
         self._regrets = {
-            at: PER_BUSY_GPU * (busy >> at & 1) + (course.regrets[at] if course.regrets else 0)
+            at: PER_BUSY_GPU * (busy >> at & 1) + (block.regrets[at] if block.regrets else 0)
             for at in cards
         }
         keen = [other.regrets for other in later if other.regrets]
@@ -146,13 +146,13 @@ class _Judge:
         return cards
 
 
-def _regret(course: Course, cards: int) -> int:
-    return sum(course.regrets[at] for at in members(cards)) if course.regrets else 0
+def _regret(block: BlockOffer, cards: int) -> int:
+    return sum(block.regrets[at] for at in members(cards)) if block.regrets else 0
 
 
 def _fit(topology: Topology, cards: Sequence[int], free: int) -> tuple[int, ...]:
     taken = union(cards)
-    spans = [topology.span(block) for block in cards]
+    spans = [topology.span(of_block) for of_block in cards]
     left = (free & ~taken).bit_count()
     return (
         sum(span[0] for span in spans),

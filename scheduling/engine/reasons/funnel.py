@@ -12,7 +12,7 @@ from scheduling.engine.feasible import eligible, has_amounts, listing_its_gpus
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
 from scheduling.engine.node_tests import NodeTest
-from scheduling.engine.ranking import choose_from, menu_of
+from scheduling.engine.ranking import choose_from, offer_of
 from scheduling.engine.reasons import misses
 from scheduling.engine.reasons.hardware import NAMED_GPUS, sift_hardware
 from scheduling.engine.reasons.pins import out_of_service
@@ -125,8 +125,8 @@ def _would_fit(fleet: Fleet, need: Need, slot: int) -> bool:
     room = fleet.unheld_room(slot)
     if room is None or not has_amounts(room, need):
         return False
-    menu = menu_of(need.gpus, fleet.roster.machines[slot])
-    return isinstance(choose_from(menu, room.cards), Choice)
+    offer = offer_of(need.gpus, fleet.roster.machines[slot])
+    return isinstance(choose_from(offer, room.cards), Choice)
 
 
 def _sift_busy(sieve: Sieve, fleet: Fleet, now: View, need: Need) -> None:

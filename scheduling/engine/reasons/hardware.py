@@ -1,21 +1,28 @@
 """Why a node's GPUs could not serve an instance even if all of them were free."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 
 from msgspec import Struct
 
-from gpuledger_agent.uuids import is_slice
 from gpuledger_agent.wire import Gpu
 from scheduling.engine.bitsets import members, without
-from scheduling.engine.cards.blocks import Block, GpuNeed
+from scheduling.engine.cards.blocks import (
+    FIRST_RULE_STEP,
+    NAME_STEP,
+    SLICE_STEP,
+    Block,
+    GpuNeed,
+    first_failure,
+)
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
 from scheduling.engine.reasons import misses
 from scheduling.engine.reasons.sieve import SEARCH_LIMIT, Sieve
 from scheduling.engine.reasons.wording import counted, listed
-from scheduling.engine.snapshot.layout import Layout
+from scheduling.engine.snapshot.layout import Kind, Layout
 from scheduling.engine.snapshot.machine import Machine
 from scheduling.spec.rules.devices import gpu_satisfies
 from scheduling.spec.rules.targets import is_about_ids
@@ -26,6 +33,8 @@ MODEL = "the device name"
 COUNT = "having too few GPUs"
 ONE_MODEL = "having too few GPUs of one model"
 TOGETHER = "having too few GPUs for all its device blocks together"
+SLICES = "offering MIG slices, not whole cards"
+LIST_STEP, PASSED = 0, sys.maxsize
 MAX_DIAGNOSED = 256  # of the nodes that have to be looked at one by one
 
 
@@ -48,7 +57,7 @@ def sift_hardware(sieve: Sieve, fleet: Fleet, need: Need) -> None:
     nodes: dict[Obstacle, int] = defaultdict(int)
     cases: dict[Obstacle, list[_Case]] = defaultdict(list)
     unserved = without(sieve.nodes, ranking.served | ranking.undecided)
-    for alike, case in _cases(fleet, need.gpus, unserved):
+    for alike, case in _cases(fleet, need, unserved):
         nodes[case.obstacle] |= alike
         cases[case.obstacle].append(case)
     for obstacle in sorted(nodes, key=lambda each: each.turn):
@@ -56,64 +65,69 @@ def sift_hardware(sieve: Sieve, fleet: Fleet, need: Need) -> None:
     sieve.remove(SEARCH_LIMIT, ranking.undecided)
 
 
-def _cases(fleet: Fleet, need: GpuNeed, nodes: int) -> Iterator[tuple[int, _Case]]:
-    apart = fleet.rankings.singled_out(need, nodes)
+def _cases(fleet: Fleet, need: Need, nodes: int) -> Iterator[tuple[int, _Case]]:
+    apart = fleet.rankings.singled_out(need.gpus, nodes)
     for cards, alike in fleet.installed().look_alikes(nodes ^ apart):
-        yield alike, _plain_case(need, cards.layout)
-    for _, slot in zip(range(MAX_DIAGNOSED), fleet.roster.by_name.walk(apart), strict=False):
-        yield 1 << slot, _own_case(need, fleet.roster.machines[slot])
-        apart ^= 1 << slot
-    if apart:
-        yield apart, _Case(Obstacle((len(need.blocks), 1), "its device rules"))
+        yield alike, _plain_case(need.gpus, cards.layout)
+    diagnosed = fleet.roster.by_name.first(apart, MAX_DIAGNOSED)
+    for slot in members(diagnosed):
+        yield 1 << slot, _own_case(need.gpus, fleet.roster.machines[slot])
+    if rest := apart ^ diagnosed:
+        yield rest, _Case(Obstacle((len(need.gpus.blocks), 1), "its device rules"))
 
 
 @lru_cache(maxsize=4096)
 def _plain_case(need: GpuNeed, layout: Layout) -> _Case:
-    return _case(need, [kind.example for kind, cards in layout.kinds for _ in members(cards)])
+    return _case(need, layout, layout.examples)
 
 
 def _own_case(need: GpuNeed, machine: Machine) -> _Case:
     if any(not block.required <= machine.listed_uuids() for block in need.blocks):
         return _Case(Obstacle((-1, 0), NAMED_GPUS))
-    return _case(need, machine.gpus)
+    return _case(need, machine.layout, machine.gpus)
 
 
-def _case(need: GpuNeed, gpus: Sequence[Gpu]) -> _Case:
+def _case(need: GpuNeed, layout: Layout, gpus: Sequence[Gpu]) -> _Case:
     if not gpus:
         return _Case(Obstacle((-1, 1), "having no GPU to offer"))
     for turn, block in enumerate(need.blocks):
-        if case := _block_case(turn, block, gpus):
+        if case := _block_case(turn, block, layout, gpus):
             return case
     return _Case(Obstacle((len(need.blocks), 0), TOGETHER, need.count), gpus)
 
 
-def _block_case(turn: int, block: Block, gpus: Sequence[Gpu]) -> _Case | None:
+def _block_case(turn: int, block: Block, layout: Layout, gpus: Sequence[Gpu]) -> _Case | None:
     if not block.count:
-        return _Case(Obstacle((turn, 0), "a device block with count = 0"))
+        return _Case(Obstacle((turn, -1), "a device block with count = 0"))
     if len(gpus) < block.count:
-        return _Case(Obstacle((turn, 0), COUNT, block.count), gpus)
-    filters = list(_filters(block))
-    for step, (label, rule, passes) in enumerate(filters, 1):
-        kept = [gpu for gpu in gpus if passes(gpu)]
-        if len(kept) < block.count:
-            failed = [gpu for gpu in gpus if not passes(gpu)]
-            return _Case(Obstacle((turn, step), label, block.count, rule), failed)
-        gpus = kept
-    if block.one_model and len(largest := _largest_model(gpus)) < block.count:
-        return _Case(Obstacle((turn, len(filters) + 1), ONE_MODEL, block.count), largest)
+        return _Case(Obstacle((turn, -1), COUNT, block.count), gpus)
+    reached = list(map(partial(_step_reached, block), layout.kinds, gpus))
+    step = sorted(reached)[-block.count]  # the furthest that enough of them get
+    there = [gpu for gpu, at in zip(gpus, reached, strict=True) if at == step]
+    if step != PASSED:
+        label, rule = _step(block, step)
+        return _Case(Obstacle((turn, step), label, block.count, rule), there)
+    if block.one_model and len(largest := _largest_model(there)) < block.count:
+        return _Case(Obstacle((turn, PASSED), ONE_MODEL, block.count), largest)
     return None
 
 
-def _filters(block: Block) -> Iterator[tuple[str, Rule | None, Callable[[Gpu], bool]]]:
-    kinds, allowed = block.kinds, block.allowed
-    if allowed is not None:
-        yield NAMED_GPUS, None, lambda gpu: gpu.uuid in allowed
+def _step_reached(block: Block, kind: Kind, gpu: Gpu) -> int:
+    if block.allowed is not None and gpu.uuid not in block.allowed:
+        return LIST_STEP
+    if (step := first_failure(block.kinds, kind)) is not None:
+        return step
+    steps = enumerate(block.id_rules, FIRST_RULE_STEP + len(block.kinds.rules))
+    return next((step for step, rule in steps if not gpu_satisfies(rule, gpu)), PASSED)
+
+
+def _step(block: Block, step: int) -> tuple[str, Rule | None]:
+    kinds = block.kinds
+    if step >= FIRST_RULE_STEP:
+        rule = (*kinds.rules, *block.id_rules)[step - FIRST_RULE_STEP]
+        return str(rule), rule
     name = "/".join([kinds.vendor, kinds.type, kinds.model]).strip("/")
-    yield f"{MODEL} {name}", None, kinds.has_name_of
-    if not kinds.takes_slices:
-        yield "offering MIG slices, not whole cards", None, lambda gpu: not is_slice(gpu.uuid)
-    for rule in (*kinds.rules, *block.id_rules):
-        yield str(rule), rule, partial(gpu_satisfies, rule)
+    return {LIST_STEP: NAMED_GPUS, NAME_STEP: f"{MODEL} {name}", SLICE_STEP: SLICES}[step], None
 
 
 def _largest_model(gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -125,7 +139,8 @@ def _largest_model(gpus: Sequence[Gpu]) -> list[Gpu]:
 
 def _nearest(cases: Sequence[_Case], _nodes: int) -> list[str]:
     obstacle = cases[0].obstacle
-    gpus = [gpu for case in cases for gpu in case.gpus]
+    # Look-alike nodes repeat the same few examples.
+    gpus = {id(gpu): gpu for case in cases for gpu in case.gpus}.values()
     most, needs = max(len(case.gpus) for case in cases), counted(obstacle.needed, "GPU")
     if obstacle.rule and not is_about_ids(obstacle.rule):
         return misses.of_device_rule(obstacle.rule, gpus)

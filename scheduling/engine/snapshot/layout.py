@@ -23,9 +23,13 @@ class Kind:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    kinds: tuple[tuple[Kind, int], ...]  # each with its positions
+    kinds: tuple[Kind, ...]  # at each position
     models: tuple[int, ...]  # the positions of each vendor and model
     topology: Topology
+
+    @property
+    def examples(self) -> list[Gpu]:
+        return [kind.example for kind in self.kinds]
 
 
 _kinds: WeakValueDictionary[tuple[object, ...], Kind] = WeakValueDictionary()
@@ -42,13 +46,11 @@ def layout_of(gpus: Sequence[Gpu]) -> Layout:
 
 
 def _new_layout(gpus: Sequence[Gpu], topology: Topology) -> Layout:
-    kinds: dict[Kind, int] = {}
     models: dict[tuple[str, str], int] = {}
     for position, gpu in enumerate(gpus):
-        kind, model = _kind_of(gpu), (gpu.vendor, gpu.model)
-        kinds[kind] = kinds.get(kind, 0) | 1 << position
+        model = gpu.vendor, gpu.model
         models[model] = models.get(model, 0) | 1 << position
-    return Layout(tuple(kinds.items()), tuple(models.values()), topology)
+    return Layout(tuple(map(_kind_of, gpus)), tuple(models.values()), topology)
 
 
 def _kind_of(gpu: Gpu) -> Kind:

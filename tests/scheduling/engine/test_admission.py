@@ -42,3 +42,10 @@ def test_an_unknown_uuid_is_refused_by_name():
 def test_a_job_that_multiplies_its_rules_too_far_is_refused(wanted, said):
     with pytest.raises(SpecError, match=said):
         admit(wanted)
+
+
+def test_a_system_job_may_not_multiply_into_too_many_allocations():
+    fleet = Fleet(node(str(number), 0) for number in range(201))
+    wanted = demand(*(group(name=str(number)) for number in range(500)), system=True)
+    with pytest.raises(SpecError, match="500 groups on 201 nodes"):
+        check_admissible(fleet, JobSpec("nomad", "job", wanted, ""))
