@@ -5,6 +5,7 @@ Pending work lives in the database and every task is idempotent, so a lost messa
 
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from celery import Celery, signals
@@ -21,7 +22,8 @@ def _every(seconds: float, task: str) -> dict[str, object]:
 
 
 # Celery puts the working folder first on the path, where any token.py would shadow Python's.
-_path = sys.path.copy()
+# All that it needs from there is our own packages, when run from a checkout.
+_path = [*sys.path, str(Path(__file__).parents[1])]
 app = Celery("gpuledger")
 sys.path[:] = _path
 

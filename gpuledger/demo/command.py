@@ -1,6 +1,7 @@
 """The command line of `gpuledger demo`."""
 
 import argparse
+import logging
 import os
 import shutil
 import tempfile
@@ -25,7 +26,7 @@ def main(argv: list[str]) -> NoReturn:
 def _demo(port: int, nodes: int) -> None:
     with ExitStack() as cleanup:
         folder = Path(tempfile.mkdtemp(prefix="gpuledger-demo-"))
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        cleanup.callback(_remove, folder)
         agents = cleanup.enter_context(closing(Agents(nodes, folder)))
         address, holder = Address.claim(DEFAULT_HOST, port)
         _isolate(folder)
@@ -34,6 +35,12 @@ def _demo(port: int, nodes: int) -> None:
         from gpuledger.demo.session import serve
 
         serve(address, holder, agents, nodes)
+
+
+def _remove(folder: Path) -> None:
+    # Tasks still run: they must neither make the database anew nor complain that it is gone.
+    logging.disable()
+    shutil.rmtree(folder.rename(folder.with_suffix(".removed")), ignore_errors=True)
 
 
 def _isolate(folder: Path) -> None:

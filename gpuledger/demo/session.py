@@ -9,7 +9,7 @@ from django.conf import settings
 from accounts.roles import Role
 from gpuledger.demo import workload
 from gpuledger.demo.agents import Agents
-from gpuledger.up import first_admin, site
+from gpuledger.up import background, first_admin, site
 from gpuledger.up.address import Address
 from gpuledger.up.local_agent import brief_token
 from inventory.models import Agent
@@ -24,6 +24,7 @@ def serve(address: Address, holder: socket.socket, agents: Agents, nodes: int) -
         password = first_admin.create_first_admin()
         with brief_token("simulated-nodes", Role.AGENT) as token:
             agents.join(url, token)
+        background.start_threads()  # only now, as polls would slow the joins of a large fleet
         _wait_for_first_polls()
         workload.populate(nodes)
         print(

@@ -1,5 +1,6 @@
 """The life of a serving process: Django's set-up, signals, and a prompt exit."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def set_up_django() -> None:
@@ -23,6 +25,7 @@ def run_until_stopped(serve: Callable[[], None]) -> NoReturn:
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
             signal.signal(number, _interrupt)
+    _share_one_heap()
     status = 1
     try:
         serve()
@@ -38,6 +41,12 @@ def run_until_stopped(serve: Callable[[], None]) -> NoReturn:
         # Python would wait for tasks that wait for a hung agent. Each of their writes is one
         # transaction, and the next start finds in the database what is still to do.
         os._exit(status)
+
+
+def _share_one_heap() -> None:
+    """glibc gives threads heaps of their own, which under the GIL only wastes memory."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _interrupt(number: int, frame: object) -> None:

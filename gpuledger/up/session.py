@@ -9,7 +9,7 @@ from pathlib import Path
 
 from django.conf import settings
 
-from gpuledger.up import first_admin, site, tls
+from gpuledger.up import background, first_admin, site, tls
 from gpuledger.up.address import Address, bracketed
 
 
@@ -18,6 +18,8 @@ def serve(options: argparse.Namespace, address: Address, holder: socket.socket) 
         certificate = _certificate(options, address)
         password = first_admin.create_first_admin()
         server = cleanup.enter_context(site.serving(address, holder, certificate))
+        if settings.EMBEDDED:
+            background.start_threads()
         print(*_greeting(options, address, password), sep="\n", flush=True)
         if options.local_agent:
             from gpuledger.up.local_agent import start_local_agent

@@ -21,8 +21,6 @@ def serving(
     with ExitStack() as cleanup:
         cleanup.callback(database.checkpoint)
         settings.ALLOWED_HOSTS += [bracketed(address.host), bracketed(str(address.ip))]
-        if settings.EMBEDDED:
-            background.start_threads()
         server = WebServer(address, certificate)
         cleanup.callback(server.stop)
         server.start(holder)

@@ -13,7 +13,7 @@ CHECKOUT = Path(__file__).parents[2]
 # Set TEST_INSTALLED to an installed `gpuledger` command to test that instead of the checkout.
 INSTALLED = os.environ.get("TEST_INSTALLED")
 GPULEDGER = [INSTALLED] if INSTALLED else [sys.executable, CHECKOUT / "manage.py"]
-CELERY = [Path(INSTALLED).with_name("celery")] if INSTALLED else [sys.executable, "-m", "celery"]
+CELERY = Path(INSTALLED or sys.executable).with_name("celery")
 _NOT_INHERITED = ("GPULEDGER_", "DJANGO_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
 
 
@@ -52,7 +52,7 @@ class Installation:
         return self.server
 
     def celery(self, role):
-        command = [*CELERY, "-A", "gpuledger", role]
+        command = [CELERY, "-A", "gpuledger", role]
         return self._start(command, self.folder if INSTALLED else CHECKOUT, {})
 
     def token(self, name, role, *arguments, **settings):
@@ -69,9 +69,8 @@ class Installation:
         return (self.data / "admin-password").read_text().strip()
 
     def agent(self, *arguments, **settings):
-        return self.start(
-            "agent", "--state-dir", "agent", "--driver", "podman", *arguments, **settings
-        )
+        drivers = ["--driver", "podman", "--driver", "docker"]
+        return self.start("agent", "--state-dir", "agent", *drivers, *arguments, **settings)
 
     def join(self, name, token, *arguments, **settings):
         where = ["--server", self.url, "--token", token, "--name", name, "--port", 0]

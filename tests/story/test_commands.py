@@ -21,7 +21,7 @@ def test_help_lists_our_commands_and_touches_no_data(site):
 
 
 def test_djangos_commands_work_and_unknown_ones_are_named(site):
-    (site.folder / "psycopg.py").write_text("raise SystemExit('The working folder was imported.')")
+    (site.folder / "ninja.py").write_text("raise SystemExit('The working folder was imported.')")
 
     assert "no issues" in site.run("check")
     assert "has no command 'serve'" in site.run("serve", status=1)
