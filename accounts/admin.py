@@ -11,6 +11,7 @@ from accounts.admin_base import ServiceAdmin
 from accounts.admin_forms import EditForm
 from accounts.models import Team, User
 from accounts.roles import Actor, Role
+from audit.admin_base import by_presence
 from audit.refusals import Conflict
 
 # Roles decide everything, so Django's groups would only mislead.
@@ -27,7 +28,7 @@ class TeamAdmin(ServiceAdmin[Team]):
     form = TeamForm
     fields = ["name", "gpu_quota"]
     list_display = ["name", "gpu_quota"]
-    list_filter = [("gpu_quota", admin.EmptyFieldListFilter)]
+    list_filter = [by_presence("gpu_quota", "quota", empty="No limit", filled="Limited")]
     search_fields = ["name"]
     ordering = ["name"]
     history_filter = "team"

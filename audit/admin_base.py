@@ -1,5 +1,6 @@
 """What every model's admin starts from: it can be read, and that is all."""
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -11,6 +12,22 @@ from django.shortcuts import redirect
 from django.urls import reverse
 
 M = TypeVar("M", bound=Model)
+
+
+def by_presence(field: str, title: str, *, empty: str, filled: str) -> Any:
+    """A list filter on whether a field is empty, in words that say what that means."""
+
+    class Filter(admin.EmptyFieldListFilter):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            self.title = title
+
+        def choices(self, changelist: Any) -> Iterator[Any]:
+            labels = ("All", empty, filled)
+            for choice, label in zip(super().choices(changelist), labels, strict=True):
+                yield {**choice, "display": label}
+
+    return field, Filter
 
 
 class ReadOnlyAdmin(admin.ModelAdmin[M]):

@@ -6,7 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.html import format_html
 
 from accounts.admin_base import ServiceAdmin, actor_of
-from audit.admin_base import ReadOnlyAdmin
+from audit.admin_base import ReadOnlyAdmin, by_presence
 from scheduling.drift.types import Verdict
 from scheduling.models import Allocation, Finding, Job
 from scheduling.selectors import with_verdict
@@ -56,7 +56,11 @@ class VerdictFilter(admin.SimpleListFilter):
 class AllocationAdmin(ReadOnlyAdmin[Allocation]):
     list_display = ("id", "job", "node", "current_verdict", "started_at", "ended_at")
     fields = [*list_display, "gpus", "ever_drifted", "exit_code"]
-    list_filter = [VerdictFilter, ("ended_at", admin.EmptyFieldListFilter), "ever_drifted"]
+    list_filter = [
+        VerdictFilter,
+        by_presence("ended_at", "state", empty="Live", filled="Ended"),
+        "ever_drifted",
+    ]
     list_select_related = ["job", "node"]
     search_fields = ["id", "job__name", "node__name", "placement_json"]
     ordering = ["-number"]
@@ -76,7 +80,11 @@ class AllocationAdmin(ReadOnlyAdmin[Allocation]):
 class FindingAdmin(ReadOnlyAdmin[Finding]):
     list_display = ("id", "severity", "kind", "node", "summary", "opened_at", "closed_at")
     fields = [*list_display, "allocation", "missing", "unexpected", "next_step"]
-    list_filter = [("closed_at", admin.EmptyFieldListFilter), "severity", "kind"]
+    list_filter = [
+        by_presence("closed_at", "state", empty="Open", filled="Closed"),
+        "severity",
+        "kind",
+    ]
     list_select_related = ["node"]
     search_fields = ["summary", "node__name", "allocation__id"]
     ordering = ["-id"]

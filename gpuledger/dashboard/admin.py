@@ -12,6 +12,7 @@ from accounts import services
 from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.models import Token
 from accounts.roles import Role
+from audit.admin_base import by_presence
 from gpuledger.dashboard.http import refusal_shown_in
 from inventory.authority import authority
 
@@ -27,7 +28,11 @@ class TokenAdmin(ServiceAdmin[Token]):
     role = Role.ADMIN
     can_add = True
     fields = list_display = ("name", "role", "team", "created_at", "revoked_at")
-    list_filter = ["role", ("revoked_at", admin.EmptyFieldListFilter), "team"]
+    list_filter = [
+        "role",
+        by_presence("revoked_at", "state", empty="Live", filled="Revoked"),
+        "team",
+    ]
     list_select_related = ["team"]
     search_fields = ["name"]
     ordering = ["-created_at"]

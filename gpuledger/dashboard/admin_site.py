@@ -16,6 +16,7 @@ from accounts.roles import Role
 class AdminSite(admin.AdminSite):
     site_header = site_title = "gpuledger admin"
     index_title = "Administration"
+    enable_nav_sidebar = False  # lists of UUIDs need the width
     empty_value_display = "—"
 
     def has_permission(self, request: HttpRequest) -> bool:

@@ -3,7 +3,7 @@ from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest
 
 from accounts.roles import Actor
-from audit.admin_base import ReadOnlyAdmin
+from audit.admin_base import ReadOnlyAdmin, by_presence
 from inventory.admin.cordons import CORDON_FIELDS, CordonAdmin, CordonForm
 from inventory.models import Gpu, GpuGroup
 from inventory.services import cordons
@@ -21,8 +21,13 @@ class GpuAdmin(CordonAdmin[Gpu]):
         ("Cordon", {"fields": CORDON_FIELDS}),
         ("As measured", {"fields": readonly_fields}),
     ]
-    list_display = ["uuid", "node", "index", "model", "present", "healthy", "cordon_state"]
-    list_filter = ["cordoned", "present", ("fault", admin.EmptyFieldListFilter), "model"]
+    list_display = ["uuid", "node", "cordon_state", "present", "healthy", "model"]
+    list_filter = [
+        "cordoned",
+        "present",
+        by_presence("fault", "fault", empty="None", filled="Faulty"),
+        "model",
+    ]
     list_select_related = ["node"]
     search_fields = ["uuid", "node__name", "model", "cordon_reason"]
     ordering = ["node", "index", "uuid"]

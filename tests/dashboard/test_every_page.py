@@ -1,10 +1,12 @@
 """What must hold for all pages, the admin's too."""
 
 import re
+from html import unescape
 
 import pytest
 from django.contrib import admin
 from django.db import connection
+from django.template.loader import render_to_string
 from django.test.utils import CaptureQueriesContext
 from django.urls import reverse
 
@@ -50,6 +52,22 @@ def test_markup_stays_text_and_nothing_is_inline_or_from_another_host(api, root)
         assert 'onerror="' not in response.text, path
         assert not re.search(r'<style|\sstyle="|<script>|(src|href)="(https?:)?//', response.text)
     assert "&lt;img src=x" in root.get("/").text
+
+
+def test_every_filter_of_the_admin_works(api, root):
+    add_troubled_node(api, "n1")
+    for path in (each for each in admin_pages() if each.endswith("/") and "change" not in each):
+        filters = re.search(r'id="changelist-filter".*</details>', root.get(path).text, re.DOTALL)[
+            0
+        ]
+        for query in set(re.findall(r'<a href="(\?[^"]+)"', filters)):
+            assert root.get(path + unescape(query)).status_code == 200, path + query
+
+
+def test_error_pages_render_with_no_request_to_lean_on(settings):
+    settings.SIMULATED = True
+    for name in ("400", "403", "403_csrf", "404", "500"):
+        assert "Simulated fleet." in render_to_string(f"{name}.html")
 
 
 def test_a_viewer_can_read_every_dashboard_page(api):

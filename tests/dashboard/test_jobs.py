@@ -79,7 +79,7 @@ def test_a_waiting_job_shows_its_reason_and_funnel(api, cards, operator):
     job = api.submit("big", model="H100")
     text = text_of(operator.get(f"/jobs/{job['id']}"))
     [step] = job["funnel"]
-    assert f"cannot fit this fleet {job['reason']}" in text
+    assert f"can never fit {job['reason']}" in text
     assert f"{step['rule']} 1 Allocations" in text
 
 

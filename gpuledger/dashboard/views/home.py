@@ -9,7 +9,7 @@ from inventory.selectors import in_state
 
 # The rest of each is one link away.
 FINDINGS_SHOWN = 4
-ROWS_SHOWN = 8
+ROWS_SHOWN = 5
 MODELS_SHOWN = 16
 LEGEND = (Status.FREE, Status.HELD, Status.DRIFT, Status.FAULTY, Status.CORDONED, Status.UNKNOWN)
 
