@@ -74,12 +74,12 @@ def _describe(
 
 def _shortfall(remains: Remains, order: Order, missing: int) -> list[str]:
     group, is_system = order.need.group, remains.request.demand.system
-    if len(remains.needs) == group.count == 1 and not is_system:
-        return []
-    which = counted(missing, "instance")
-    if not is_system:
-        which = f"{missing:,} of its {counted(group.count, 'instance')}"
-    return [f'Group "{clipped(group.name)}" has no place for {which}.']
+    opening = f'Group "{clipped(group.name)}" has no place'
+    if is_system:
+        return [f"{opening} for {counted(missing, 'instance')}."]
+    if group.count > 1:
+        return [f"{opening} for {missing:,} of its {group.count:,} instances."]
+    return [f"{opening}."] if len(remains.needs) > 1 else []
 
 
 def _details(removals: Sequence[Removal]) -> Iterator[str]:

@@ -88,12 +88,13 @@ def _sift_service(sieve: Sieve, fleet: Fleet, need: Need) -> None:
     by_state: dict[str, int] = defaultdict(int)
     for slot in members(without(sieve.nodes, drained.open)):
         by_state[fleet.roster.machines[slot].node.unavailable.partition(" (")[0]] |= 1 << slot
+    is_pinned = bool(need.gpus.allow_lists)  # then its GPUs are described one by one, elsewhere
     for state in sorted(by_state):
-        sieve.remove(f"being {state}", by_state[state], partial(_unavailable_nodes, fleet))
+        details = None if is_pinned else partial(_unavailable_nodes, fleet)
+        sieve.remove(f"being {state}", by_state[state], details)
     ranking = fleet.rankings.rank(drained, need, sieve.nodes)
-    # Pinned GPUs are described one by one, elsewhere.
-    details = None if need.gpus.allow_lists else partial(_unavailable_gpus, fleet)
-    sieve.keep("GPUs out of service", ranking.served | ranking.undecided, details)
+    examples = None if is_pinned else partial(_unavailable_gpus, fleet)
+    sieve.keep("GPUs out of service", ranking.served | ranking.undecided, examples)
 
 
 def _unavailable_nodes(fleet: Fleet, nodes: int) -> list[str]:

@@ -77,8 +77,9 @@ def _is_placed_exactly(need: Need) -> bool:
 def _too_much_in_all(remains: Remains, orders: Sequence[Order], failed: Draft) -> bool:
     fleet, view = failed.fleet, failed.view
     nodes = union(fleet.rankings.rank(view, order.need, order.nodes).served for order in orders)
-    if nodes.bit_count() == 1:
-        return True  # the cards of one node are dealt exactly
+    is_forced = all(order.one_each and not order.need.distinct for order in orders)
+    if is_forced or nodes.bit_count() == 1:
+        return True  # there is no choice of node, and the cards of one node are dealt exactly
     idle = Draft(fleet, view, remains.live)
     rooms = [idle.room(slot) for slot in members(nodes)]
     has = [(r.cards.free.bit_count(), r.cpu_mhz, r.memory_mib, r.disk_mib, 1) for r in rooms]

@@ -20,7 +20,11 @@ class Removal(Struct, frozen=True):
 class Sieve:
     def __init__(self, nodes: int) -> None:
         self.nodes = nodes
-        self.removals: list[Removal] = []
+        self._removals: dict[str, Removal] = {}
+
+    @property
+    def removals(self) -> list[Removal]:
+        return list(self._removals.values())
 
     def keep(
         self, rule: str, nodes: int, details: Callable[[int], Sequence[str]] | None = None
@@ -32,4 +36,5 @@ class Sieve:
     ) -> None:
         if nodes := nodes & self.nodes:
             self.nodes ^= nodes
-            self.removals.append(Removal(clipped(rule), nodes, details))
+            first = self._removals.get(rule) or Removal(clipped(rule), 0, details)
+            self._removals[rule] = Removal(first.rule, first.nodes | nodes, first.details)

@@ -112,3 +112,15 @@ def test_a_reason_stays_short_whatever_the_job():
     many = pin(*(f"GPU-{'x' * 200}{number}" for number in range(500)))
     why = two_nodes().why(demand(*(group(many, name=f"g{n}") for n in range(10))))
     assert len(why.reason) <= MAX_LENGTH
+
+
+def test_a_rule_is_listed_once_with_all_the_nodes_that_it_removed():
+    why = two_nodes().why(demand(pin("GPU-a0", "GPU-x")))
+    assert [(step.rule, step.removed) for step in why.funnel] == [("the GPUs that it names", 2)]
+
+
+def test_groups_that_merely_were_not_fitted_together_are_not_called_impossible():
+    site = Site(node("a", 3), node("b", 3))
+    why = site.why(demand(*(group(block(2), name=name) for name in "xyz")))
+    assert why.outlook == "capacity"
+    assert "No way was found to fit all of it together" in why.reason
