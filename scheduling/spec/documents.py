@@ -10,7 +10,7 @@ from msgspec import inspect
 
 from scheduling.spec.limits import MAX_NESTING
 from scheduling.spec.messages import quoted, suggestion
-from scheduling.spec.pasted import stray_character_advice
+from scheduling.spec.pasted import UNSTORABLE, stray_character_advice
 from scheduling.spec.types import SpecError
 
 Document = dict[str, Any]
@@ -18,8 +18,17 @@ Shape = TypeVar("Shape", bound=msgspec.Struct)
 
 _TOO_DEEP = f"The JSON is nested more than {MAX_NESTING} deep. Flatten it."
 _SUSPECT_ESCAPE = re.compile(r"\\u(?:0000|[dD][89a-fA-F])")
-_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*)`", re.DOTALL)
+_MISSING_FIELD = re.compile(r"Object missing required field `(.*)`")
+_WRONG_TYPE = re.compile(r"Expected `(.*)`, got `(.*)`")
+_TYPES = {
+    "array": "a list",
+    "bool": "true or false",
+    "float": "a number with a point",
+    "int": "a whole number",
+    "object": "an object",
+    "str": "text in quotes",
+}
 
 
 def parse_document(text: str) -> Document:
@@ -50,9 +59,19 @@ def shaped(document: object, shape: type[Shape], root: str = "") -> Shape:
             advice = suggestion(unknown[1], _keys_at(shape, path))
             cause = f"unknown key {quoted(unknown[1])}. {advice}"
         else:
-            cause = f"{cause[:200].replace(' | null', '')}. Correct it and send the job again."
+            cause = _in_plain_words(cause)
         place = (root + path).lstrip(".")
         raise SpecError(f"{place or 'The job'}: {cause}") from None
+
+
+def _in_plain_words(cause: str) -> str:
+    if missing := _MISSING_FIELD.fullmatch(cause):
+        return f"the key {quoted(missing[1])} is missing. Add it."
+    if wrong := _WRONG_TYPE.fullmatch(cause):
+        wanted = " or ".join(_TYPES.get(t, t) for t in wrong[1].split(" | ") if t != "null")
+        return f"found {_TYPES.get(wrong[2], wrong[2])}. Use {wanted} here."
+    bound = re.sub(r"`(\w+)`", lambda name: _TYPES.get(name[1], name[1]), cause[:200])
+    return f"it is out of range. {bound.replace('Expected', 'Use')}."
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Document:
@@ -102,7 +121,7 @@ def _check_values(document: Document) -> None:
                 below += (*value, *value.values())
             elif isinstance(value, list):
                 below += value
-            elif isinstance(value, str) and _UNSTORABLE.search(value):
+            elif isinstance(value, str) and UNSTORABLE.search(value):
                 raise SpecError(f"{quoted(value)} holds a NUL or a lone surrogate. Remove it.")
         level = below
     if level:
@@ -112,7 +131,7 @@ def _check_values(document: Document) -> None:
 def _keys_at(shape: type[msgspec.Struct], path: str) -> list[str]:
     fields = _fields_within(inspect.type_info(shape))
     for key in re.findall(r"\.(\w+)", path):
-        fields = _fields_within(fields[key])
+        fields = _fields_within(fields[key]) if key in fields else {}
     return list(fields)
 
 

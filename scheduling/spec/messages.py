@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 _SHOWN_LENGTH = 60
+_MOST_CANDIDATES = 200  # comparing is slow, and a job chooses its variables' names
 
 
 def quoted(text: str) -> str:
@@ -14,7 +15,8 @@ def quoted(text: str) -> str:
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """The nearest valid name, or else all of them."""
-    by_lower_case = {each.lower(): each for each in sorted(valid)}
+    short = (each for each in valid if len(each) <= _SHOWN_LENGTH)
+    by_lower_case = {each.lower(): each for each in sorted(short)[:_MOST_CANDIDATES]}
     if not by_lower_case:
         return "Remove it."
     if near := get_close_matches(name[:_SHOWN_LENGTH].lower(), by_lower_case, n=1):

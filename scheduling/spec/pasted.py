@@ -1,4 +1,4 @@
-"""A job as people save or paste it: other line ends, a code fence, a prompt, curled quotes."""
+"""A job as people save or paste it: other line ends, a code fence, a prompt, colour codes."""
 
 import re
 import unicodedata
@@ -10,7 +10,8 @@ _PROMPT = r"(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[^\n$#%]*[$#%]|PS [^\n>]*>|[$%]) [^\n
 _FENCE = r"(?:```|~~~)[\w-]*[ \t]*"
 _ABOVE = re.compile(rf"(?:\s*+(?:{_PROMPT}|{_FENCE})\n)+")
 _BELOW = re.compile(rf"{_PROMPT}|{_FENCE}")
-_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _CURLED_QUOTES = "\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb"
 
 
@@ -21,6 +22,8 @@ def job_text(text: str) -> str:
     text = text.removeprefix("\ufeff")
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "\x1b" in text:
+        text = _COLOUR_CODE.sub("", text)
     check_storable(text, "The job")
     if above := _ABOVE.match(text):
         text = "\n" * above[0].count("\n") + text[above.end() :]
@@ -30,7 +33,7 @@ def job_text(text: str) -> str:
 
 
 def check_storable(text: str, what: str) -> None:
-    if ("\0" in text or not text.isascii()) and (found := _UNSTORABLE.search(text)):
+    if ("\0" in text or not text.isascii()) and (found := UNSTORABLE.search(text)):
         line = text.count("\n", 0, found.start()) + 1
         kind = "a NUL character" if found[0] == "\0" else "a lone surrogate"
         raise SpecError(f"{what} holds {kind} on line {line}. Save it as plain UTF-8 text.")

@@ -35,6 +35,7 @@ class ShortJob(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 def read_short(document: Document) -> JobSpec:
     job = shaped({key: value for key, value in document.items() if value is not None}, ShortJob)
+    job.name, job.team = job.name.strip(), job.team.strip()
     job.uuids, job.exclude = _uuids(job.uuids, "uuids"), _uuids(job.exclude, "exclude")
     gpus = (len(job.uuids) or 1) if job.gpus is None else job.gpus
     _check_consistent(job, gpus)

@@ -8,6 +8,7 @@ from scheduling.spec.arvados.shapes import CudaBlock, GpuBlock, RuntimeConstrain
 from scheduling.spec.messages import quoted
 from scheduling.spec.rules.validation import checked_rule
 from scheduling.spec.types import DeviceRequest, Rule, SpecError
+from scheduling.spec.units import whole_mib
 
 _VENDORS = {"cuda": "nvidia", "rocm": "amd"}
 _VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}")
@@ -44,7 +45,8 @@ def device_request(need: GpuNeed) -> DeviceRequest:
         rules.append(Rule("${device.attr.memory}", ">=", _size(need.vram)))
     return DeviceRequest(
         count=need.count,
-        vendor=_VENDORS[need.stack],
+        # A ROCm target already says whose card it is.
+        vendor="" if need.stack == "rocm" and need.targets else _VENDORS[need.stack],
         constraints=tuple(checked_rule(rule, "device") for rule in rules),
         one_model=False,
         slices="never",
@@ -68,16 +70,14 @@ def _of_gpu(block: GpuBlock) -> GpuNeed | None:
         raise SpecError("gpu.device_count: it is missing. Say how many GPUs, or 0 for none.")
     if not block.device_count:
         return None
-    if not block.stack:
-        raise SpecError('gpu.stack: a request for GPUs needs one. Use "cuda" or "rocm".')
+    written = block.hardware_target or []
+    stack = block.stack or ("rocm" if any(text.startswith("gfx") for text in written) else "cuda")
     read_version, read_target = (
-        (_cuda_version, _version) if block.stack == "cuda" else (_version, _rocm_target)
+        (_cuda_version, _version) if stack == "cuda" else (_version, _rocm_target)
     )
     version = read_version(block.driver_version, "gpu.driver_version")
-    targets = {read_target(text, "gpu.hardware_target") for text in block.hardware_target or ()}
-    return GpuNeed(
-        block.stack, block.device_count, version, tuple(sorted(targets)), block.vram or 0
-    )
+    targets = {read_target(text, "gpu.hardware_target") for text in written}
+    return GpuNeed(stack, block.device_count, version, tuple(sorted(targets)), block.vram or 0)
 
 
 def _version(text: str | None, path: str) -> str:
@@ -114,4 +114,4 @@ def _size(size_in_bytes: int) -> str:
     for unit, factor in (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("MB", 10**6)):
         if size_in_bytes % factor == 0:
             return f"{size_in_bytes // factor} {unit}"
-    return f"{size_in_bytes // 2**20 + 1} MiB"  # cards have whole MiB, so this rounds nothing away
+    return f"{whole_mib(size_in_bytes)} MiB"  # cards have whole MiB, so no match changes

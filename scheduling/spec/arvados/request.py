@@ -7,11 +7,13 @@ from scheduling.spec.arvados.shapes import ContainerRequest, Envelope
 from scheduling.spec.digest import digest_of
 from scheduling.spec.documents import Document, shaped
 from scheduling.spec.limits import MAX_AMOUNT
+from scheduling.spec.messages import quoted, suggestion
 from scheduling.spec.names import checked_name
 from scheduling.spec.types import Demand, Group, JobSpec, SpecError, Task
 from scheduling.spec.units import MHZ_PER_CORE, whole_mib
 
 _ONLY_GROUP = _ONLY_TASK = "main"
+_MOUNT_KINDS = ("collection", "file", "git_tree", "json", "keep", "text", "tmp")
 _DEFAULT_PRIORITY = 500  # of Arvados's 1000, as its workflow runner sets it
 
 
@@ -20,6 +22,11 @@ def read_arvados(document: Document) -> JobSpec:
         root, request = "container_request.", shaped(document, Envelope).container_request
     else:
         root, request = "", shaped(document, ContainerRequest)
+    if (request.scheduling_parameters or {}).get("partitions"):
+        raise SpecError(
+            f"{root}scheduling_parameters.partitions: gpuledger has no partitions. Remove them, "
+            "or choose nodes with a Nomad job's node_pool."
+        )
     try:
         need = gpu_need(request.runtime_constraints)
     except SpecError as error:
@@ -49,8 +56,12 @@ def _group(request: ContainerRequest, need: GpuNeed | None, root: str) -> Group:
 
 
 def _scratch_bytes(mount: dict[str, Any], root: str) -> int:
-    capacity = (mount.get("capacity") or 0) if mount.get("kind") == "tmp" else 0
-    if type(capacity) is not int or not 0 <= whole_mib(capacity) <= MAX_AMOUNT or capacity < 0:
+    kind = str(mount.get("kind") or "")
+    if kind not in _MOUNT_KINDS:
+        advice = suggestion(kind, _MOUNT_KINDS)
+        raise SpecError(f"{root}mounts: there is no kind {quoted(kind)}. {advice}")
+    capacity = (mount.get("capacity") or 0) if kind == "tmp" else 0
+    if type(capacity) is not int or not 0 <= capacity <= MAX_AMOUNT * 2**20:
         raise SpecError(f"{root}mounts: a tmp mount's capacity is not a size. Give it in bytes.")
     return capacity
 

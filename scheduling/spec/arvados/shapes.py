@@ -48,6 +48,7 @@ class ContainerRequest(Struct, forbid_unknown_fields=True):
     output_glob: list[str] | None = None
     mounts: dict[str, dict[str, Any]] | None = None
     secret_mounts: dict[str, dict[str, Any]] | None = None
+    scheduling_parameters: dict[str, Any] | None = None
 
     # The rest of an Arvados record bears on neither placement nor reuse.
     container_count: Any = None
@@ -75,7 +76,6 @@ class ContainerRequest(Struct, forbid_unknown_fields=True):
     published_ports: Any = None
     requesting_container_uuid: Any = None
     runtime_token: Any = None
-    scheduling_parameters: Any = None
     service: Any = None
     state: Any = None
     uuid: Any = None

@@ -16,6 +16,7 @@ from scheduling.spec.hcl.values import (
     as_text,
     as_texts,
     as_whole,
+    bounded,
     distinct,
     entries,
     identity,
@@ -32,7 +33,7 @@ def _range(first: Value, second: Value = None, third: Value = None) -> Value:
     length = math.ceil((end - start) / step)
     if not 0 <= length <= _LONGEST_RANGE:
         raise ExpressionError(f"the result must have 0 to {_LONGEST_RANGE} items. Narrow it.")
-    return [start + step * index for index in range(length)]
+    return [bounded(start + step * index) for index in range(length)]
 
 
 def _flatten(items: Value) -> list[Value]:
@@ -116,7 +117,8 @@ FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "lookup": _lookup,
     "merge": _merge,
     "range": _range,
-    "reverse": lambda items: as_list(items)[::-1],
+    "reverse": lambda value: value[::-1] if isinstance(value, list) else as_text(value)[::-1],
+    "reverselist": lambda items: as_list(items)[::-1],
     "setintersection": _intersection,
     "setproduct": _product,
     "setsubtract": _subtract,

@@ -10,6 +10,7 @@ from scheduling.spec.hcl.errors import Budget, ExpressionError, TooMuchWork, Uns
 from scheduling.spec.hcl.functions import call
 from scheduling.spec.hcl.syntax import Node, branches, has_token, word
 from scheduling.spec.hcl.values import (
+    OUT_OF_RANGE,
     Value,
     as_bool,
     as_list,
@@ -19,6 +20,7 @@ from scheduling.spec.hcl.values import (
     entries,
     item_of,
 )
+from scheduling.spec.hcl.variable_types import converter
 from scheduling.spec.limits import MAX_EXPRESSION_DEPTH
 from scheduling.spec.messages import quoted
 
@@ -39,7 +41,7 @@ class Scope:
         return replace(self, names={**self.names, **names})
 
     def evaluate(self, node: Node) -> Value:
-        while node.data == "expr_term":
+        if node.data == "expr_term":
             node = branches(node)[0]
         self.budget.spend(1 + len(node.children) // 8)
         if len(self.open_nodes) >= MAX_EXPRESSION_DEPTH:
@@ -70,10 +72,18 @@ def _unsupported(scope: Scope, node: Node) -> Value:
     raise Unsupported("this expression is not supported. Write its value instead.")
 
 
+def _number(scope: Scope, node: Node) -> Value:
+    try:
+        return as_number(word(node))
+    except ExpressionError:
+        raise ExpressionError(OUT_OF_RANGE) from None
+
+
 def _reference(scope: Scope, node: Node) -> Value:
     """A name or a value, followed by any number of .keys and [indexes]."""
     keys: list[Value] = []
     while node.data in _STEPS or node.data == "expr_term":
+        scope.budget.spend(1)
         node, *step = branches(node)
         keys += [_key(scope, each) for each in step]
     keys.reverse()
@@ -92,7 +102,6 @@ def _reference(scope: Scope, node: Node) -> Value:
 
 
 def _key(scope: Scope, step: Node) -> Value:
-    scope.budget.spend(1)
     if step.data == "get_attr":
         return word(branches(step)[0])
     if step.data == "short_index":
@@ -106,7 +115,7 @@ def _splat(scope: Scope, node: Node) -> Value:
     items = value if isinstance(value, list) else [] if value is None else [value]
     for step in branches(splat):
         key = _key(scope, step)
-        scope.budget.spend(len(items))
+        scope.budget.spend(1 + len(items))
         items = [item_of(item, key) for item in items]
     return scope.paid(list(items))
 
@@ -179,11 +188,15 @@ def _call(scope: Scope, node: Node) -> Value:
     parts = branches(node)
     name = "::".join(word(part) for part in parts if part.data == "identifier")
     arguments = branches(parts[-1]) if parts[-1].data == "arguments" else []
+    scope.budget.spend(len(arguments))
     if name in ("try", "can"):
         worked, value = _first_that_works(scope, arguments)
         if name == "try" and not worked:
             raise ExpressionError("no argument of try() has a value. End it with a plain one.")
         return value if name == "try" else worked
+    if name == "convert" and len(arguments) == 2:
+        scope.budget.spend(arguments[1].meta.end_pos - arguments[1].meta.start_pos)
+        return scope.paid(converter(arguments[1])(scope.paid(scope.evaluate(arguments[0]))))
     values = [scope.paid(scope.evaluate(argument)) for argument in arguments]
     if values and has_token(parts[-1], "ELLIPSIS"):
         values += as_list(values.pop())
@@ -202,8 +215,9 @@ def _first_that_works(scope: Scope, arguments: list[Node]) -> tuple[bool, Value]
 
 
 _EVALUATORS: dict[str, Callable[[Scope, Node], Value]] = {
-    "int_lit": lambda _, node: as_number(word(node)),
-    "float_lit": lambda _, node: as_number(word(node)),
+    "expr_term": Scope.evaluate,
+    "int_lit": _number,
+    "float_lit": _number,
     "literal_value": lambda _, node: _KEYWORDS[word(node)],
     "string": templates.string,
     "heredoc_template": templates.heredoc,

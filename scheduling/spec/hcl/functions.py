@@ -1,11 +1,13 @@
 """The functions that an expression can call. None reads a file, the clock or a random source."""
 
 import base64
+import hashlib
 import inspect
 import json
 import math
 from collections.abc import Callable, Mapping
 from decimal import Decimal
+from difflib import get_close_matches
 from functools import cache
 
 import msgspec
@@ -23,8 +25,9 @@ from scheduling.spec.hcl.values import (
     as_whole,
     bounded,
 )
-from scheduling.spec.messages import quoted, suggestion
+from scheduling.spec.messages import quoted
 
+_MOST_DIGITS = 100
 _OUTSIDE_THE_JOB = ("file", "fileexists", "fileset", "filebase64", "timestamp", "uuidv4")
 
 
@@ -32,7 +35,8 @@ def call(name: str, arguments: list[Value], budget: Budget) -> Value:
     if name in _OUTSIDE_THE_JOB:
         raise Unsupported(f"{name}() depends on more than the job. Pass its value as a variable.")
     if name not in _FUNCTIONS:
-        advice = suggestion(name, _FUNCTIONS)
+        near = get_close_matches(name[:30], _FUNCTIONS, n=1, cutoff=0.75)
+        advice = f'Did you mean "{near[0]}"?' if near else "Pass its value as a variable."
         raise Unsupported(f"the function {quoted(name)} is not supported. {advice}")
     function, signature = _FUNCTIONS[name], _signature(name)
     # Only a function whose result can far outgrow its arguments takes the budget.
@@ -58,14 +62,21 @@ def _unless_null(convert: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda value: None if value is None else convert(value)
 
 
+def _hash(name: str) -> Callable[[Value], Value]:
+    return lambda text: hashlib.new(name, as_text(text).encode(), usedforsecurity=False).hexdigest()
+
+
 def _parse_int(text: Value, base: Value) -> Value:
-    return bounded(Decimal(int(as_text(text)[:100], as_whole(base))))
+    if len(as_text(text)) > _MOST_DIGITS:
+        raise ExpressionError("the number has too many digits. Shorten it.")
+    return bounded(Decimal(int(as_text(text), as_whole(base))))
 
 
 def _json_decode(text: Value) -> Value:
     value: Value = json.loads(
         as_text(text), parse_int=as_number, parse_float=as_number, parse_constant=as_number
     )
+    _JSON.encode(value)  # raises if an escape has made a lone surrogate
     return value
 
 
@@ -96,6 +107,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "tostring": _unless_null(as_text),
     "base64decode": lambda text: base64.b64decode(as_text(text), validate=True).decode(),
     "base64encode": lambda text: base64.b64encode(as_text(text).encode()).decode(),
+    **{name: _hash(name) for name in ("md5", "sha1", "sha256", "sha512")},
     "jsondecode": _json_decode,
     "jsonencode": _json_encode,
 }

@@ -9,7 +9,6 @@ from scheduling.spec.hcl.errors import ExpressionError, TooMuchWork, at_line
 from scheduling.spec.hcl.expressions import Scope
 from scheduling.spec.hcl.syntax import Block, branches, word
 from scheduling.spec.hcl.values import Value, as_texts, entries
-from scheduling.spec.pasted import check_storable
 
 Read = TypeVar("Read")
 
@@ -54,13 +53,13 @@ class Section:
             return None
         with located(attribute.line, name):
             value = self.scope.paid(self.scope.evaluate(attribute.expression))
-            if isinstance(value, str):
-                check_storable(value, f"line {attribute.line}: the value of {name}")
+            if isinstance(value, str) and "\0" in value:  # decoded by a function
+                raise ExpressionError("it holds a NUL character. Remove it.")
             return None if value is None else convert(value)
 
     def children(self, kind: str) -> list["Section"]:
         """The blocks of one type, with `dynamic` ones expanded."""
-        found = []
+        found: list[Section] = []
         for block in self.block.blocks:
             if generated_type(block) == kind:
                 child = Section(block, self.scope)

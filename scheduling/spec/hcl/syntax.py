@@ -102,7 +102,7 @@ def _parse(text: str, on_token: Callable[[], None]) -> Node:
                 unclosed[-1].line or 1,
                 f"this {unclosed[-1]} is never closed. Close it, or copy the rest of the file.",
             )
-        tree: Node = session.feed_eof()
+        tree: Node = session.feed_token(Token("$END", ""))
     except UnexpectedInput as error:
         raise _syntax_error(text, error) from None
     return tree
@@ -132,6 +132,8 @@ def _syntax_error(text: str, error: UnexpectedInput) -> SpecError:
         advice = "End a heredoc with its marker, on a line of its own."
     elif "/*" in nearby:
         advice = "End the comment with */, and keep it out of the expression."
+    elif rest.startswith("{"):
+        advice = "If the job is JSON, remove all that stands above its opening brace."
     else:
         advice = stray_character_advice(rest[:1] or " ") or (
             'HCL has `name = value` and `block "label" { ... }`, with text in double quotes.'

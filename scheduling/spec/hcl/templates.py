@@ -31,13 +31,13 @@ class _Directive:
 _Piece = str | Node | _Directive
 
 
-def string(scope: "Scope", node: Node) -> Value:
+def string(scope: "Scope", node: Node, *, in_heredoc: bool = False) -> Value:
     parts = [part.children[0] for part in branches(node)]
     if len(parts) == 1 and not isinstance(parts[0], Token) and parts[0].data == "interpolation":
         return scope.evaluate(branches(parts[0])[0])  # "${x}" is x itself, of whatever type
     scope.budget.spend(len(parts))
     scope.budget.spend_on_text(sum(len(part) for part in parts if isinstance(part, Token)))
-    return "".join(_rendered(scope, _nested(_stripped(parts))))
+    return "".join(_rendered(scope, _nested(_stripped(parts, in_heredoc))))
 
 
 def heredoc(scope: "Scope", node: Node) -> Value:
@@ -49,7 +49,7 @@ def heredoc(scope: "Scope", node: Node) -> Value:
         lines = [line[margin:] if line.strip() else line for line in lines]
     source = _as_quoted("".join(line + "\n" for line in lines))
     try:
-        return scope.evaluate(parsed(source, scope.budget))
+        return string(scope, branches(parsed(source, scope.budget))[0], in_heredoc=True)
     except ExpressionError as error:
         error.line = None  # it counted from the start of the heredoc
         raise
@@ -83,16 +83,18 @@ def _end_of_braces(body: str, start: int) -> int:
     raise ExpressionError("a ${ or %{ in the heredoc is never closed. For plain text, write $${.")
 
 
-def _stripped(parts: list[Node | Token]) -> list[str | Node]:
-    """Literal text, less the white space that a neighbour's ~ removes."""
+def _stripped(parts: list[Node | Token], in_heredoc: bool) -> list[str | Node]:
+    """Literal text, less the white space that a neighbour's ~ removes: one line's, in a heredoc."""
     pieces: list[str | Node] = []
     for index, part in enumerate(parts):
         if isinstance(part, Token):
             text = literal(part)
             if index > 0 and _has_tilde(parts[index - 1], -2):
-                text = text.lstrip()
+                end = (text.find("\n") + 1 if in_heredoc else 0) or len(text)
+                text = text[:end].lstrip() + text[end:]
             if index + 1 < len(parts) and _has_tilde(parts[index + 1], 1):
-                text = text.rstrip()
+                start = text.rfind("\n", 0, -1) + 1 if in_heredoc else 0
+                text = text[:start] + text[start:].rstrip()
             pieces.append(text)
         else:
             pieces.append(part)

@@ -18,14 +18,15 @@ _STEPS_PER_PATTERN = 200
 
 
 def _format(budget: Budget, template: Value, *arguments: Value) -> str:
-    position = 0
+    position = furthest = 0
 
     def filled(verb: re.Match[str]) -> str:
-        nonlocal position
+        nonlocal position, furthest
         flags, width, precision, index, letter = verb.groups("")
         if letter == "%":
             return "%"
         position = int(index) if index else position + 1
+        furthest = max(furthest, position)
         if not 1 <= position <= len(arguments):
             raise ExpressionError(f"{quoted(verb[0])} has no argument. Add one.")
         text = _formatted(f"%{flags}{width}{precision}", letter, arguments[position - 1])
@@ -33,7 +34,10 @@ def _format(budget: Budget, template: Value, *arguments: Value) -> str:
         return text
 
     budget.spend(as_text(template).count("%"))
-    return _VERB.sub(filled, as_text(template))
+    result = _VERB.sub(filled, as_text(template))
+    if furthest < len(arguments):
+        raise ExpressionError("the template leaves an argument unused. Add a %s, or remove it.")
+    return result
 
 
 def _formatted(style: str, letter: str, value: Value) -> str:
@@ -114,7 +118,8 @@ def _regex(budget: Budget, pattern: Value, text: Value) -> Value:
 
 
 def _regex_replace(budget: Budget, text: Value, pattern: Value, replacement: Value) -> Value:
-    source, pieces, position = as_text(text), [], 0
+    source, position = as_text(text), 0
+    pieces: list[str] = []
     for match in _matches(budget, pattern, source):
         if match.end() == position and pieces:
             continue  # Go skips an empty match that touches the one before

@@ -10,12 +10,13 @@ from typing import TypeAlias
 from scheduling.spec.hcl.errors import ExpressionError
 from scheduling.spec.messages import quoted
 
-Value: TypeAlias = "None | bool | Decimal | str | list[Value] | dict[str, Value]"
+Value: TypeAlias = "bool | Decimal | str | list[Value] | dict[str, Value] | None"
 
 _NUMBER = re.compile(
     r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})(?:[eE][+-]?[0-9]{1,3})?"
 )
 _LARGEST_EXPONENT = 27  # within Decimal's default precision
+OUT_OF_RANGE = "a number is too large or too small. Keep within 1e-27 and 1e27."
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -37,8 +38,8 @@ def _wrong(value: Value, wanted: str) -> ExpressionError:
 
 def bounded(number: Decimal) -> Decimal:
     if not number.is_finite() or (number and abs(number.adjusted()) > _LARGEST_EXPONENT):
-        raise ExpressionError("a number is too large or too small. Keep within 1e-27 and 1e27.")
-    return number or Decimal(0)
+        raise ExpressionError(OUT_OF_RANGE)
+    return Decimal(as_text(number)) if number else Decimal(0)  # one spelling for 3.0 and 3
 
 
 def as_text(value: Value) -> str:

@@ -119,5 +119,4 @@ def _check_validation(validation: Block, name: str, scope: Scope) -> None:
     condition = validation.attributes.get("condition")
     if condition and not as_bool(scope.evaluate(condition.expression)):
         why = Section(validation, scope).read("error_message", as_text) or "Change its value."
-        printable = " ".join(why.split())[:300].encode(errors="replace").decode()
-        raise at_line(validation.line, f"variable {quoted(name)} is not valid: {printable}")
+        raise at_line(validation.line, f"variable {quoted(name)} is not valid: {why[:300]}")

@@ -20,6 +20,21 @@ FREE = Kind(frozenset(), frozenset(), labelled=False, free=True)
 # Blocks that would be ignored without a word if they strayed into a free one.
 PLACEMENT_BLOCKS = frozenset({"constraint", "affinity", "spread", "resources", "group", "task"})
 
+# Ignored blocks that a parent holds at most one of. The others are counted as they are read.
+SINGLE_BLOCKS = frozenset(
+    {
+        "config",
+        "consul",
+        "disconnect",
+        "logs",
+        "migrate",
+        "reschedule",
+        "restart",
+        "update",
+        "vault",
+    }
+)
+
 _RULE = "attribute operator value version semver regexp set_contains"
 _PORT = _kind("static to host_network ignore_collision", labelled=True)
 

@@ -11,6 +11,7 @@ from scheduling.spec.nomad.refusal import Refusal, checked_literal, name_in, num
 from scheduling.spec.types import Demand, Group, JobSpec
 
 _TYPES = ("service", "batch", "system", "sysbatch")
+_SYSTEM = "A system job runs once on every node that suits it"
 _Ruled = api.Job | api.Group | api.Task | api.Device
 
 
@@ -38,11 +39,14 @@ def _demand(job: api.Job) -> Demand:
             job, "type", f"There is no job type {quoted(kind)}. {suggestion(kind, _TYPES)}"
         )
     groups = _groups(job)
-    if kind == "system":
-        _check_system_job(job, groups)
+    system = kind in ("system", "sysbatch")
+    if system:
+        _check_one_per_node(job, groups)
+    if kind == "system":  # Nomad lets a sysbatch job keep its idle preferences
+        _check_no_preferences(job)
     return Demand(
         groups=groups,
-        system=kind in ("system", "sysbatch"),
+        system=system,
         all_at_once=bool(job.all_at_once),
         datacenters=_datacenters(job),
         pool=name_in(job, "node_pool", "The node pool", default="default"),
@@ -90,16 +94,19 @@ def _check_runs_now(job: api.Job) -> None:
         raise Refusal(job, "stop", "The job is marked as stopped. Set Stop to false to place it.")
 
 
-def _check_system_job(job: api.Job, groups: tuple[Group, ...]) -> None:
-    why = "A system job runs once on every node that suits it"
+def _check_one_per_node(job: api.Job, groups: tuple[Group, ...]) -> None:
     for written, group in zip(job.task_groups or (), groups, strict=True):
         if group.count > 1:
-            raise Refusal(written, "count", f"{why}, so count cannot be {group.count}. Remove it.")
+            message = f"{_SYSTEM}, so count cannot be {group.count}. Remove it."
+            raise Refusal(written, "count", message)
+
+
+def _check_no_preferences(job: api.Job) -> None:
     for part in _ruled_parts(job):
         if part.affinities and not isinstance(part, api.Device):
-            raise Refusal(part.affinities[0], "", f"{why}, so it takes no affinity. Remove it.")
+            raise Refusal(part.affinities[0], "", f"{_SYSTEM}, so it takes no affinity. Remove it.")
         if isinstance(part, api.Job | api.Group) and part.spreads:
-            raise Refusal(part.spreads[0], "", f"{why}, so it takes no spread. Remove it.")
+            raise Refusal(part.spreads[0], "", f"{_SYSTEM}, so it takes no spread. Remove it.")
 
 
 def _check_size(job: api.Job) -> None:

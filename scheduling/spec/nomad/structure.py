@@ -4,7 +4,7 @@ from scheduling.spec.hcl.errors import at_line
 from scheduling.spec.hcl.sections import generated_type
 from scheduling.spec.hcl.syntax import Block
 from scheduling.spec.messages import quoted, suggestion
-from scheduling.spec.nomad.grammar import PLACEMENT_BLOCKS, Kind, homes_of, kind_of
+from scheduling.spec.nomad.grammar import PLACEMENT_BLOCKS, SINGLE_BLOCKS, Kind, homes_of, kind_of
 
 _DYNAMIC_ATTRIBUTES = {"for_each", "iterator", "labels"}
 _NOT_DYNAMIC_WITHIN = ("file", "variable")
@@ -25,6 +25,7 @@ def _check_body(body: Block, body_type: str, kind: Kind) -> None:
     for name, attribute in body.attributes.items():
         if name not in kind.attributes:
             raise at_line(attribute.line, _unwanted(name, body_type, kind, is_block=False))
+    _check_repeats(body)
     for block in body.blocks:
         is_dynamic = block.type == "dynamic" and body_type not in _NOT_DYNAMIC_WITHIN
         content = _dynamic_content(block) if is_dynamic else block
@@ -38,6 +39,14 @@ def _check_body(body: Block, body_type: str, kind: Kind) -> None:
             _check_free_body(content, block_type)
         else:
             _check_body(content, block_type, inner)
+
+
+def _check_repeats(body: Block) -> None:
+    seen = set()
+    for block in body.blocks:
+        if block.type in seen and block.type in SINGLE_BLOCKS:
+            raise at_line(block.line, f"there can be only one {block.type} block. Merge them.")
+        seen.add(block.type)
 
 
 def _check_free_body(body: Block, body_type: str) -> None:
@@ -72,10 +81,10 @@ def _unwanted(name: str, body_type: str, kind: Kind, *, is_block: bool) -> str:
         return f"{quoted(name)} is an attribute. Write {name} = ..."
     if body_type == "constraint" and name in ("set_contains_any", "set_contains_all"):
         return f'a constraint has no {what}. Write operator = "{name}", with a value.'
-    advice = suggestion(name, kind.attributes | kind.blocks)
     homes = [_place(home) for home in homes_of(name, is_block=is_block)]
     if homes and (is_block or len(homes) <= 2):
         return f"the {what} does not belong {_place(body_type)}. Put it {' or '.join(homes)}."
+    advice = suggestion(name, kind.attributes | kind.blocks)
     return f"unknown {what} {_place(body_type)}. {advice}"
 
 
