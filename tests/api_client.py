@@ -7,9 +7,6 @@ import uuid
 
 from django.test import Client
 
-from accounts.roles import COMMAND_LINE
-from accounts.services import create_token
-
 
 def gpu_uuid(label, prefix="GPU"):
     return f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_OID, label)}"
@@ -29,6 +26,10 @@ def node(name, gpus=4, model="NVIDIA L4", card=None, **fields):
 
 class Api:
     def __init__(self, name, role, team=""):
+        # Imported here, since the benchmarks use this module with no Django set up.
+        from accounts.roles import COMMAND_LINE
+        from accounts.services import create_token
+
         self.token = create_token(name=name, role=role, team=team, ca_pin="0", actor=COMMAND_LINE)
         self.client = Client(headers={"Authorization": f"Bearer {self.token}"})
 

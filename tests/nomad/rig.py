@@ -42,7 +42,7 @@ class Rig:
 
     def __enter__(self):
         with ExitStack() as stack:
-            self._ports = start_server(stack, acl=self._acl)
+            self._ports, self.pid = start_server(stack, acl=self._acl)
             self.url = f"http://{HOST}:{self._ports.http}"
             client = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
             self._http = stack.enter_context(client)

@@ -67,7 +67,7 @@ def nomad_binary():
 
 
 def start_server(stack, *, acl, attempts=5):
-    """Returns its ports. It runs until the stack is closed."""
+    """Returns its ports and its process id. It runs until the stack is closed."""
     try:
         return stack.enter_context(_server(acl))
     except NomadError as error:
@@ -95,7 +95,7 @@ def _server(acl):
             )
         try:
             _wait_until_ready(process, log, ports)
-            yield ports
+            yield ports, process.pid
         finally:
             process.kill()  # its state is thrown away anyway
             process.wait()

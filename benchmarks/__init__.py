@@ -1,0 +1,1 @@
+"""`python -m benchmarks`: gpuledger and a real Nomad, in turn, on one machine."""
