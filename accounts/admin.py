@@ -2,6 +2,7 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
+from django.contrib.auth import admin as _registers_groups  # noqa: F401
 from django.contrib.auth import password_validation, update_session_auth_hash
 from django.contrib.auth.models import Group
 from django.http import HttpRequest
@@ -12,7 +13,6 @@ from accounts.admin_forms import EditForm
 from accounts.models import Team, User
 from accounts.roles import Actor, Role
 from audit.admin_base import by_presence
-from audit.refusals import Conflict
 
 # Roles decide everything, so Django's groups would only mislead.
 admin.site.unregister(Group)
@@ -77,8 +77,6 @@ class UserAdmin(ServiceAdmin[User]):
         return not lookup.startswith("password") and super().lookup_allowed(lookup, value, request)
 
     def save_through_services(self, row: User, form: forms.BaseForm, actor: Actor) -> None:
-        if row.actor.name == actor.name and not (row.is_active and row.actor.can(Role.ADMIN)):
-            raise Conflict("That would lock you out of this page. Ask another admin to do it.")
         if password := form.cleaned_data["new_password"]:
             row.set_password(password)
         services.save_user(user=row, actor=actor)

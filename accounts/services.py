@@ -3,8 +3,8 @@ from hashlib import sha256
 
 from accounts.models import Team, Token, User
 from accounts.roles import Actor, Role
-from audit import trail
-from audit.refusals import Invalid
+from audit import bulk, trail
+from audit.refusals import Conflict, Invalid
 from gpuledger_agent.wire import PIN_SEPARATOR
 
 MAX_NAME = 200
@@ -24,8 +24,8 @@ def _digest(token: str) -> str:
 
 
 def actor_for_token(token: str) -> Actor | None:
-    live = Token.objects.filter(digest=_digest(token), revoked_at=None)
-    for name, role, team in live.values_list("name", "role", "team_id"):
+    live = "SELECT name, role, team_id FROM accounts_token WHERE digest = %s AND revoked_at IS NULL"
+    for name, role, team in bulk.fetch(live, _digest(token)):
         return Actor(f"token:{name}", role, team or "")
     return None
 
@@ -86,10 +86,17 @@ def set_quota(*, team: str, gpus: int | None, actor: Actor) -> None:
 
 @trail.writing()
 def save_user(*, user: User, actor: Actor) -> None:
-    """Stores a new or edited user. The trail says that a password changed, and no more."""
     actor.require(Role.ADMIN)
+    if user.actor.name == actor.name and not (user.is_active and user.actor.can(Role.ADMIN)):
+        raise Conflict("That would lock you out of this page. Ask another admin to do it.")
     stored = User.objects.filter(pk=user.pk).first()
     user.save()
+    record_user(user=user, stored=stored, actor=actor)
+
+
+@trail.writing()
+def record_user(*, user: User, stored: User | None, actor: Actor) -> None:
+    """The trail says that a password changed, and no more."""
     before, after = trail.differences(_audited(stored) if stored else {}, _audited(user))
     if stored and stored.password != user.password:
         after["password"] = "changed"
@@ -109,8 +116,13 @@ def change_password(*, user: User, password: str) -> None:
     user.set_password(password)  # slow by design, so not under the lock
     with trail.writing():
         user.save(update_fields=["password"])
-        summary = f"User {user.username} was edited"
-        trail.record("user.edited", summary, actor=user.actor.name, after={"password": "changed"})
+        record_password_change(username=user.username, actor=user.actor)
+
+
+@trail.writing()
+def record_password_change(*, username: str, actor: Actor) -> None:
+    summary = f"User {username} was edited"
+    trail.record("user.edited", summary, actor=actor.name, after={"password": "changed"})
 
 
 def _audited(user: User) -> dict[str, object]:

@@ -1,6 +1,8 @@
-"""Many rows in one prepared statement. Django's bulk methods compile SQL for every value."""
+"""Plain SQL for the busiest paths, where the ORM would spend longer compiling than the
+database does running."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
@@ -13,6 +15,16 @@ MAX_PARAMETERS = 900
 
 def chunks(items: Sequence[T], size: int = MAX_PARAMETERS) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def fetch(statement: str, *parameters: object) -> list[tuple[Any, ...]]:
+    connection = connections[DEFAULT_DB_ALIAS]
+    adapt = connection.ops.adapt_datetimefield_value
+    values: list[Any] = [adapt(each) if isinstance(each, datetime) else each for each in parameters]
+    with connection.cursor() as cursor:
+        cursor.execute(statement, values)
+        rows: list[tuple[Any, ...]] = cursor.fetchall()
+    return rows
 
 
 def insert(rows: Sequence[Model]) -> None:

@@ -13,8 +13,6 @@ from django.conf import settings
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "gpuledger.settings")
 
-TICK_SECONDS = min(1.0, settings.POLL_SECONDS / 2)
-
 
 def _every(seconds: float, task: str) -> dict[str, object]:
     # Ticks expire, so that workers which were away do not come back to a backlog.
@@ -38,8 +36,8 @@ app.conf.update(
     worker_concurrency=12,
     beat_scheduler="celery.beat:Scheduler",  # keeps no file: nothing depends on past ticks
     beat_schedule={
-        "polls": _every(TICK_SECONDS, "inventory.tasks.dispatch_polls"),
-        "queue": _every(TICK_SECONDS, "scheduling.tasks.serve_queue"),
+        "polls": _every(settings.TICK_SECONDS, "inventory.tasks.dispatch_polls"),
+        "queue": _every(settings.TICK_SECONDS, "scheduling.tasks.serve_queue"),
         "verdicts": _every(settings.POLL_SECONDS, "scheduling.tasks.review_verdicts"),
     },
 )

@@ -8,6 +8,7 @@ django_stubs_ext.monkeypatch()
 
 DATA_DIR = environment.data_dir()
 POLL_SECONDS = environment.seconds("GPULEDGER_POLL_SECONDS", 10)
+TICK_SECONDS = min(1.0, POLL_SECONDS / 2)  # how often beat looks for work that is due
 RESERVE_AFTER_SECONDS = environment.seconds("GPULEDGER_RESERVE_AFTER_SECONDS", 300)
 BEHIND_PROXY = environment.flag("GPULEDGER_BEHIND_PROXY")
 # `up` and `demo` set these two for themselves.
@@ -30,13 +31,13 @@ EMBEDDED = BROKER_URL.startswith(environment.EMBEDDED_BROKER)
 
 INSTALLED_APPS = [
     "gpuledger.dashboard.apps.AdminConfig",
+    "accounts",  # before Django's auth, two of whose commands it extends
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.sessions",
     "django.contrib.messages",
     "django.contrib.staticfiles",
     "audit",
-    "accounts",
     "inventory",
     "scheduling",
     "gpuledger",
