@@ -12,8 +12,10 @@ def find_reusable(*, digest: str, team: str) -> Job | None:
     sound = alike.exclude(allocations__ever_drifted=True)
     if complete := sound.filter(state=Job.State.COMPLETE).order_by("ended_at", "number").first():
         return complete
+    # To Arvados, a run at priority 0 is one that nobody wants finished.
+    wanted = sound.filter(ended_at=None).exclude(state=Job.State.PLACED, priority=0)
     live = list(
-        sound.filter(ended_at=None).annotate(
+        wanted.annotate(
             progress=Max("allocations__progress"),
             started_at=Min("allocations__started_at"),
             readings=Count("allocations__evidence"),

@@ -98,9 +98,10 @@ def test_the_run_with_most_progress_is_reused(api, uuids):
     assert served_by(api) == younger["id"]
 
 
-def test_failed_and_stopped_runs_give_way_to_a_queued_one(api, uuids):
+def test_failed_stopped_and_unwanted_runs_give_way_to_a_queued_one(api, uuids):
     api.finish(forced(api), exit_code=1)
     api.stop(forced(api))
+    assert forced(api, priority=0)["state"] == "placed"
     api.post("/nodes/n1/cordon")
     forced(api, priority=1)
     urgent = forced(api, priority=900)
