@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from hashlib import sha256
+from math import ceil
 from zlib import crc32
 
 import msgspec
@@ -23,6 +24,7 @@ from inventory.signals import nodes_changed
 
 FRESH_INTERVALS = 3
 MAX_ERROR = 500
+MIN_CLAIM = 100
 POLLED_FIELDS = ("poll_applied", "read_at", "reply_digest", "error", "version", "contested")
 
 
@@ -31,8 +33,10 @@ def claim_due_nodes() -> list[str]:
     due = Agent.objects.filter(next_poll_at__lte=timezone.now()).only("pk")
     if not due.exists():
         return []
+    # After an outage all are due at once. Twice the usual pace catches up without a stampede.
+    usual = Agent.objects.count() * settings.TICK_SECONDS / settings.POLL_SECONDS
     with trail.writing():
-        agents = list(due)
+        agents = list(due.order_by("next_poll_at")[: max(MIN_CLAIM, ceil(2 * usual))])
         for agent in agents:
             agent.next_poll_at = _next_turn(agent.pk, trail.now())
         bulk.update(agents, ["next_poll_at"])
@@ -159,7 +163,8 @@ def _set_state(node: Node, fresh_until: datetime | None, reason: str) -> None:
 
 def expire_overdue_nodes() -> None:
     """Inside writing(): marks stale the nodes that have gone three intervals without a poll."""
-    overdue = list(Node.objects.filter(fresh_until__lte=trail.now()).only("state"))
+    rows = bulk.fetch("SELECT name, state FROM inventory_node WHERE fresh_until <= %s", trail.now())
+    overdue = [Node(name=name, state=state) for name, state in rows]
     for node in overdue:
         _set_state(node, None, f"No poll has succeeded for {FRESH_INTERVALS} intervals.")
     if overdue:

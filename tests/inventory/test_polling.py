@@ -148,3 +148,10 @@ def test_each_node_is_due_once_an_interval(api, clock):
         turns.append(polling.claim_due_nodes())
     assert {sum(f"n{at}" in turn for turn in turns) for at in range(20)} <= {2, 3}
     assert max(map(len, turns)) < 10
+
+
+def test_after_an_outage_polls_resume_at_twice_the_usual_pace(api, monkeypatch):
+    monkeypatch.setattr(polling, "MIN_CLAIM", 1)
+    for at in range(20):
+        join(f"n{at}")
+    assert polling.claim_due_nodes() == ["n0", "n1", "n2", "n3"]
