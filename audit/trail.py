@@ -50,13 +50,20 @@ def writing() -> Iterator[None]:
     # In someone else's transaction we may hold SQLite's lock already, and must not wait for a
     # thread that is waiting for us.
     with nullcontext() if connection.in_atomic_block else _turn, transaction.atomic():
-        head, _ = Head.objects.select_for_update().get_or_create(pk=1)
-        _current.write = _Write(Position(head.number, head.hash), timezone.now())
+        _current.write = _Write(_lock_head(), timezone.now())
         try:
             yield
             position()
         finally:
             _current.write = None
+
+
+def _lock_head() -> Position:
+    # SQLite has no row locks: its transaction has held the whole database since it began.
+    lock = "FOR UPDATE" if connection.features.has_select_for_update else ""
+    while not (rows := bulk.fetch(f"SELECT number, hash FROM audit_head WHERE id = 1 {lock}")):
+        Head.objects.get_or_create(pk=1)
+    return Position(*rows[0])
 
 
 def _write() -> _Write:

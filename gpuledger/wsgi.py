@@ -1,3 +1,4 @@
+import gc
 import os
 
 from django.core.wsgi import get_wsgi_application
@@ -5,3 +6,7 @@ from django.core.wsgi import get_wsgi_application
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "gpuledger.settings")
 
 application = get_wsgi_application()
+
+# Nearly all garbage is freed at once by reference counts. At the default threshold, a large reply
+# sets off full collections, and each walks the whole snapshot of the fleet.
+gc.set_threshold(20_000)

@@ -22,7 +22,8 @@ _RUNTIMES = {
 }
 _GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _OS_NAMES = {"rhel": "redhat", "amzn": "amazon", "ol": "oracle"}
-_ASSUMED_CORE_MHZ = 1000  # where the kernel gives no clock, as in many ARM virtual machines
+# Where the kernel gives no clock, as in many ARM virtual machines: what a job's core counts as.
+_ASSUMED_CORE_MHZ = 2000
 
 
 def read_host(root: Path = Path("/")) -> Host:

@@ -7,6 +7,10 @@ from django.utils import timezone
 from gpuledger_agent import wire
 
 
+class _HostOnly(msgspec.Struct):
+    host: wire.Host
+
+
 class Node(models.Model):
     """A machine. It is retired, never deleted."""
 
@@ -47,6 +51,13 @@ class Node(models.Model):
     @property
     def labels(self) -> wire.Labels:
         return wire.Labels(self.datacenter, self.pool, self.node_class, self.meta)
+
+    @property
+    def host(self) -> wire.Host | None:
+        """The fingerprint's host, without the cost of decoding its GPUs."""
+        if not self.fingerprint_json:
+            return None
+        return msgspec.json.decode(self.fingerprint_json, type=_HostOnly).host
 
     @cached_property
     def fingerprint(self) -> wire.Fingerprint | None:

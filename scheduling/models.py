@@ -45,7 +45,7 @@ class Job(models.Model):
 
     class Meta:
         indexes = [
-            models.Index(fields=["name"]),
+            models.Index(fields=["name", "ended_at"]),
             models.Index(fields=["digest"], condition=Q(form="arvados"), name="job_reusable"),
             models.Index(fields=["number"], condition=Q(in_queue=True), name="job_in_queue"),
         ]

@@ -118,7 +118,7 @@ def _node(
     agent: inventory.Agent | None,
     groups: dict[tuple[str, str, str], list[str]],
 ) -> Node:
-    host = row.fingerprint.host if row.fingerprint else None
+    host = row.host
     return Node(
         name=row.name,
         source=row.source,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from accounts.roles import Actor
 from accounts.services import ensure_team
-from audit import trail
+from audit import bulk, trail
 from audit.refusals import Conflict, Refusal
 from scheduling.models import Job
 from scheduling.services import jobs
@@ -22,8 +22,10 @@ class Admission:
     """Decides for the submissions of one transaction, which may match each other."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        live = Job.objects.filter(name__in=names, ended_at=None).exclude(form="arvados")
-        self._by_name = {_name_key(job): job for job in live}
+        marks = ", ".join(["%s"] * len(names))
+        live = f"SELECT id FROM scheduling_job WHERE name IN ({marks}) AND ended_at IS NULL"
+        ids = [id for (id,) in bulk.fetch(f"{live} AND form <> 'arvados'", *names)]
+        self._by_name = {_name_key(job): job for job in Job.objects.in_bulk(ids).values()}
         self.new: list[Job] = []
 
     def admit(self, submission: Submission) -> Job | Refusal:

@@ -3,8 +3,8 @@
 It is only touched inside writing(), so the chain's head is its lock too.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -15,7 +15,6 @@ from django.db.models import Model, QuerySet
 
 from accounts.models import Team
 from audit import bulk, trail
-from audit.models import Event
 from gpuledger_agent.wire import NodeDescription
 from inventory.models import Gpu, Node
 from inventory.services.polling import expire_overdue_nodes
@@ -30,6 +29,11 @@ MAX_EVENTS_BEHIND = 50_000
 # These free nothing, so they are no reason to serve the queue again.
 SERVED_KINDS = frozenset({"job.submitted", "job.queued", "job.reused", "allocation.started"})
 HOLD_KINDS = frozenset({"allocation.started", "allocation.ended"})
+QUEUED_JOBS = Job.objects.filter(in_queue=True).defer("source")
+ALLOCATIONS = Allocation.objects.select_related("job").only(
+    "placement_json", "ended_at", "exit_code", "job__name", "job__team"
+)
+FINISHED = ALLOCATIONS.exclude(exit_code=None)
 
 
 @dataclass
@@ -62,6 +66,7 @@ class Snapshot:
         self._quotas: dict[str, int | None] = {}
         self._held_by_team: Counter[str] = Counter()
         self._holds: dict[str, tuple[str, int]] = {}  # allocation -> team, GPUs
+        self._lost_slices: set[str] = set()  # allocations that hold a slice which is gone
         self.reservation: tuple[Waiting, engine.Reservation] | None = None
         self.serve_at: datetime | None = None  # when the whole queue is next due a pass
 
@@ -99,8 +104,8 @@ class Snapshot:
         if was == head:
             return
         with self.changing():
-            if was and 0 < head.number - was.number <= MAX_EVENTS_BEHIND and _is_in_trail(was):
-                self._follow(Event.objects.filter(number__gt=was.number))
+            if was and (events := _events_since(was, head)):
+                self._follow(events)
             else:
                 self._load()
 
@@ -108,19 +113,22 @@ class Snapshot:
         self._clear()
         self.serve_by(trail.now())
         live = Node.objects.exclude(state=Node.State.RETIRED)
-        self.fleet = Fleet(_engine_nodes(live, Gpu.objects.filter(cordoned=True)))
+        self.fleet = Fleet(_engine_nodes(live, self._withheld(Gpu.objects.all())))
         self._load_quotas()
-        self._load_waiting(Job.objects.filter(in_queue=True).defer("source"))
-        self._load_allocations(_allocations().filter(ended_at=None))
+        self._load_waiting(QUEUED_JOBS.all())
+        self._load_allocations(ALLOCATIONS.filter(ended_at=None))
 
-    def _follow(self, events: QuerySet[Event]) -> None:
+    def _follow(self, events: Iterable[tuple[str, ...]]) -> None:
         nodes, jobs, allocations, kinds = set(), set(), set(), set()
-        for kind, node, job, allocation in events.values_list("kind", "node", "job", "allocation"):
+        for kind, node, job, allocation in events:
             if kind.startswith(("node.", "gpu.")):
                 nodes.add(node)
             elif kind in HOLD_KINDS:
                 allocations.add(allocation)
                 jobs.add(job)
+                if allocation in self._lost_slices:
+                    self._lost_slices.remove(allocation)
+                    nodes.add(node)
             elif kind.startswith("job."):
                 jobs.add(job)
             elif not kind.startswith("team."):
@@ -130,26 +138,39 @@ class Snapshot:
             self.serve_by(trail.now())
         if "team.quota_changed" in kinds:
             self._load_quotas()
-        self._reload_nodes(nodes)
+        self._reload_nodes(sorted(nodes))
         self._reload_jobs(jobs)
-        self._load_allocations(_among(_allocations(), "pk", allocations))
+        self._load_allocations(_among(ALLOCATIONS, "pk", allocations))
 
     def _load_quotas(self) -> None:
         self._quotas = dict(Team.objects.exclude(gpu_quota=None).values_list("name", "gpu_quota"))
 
-    def _reload_nodes(self, names: Collection[str]) -> None:
-        cordoned = _among(Gpu.objects.filter(cordoned=True), "node", names)
-        nodes = list(_among(Node.objects.exclude(state=Node.State.RETIRED), "pk", names))
-        kept = set()
-        for node in _engine_nodes(nodes, cordoned):
-            self.fleet.put_node(node)
-            kept.add(node.description.name)
-        for name in set(names) - kept:
-            self.fleet.remove_node(name)
+    def _reload_nodes(self, names: Sequence[str]) -> None:
+        for chunk in bulk.chunks(names):
+            live = Node.objects.filter(name__in=chunk).exclude(state=Node.State.RETIRED)
+            gone = set(chunk)
+            for node in _engine_nodes(live, self._withheld(Gpu.objects.filter(node__in=chunk))):
+                self.fleet.put_node(node)
+                gone.remove(node.description.name)
+            for name in gone:
+                self.fleet.remove_node(name)
+
+    def _withheld(self, gpus: QuerySet[Gpu]) -> dict[str, dict[str, str]]:
+        """By node, the GPUs that are off offer for a reason that no fingerprint shows."""
+        withheld: dict[str, dict[str, str]] = defaultdict(dict)
+        lost = gpus.filter(present=False, parent__isnull=False, holdings__live=True)
+        # While the card is still split, its other slices are fenced off and stay usable.
+        lost = lost.exclude(parent__in=gpus.filter(mig_enabled=True))
+        for node, card, allocation in lost.values_list("node", "parent", "holdings__allocation"):
+            withheld[node][str(card)] = "the card of a held slice that is gone"
+            self._lost_slices.add(allocation)
+        for gpu in gpus.filter(cordoned=True):
+            withheld[gpu.node_id][gpu.uuid] = _cordon(gpu.cordon_reason)
+        return withheld
 
     def _reload_jobs(self, ids: Collection[str]) -> None:
         before = {id: self.waiting.pop(id) for id in ids if id in self.waiting}
-        queued = list(_among(Job.objects.filter(in_queue=True).defer("source"), "pk", ids))
+        queued = list(_among(QUEUED_JOBS, "pk", ids))
         self._load_waiting(job for job in queued if job.id not in before)
         for job in queued:
             if job.id in before:
@@ -163,7 +184,7 @@ class Snapshot:
             self.serve_by(self.waiting[job.id].reserves_from)
             if job.state == Job.State.PLACED:
                 begun.append(job.id)
-        self._load_allocations(_among(_allocations().exclude(exit_code=None), "job", begun))
+        self._load_allocations(_among(FINISHED, "job", begun))
 
     def _load_allocations(self, allocations: Iterable[Allocation]) -> None:
         # Those that ended go first: a newer one may hold the same GPU.
@@ -179,14 +200,15 @@ class Snapshot:
                 self.waiting[each.job_id].finished[each.id] = each.placement
 
 
-def _is_in_trail(position: trail.Position) -> bool:
-    return Event.objects.filter(number=position.number, hash=position.hash).exists()
-
-
-def _allocations() -> QuerySet[Allocation]:
-    return Allocation.objects.select_related("job").only(
-        "placement_json", "ended_at", "exit_code", "job__name", "job__team"
+def _events_since(was: trail.Position, head: trail.Position) -> list[tuple[str, ...]]:
+    """Their kinds and subjects; none if `was` is far behind, or was rolled back."""
+    if not 0 < head.number - was.number <= MAX_EVENTS_BEHIND:
+        return []
+    columns = "hash, kind, node, job, allocation"
+    rows = bulk.fetch(
+        f"SELECT {columns} FROM audit_event WHERE number >= %s ORDER BY number", was.number
     )
+    return [row[1:] for row in rows[1:]] if rows and rows[0][0] == was.hash else []
 
 
 def _among(rows: QuerySet[M], column: str, values: Collection[str]) -> Iterator[M]:
@@ -194,10 +216,9 @@ def _among(rows: QuerySet[M], column: str, values: Collection[str]) -> Iterator[
         yield from rows.filter(**{f"{column}__in": chunk})
 
 
-def _engine_nodes(nodes: Iterable[Node], cordoned: Iterable[Gpu]) -> Iterator[engine.Node]:
-    withheld: dict[str, dict[str, str]] = {}
-    for gpu in cordoned:
-        withheld.setdefault(gpu.node_id, {})[gpu.uuid] = _cordon(gpu.cordon_reason)
+def _engine_nodes(
+    nodes: Iterable[Node], withheld: Mapping[str, Mapping[str, str]]
+) -> Iterator[engine.Node]:
     for node in nodes:
         if node.fingerprint:
             unavailable = _cordon(node.cordon_reason) if node.cordoned else ""

@@ -69,3 +69,18 @@ def test_processes_that_take_turns_agree_with_a_fresh_one(api, monkeypatch, cloc
     for job in Job.objects.filter(state="complete"):
         assert job.allocations.count() == job.spec.demand.groups[0].count
     assert chain.verify().number > 60
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_card_stays_off_offer_while_a_vanished_slice_of_it_is_held(api, monkeypatch, restarts):
+    card = {"uuid": gpu_uuid("card"), "model": "A100"}
+    part = {"uuid": gpu_uuid("part", "MIG"), "model": "A100 MIG 1g.5gb", "parent": card["uuid"]}
+    api.post("/nodes", {"nodes": [{"name": "n1", "gpus": [card | {"mig_enabled": True}, part]}]})
+    small = api.submit("small", uuids=[part["uuid"]])
+    api.post("/nodes", {"nodes": [{"name": "n1", "gpus": [card]}]})
+    if restarts:
+        monkeypatch.setattr(snapshot, "_snapshot", snapshot.Snapshot())
+    whole = api.submit("whole")
+    assert whole["state"] == "queued"
+    api.stop(small)
+    assert gpus_of(api.job(whole)) == [card["uuid"]]
