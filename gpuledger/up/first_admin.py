@@ -19,7 +19,7 @@ def create_first_admin() -> str | None:
     """Returns the password, unless there are users already."""
     if User.objects.exists():
         return None
-    password = secrets.token_urlsafe(15)
+    password = secrets.token_hex(12)
     write_private(PASSWORD_FILE, f"{password}\n")
     user = User(username=NAME, role=Role.ADMIN)
     user.set_password(password)
