@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class _Current(threading.local):
 
 _current = _Current()
 # Threads queue here rather than in SQLite's busy handler, which sleeps between tries.
-_turn = threading.RLock()
+_turn = threading.Lock()
 
 
 @contextmanager
@@ -47,15 +47,25 @@ def writing() -> Iterator[None]:
         with transaction.atomic(savepoint=False):
             yield
         return
-    # In someone else's transaction we may hold SQLite's lock already, and must not wait for a
-    # thread that is waiting for us.
-    with nullcontext() if connection.in_atomic_block else _turn, transaction.atomic():
+    with _in_turn():
         _current.write = _Write(_lock_head(), timezone.now())
         try:
             yield
             position()
         finally:
             _current.write = None
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    with ExitStack() as turn:
+        # In someone else's transaction we may hold SQLite's lock already, and must not wait for a
+        # thread that is waiting for us.
+        if not connection.in_atomic_block:
+            turn.enter_context(_turn)
+        with transaction.atomic():
+            transaction.on_commit(turn.close)  # later hooks may wait for the broker
+            yield
 
 
 def _lock_head() -> Position:

@@ -50,7 +50,11 @@ if settings.EMBEDDED:
         worker_enable_remote_control=False,
     )
 else:
-    app.conf.broker_transport_options = {"socket_connect_timeout": 2, "max_retries": 0}
+    app.conf.broker_transport_options = {
+        "socket_connect_timeout": 2,
+        "socket_timeout": 2,
+        "max_retries": 0,
+    }
 app.set_default()
 app.autodiscover_tasks(["inventory", "scheduling"])
 

@@ -1,5 +1,8 @@
+import threading
+
 import pytest
 from django.core.management import CommandError, call_command
+from django.db import connection, transaction
 
 from audit import trail
 from audit.models import Event, Head
@@ -44,3 +47,16 @@ def test_a_failed_change_leaves_no_event_and_no_gap(events):
     with trail.writing():
         assert trail.record("test.happened", "Kept", actor="test") == 4
     assert "4 events" in call_command("audit", "verify")
+
+
+def test_a_slow_hook_after_the_commit_holds_no_other_writer_up(transactional_db):
+    def write_elsewhere():
+        with trail.writing():
+            trail.record("test.happened", "Meanwhile", actor="test")
+        connection.close()
+
+    thread = threading.Thread(target=write_elsewhere)
+    with trail.writing():
+        transaction.on_commit(lambda: (thread.start(), thread.join(10)))
+    assert not thread.is_alive()
+    assert Event.objects.get().summary == "Meanwhile"
