@@ -38,13 +38,14 @@ _PIECE_OF_ENTRY = re.compile(
     r"|^[^(\n]*-[0-9a-f]{12}(?:/[0-9]+/[0-9]+)?\)|^[0-9a-f]+\)$",  # an end without its start
     re.IGNORECASE | re.MULTILINE,
 )
+_NO_DEVICES = "No devices (?:were )?found"
 _FAILURES = (
     "Failed to initialize NVML",
     "Failed to properly shut down NVML",
     "NVIDIA-SMI has failed",
     "NVIDIA-SMI couldn.t find",
     "Unable to (?:determine|detect) the (?:device handle|number of GPUs)",
-    "No devices (?:were )?found",
+    _NO_DEVICES,
     "GPU is lost",
     "NVMLError_",
 )
@@ -74,6 +75,13 @@ class Report:
 
     gpus: tuple[Gpu, ...] = ()
     error: str = ""
+
+    @property
+    def found_no_devices(self) -> bool:
+        """A failed driver can say this too, so it is good news only where none were expected."""
+        return not self.gpus and bool(
+            re.fullmatch(f"{_NO_DEVICES}[^;]*", self.error, re.IGNORECASE)
+        )
 
 
 def read_report(text: str) -> Report:

@@ -28,15 +28,18 @@ def judge(
     expiries: list[datetime | None] = []
     holds_any = any(allocated.values())
     for task, given in allocated.items():
-        counted = _since_last_readable([each for each in readings if each.task in ("", task)])
-        for reading in counted:
+        # A sidecar with no GPU need not be seen, and only its own readings speak of it.
+        is_sidecar = holds_any and not given
+        own = _since_last_readable([each for each in readings if each.task == task])
+        latest = _since_last_readable([each for each in readings if each.task in ("", task)])
+        # A reading of the whole cannot show that one task's container was put right.
+        for reading in own if is_sidecar else own + latest:
             unexpected |= reading.seen - _allowed(allocated, reading.task, parents)
             if not reading.error:
                 missing |= set(given) - reading.seen
-        # A sidecar with no GPU need not be seen for the allocation to be verified.
-        if given or not holds_any:
-            is_clear = bool(counted) and not counted[-1].error
-            expiries.append(counted[-1].taken_at + REPORT_LIFETIME if is_clear else None)
+        if not is_sidecar:
+            is_clear = bool(latest) and not latest[-1].error
+            expiries.append(latest[-1].taken_at + REPORT_LIFETIME if is_clear else None)
     if missing or unexpected:
         return Judgement(Verdict.DRIFT, REPORT, tuple(sorted(missing)), tuple(sorted(unexpected)))
     fresh = [expiry for expiry in expiries if expiry and expiry > now]

@@ -25,29 +25,31 @@ class Reported(NamedTuple):
 
 
 def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Reported:
-    """`text` is what the container printed. With no task, it speaks for the whole allocation."""
+    """`text` is what the container printed. With no task, it speaks for all that have GPUs."""
     try:
         report = read_report(text)
-    except ReadError as error:
-        raise Invalid(error) from error
+    except ReadError as cause:
+        raise Invalid(cause) from cause
     seen = compare.usable_gpus(report.gpus)
     with trail.writing():
         allocation = live_allocation(id, actor)
-        _check_task(allocation, task, seen)
+        task = _task_of(allocation, task, seen)
+        expected = allocation.gpus_by_task[task] if task else allocation.placement.uuids
+        error = "" if report.found_no_devices and not expected else report.error
         if allocation.current_verdict[0] != allocation.verdict:
             _judge(allocation, trail.SYSTEM)  # so that the trail shows the gap before this report
-        alike = allocation.evidence.filter(source=compare.REPORT, task=task)
-        (alike.exclude(error="") if report.error else alike).delete()
-        Evidence.objects.create(
-            allocation=allocation,
-            source=compare.REPORT,
-            task=task,
-            seen=sorted(seen),
-            error=report.error,
-            author=actor.name,
-            taken_at=trail.now(),
+        _keep(
+            Evidence(
+                allocation=allocation,
+                source=compare.REPORT,
+                task=task,
+                seen=sorted(seen),
+                error=error,
+                author=actor.name,
+                taken_at=trail.now(),
+            )
         )
-        what = f"an error: {report.error}" if report.error else "its GPUs"
+        what = f"an error: {error}" if error else "its GPUs"
         trail.record(
             "allocation.reported",
             f"The container of {allocation.job.name} reported {what}",
@@ -56,19 +58,34 @@ def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Rep
             after={"task": task} if task else None,
             **_subjects(allocation),
         )
-        return Reported(_judge(allocation, actor.name), report.error)
+        return Reported(_judge(allocation, actor.name), error)
 
 
-def _check_task(allocation: Allocation, task: str, seen: frozenset[str]) -> None:
+def _keep(evidence: Evidence) -> None:
+    """A good reading replaces all before it. An error forgets nothing that was seen."""
+    earlier = evidence.allocation.evidence.filter(source=evidence.source, task=evidence.task)
+    if evidence.error:
+        earlier = earlier.exclude(error="")
+        evidence.seen = sorted(set(evidence.seen).union(*earlier.values_list("seen", flat=True)))
+    earlier.delete()
+    evidence.save()
+
+
+def _task_of(allocation: Allocation, task: str, seen: frozenset[str]) -> str:
+    """The task that a report is about, or "" for the whole of an allocation of several."""
     by_task = allocation.gpus_by_task
     if task and task not in by_task:
         raise Invalid(f"The allocation has no task {task}. Its tasks: {', '.join(by_task)}.")
     with_gpus = {name: set(uuids) for name, uuids in by_task.items() if uuids}
-    if not task and len(with_gpus) > 1 and seen in with_gpus.values():
+    candidates = list(with_gpus or by_task)
+    if task or len(candidates) == 1:
+        return task or candidates[0]
+    if seen in with_gpus.values():
         raise Invalid(
             "These are the GPUs of just one task. Name the task whose container printed them "
             f"(in the API, with ?task=): {', '.join(with_gpus)}."
         )
+    return ""
 
 
 def review_verdicts() -> None:

@@ -123,7 +123,40 @@ def test_tasks_are_compared_one_by_one(api):
     assert (swapped["missing"], swapped["unexpected"]) == ([right], [left])
     assert api.report(job, listing(right), "?task=right")["verdict"] == "verified"
     assert api.report(job, listing(left), "?task=sidecar")["verdict"] == "drift"
-    assert api.report(job, listing(*gpus_of(job)))["verdict"] == "verified"
+    assert api.report(job, "No devices found.", "?task=sidecar")["verdict"] == "verified"
+
+
+def test_a_report_of_the_whole_does_not_clear_one_tasks_drift(api):
+    api.add_node()
+    job = api.post("/jobs", nomad_job("pair", tasks=("left", "right")))
+    both = listing(*gpus_of(job))
+    assert api.report(job, both)["verdict"] == "verified"
+    assert api.report(job, both, "?task=left")["verdict"] == "drift"
+    assert api.report(job, both)["verdict"] == "drift"
+
+
+def test_incident_35_a_sidecar_need_not_report(api):
+    a, b, _, _ = api.add_node()
+    job = api.post("/jobs", nomad_job("train", tasks=("main", "sidecar"), pin=[a]))
+    assert api.report(job, listing(b))["verdict"] == "drift"
+    assert api.report(job, listing(a), "?task=main")["verdict"] == "verified"
+
+
+def test_no_devices_is_clean_only_where_none_were_allocated(api):
+    api.add_node()
+    assert api.report(api.submit("cpu", gpus=0), "No devices found.")["verdict"] == "verified"
+    reply = api.report(api.submit("gpu"), "No devices found.")
+    assert (reply["verdict"], reply["error"]) == ("unverified", "No devices found.")
+
+
+def test_a_second_error_does_not_clear_a_stray_seen_beside_the_first(api):
+    a, b, _, _ = api.add_node()
+    job = api.submit("train", uuids=[a])
+    lost = "Unable to determine the device handle for GPU 0000:01:00.0: Unknown Error"
+    for text in (listing(b) + lost, NVML_ERROR):
+        reply = api.report(job, text)
+        assert (reply["verdict"], reply["missing"], reply["unexpected"]) == ("drift", [], [b])
+    assert api.report(job, listing(a))["verdict"] == "verified"
 
 
 def test_the_parent_of_a_slice_is_not_unexpected(api):
