@@ -73,9 +73,6 @@ class UserAdmin(ServiceAdmin[User]):
         # Jobs and events name their user, so a new name would inherit or orphan them.
         return ["username", "last_login"] if obj else ["last_login"]
 
-    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        return not lookup.startswith("password") and super().lookup_allowed(lookup, value, request)
-
     def save_through_services(self, row: User, form: forms.BaseForm, actor: Actor) -> None:
         if password := form.cleaned_data["new_password"]:
             row.set_password(password)

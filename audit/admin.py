@@ -7,6 +7,6 @@ from audit.models import Event
 @admin.register(Event)
 class EventAdmin(ReadOnlyAdmin[Event]):
     list_display = ["number", "at", "actor", "kind", "summary", "reason"]
-    list_filter = ["at", "kind"]
+    list_filter = ["kind"]
     search_fields = ["summary", "actor", "reason", "node", "gpus", "job", "allocation", "team"]
     ordering = ["-number"]

@@ -42,6 +42,14 @@ class ReadOnlyAdmin(admin.ModelAdmin[M]):
     show_full_result_count = False
     show_facets = admin.ShowFacets.NEVER
 
+    def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
+        """Only the filters on the page. Django would take any look-up on any field from the URL."""
+        offered = [each[0] if isinstance(each, tuple) else each for each in self.list_filter]
+        names = [getattr(each, "parameter_name", each) for each in offered]
+        return any(lookup == name or lookup.startswith(f"{name}__") for name in names) and (
+            super().lookup_allowed(lookup, value, request)
+        )
+
     def has_module_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request)
 

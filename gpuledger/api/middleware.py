@@ -4,16 +4,19 @@ from django.http import HttpRequest, HttpResponse
 
 from gpuledger.api.http import reply
 
+MAX_URL = 16_384  # SQLite fails on a search for much more
 View = Callable[[HttpRequest], HttpResponse]
 
 
 def clear_refusals(get_response: View) -> View:
-    """Two refusals that come before any view, in the API's form."""
+    """Refusals that come before any view, in the API's form."""
 
     def respond(request: HttpRequest) -> HttpResponse:
         # PostgreSQL fails on a NUL even in a look-up, and nothing that we store has one.
         if "\0" in request.path or "%00" in request.META.get("QUERY_STRING", ""):
             return reply({"detail": "The URL has a NUL character in it."}, 422)
+        if len(request.path) + len(request.META.get("QUERY_STRING", "")) > MAX_URL:
+            return reply({"detail": f"The URL is over {MAX_URL:,} characters long."}, 422)
         response = get_response(request)
         if response.status_code == 405 and request.path.startswith("/api/"):
             allowed = ", ".join(sorted(response["Allow"].split(", ")))

@@ -1,3 +1,4 @@
+from datetime import UTC, datetime
 from typing import Any
 
 from django import forms
@@ -60,6 +61,13 @@ class ReportForm(forms.Form):
 
 class Moment(forms.DateTimeField):
     widget = forms.DateTimeInput({"type": "datetime-local"})
+
+    def to_python(self, value: Any) -> datetime | None:
+        moment: datetime | None = super().to_python(value)
+        try:
+            return moment and moment.astimezone(UTC)
+        except OverflowError as error:
+            raise forms.ValidationError("That time is out of range.") from error
 
 
 class EventFilter(forms.Form):

@@ -1,6 +1,8 @@
 from typing import Any
 
+import msgspec
 from django import forms
+from django.forms.fields import InvalidJSONInput
 
 from inventory.admin.cordons import CordonForm
 from inventory.models import Node
@@ -10,8 +12,22 @@ EXAMPLE = """{"nodes": [{"name": "lab-1", "gpus": [
 ]}]}"""
 
 
+class MetaField(forms.JSONField):
+    def to_python(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return value
+        try:
+            return msgspec.json.decode(value or "{}", type=dict[str, str])
+        except msgspec.MsgspecError as error:
+            message = f'Give an object whose values are text, such as {{"rack": "r1"}}. {error}.'
+            raise forms.ValidationError(message) from error
+
+    def bound_data(self, data: Any, initial: Any) -> Any:
+        return InvalidJSONInput(data or "")  # shown again as typed, not parsed a second time
+
+
 class NodeForm(CordonForm[Node]):
-    meta = forms.JSONField(
+    meta = MetaField(
         required=False,
         widget=forms.Textarea({"rows": 3, "class": "pasted"}),
         help_text='What jobs read as ${meta.KEY}, such as {"rack": "r1"}.',
@@ -25,14 +41,6 @@ class NodeForm(CordonForm[Node]):
             self.initial.update(address=agent.address, port=agent.port)
         else:
             del self.fields["address"], self.fields["port"]
-
-    def clean_meta(self) -> dict[str, str]:
-        meta = self.cleaned_data["meta"]
-        if meta is None:
-            return {}
-        if not (isinstance(meta, dict) and all(isinstance(each, str) for each in meta.values())):
-            raise forms.ValidationError('Give an object whose values are text: {"rack": "r1"}.')
-        return meta
 
 
 class FleetForm(forms.Form):

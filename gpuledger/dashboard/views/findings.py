@@ -20,7 +20,8 @@ def list_findings(request: Request) -> HttpResponse:
 
 @page
 def show_finding(request: Request, id: str) -> HttpResponse:
-    finding = findings.worst_first().filter(pk=id).first() if id.isdecimal() else None
+    is_number = id.isdecimal() and len(id) < 19
+    finding = findings.worst_first().filter(pk=id).first() if is_number else None
     if not finding:
         raise NotFound(f"There is no finding {id}.")
     involved = gpus.with_status(Gpu.objects.filter(uuid__in=finding.gpus).order_by("index"))
