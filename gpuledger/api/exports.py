@@ -26,7 +26,7 @@ router = Router()
 
 
 class Table(NamedTuple):
-    rows: QuerySet[Any, Any]
+    rows: Callable[[], QuerySet[Any, Any]]
     key: str
     columns: Sequence[str]
     present: Callable[[list[Any]], Sequence[Any]]  # to objects that have those columns
@@ -37,10 +37,14 @@ class Table(NamedTuple):
 _EVENT_COLUMNS = (*HASHED_FIELDS, "hash")
 TABLES = {
     "events": Table(
-        Event.objects.values_list(*_EVENT_COLUMNS, named=True), "number", _EVENT_COLUMNS, list, "at"
+        lambda: Event.objects.values_list(*_EVENT_COLUMNS, named=True),
+        "number",
+        _EVENT_COLUMNS,
+        list,
+        "at",
     ),
     "gpus": Table(
-        shapes.gpu_rows(Gpu.objects.all()),
+        lambda: shapes.gpu_rows(Gpu.objects.all()),
         "uuid",
         shapes.Gpu.__struct_fields__,
         shapes.gpus,
@@ -48,7 +52,7 @@ TABLES = {
         ends="",
     ),
     "allocations": Table(
-        Allocation.objects.select_related("job").defer("job__source", "job__spec_json"),
+        lambda: Allocation.objects.select_related("job").defer("job__source", "job__spec_json"),
         "number",
         [
             "id",
@@ -59,7 +63,7 @@ TABLES = {
         "ended_at",
     ),
     "findings": Table(
-        Finding.objects.all(),
+        Finding.objects.all,
         "id",
         shapes.Finding.__struct_fields__,
         shapes.findings,
@@ -84,7 +88,7 @@ def export(
     if start and end and end < start:
         raise Invalid("`to` is before `from`.")
     write, content_type = formats.WRITERS[format]
-    batches = _batches(table, table.rows.filter(_within(table, start, end)))
+    batches = _batches(table, table.rows().filter(_within(table, start, end)))
     return StreamingHttpResponse(
         write(table.columns, batches, zone),
         content_type=content_type,

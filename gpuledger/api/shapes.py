@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, Value, When
 from msgspec import Struct
 
 from accounts.roles import Actor
 from gpuledger.api.plans import Proposal, Waits, waits
 from inventory import models as inventory
-from inventory.selectors import groups_of
+from inventory.selectors import groups_of, in_state
 from scheduling import models as scheduling
 from scheduling.engine.types import Explanation
 
@@ -59,6 +59,7 @@ class Gpu(Struct):
     cordoned: bool
     cordon_reason: str
     healthy: bool
+    node_state: str  # unless it is ready, the rest is only what was last known
     allocation: str | None
 
 
@@ -84,7 +85,7 @@ class Job(Waits):
     form: str
     state: str
     reused: bool
-    priority: int
+    priority: float
     team: str
     submitter: str
     submitted_at: datetime
@@ -142,7 +143,14 @@ def _node(
 def gpu_rows(gpus: QuerySet[inventory.Gpu]) -> QuerySet[inventory.Gpu, Any]:
     """Plain rows for `gpus`, which lists them several times faster than model instances."""
     live = scheduling.Holding.objects.filter(gpu=OuterRef("pk"), live=True)
-    annotated = gpus.annotate(healthy=Q(fault=""), allocation=Subquery(live.values("allocation")))
+    stale = inventory.Node.State.STALE
+    node = inventory.Node.objects.filter(pk=OuterRef("node"))
+    state = node.annotate(now=Case(When(in_state(stale), then=Value(stale)), default="state"))
+    annotated = gpus.annotate(
+        healthy=Q(present=True, fault=""),
+        node_state=Subquery(state.values("now")),
+        allocation=Subquery(live.values("allocation")),
+    )
     return annotated.values_list(*Gpu.__struct_fields__, named=True)
 
 

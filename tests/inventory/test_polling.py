@@ -155,3 +155,15 @@ def test_after_an_outage_polls_resume_at_twice_the_usual_pace(api, monkeypatch):
     for at in range(20):
         join(f"n{at}")
     assert polling.claim_due_nodes() == ["n0", "n1", "n2", "n3"]
+
+
+def test_a_gpus_row_says_when_it_is_absent_or_only_last_known(api, polled, clock):
+    def health():
+        rows = {row["uuid"]: row for row in api.items("/gpus")}
+        assert list(rows.values()) == api.export("gpus.jsonl")
+        return [(rows[gpu.uuid]["healthy"], rows[gpu.uuid]["node_state"]) for gpu in (A, B, C)]
+
+    answer("n1", body(A, replace(C, fault="GPU is lost")))
+    assert health() == [(True, "ready"), (False, "ready"), (False, "ready")]
+    clock(minutes=1)
+    assert health() == [(True, "stale"), (False, "stale"), (False, "stale")]

@@ -18,7 +18,7 @@ def test_a_dead_agent_makes_its_node_stale_loses_nothing_and_recovers(site, four
     agent.kill()
     api.wait_for_node("gpu-1", "stale")
     assert "The agent at 127.0.0.1" in api.post("/nodes/gpu-1/poll", status=409)["detail"]
-    assert api.items("/gpus") == gpus
+    assert api.items("/gpus") == [gpu | {"node_state": "stale"} for gpu in gpus]
     assert gpus_of(api.job(job)) == sorted([B, C])
     waiting = api.submit("waiting", uuids=[A])
     assert waiting["state"] == "queued"
