@@ -34,7 +34,7 @@ class Job(models.Model):
     form = models.CharField(max_length=20)
     submitter = models.CharField(max_length=220)
     team = models.CharField(max_length=200, blank=True)
-    priority = models.IntegerField()
+    priority = models.FloatField()
     state = models.CharField(max_length=20, choices=State.choices)
     in_queue = models.BooleanField(help_text="Some of it waits, or it awaits new nodes")
     source = models.TextField(help_text="As submitted. It may hold secrets.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from accounts.roles import Actor
+from accounts.roles import Actor, Role
 from accounts.services import ensure_team
 from audit import bulk, trail
 from audit.refusals import Conflict, Refusal
@@ -44,6 +44,10 @@ class Admission:
         if earlier := self._by_name.get(_name_key(job)):
             if (earlier.digest, earlier.team) == (job.digest, job.team):
                 return earlier
+            if not submission.actor.owns(submitter=earlier.submitter, team=earlier.team):
+                return Conflict(
+                    f"The live job {job.name} is of the team {earlier.team}. Rename yours."
+                )
             if not submission.replace:
                 return Conflict(
                     f"You have a live job named {job.name} ({earlier.id}) with other content. "
@@ -57,7 +61,11 @@ class Admission:
         job = submission.job
         if not job.spec.use_existing:
             return None
-        if earlier := find_reusable(digest=job.digest, team=job.team):
+        # Nobody is handed a job that they could neither start nor stop.
+        shares = job.team or submission.actor.can(Role.OPERATOR)
+        among = {"form": job.form, "digest": job.digest, "team": job.team}
+        among |= {} if shares else {"submitter": job.submitter}
+        if earlier := find_reusable(Job.objects.filter(**among)):
             trail.record(
                 "job.reused",
                 f"Job {earlier.name} also serves the request {job.name}",
@@ -70,7 +78,7 @@ class Admission:
                 jobs.change_priority(earlier, job.priority, actor=submission.actor)
             return earlier
         for twin in self.new:
-            if (twin.form, twin.digest, twin.team) == (job.form, job.digest, job.team):
+            if all(getattr(twin, name) == value for name, value in among.items()):
                 twin.priority = max(twin.priority, job.priority)
                 return twin
         return None

@@ -98,10 +98,10 @@ def _release(
     hardware.review_holders({allocation.node_id for allocation in allocations})
 
 
-def change_priority(job: Job, priority: int, *, actor: Actor) -> None:
+def change_priority(job: Job, priority: float, *, actor: Actor) -> None:
     trail.record(
         "job.priority_changed",
-        f"Job {job.name} now has priority {priority}",
+        f"Job {job.name} now has priority {priority:g}",
         actor=actor.name,
         job=job.id,
         team=job.team,

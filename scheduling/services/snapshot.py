@@ -43,7 +43,7 @@ class Waiting:
     id: str
     name: str
     team: str
-    rank: tuple[int, int]  # the lowest goes first
+    rank: tuple[float, int]  # the lowest goes first
     reserves_from: datetime
     demand: Demand
     finished: dict[str, engine.Placement] = field(default_factory=dict)

@@ -98,7 +98,8 @@ class JobSpec(Struct, frozen=True):
     # fields that decide reuse.
     digest: str
     namespace: str = "default"
-    priority: int = 50
+    priority: float = 50
     team: str = ""
     use_existing: bool = False  # an Arvados request that may reuse a job of the same digest
+    warnings: tuple[str, ...] = ()  # what was accepted, but may not do what its author meant
     named_uuids: tuple[str, ...] = ()  # of the short form, which refuses unknown ones

@@ -184,3 +184,10 @@ def test_variables_come_from_the_query(api):
     job = 'variable "cards" { default = 1 }\n' + nomad_job("train", gpus="var.cards")
     assert len(gpus_of(api.post("/jobs?var=cards=3", job))) == 3
     assert "cards=VALUE" in api.post("/jobs?var=cards", job, 422)["detail"]
+
+
+def test_replace_cannot_stop_another_teams_job_under_the_same_token_name(api):
+    api.add_node()
+    job = Api("ci", "submitter", "vision").submit("train")
+    Api("ci", "submitter", "speech").post("/jobs?replace=true", {"name": "train"}, 409)
+    assert api.job(job)["state"] == "placed"

@@ -127,3 +127,17 @@ def test_an_urgent_request_raises_the_priority_of_the_job_that_it_shares(api):
     urgent = api.post("/jobs", request({"cuda": CUDA}, priority=1000))
     assert urgent["id"] == calm["id"]
     assert urgent["priority"] > calm["priority"]
+
+
+def test_submitters_with_no_team_share_nothing(api, uuids):
+    one, other = Api("a", "submitter"), Api("b", "submitter")
+    assert served_by(one) == served_by(one) != served_by(other)
+
+
+def test_requests_at_priority_0_share_a_run_too(api, uuids):
+    assert served_by(api, priority=0) == served_by(api, priority=0)
+
+
+def test_arvados_priorities_keep_their_order_however_close(api):
+    _, higher, _ = (forced(api, priority=priority) for priority in (1, 3, 2))
+    assert served_by(api, priority=1) == higher["id"]

@@ -38,7 +38,7 @@ def read_arvados(document: Document) -> JobSpec:
         name=checked_name(request.name or f"arvados-{digest[:12]}", f"{root}name"),
         demand=Demand(groups=(_group(request, need, root),)),
         digest=digest,
-        priority=(priority + 9) // 10,
+        priority=priority / 10,
         use_existing=request.use_existing is not False,
     )
 

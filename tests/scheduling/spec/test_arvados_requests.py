@@ -144,6 +144,8 @@ def test_a_request_reuses_unless_told_and_is_named_for_its_identity():
     assert not read(request(use_existing=False)).use_existing
 
 
-@pytest.mark.parametrize(("written", "ours"), [(None, 50), (0, 0), (1, 1), (500, 50), (1000, 100)])
+@pytest.mark.parametrize(
+    ("written", "ours"), [(None, 50), (0, 0), (1, 0.1), (500, 50), (1000, 100)]
+)
 def test_priority_is_divided_by_ten(written, ours):
     assert read(request(priority=written)).priority == ours
