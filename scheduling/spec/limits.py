@@ -9,10 +9,12 @@ MAX_EXPRESSION_DEPTH = 100  # counts the locals that an expression passes throug
 MAX_EXPRESSION_STEPS = 200_000
 
 MAX_ALLOCATIONS = 100_000
+MAX_WEIGHTLESS_ALLOCATIONS = 1000  # those that take nothing, so that no fleet runs out of room
 MAX_GROUPS = 500
 MAX_TASKS_PER_GROUP = 64
 MAX_DEVICE_BLOCKS_PER_GROUP = 64
 MAX_GPUS_PER_ALLOCATION = 1024
-MAX_RULES = 2000  # constraints, affinities, spreads and their targets, in the whole job
+MAX_RULES = 2000  # constraints, affinities, spreads, their targets, volumes and host networks
 MAX_LIST_ITEMS = 1024  # datacenters, UUIDs, hardware targets
 MAX_AMOUNT = 10**9  # MHz or MiB
+MAX_WARNINGS = 20

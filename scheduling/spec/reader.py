@@ -1,14 +1,19 @@
 """The one way in: text in any form -> JobSpec."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from types import MappingProxyType
+
+from msgspec.structs import replace
 
 from scheduling.spec.arvados.request import read_arvados
 from scheduling.spec.documents import Document, parse_document
+from scheduling.spec.limits import MAX_WARNINGS, MAX_WEIGHTLESS_ALLOCATIONS
 from scheduling.spec.nomad.from_json import read_nomad_json
 from scheduling.spec.pasted import job_text
+from scheduling.spec.rules.warnings import rule_warnings
 from scheduling.spec.short import read_short
-from scheduling.spec.types import JobSpec, SpecError
+from scheduling.spec.types import Demand, JobSpec, SpecError
 
 _NOMAD_KEYS = frozenset({"Job", "ID", "Name", "TaskGroups"})
 _ARVADOS_KEYS = frozenset(
@@ -21,7 +26,12 @@ def read_job(text: str, variables: Mapping[str, str] = MappingProxyType({})) -> 
 
     `variables` are values for the `variable` blocks of an HCL job.
     """
-    text = job_text(text)
+    spec = _read_text(job_text(text), variables)
+    _check_weightless(spec.demand)
+    return replace(spec, warnings=_bounded(chain(spec.warnings, rule_warnings(spec.demand))))
+
+
+def _read_text(text: str, variables: Mapping[str, str]) -> JobSpec:
     opening = text.lstrip()[:1]
     if not opening:
         raise SpecError("The job is empty. Send Nomad HCL or JSON, or the short form.")
@@ -48,3 +58,27 @@ def _read_document(document: Document) -> JobSpec:
             "itself, or the output of `nomad job run -output`."
         )
     return read_short(document)
+
+
+def _check_weightless(demand: Demand) -> None:
+    count = sum(
+        group.count
+        for group in demand.groups
+        if not group.disk_mib
+        and not any(task.devices or task.cpu_mhz or task.memory_mib for task in group.tasks)
+    )
+    if count > MAX_WEIGHTLESS_ALLOCATIONS:
+        raise SpecError(
+            f"count: the job asks for {count:,} allocations that take no GPU, CPU, memory or "
+            f"disk. Use {MAX_WEIGHTLESS_ALLOCATIONS:,} at most."
+        )
+
+
+def _bounded(warnings: Iterable[str]) -> tuple[str, ...]:
+    kept: list[str] = []
+    for warning in warnings:
+        if warning not in kept:
+            if len(kept) == MAX_WARNINGS:
+                return (*kept, "There are more warnings than these.")
+            kept.append(warning)
+    return tuple(kept)

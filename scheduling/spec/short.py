@@ -11,10 +11,12 @@ from scheduling.spec.digest import digest_of
 from scheduling.spec.documents import Document, shaped
 from scheduling.spec.messages import quoted
 from scheduling.spec.names import checked_name
+from scheduling.spec.rules.targets import IDS
 from scheduling.spec.rules.validation import checked_rule
 from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Rule, SpecError, Task
 
 _Uuids = Annotated[list[str], Meta(max_length=limits.MAX_LIST_ITEMS)]
+_OTHER_VENDORS_ID = re.compile(r"[\w.:-]{1,200}", re.ASCII)
 _MIG = re.compile(r"\bMIG\b", re.IGNORECASE)
 _ONLY_GROUP = _ONLY_TASK = "main"
 
@@ -54,8 +56,8 @@ def read_short(document: Document) -> JobSpec:
 def _uuids(texts: list[str], key: str) -> list[str]:
     uuids = set()
     for index, text in enumerate(texts):
-        uuid = normalise_uuid(text.strip())
-        if uuid is None:
+        uuid = normalise_uuid(text.strip()) or text.strip()
+        if not normalise_uuid(uuid) and not _OTHER_VENDORS_ID.fullmatch(uuid):
             raise SpecError(
                 f"{key}[{index}]: {quoted(text)} is not a GPU's UUID. Write one to an item, "
                 "in full, as `nvidia-smi -L` prints it: GPU-... or MIG-..."
@@ -87,8 +89,8 @@ def _device(job: ShortJob, gpus: int) -> DeviceRequest:
     rules = {
         "model": Rule("${device.model}", "has_words", job.model),
         "min_memory": Rule("${device.attr.memory}", ">=", str(job.min_memory)),
-        "uuids": Rule("${device.ids}", allow, ",".join(job.uuids)),
-        "exclude": Rule("${device.ids}", "!=", ",".join(job.exclude)),
+        "uuids": Rule(IDS, allow, ",".join(job.uuids)),
+        "exclude": Rule(IDS, "!=", ",".join(job.exclude)),
     }
     return DeviceRequest(
         count=gpus,
@@ -99,6 +101,8 @@ def _device(job: ShortJob, gpus: int) -> DeviceRequest:
 
 
 def _checked(rule: Rule, key: str) -> Rule:
+    if rule.left == IDS:  # exact ids, which the server refuses unless its fleet has them
+        return rule
     try:
         return checked_rule(rule, "device")
     except SpecError as error:

@@ -33,6 +33,10 @@ def gpu_need(constraints: RuntimeConstraints) -> GpuNeed | None:
     return old or new
 
 
+def is_gfx(target: str) -> bool:
+    return target.startswith("gfx")
+
+
 def device_request(need: GpuNeed) -> DeviceRequest:
     rules = []
     if need.stack == "cuda":
@@ -45,12 +49,18 @@ def device_request(need: GpuNeed) -> DeviceRequest:
         rules.append(Rule("${device.attr.memory}", ">=", _size(need.vram)))
     return DeviceRequest(
         count=need.count,
-        # A ROCm target already says whose card it is.
-        vendor="" if need.stack == "rocm" and need.targets else _VENDORS[need.stack],
+        vendor=_vendor(need),
         constraints=tuple(checked_rule(rule, "device") for rule in rules),
         one_model=False,
         slices="never",
     )
+
+
+def _vendor(need: GpuNeed) -> str:
+    # A gfx target already says whose card it is, even if a fleet file left its vendor out.
+    if need.targets and all(map(is_gfx, need.targets)):
+        return ""
+    return _VENDORS[need.stack]
 
 
 def _of_cuda(block: CudaBlock) -> GpuNeed | None:
@@ -71,7 +81,7 @@ def _of_gpu(block: GpuBlock) -> GpuNeed | None:
     if not block.device_count:
         return None
     written = block.hardware_target or []
-    stack = block.stack or ("rocm" if any(text.startswith("gfx") for text in written) else "cuda")
+    stack = block.stack or ("rocm" if any(map(is_gfx, written)) else "cuda")
     read_version, read_target = (
         (_cuda_version, _version) if stack == "cuda" else (_version, _rocm_target)
     )

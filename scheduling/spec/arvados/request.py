@@ -4,6 +4,7 @@ from typing import Any
 
 from scheduling.spec.arvados.gpus import GpuNeed, device_request, gpu_need
 from scheduling.spec.arvados.shapes import ContainerRequest, Envelope
+from scheduling.spec.arvados.warnings import request_warnings
 from scheduling.spec.digest import digest_of
 from scheduling.spec.documents import Document, shaped
 from scheduling.spec.limits import MAX_AMOUNT
@@ -22,11 +23,6 @@ def read_arvados(document: Document) -> JobSpec:
         root, request = "container_request.", shaped(document, Envelope).container_request
     else:
         root, request = "", shaped(document, ContainerRequest)
-    if (request.scheduling_parameters or {}).get("partitions"):
-        raise SpecError(
-            f"{root}scheduling_parameters.partitions: gpuledger has no partitions. Remove them, "
-            "or choose nodes with a Nomad job's node_pool."
-        )
     try:
         need = gpu_need(request.runtime_constraints)
     except SpecError as error:
@@ -40,6 +36,7 @@ def read_arvados(document: Document) -> JobSpec:
         digest=digest,
         priority=priority / 10,
         use_existing=request.use_existing is not False,
+        warnings=tuple(request_warnings(request, need)),
     )
 
 

@@ -89,11 +89,19 @@ class Lifecycle(Part):
     sidecar: bool | None = None
 
 
+class Logs(Part):
+    max_files: int | None = None
+    max_file_size_mb: int | None = None
+    disabled: Any = None
+    enabled: Any = None
+
+
 class Task(Part):
     name: str | None = None
     driver: str | None = None
     resources: Resources | None = None
     lifecycle: Lifecycle | None = None
+    log_config: Logs | None = None
     constraints: list[Constraint] | None = None
     affinities: list[Affinity] | None = None
     actions: Any = None
@@ -109,7 +117,6 @@ class Task(Part):
     kill_timeout: Any = None
     kind: Any = None
     leader: Any = None
-    log_config: Any = None
     meta: Any = None
     restart_policy: Any = None
     scaling_policies: Any = None
@@ -136,6 +143,18 @@ class Scaling(Part, forbid_unknown_fields=False):
     policy: Any = None
 
 
+class Volume(Part):
+    source: str | None = None
+    per_alloc: bool | None = None
+    access_mode: Any = None
+    attachment_mode: Any = None
+    mount_options: Any = None
+    name: Any = None
+    read_only: Any = None
+    sticky: Any = None
+    type: Any = None
+
+
 class Group(Part):
     name: str | None = None
     count: int | None = None
@@ -146,7 +165,7 @@ class Group(Part):
     ephemeral_disk: EphemeralDisk | None = None
     networks: list[Network] | None = None
     scaling: Scaling | None = None
-    volumes: dict[str, Any] | None = None
+    volumes: dict[str, Volume] | None = None
     consul: Any = None
     disconnect: Any = None
     max_client_disconnect: Any = None

@@ -29,7 +29,6 @@ _SHORTHANDS = (
     "set_contains_any",
     "set_contains_all",
     "set_contains",
-    "distinct_hosts",
 )
 # The fields of api.py whose names in HCL differ.
 _HCL_NAMES = {
@@ -38,8 +37,7 @@ _HCL_NAMES = {
     "secrets_mb": "secrets",
     "size_mb": "size",
     "value": "static",
-    "volumes": "volume",
-    "parameterized_job": "parameterized",
+    "log_config": "logs",
 }
 
 
@@ -83,9 +81,11 @@ def _fields(section: Section, convert: Callable[[Any], object], *names: str) -> 
 def _rule_fields(section: Section) -> dict[str, Any]:
     left, operand, right = (section.read(n, as_text) for n in ("attribute", "operator", "value"))
     for name in _SHORTHANDS:
-        if (value := section.read(name, as_text)) is not None:
+        if value := section.read(name, as_text):  # an empty one counts as absent
             operand, right = name, value
-    if (attribute := section.read("distinct_property", as_text)) is not None:
+    if (apart := section.read("distinct_hosts", as_bool)) is not None:
+        operand, right = "distinct_hosts", as_text(apart)
+    if attribute := section.read("distinct_property", as_text):
         left, operand = attribute, "distinct_property"
     return {"left": left, "operand": operand, "right": right}
 
@@ -110,6 +110,7 @@ class _Builder:
             ],
             **self._rules(section),
             spreads=self._each(section, "spread", self._spread),
+            region=_region(section),
             multiregion={} if section.children("multiregion") else None,
             parameterized_job={} if section.children("parameterized") else None,
             periodic={} if section.children("periodic") else None,
@@ -125,7 +126,7 @@ class _Builder:
             ephemeral_disk=self._one(section, "ephemeral_disk", _disk),
             networks=self._each(section, "network", self._network),
             scaling=self._one(section, "scaling", _scaling),
-            volumes={"".join(volume.block.labels): {} for volume in section.children("volume")},
+            volumes={str(each.name): each for each in self._each(section, "volume", _volume)},
         )
 
     def _task(self, section: Section) -> api.Task:
@@ -134,6 +135,7 @@ class _Builder:
             driver=section.read("driver", as_text),
             resources=self._one(section, "resources", self._resources),
             lifecycle=self._one(section, "lifecycle", _lifecycle),
+            log_config=_logs(section),
             **self._rules(section),
         )
 
@@ -203,6 +205,28 @@ def _scaling(section: Section) -> api.Scaling:
 
 def _lifecycle(section: Section) -> api.Lifecycle:
     return api.Lifecycle(section.read("hook", as_text), section.read("sidecar", as_bool))
+
+
+def _volume(section: Section) -> api.Volume:
+    return api.Volume(
+        section.read("source", as_text), section.read("per_alloc", as_bool), name=section.label
+    )
+
+
+def _region(job: Section) -> str | None:
+    try:
+        return job.read("region", as_text)
+    except SpecError:  # it does not bear on placement, so it need not have a value
+        return None
+
+
+def _logs(task: Section) -> api.Logs | None:
+    try:
+        if (logs := task.child("logs")) is None:
+            return None
+        return api.Logs(logs.read("max_files", as_whole), logs.read("max_file_size", as_whole))
+    except SpecError:  # likewise, so assume the smallest
+        return api.Logs(1, 1)
 
 
 def _port(section: Section) -> api.Port:

@@ -5,6 +5,7 @@ from typing import Any
 
 from scheduling.spec.digest import digest_of
 from scheduling.spec.documents import Document, shaped
+from scheduling.spec.messages import quoted
 from scheduling.spec.nomad import api
 from scheduling.spec.nomad.job import job_spec
 from scheduling.spec.nomad.refusal import Refusal
@@ -68,3 +69,6 @@ def _parts(part: api.Part, path: str) -> Iterator[tuple[api.Part, str]]:
         elif isinstance(value, list) and value and isinstance(value[0], api.Part):
             for index, item in enumerate(value):
                 yield from _parts(item, f"{path}.{api.json_key(field)}[{index}]")
+    if isinstance(part, api.Group):
+        for name, volume in (part.volumes or {}).items():
+            yield volume, f"{path}.Volumes[{quoted(name)}]"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from scheduling.spec import limits
 from scheduling.spec.messages import quoted
 from scheduling.spec.nomad import api, preferences
+from scheduling.spec.nomad.facilities import facility_rules
 from scheduling.spec.nomad.lifecycle import at_peak
 from scheduling.spec.nomad.ports import rules_within_group
 from scheduling.spec.nomad.refusal import Refusal, name_in, number_in
@@ -12,24 +13,21 @@ from scheduling.spec.nomad.tasks import read_task
 from scheduling.spec.types import Group, Task
 
 _DEFAULT_DISK_MIB = 300
+_DEFAULT_LOG_FILES = _DEFAULT_LOG_FILE_MIB = 10
 
 
 def read_group(group: api.Group) -> Group:
     name = name_in(group, "name", "A group's name")
-    if group.volumes:
-        raise Refusal(
-            group,
-            "volumes",
-            f"volume {quoted(next(iter(group.volumes)))} is not supported: gpuledger does not "
-            "know which nodes have it. Remove it, and choose those nodes with a constraint.",
-        )
-    disk = group.ephemeral_disk or api.EphemeralDisk()
     return Group(
         name=name,
         tasks=_tasks(group),
         count=_count(group),
-        disk_mib=number_in(disk, "size_mb", "The disk", 10, limits.MAX_AMOUNT, _DEFAULT_DISK_MIB),
-        constraints=preferences.constraints(group.constraints, "group") + rules_within_group(group),
+        disk_mib=_disk_mib(group),
+        constraints=(
+            *preferences.constraints(group.constraints, "group"),
+            *facility_rules(group),
+            *rules_within_group(group),
+        ),
         affinities=preferences.affinities(group.affinities, "group"),
         spreads=preferences.spreads(group.spreads),
     )
@@ -54,6 +52,29 @@ def _count(group: api.Group) -> int:
         message = f"count is {count}, outside the scaling block's min and max. Change one of them."
         raise Refusal(group, "count", message)
     return count
+
+
+def _disk_mib(group: api.Group) -> int:
+    disk = group.ephemeral_disk or api.EphemeralDisk()
+    size = number_in(disk, "size_mb", "The disk", 10, limits.MAX_AMOUNT, _DEFAULT_DISK_MIB)
+    for task in group.tasks or ():
+        if (logs := _log_mib(task)) >= size:
+            message = (
+                f"The task's logs may take {logs:,} MiB, which must be less than the group's "
+                f"disk of {size:,} MiB. Raise ephemeral_disk's size, or keep fewer logs."
+            )
+            raise Refusal(task, "log_config", message)
+    return size
+
+
+def _log_mib(task: api.Task) -> int:
+    logs, most = task.log_config or api.Logs(), limits.MAX_AMOUNT
+    try:
+        files = number_in(logs, "max_files", "max_files", 1, most, _DEFAULT_LOG_FILES)
+        each = number_in(logs, "max_file_size_mb", "max_file_size", 1, most, _DEFAULT_LOG_FILE_MIB)
+    except Refusal as refusal:
+        raise Refusal(task, "log_config", refusal) from None
+    return files * each
 
 
 def _tasks(group: api.Group) -> tuple[Task, ...]:

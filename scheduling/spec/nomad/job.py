@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from scheduling.spec import limits
 from scheduling.spec.messages import quoted, suggestion
 from scheduling.spec.nomad import api, preferences
+from scheduling.spec.nomad.facilities import facility_count
 from scheduling.spec.nomad.groups import check_distinct_names, read_group
 from scheduling.spec.nomad.ports import rules_between_groups
 from scheduling.spec.nomad.refusal import Refusal, checked_literal, name_in, number_in
+from scheduling.spec.nomad.warnings import job_warnings
 from scheduling.spec.types import Demand, Group, JobSpec
 
 _TYPES = ("service", "batch", "system", "sysbatch")
@@ -19,7 +21,6 @@ def job_spec(job: api.Job, digest: str) -> JobSpec:
     name = name_in(job, "id", "The job's ID", default=job.name or "")
     if " " in name:
         raise Refusal(job, "id", f"The job's ID {quoted(name)} has a space. Use - or _ instead.")
-    _check_runs_now(job)
     _check_size(job)
     return JobSpec(
         form="nomad",
@@ -29,6 +30,7 @@ def job_spec(job: api.Job, digest: str) -> JobSpec:
         namespace=name_in(job, "namespace", "The namespace", default="default"),
         # Nomad reads a priority of 0 as "not said".
         priority=number_in(job, "priority", "The priority", 1, 100, 50) if job.priority else 50,
+        warnings=tuple(job_warnings(job)),
     )
 
 
@@ -79,21 +81,6 @@ def _datacenters(job: api.Job) -> tuple[str, ...]:
     return () if "*" in checked else checked
 
 
-def _check_runs_now(job: api.Job) -> None:
-    """Nomad places nothing when it receives these jobs, so holding GPUs would be wrong."""
-    if job.periodic is not None:
-        message = "periodic is not supported. Remove it, and submit the job from cron each time."
-        raise Refusal(job, "periodic", message)
-    if job.parameterized_job is not None and not job.dispatched:
-        message = "parameterized is not supported. Remove it, and submit each run as a job."
-        raise Refusal(job, "parameterized_job", message)
-    if job.multiregion is not None:
-        message = "multiregion is not supported. Remove it, and list the datacenters instead."
-        raise Refusal(job, "multiregion", message)
-    if job.stop:
-        raise Refusal(job, "stop", "The job is marked as stopped. Set Stop to false to place it.")
-
-
 def _check_one_per_node(job: api.Job, groups: tuple[Group, ...]) -> None:
     for written, group in zip(job.task_groups or (), groups, strict=True):
         if group.count > 1:
@@ -114,7 +101,7 @@ def _check_size(job: api.Job) -> None:
     if len(job.task_groups or ()) > limits.MAX_GROUPS:
         message = f"The job has more than {limits.MAX_GROUPS} groups. Split it, or use count."
         raise Refusal(job, "task_groups", message)
-    rules = 0
+    rules = sum(map(facility_count, job.task_groups or ()))
     for part in _ruled_parts(job):
         rules += len(part.constraints or ()) + len(part.affinities or ())
         for spread in getattr(part, "spreads", None) or ():

@@ -10,7 +10,7 @@ from scheduling.spec.units import MHZ_PER_CORE
 _DEFAULT_CPU_MHZ = 100
 _DEFAULT_MEMORY_MIB = 300
 _NO_MEMORY_MAX = (None, 0, -1)
-_NUMA_AFFINITIES = ("none", "prefer")
+_NUMA_AFFINITIES = ("none", "prefer", "require")
 
 
 def read_task(task: api.Task) -> Task:
@@ -54,13 +54,6 @@ def _memory_mib(resources: api.Resources) -> int:
 
 
 def _check_numa(numa: api.Numa) -> None:
-    if numa.affinity == "require":
-        raise Refusal(
-            numa,
-            "affinity",
-            'numa affinity "require" is not supported: gpuledger does not assign CPU cores. '
-            'Use "prefer".',
-        )
     if numa.affinity and numa.affinity not in _NUMA_AFFINITIES:
         advice = suggestion(numa.affinity, _NUMA_AFFINITIES)
         raise Refusal(numa, "affinity", f"Unknown numa affinity {quoted(numa.affinity)}. {advice}")

@@ -13,7 +13,16 @@ from scheduling.spec.types import Rule, SpecError
 
 # Quotes and brackets are what is left of a list that was pasted into a string.
 _LIST_ITEM = re.compile(r"""[^\s,;"'\[\]]+""")
-_INDEX_OR_STUMP = re.compile(r"[0-9]{1,2}|(GPU-|MIG-)?[0-9a-f]{8}(-[0-9a-f-]*)?", re.IGNORECASE)
+# Not every GPU- is NVIDIA's: ROCm names a card GPU- and 16 hexadecimal digits.
+_BROKEN_UUID = re.compile(
+    r"""[0-9]{1,2}                              # an index
+    | MIG-.*
+    | GPU-[0-9a-f]{8}(-.*)?                     # starts well
+    | GPU-(?=.{34,38}$)\w*(-\w*){3,}            # has a slip near its start
+    | [0-9a-f]{8}(-[0-9a-f-]*)?                 # the same two without the prefix
+    | \w{8}(-\w{4}){3}-\w{12}""",
+    re.IGNORECASE | re.VERBOSE,
+)
 _USUAL_UNITS = {
     "size": ("MiB", "GiB", "GB"),
     "bandwidth": ("MB/s", "GB/s"),
@@ -42,20 +51,23 @@ def _with_canonical_uuids(rule: Rule) -> Rule:
         return rule
     if rule.right == IDS:  # "this list contains the GPU" asks nothing of the list's other items
         rule = Rule(IDS, "set_contains_any", rule.left)
-    uuids = dict.fromkeys(map(_canonical, _LIST_ITEM.findall(rule.right)))
+    items = _LIST_ITEM.findall(rule.right)
+    uuids = dict.fromkeys(map(_canonical, items))
     if not uuids:
         raise SpecError("the list names no GPU; give UUIDs as `nvidia-smi -L` prints them")
     if rule.operator == "!=":
         _check_exclusions(uuids)
+        # A UUID without GPU- may also be another vendor's whole id.
+        uuids |= dict.fromkeys(item for item in items if normalise_uuid(f"GPU-{item}"))
     return Rule(IDS, rule.operator, ",".join(uuids))
 
 
 def _check_exclusions(items: Iterable[str]) -> None:
     """A wrong item in an allow-list makes a job wait and say why. Here nobody would notice it."""
     for item in items:
-        if normalise_uuid(item) is None and _INDEX_OR_STUMP.fullmatch(item):
+        if normalise_uuid(item) is None and _BROKEN_UUID.fullmatch(item):
             raise SpecError(
-                f"{item[:50]} would exclude nothing; give the whole UUID from `nvidia-smi -L`"
+                f"{item[:50]} would exclude nothing; copy the whole UUID from `nvidia-smi -L`"
             )
 
 

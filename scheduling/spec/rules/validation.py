@@ -4,6 +4,7 @@ In normal form an operator has one name, a comparison has its target on the left
 ${device.ids} is comma-separated canonical UUIDs. The normal form of a normal form is itself.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -11,6 +12,7 @@ from functools import lru_cache
 
 from scheduling.spec.rules import operators
 from scheduling.spec.rules.device_checks import checked_device_rule
+from scheduling.spec.rules.literals import check_literals
 from scheduling.spec.rules.numbers import parse_boolean, parse_integer
 from scheduling.spec.rules.patterns import PatternError, check_pattern
 from scheduling.spec.rules.target_checks import check_attribute, check_target
@@ -22,6 +24,8 @@ from scheduling.spec.types import Level, Rule, SpecError
 MAX_VALUE_LENGTH = 65_536  # some 1,500 UUIDs
 MAX_NAME_LENGTH = 512  # of a target or an operator
 _QUOTED_LENGTH = 200
+_TOO_LARGE = ("it is longer", "it is too large", "pattern too large", "invalid repetition size")
+_PERL_ONLY = re.compile(r"\(\?<?[=!]|: \(\?<$|: \\[1-9]")
 _MEANT = {"=>": ">=", "=<": "<=", "<>": "!=", "=~": "regexp", "~": "regexp", "~>": "version"}
 
 
@@ -72,6 +76,7 @@ def _normal_form(written: Rule, level: Level) -> Rule:
         return Rule(rule.left, rule.operator, _checked_limit(rule.right))
     check_target(rule.right, level)
     _check_value(rule.operator, rule.right)
+    check_literals(rule, level)
     if rule.operator in operators.MIRRORED and is_target(rule.right) and not is_target(rule.left):
         rule = Rule(rule.right, operators.MIRRORED[rule.operator], rule.left)
     return checked_device_rule(rule) if level == "device" else rule
@@ -126,7 +131,13 @@ def _check_regexp(pattern: str) -> None:
     try:
         check_pattern(pattern)
     except PatternError as error:
-        raise SpecError(
-            f"the regular expression is refused: {str(error)[:_QUOTED_LENGTH]};"
-            " write it for RE2, which has no look-around or back-references"
-        ) from None
+        cause = str(error)[:_QUOTED_LENGTH]
+        raise SpecError(f"the regular expression is refused: {cause}; {_fix(cause)}") from None
+
+
+def _fix(cause: str) -> str:
+    if cause.startswith(_TOO_LARGE):
+        return "shorten it, or use smaller repeats"
+    if _PERL_ONLY.search(cause):
+        return "write it for RE2, which has no look-around or back-references"
+    return "correct it, in RE2's syntax"

@@ -83,11 +83,39 @@ def test_a_faulty_gpu_request_is_refused_with_its_path(constraints, message):
         ({"use_exisitng": False}, 'Did you mean "use_existing"?'),
         ({"mounts": {"/a": {"kind": "TMP"}}}, 'Did you mean "tmp"?'),
         ({"mounts": {"/a": {"kind": "tmp", "capacity": "1G"}}}, "Give it in bytes"),
-        ({"scheduling_parameters": {"partitions": ["fast"]}}, "has no partitions"),
     ],
 )
 def test_other_slips_are_refused(fields, message):
     assert message in refusal(request(**fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "warning"),
+    [
+        ({"scheduling_parameters": {"partitions": ["fast"]}}, "partitions is not matched"),
+        ({"scheduling_parameters": {"max_run_time": 60}}, "max_run_time is ignored"),
+        ({"state": "Uncommitted"}, "treated as Committed"),
+        ({"container_image": "train:latest"}, "an old result is reused"),
+        ({"mounts": {"/in": {"kind": "collection", "uuid": "x"}}}, "an old result is reused"),
+        ({"constraints": gpu(1, "6.2", ["gfx1100"], "rocm")}, "not matched for ROCm"),
+    ],
+)
+def test_what_is_not_matched_is_accepted_with_a_warning(fields, warning):
+    (found,) = read(request(**fields)).warnings
+    assert warning in found
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"scheduling_parameters": {"partitions": [], "max_run_time": 0}, "state": "Committed"},
+        {"container_image": f"train@sha256:{'a' * 64}"},
+        {"container_image": f"{'a' * 32}+261"},
+        {"container_image": "train:latest", "use_existing": False},
+    ],
+)
+def test_a_request_that_is_met_in_full_has_no_warning(fields):
+    assert read(request(**fields)).warnings == ()
 
 
 def collection(**fields):

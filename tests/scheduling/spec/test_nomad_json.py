@@ -36,8 +36,24 @@ def test_a_job_is_named_by_its_id_or_else_its_name():
     assert read(api_job(ID=None, Name="shown")).name == "shown"
 
 
-def test_a_dispatched_run_of_a_parameterized_job_is_placed():
-    assert read(api_job(ParameterizedJob={}, Dispatched=True)).name == "j"
+def test_a_dispatched_run_of_a_parameterized_job_has_no_warning():
+    assert read(api_job(ParameterizedJob={}, Dispatched=True)).warnings == ()
+
+
+@pytest.mark.parametrize("fields", [{"Periodic": {}}, {"Stop": True}])
+def test_a_job_that_nomad_would_not_start_now_is_placed_with_a_warning(fields):
+    spec = read(api_job(**fields))
+    assert spec.demand == read(api_job()).demand
+    assert "placed once, and at once" in spec.warnings[0]
+
+
+def test_a_volume_is_read_and_refused_by_its_path():
+    job = api_job()
+    volume = {"Name": "d", "Type": "host", "Source": "sets", "PerAlloc": False, "Sticky": False}
+    job["TaskGroups"][0]["Volumes"] = {"d": volume}
+    assert str(read(job).demand.groups[0].constraints[0]) == "${meta.volume.sets} is_set"
+    volume["Source"] = ""
+    assert refusal(job).startswith('TaskGroups[0].Volumes["d"].Source: The source')
 
 
 DEVICE = "Job.TaskGroups[0].Tasks[0].Resources.Devices[0]"
@@ -53,8 +69,6 @@ DEVICE = "Job.TaskGroups[0].Tasks[0].Resources.Devices[0]"
         (api_job({"Constraints": [None]}), f"{DEVICE}.Constraints[0]: found null."),
         (api_job({"Constraints": [{"LTarget": "${device.uuid}"}]}), f"{DEVICE}.Constraints[0]: `$"),
         (api_job(Priority=10**30), "Job.Priority: The priority is out of range."),
-        (api_job(Periodic={}), "Job.Periodic: periodic is not supported."),
-        (api_job(Stop=True), "Job.Stop: The job is marked as stopped."),
         (api_job(ID=None), "Job.ID: The job's ID is empty."),
         (None, "Job: found null."),
     ],

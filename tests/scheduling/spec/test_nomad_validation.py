@@ -43,6 +43,13 @@ def hooked(name, lifecycle, cpu, memory):
         ({"group": f"affinity {{;{RULE}weight = 0;}}"}, "line 8: An affinity of weight 0"),
         ({"group": "spread {;attribute = meta.a;weight = -1;}"}, "Use 1 to 100"),
         ({"group": 'spread {;attribute = meta.a;target "a" {};target "a" {};}'}, "twice"),
+        ({"group": 'constraint { distinct_hosts = "yes" }'}, "true or false"),
+        ({"group": "constraint { distinct_hosts = 1 }"}, "true or false"),
+        ({"group": 'constraint {;attribute = meta.a;regexp = "";}'}, "= needs a value"),
+        ({"group": "ephemeral_disk { size = 100 }"}, "logs may take 100 MiB"),
+        ({"task": "logs { max_file_size = 30 }"}, "line 8: The task's logs may take 300 MiB"),
+        ({"task": "logs { max_files = 0 }"}, "line 8: max_files is 0"),
+        ({"group": 'volume "d" { type = "host" }'}, "line 5: The source of the volume is empty"),
         ({"resources": "cpu = 0"}, "line 10: cpu, in MHz, is 0"),
         ({"resources": "memory = 9"}, "line 10: memory, in MiB, is 9"),
         ({"resources": "memory_max = 100"}, "memory_max is 100. Use 300 to"),
@@ -56,18 +63,48 @@ def test_a_job_that_could_never_run_is_refused(where, message):
 
 
 @pytest.mark.parametrize(
-    ("where", "message"),
+    ("where", "rule"),
     [
-        ({"job": 'periodic { cron = "@daily" }'}, "line 3: periodic is not supported"),
-        ({"job": "parameterized {}"}, "line 3: parameterized is not supported"),
-        ({"job": "multiregion {}"}, "line 3: multiregion is not supported"),
-        ({"group": 'volume "data" { type = "host" }'}, 'line 5: volume "data" is not supported'),
-        ({"resources": 'numa { affinity = "require" }'}, 'line 10: numa affinity "require" is not'),
-        ({"group": 'network {;port "p" { host_network = "ib" };}'}, 'line 6: host_network "ib"'),
+        ('distinct_hosts = "1"', APART[0]),
+        (RULE + 'regexp = ""', Rule("${meta.rack}", "=", "r1")),
+        (RULE + 'distinct_property = ""', Rule("${meta.rack}", "=", "r1")),
     ],
 )
-def test_what_bears_on_placement_and_cannot_be_honoured_is_refused_by_name(where, message):
-    assert refusal(hcl(**where)).startswith(message)
+def test_shorthands_are_read_as_nomad_reads_them(where, rule):
+    assert only_group(hcl(group=f"constraint {{;{where};}}")).constraints == (rule,)
+
+
+@pytest.mark.parametrize("logs", ["max_files = 2", 'max_files = file("n")'])
+def test_a_small_disk_will_do_unless_the_logs_are_known_to_fill_it(logs):
+    job = hcl(group="ephemeral_disk { size = 50 }", task=f"logs {{ {logs} }}")
+    assert only_group(job).disk_mib == 50
+
+
+@pytest.mark.parametrize(
+    ("body", "key"),
+    [
+        ('volume "d" {;type = "host";source = "sets";}', "volume.sets"),
+        ('volume "d" {;type = "csi";source = "s";per_alloc = true;}', "volume.s"),
+        ('volume "d" { source = "a b}=é[0]" }', "volume.a b__é[0]"),
+        ('volume "d" { source = "s" };volume "e" { source = "s" }', "volume.s"),
+        ('network {;port "p" { host_network = "ib" };}', "host_network.ib"),
+        ('network {;port "p" { host_network = "${meta.net}" };}', "net"),
+    ],
+)
+def test_a_volume_or_host_network_needs_a_node_whose_meta_has_it(body, key):
+    target = f"${{meta.{key}}}"
+    assert only_group(hcl(group=body)).constraints == (Rule(target, "is_set"),)
+    assert f"only on nodes where {target} is set" in read(hcl(group=body)).warnings[0]
+
+
+def test_one_static_port_may_be_used_on_two_networks():
+    ports = 'port "p" {;static = 80;host_network = "default";};port "q" {;static = 80;NET;}'
+    body = f"network {{;{ports};}}"
+    assert only_group(hcl(group=body.replace("NET", 'host_network = "ib"'))).constraints == (
+        Rule("${meta.host_network.ib}", "is_set"),
+        *APART,
+    )
+    assert "used twice" in refusal(hcl(group=body.replace("NET", "")))
 
 
 def test_cores_count_as_2000_mhz_and_memory_max_as_nothing():
@@ -100,8 +137,10 @@ def test_groups_that_share_a_static_port_are_kept_apart():
     assert read(hcl(job=second_group("h", port(81)), group=port(80))).demand.constraints == ()
 
 
-def test_a_port_shared_by_only_some_groups_needs_distinct_hosts():
+def test_a_port_shared_by_only_some_groups_keeps_all_apart_and_says_so():
     others = f"{second_group('h', port(80))};{second_group('i', '')}"
-    assert "add distinct_hosts to the job" in refusal(hcl(job=others, group=port(80)))
-    mended = hcl(job=others + ";constraint { distinct_hosts = true }", group=port(80))
-    assert read(mended).demand.constraints == APART
+    spec = read(hcl(job=others, group=port(80)))
+    assert spec.demand.constraints == APART
+    assert "even in the other groups" in spec.warnings[1]
+    asked = read(hcl(job=others + ";constraint { distinct_hosts = true }", group=port(80)))
+    assert (asked.demand.constraints, asked.warnings) == (APART, spec.warnings[:1])

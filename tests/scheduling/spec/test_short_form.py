@@ -39,7 +39,7 @@ def test_only_the_word_mig_asks_for_a_slice(model, slices):
 
 
 def test_a_job_may_want_no_gpu():
-    assert only_task({"name": "a", "gpus": 0}).devices == ()
+    assert only_task({"name": "a", "gpus": 0, "count": 1000}).devices == ()
 
 
 def test_defaults_spelled_out_are_the_same_content_but_another_image_is_not():
@@ -60,7 +60,8 @@ def test_defaults_spelled_out_are_the_same_content_but_another_image_is_not():
         ({"gpus": 0.5}, "Use a whole number"),
         ({"gpus": 0, "model": "A100"}, "wants no GPU, yet describes one"),
         ({"gpus": 2, "uuids": [A]}, "uuids names only 1"),
-        ({"uuids": ["GPU-9b5df054"]}, 'uuids[0]: "GPU-9b5df054" is not a GPU\'s UUID'),
+        ({"gpus": 0, "count": 1001}, "take no GPU, CPU, memory or disk. Use 1,000 at most"),
+        ({"uuids": ["a,b"]}, 'uuids[0]: "a,b" is not a GPU\'s UUID'),
         ({"uuids": [A, A.upper()]}, "listed twice"),
         ({"uuids": [A], "exclude": [A]}, "is also in uuids"),
         ({"min_memory": 40}, '"40 GiB"'),

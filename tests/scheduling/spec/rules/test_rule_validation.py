@@ -126,6 +126,55 @@ def test_a_bad_device_rule_is_refused_with_the_fix(rule, advice):
     assert advice in refusal(checked_rule, Rule(*rule), "device")
 
 
+@pytest.mark.parametrize(
+    ("level", "rule", "meant"),
+    [
+        ("job", ("node.class", "!=", "training"), "${node.class}"),
+        ("job", ("training", "not", "node.class"), "${node.class}"),
+        ("job", ("{meta.rack}", "!=", "r1"), RACK),
+        ("job", (" ${meta.rack}", "!=", "r1"), RACK),
+        ("job", ("rack-${meta.rack}", "!=", "rack-r1"), RACK),
+        ("group", ("meta.rack", "is_set", ""), RACK),
+        ("task", ("attr.cpu.numcores", ">", "8"), "${attr.cpu.numcores}"),
+        ("device", ("device.model", "!=", "Tesla T4"), "${device.model}"),
+    ],
+)
+def test_a_target_written_as_text_is_refused_if_it_would_hold_everywhere(level, rule, meant):
+    assert f'write "{meant}"' in refusal(checked_rule, Rule(*rule), level)
+
+
+def test_no_mistyped_character_after_the_prefix_loses_an_exclusion():
+    for at in range(len("GPU-"), len(A)):
+        for slip in A[:at] + "x" + A[at + 1 :], A[:at] + A[at + 1 :]:
+            assert "exclude nothing" in refusal(checked_rule, Rule(IDS, "!=", slip), "device")
+
+
+@pytest.mark.parametrize(
+    "id", ["GPU-a1b2c3d4e5f60718", "amd-0", "GPU-amd-0", "0000:03:00.0", A[4:]]
+)
+def test_another_vendors_id_can_be_excluded(id):
+    rule = checked_rule(Rule(IDS, "!=", id), "device")
+    assert checked_rule(rule, "device") == rule
+    assert [gpu_satisfies(rule, Gpu(each, "MI210")) for each in (id, B)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fix"),
+    [
+        ("a" * 10_001, "smaller repeats"),
+        (r"\pL{1000}", "smaller repeats"),
+        ("(.?){1000}" * 3, "smaller repeats"),
+        ("a{1001}", "smaller repeats"),
+        ("(?<!a)b", "back-references"),
+        (r"(a)\1", "back-references"),
+        ("(a", "in RE2's syntax"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_refused_pattern_gets_the_advice_that_fits(pattern, fix):
+    assert refusal(checked_rule, Rule(RACK, "regexp", pattern), "job").endswith(fix)
+
+
 def test_an_affinity_is_checked_like_a_constraint_but_has_fewer_operators():
     assert checked_affinity(Rule(RACK, "is", "r1"), "job") == Rule(RACK, "=", "r1")
     assert "no unit" in refusal(checked_affinity, Rule(MEMORY, ">", "8"), "device")
