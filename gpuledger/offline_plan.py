@@ -23,18 +23,21 @@ FITS, WAITS, BAD_INPUT = 0, 1, 2
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     try:
-        proposal, why = _preview(options)
+        proposal, why, warnings = _preview(options)
     except (ReadError, SpecError) as error:
         print(f"gpuledger plan: {error}", file=sys.stderr)
         return BAD_INPUT
     if options.json:
-        print(msgspec.json.format(msgspec.json.encode(plan_shape(proposal, why))).decode())
+        shape = plan_shape(proposal, why, warnings)
+        print(msgspec.json.format(msgspec.json.encode(shape)).decode())
     else:
         for each in proposal.placements:
             print(
                 f"{each.group}[{each.instance}] on {each.node}: {' '.join(each.uuids) or 'no GPU'}"
             )
         print(why.reason if why else "The whole job fits.")
+        for warning in warnings:
+            print(f"Warning: {warning}")
     return FITS if proposal.fits else WAITS
 
 
@@ -56,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _preview(options: argparse.Namespace) -> tuple[Plan, Explanation | None]:
+def _preview(options: argparse.Namespace) -> tuple[Plan, Explanation | None, tuple[str, ...]]:
     nodes = read_fleet(_text(options.fleet))
     if options.node is not None and options.node not in {node.name for node in nodes}:
         raise ReadError(f"{options.fleet} has no node named {options.node}.")
@@ -65,7 +68,7 @@ def _preview(options: argparse.Namespace) -> tuple[Plan, Explanation | None]:
     check_admissible(fleet, spec)
     request = Request(spec.name, spec.demand, only_node=options.node)
     proposal = plan(fleet, request)
-    return proposal, None if proposal.fits else explain(fleet, request)
+    return proposal, None if proposal.fits else explain(fleet, request), spec.warnings
 
 
 def _text(name: str) -> str:

@@ -32,6 +32,12 @@ def test_it_answers_as_the_api_does(tmp_path, api):
     assert (result.returncode, json.loads(result.stdout)) == (1, api.post("/jobs/plan", job))
 
 
+def test_it_prints_a_jobs_warnings(tmp_path):
+    job = {"runtime_constraints": {}, "scheduling_parameters": {"partitions": ["fast"]}}
+    last = plan(tmp_path, json.dumps(job)).stdout.splitlines()[-1]
+    assert last.startswith("Warning: scheduling_parameters.partitions is not matched")
+
+
 def test_bad_input_names_its_cause(tmp_path):
     result = plan(tmp_path, '{"name": "x"}', "--node", "n2")
     assert (result.returncode, result.stdout) == (2, "")

@@ -24,19 +24,19 @@ def submit(request: Request, replace: bool = False, team: str = "") -> HttpRespo
         replace=replace,
         actor=request.auth,
     )
-    return reply(shapes.job(job, allocations, why, request.auth, reused))
+    return reply(shapes.job(job, allocations, why, job.spec.warnings, request.auth, reused))
 
 
 @router.post("/jobs/plan")
 def plan(request: Request, node: str | None = None, team: str = "") -> HttpResponse:
-    proposal, why = submission.preview_job(
+    preview = submission.preview_job(
         source=read_text(request, MAX_JOB_BYTES),
         variables=read_variables(request.GET.getlist("var")),
         team=team,
         node=node,
         actor=request.auth,
     )
-    return reply(plan_shape(proposal, why))
+    return reply(plan_shape(*preview))
 
 
 @router.get("/jobs")
@@ -60,4 +60,8 @@ def stop(request: Request, id: str, reason: str = "") -> HttpResponse:
 def _present(rows: Sequence[Job], viewer: Actor) -> list[shapes.Job]:
     reasons = queue.explanations(rows)
     allocations = allocations_of([row.id for row in rows])
-    return [shapes.job(row, allocations[row.id], reasons.get(row.id), viewer) for row in rows]
+    warnings = shapes.warnings_of([row.id for row in rows])
+    return [
+        shapes.job(row, allocations[row.id], reasons.get(row.id), warnings.get(row.id, ()), viewer)
+        for row in rows
+    ]

@@ -24,6 +24,7 @@ class Waits(Struct):
 class Plan(Waits):
     fits: bool
     allocations: list[Proposal]
+    warnings: Sequence[str]
 
 
 def waits(
@@ -32,11 +33,11 @@ def waits(
     return (why.reason, why.outlook, why.funnel) if why else (None, None, ())
 
 
-def plan_shape(plan: engine.Plan, why: engine.Explanation | None) -> Plan:
+def plan_shape(plan: engine.Plan, why: engine.Explanation | None, warnings: Sequence[str]) -> Plan:
     allocations = [
         Proposal(each.node, each.group, each.uuids, each.uuids_by_task) for each in plan.placements
     ]
-    return Plan(*waits(why), fits=plan.fits, allocations=allocations)
+    return Plan(*waits(why), fits=plan.fits, allocations=allocations, warnings=warnings)
 
 
 def read_variables(pairs: Iterable[str]) -> dict[str, str]:

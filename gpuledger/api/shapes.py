@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, Value, When
-from msgspec import Struct
+from msgspec import Struct, json
 
 from accounts.roles import Actor
 from gpuledger.api.plans import Proposal, Waits, waits
@@ -91,6 +91,7 @@ class Job(Waits):
     submitted_at: datetime
     ended_at: datetime | None
     allocations: list[Allocation]
+    warnings: Sequence[str]
 
 
 class Finding(Struct):
@@ -180,10 +181,22 @@ def allocation(row: scheduling.Allocation, job: scheduling.Job, viewer: Actor) -
     )
 
 
+class _Warned(Struct):
+    warnings: tuple[str, ...]
+
+
+def warnings_of(ids: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Of the jobs that have any. A spec can be large, so the others' stay in the database."""
+    warned = scheduling.Job.objects.filter(id__in=ids, spec_json__contains='"warnings":["')
+    specs = warned.values_list("id", "spec_json").iterator(chunk_size=50)
+    return {id: json.decode(spec, type=_Warned).warnings for id, spec in specs}
+
+
 def job(
     row: scheduling.Job,
     allocations: Sequence[scheduling.Allocation],
     why: Explanation | None,
+    warnings: Sequence[str],
     viewer: Actor,
     reused: bool = False,
 ) -> Job:
@@ -201,6 +214,7 @@ def job(
         submitted_at=row.submitted_at,
         ended_at=row.ended_at,
         allocations=[allocation(each, row, viewer) for each in allocations],
+        warnings=warnings,
     )
 
 

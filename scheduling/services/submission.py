@@ -34,6 +34,12 @@ class Submitted(NamedTuple):
     explanation: Explanation | None
 
 
+class Preview(NamedTuple):
+    plan: Plan
+    explanation: Explanation | None
+    warnings: tuple[str, ...]
+
+
 def submit_job(
     *,
     source: str,
@@ -60,7 +66,7 @@ def preview_job(
     team: str = "",
     node: str | None = None,
     actor: Actor,
-) -> tuple[Plan, Explanation | None]:
+) -> Preview:
     """What the job would get if it were submitted now, whatever its name."""
     actor.require(Role.VIEWER)
     job = _draft(source, variables, team, actor)
@@ -74,7 +80,8 @@ def preview_job(
             question = snapshot.fleet, snapshot.request(waiting, node)
             reservation = snapshot.reservation_against(waiting)
             proposal = plan(*question, reservation)
-            return proposal, None if proposal.fits else explain(*question, reservation)
+            why = None if proposal.fits else explain(*question, reservation)
+            return Preview(proposal, why, job.spec.warnings)
     raise refusal
 
 

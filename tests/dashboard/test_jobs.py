@@ -44,6 +44,13 @@ def cards(api):
     return api.add_node(drivers=["docker"])
 
 
+@pytest.mark.parametrize("do", ["plan", "submit"])
+def test_a_jobs_warnings_are_shown(cards, do):
+    source = TWO_TASKS.replace("meta { owner = var.name }", "parameterized {}")
+    response = paste(sign_in("dev", "submitter", "vision"), source, do=do)
+    assert "parameterized is ignored" in text_of(response)
+
+
 def test_a_pasted_job_is_submitted_as_the_person_who_pasted_it(cards):
     source = TWO_TASKS.replace("\n", "\r\n")
     response = paste(sign_in("dev", "submitter", "vision"), source, variables="name=x")

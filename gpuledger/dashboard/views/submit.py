@@ -11,14 +11,15 @@ from scheduling.services import submission
 def submit_job(request: Request) -> HttpResponse:
     """Plans unless told to submit, so that a stray Enter changes nothing."""
     form = JobForm(request.POST or None)
-    plan = why = None
+    plan = why = warnings = None
     if form.is_valid():
         job = {name: form.cleaned_data[name] for name in ("source", "variables", "team")}
         with refusal_shown_in(form):
             if request.POST.get("do") == "submit":
                 return _submit(request, replace=form.cleaned_data["replace"], **job)
-            plan, why = submission.preview_job(actor=request.user.actor, **job)
-    return render(request, "dashboard/submit.html", {"form": form, "plan": plan, "why": why})
+            plan, why, warnings = submission.preview_job(actor=request.user.actor, **job)
+    context = {"form": form, "plan": plan, "why": why, "warnings": warnings}
+    return render(request, "dashboard/submit.html", context)
 
 
 def _submit(
