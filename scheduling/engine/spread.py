@@ -24,33 +24,33 @@ class Spreader:
             listed = (value for value in (None, *self._percents) if value != OTHERS)
             listing = union(self._column.nodes.get(value, 0) for value in listed)
             self._others = without(fleet.roster.everyone, listing)
-        self._added: Counter[str | None] = Counter()
+        self._instances: Counter[str | None] = Counter()
+        self._charged: dict[str | None, int] = {}  # of the values counted since the last call
 
     def first_regrets(self) -> Iterator[tuple[int, int]]:
         """Nodes, and their regret before there is any instance."""
-        unset = self._column.nodes.get(None, 0)
-        yield unset, self._weight * (UNWANTED if self._percents else self._count + 1)
+        yield self._nodes(None), self._regret(None)
         for value in self._percents:
             if nodes := self._nodes(value):
-                # Starting half a step in rounds shares to the nearest instance, not down.
-                step = self._step(value)
-                yield nodes, step // 2 if step else UNWANTED * self._weight
+                yield nodes, self._regret(value)
 
     def count(self, slot: int) -> int:
         """One more instance is on this node. Returns the nodes that it makes less attractive."""
         value = self._column.values[slot]
         if self._percents and value is not None and value not in self._percents:
             value = OTHERS
-        self._added[value] += 1
-        return self._nodes(value) if self._step(value) else 0
+        before = self._regret(value)
+        self._instances[value] += 1
+        self._charged.setdefault(value, before)
+        return self._nodes(value) if self._regret(value) > before else 0
 
     def further_regrets(self) -> Iterator[tuple[int, int]]:
         """What the instances counted since the last call add."""
         by_amount: dict[int, int] = {}
-        for value, instances in self._added.items():
-            amount = instances * self._step(value)
+        for value, charged in self._charged.items():
+            amount = self._regret(value) - charged
             by_amount[amount] = by_amount.get(amount, 0) | self._nodes(value)
-        self._added.clear()
+        self._charged.clear()
         return ((nodes, amount) for amount, nodes in by_amount.items())
 
     def _nodes(self, value: str | None) -> int:
@@ -58,11 +58,13 @@ class Spreader:
             return self._others
         return self._column.nodes.get(value, 0)
 
-    def _step(self, value: str | None) -> int:
-        """The whole weight for an even spread; else the weight is reached with the full share."""
-        if value is None:
-            return 0
+    def _regret(self, value: str | None) -> int:
+        """Of the next instance. With targets, the whole weight is reached with the full share."""
+        instances = self._instances.get(value, 0)
         if not self._percents:
-            return self._weight
-        share = self._percents[value] * self._count
-        return max(1, 100 * self._weight // share) if share > 0 else 0
+            return self._weight * (self._count + 1 if value is None else instances)
+        share = 0 if value is None else self._percents[value] * self._count
+        if share <= 0:
+            return UNWANTED * self._weight
+        # Half an instance more rounds shares to the nearest. Dividing last keeps ties exact.
+        return (2 * instances + 1) * 50 * self._weight // share
