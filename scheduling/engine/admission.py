@@ -1,9 +1,12 @@
 """Refuses a job that names what the fleet does not have, or that is too much work to place."""
 
+from itertools import accumulate, chain
+
+from scheduling.engine.effort import pattern_steps
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.reasons.wording import listed
 from scheduling.spec.limits import MAX_ALLOCATIONS
-from scheduling.spec.types import Demand, Group, JobSpec, SpecError
+from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Rule, SpecError, Task
 
 BUILT_IN_POOLS = {"all", "default"}
 # The readers count a job's own rules once, but the engine applies them to each of its groups.
@@ -11,10 +14,14 @@ MAX_APPLIED_RULES = 20_000
 # Each is weighed again after every instance.
 MAX_BALANCING_RULES = 8
 MAX_BALANCED_ATTRIBUTES = 24
+# The horizon cannot go below a few nodes, so these bound the work on each.
+MAX_PATTERN_STEPS = 25_000
+MAX_DEVICE_PATTERNS = 100  # of one group; more would be compiled again for every node
 
 
 def check_admissible(fleet: Fleet, spec: JobSpec) -> None:
     _check_rules(spec.demand)
+    _check_patterns(spec.demand)
     _check_instances(spec.demand, len(fleet.roster.slots))
     pool = spec.demand.pool
     if pool not in BUILT_IN_POOLS and pool not in fleet.roster.pools:
@@ -56,6 +63,29 @@ def _check_rules(demand: Demand) -> None:
             f"A job may have spread and distinct_property rules on {MAX_BALANCED_ATTRIBUTES} "
             "attributes. Split it into several jobs."
         )
+
+
+def _check_patterns(demand: Demand) -> None:
+    tasks = [task for group in demand.groups for task in group.tasks]
+    on_nodes = set(chain(_patterns(demand), *map(_patterns, demand.groups), *map(_patterns, tasks)))
+    devices = {tuple(d for task in group.tasks for d in task.devices) for group in demand.groups}
+    on_cards = [[rule for device in each for rule in _patterns(device)] for each in devices]
+    if any(len(rules) > MAX_DEVICE_PATTERNS for rules in on_cards):
+        raise SpecError(
+            f"The device blocks of a group may have {MAX_DEVICE_PATTERNS} regular expressions. "
+            "Join some, or list UUIDs with set_contains_any."
+        )
+    steps = accumulate(map(pattern_steps, chain(on_nodes, *on_cards)))
+    if any(so_far > MAX_PATTERN_STEPS for so_far in steps):
+        raise SpecError(
+            f"The job's regular expressions come to more than {MAX_PATTERN_STEPS:,} steps once "
+            "their repeats are expanded. Use fewer or smaller repeats."
+        )
+
+
+def _patterns(scope: Demand | Group | Task | DeviceRequest) -> list[Rule]:
+    rules = (*scope.constraints, *(affinity.rule for affinity in scope.affinities))
+    return [rule for rule in rules if rule.operator == "regexp"]
 
 
 def _balanced(scope: Demand | Group) -> list[str]:

@@ -8,13 +8,16 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
-from scheduling.engine.cards.blocks import GpuNeed
+from scheduling.engine.cards.blocks import Block, GpuNeed
+from scheduling.engine.effort import extra_effort
 from scheduling.engine.node_tests import MeetsRule, NodeTest
 
-EFFORT = 2_000_000  # about one for each rule judged on a node
-EFFORT_OF_A_BLOCK = 16
-EFFORT_OF_AN_ID_RULE = 24  # it is judged on each card
+EFFORT = 500_000  # about one for each plain rule judged on a node
+EFFORT_OF_A_BLOCK = 8
+EFFORT_OF_A_DEVICE_RULE = 2
+CARDS = 8  # a rule on ${device.ids} is judged on each card of a node
 LEAST = 16
+MAX_LOOKED_UP = 16  # attributes; each is read on every node
 
 
 class Horizon(Struct, frozen=True):
@@ -35,7 +38,8 @@ def is_lookup(test: NodeTest) -> bool:
 
 def _effort_of_tests(tests: Collection[NodeTest]) -> int:
     """Any number of `=` and `!=` on one attribute cost one reading of it."""
-    return len({test.target if _is_equality(test) else test for test in tests})
+    readings = len({test.target if _is_equality(test) else test for test in tests})
+    return readings + sum(extra_effort(test.rule) for test in tests if isinstance(test, MeetsRule))
 
 
 def _is_equality(test: NodeTest) -> bool:
@@ -43,6 +47,11 @@ def _is_equality(test: NodeTest) -> bool:
 
 
 def _effort_of_cards(need: GpuNeed) -> int:
-    on_ids = sum(len(block.id_rules) + len(block.id_affinities) for block in need.blocks)
-    on_kinds = sum(len(block.kind_affinities) for block in need.blocks)
-    return EFFORT_OF_A_BLOCK * len(need.blocks) ** 2 + EFFORT_OF_AN_ID_RULE * on_ids + on_kinds
+    return EFFORT_OF_A_BLOCK * len(need.blocks) ** 2 + sum(map(_effort_of_rules, need.blocks))
+
+
+def _effort_of_rules(block: Block) -> int:
+    on_ids = (*block.id_rules, *(affinity.rule for affinity in block.id_affinities))
+    on_kinds = (*block.kinds.rules, *(affinity.rule for affinity in block.kind_affinities))
+    on_a_card = sum(EFFORT_OF_A_DEVICE_RULE + extra_effort(rule) for rule in on_ids)
+    return CARDS * on_a_card + sum(1 + extra_effort(rule) for rule in on_kinds)

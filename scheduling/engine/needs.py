@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from scheduling.engine.cards.blocks import GpuNeed, gpu_need_of
-from scheduling.engine.horizon import Horizon, horizon_of, is_lookup
+from scheduling.engine.horizon import MAX_LOOKED_UP, Horizon, horizon_of, is_lookup
 from scheduling.engine.node_tests import HasDriver, InDatacenter, InPool, MeetsRule, NodeTest
 from scheduling.spec.rules.operators import DISTINCT
 from scheduling.spec.types import Affinity, Demand, Group, Rule, Spread
@@ -42,6 +42,8 @@ class Need(Struct, frozen=True):
 @lru_cache(maxsize=16_384)
 def needs_of(demand: Demand) -> tuple[Need, ...]:
     needs = [_need_of(demand, group) for group in demand.groups if group.count]
+    if len({test.target for need in needs for test in need.lookups}) > MAX_LOOKED_UP:
+        needs = [replace(need, lookups=(), tests=need.lookups + need.tests) for need in needs]
     tests = [test for need in needs for test in need.tests]
     tests += [MeetsRule(affinity.rule) for need in needs for affinity in need.affinities]
     horizon = horizon_of(tests, [need.gpus for need in needs])

@@ -8,6 +8,10 @@ from tests.scheduling.engine.builders import block, demand, group, node
 RULES = tuple(Rule("${meta.rack}", "!=", str(number)) for number in range(300))
 
 
+def patterns(text, number):
+    return [Rule("${device.ids}", "regexp", f"{text}{each}") for each in range(number)]
+
+
 def admit(wanted, named=()):
     fleet = Fleet([node("a", pool="gpu", unavailable="stale")])
     return check_admissible(fleet, JobSpec("short", "job", wanted, "", named_uuids=named))
@@ -32,6 +36,8 @@ def test_an_unknown_uuid_is_refused_by_name():
     ("wanted", "said"),
     [
         (demand(*(group(name=str(n)) for n in range(100)), constraints=RULES), "each of its 100"),
+        (demand(block(1, *patterns("x", 101))), "may have 100 regular expressions"),
+        (demand(block(1, *patterns("(.?){900}", 4))), "more than 25,000 steps"),
         (demand(block(), spreads=(Spread("${meta.rack}"),) * 9), "A group may have 8"),
         (
             demand(*(group(name=str(n), spreads=(Spread(f"${{meta.{n}}}"),)) for n in range(25))),

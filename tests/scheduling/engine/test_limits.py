@@ -1,8 +1,11 @@
 """A search that is given up says so, and is never shown as proof that a job cannot fit."""
 
+from uuid import UUID
+
 from scheduling.engine import horizon
+from scheduling.engine.needs import needs_of
 from scheduling.spec.types import Rule
-from tests.scheduling.engine.builders import Site, block, cards, demand, group, node
+from tests.scheduling.engine.builders import IDS, Site, block, cards, demand, group, node
 
 
 def of_models(*sizes):
@@ -42,3 +45,18 @@ def test_a_job_with_too_many_blocks_for_the_fleet_sees_some_kinds_of_node(monkey
     site = Site(*(node(f"n{n:02}", cards(f"n{n}-", 1, f"Far{n}")) for n in range(30)))
     assert site.where(demand(block(model="Far5"))) == ["n05"]
     assert_undecided(site.why(demand(block(model="Far25"))))
+
+
+def horizon_with(pattern):
+    return needs_of(demand(block(1, Rule(IDS, "regexp", pattern))))[0].horizon.solutions
+
+
+def test_a_pattern_is_charged_for_its_repeats_but_not_for_the_uuids_in_it():
+    uuids = "|".join(f"GPU-{UUID(int=number)}" for number in range(100))
+    assert horizon_with(uuids) == horizon_with("^GPU-[0-7]") > 10_000
+    assert horizon_with("(.?){900}(.?){900}[0-7].{20}z") < 30
+
+
+def test_lookups_on_very_many_attributes_are_charged_too():
+    rules = tuple(Rule(f"${{meta.key{number}}}", "=", "x") for number in range(100))
+    assert needs_of(demand(group(constraints=rules)))[0].horizon.nodes == 5000
