@@ -1,7 +1,7 @@
 """Places the groups of a job in one view, in an order in which they do not defeat each other."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from scheduling.engine.draft import Draft
 from scheduling.engine.filling import Order, fill
 from scheduling.engine.fleet import Fleet
+from scheduling.engine.needs import Distinct
 from scheduling.engine.snapshot.view import View
 from scheduling.engine.types import Placement, Quota
 
@@ -18,9 +19,18 @@ MAX_RETRIED_GROUPS = 32
 MAX_RETRIED_INSTANCES = 2000
 
 
+class Ceiling(Struct, frozen=True):
+    """The nodes that could take some of a group's instances, and what lets them take no more."""
+
+    nodes: int
+    rule: Distinct | None  # None: their room
+
+
 class Attempt(Struct, frozen=True):
     draft: Draft
     short: list[tuple[Order, int]]  # each with the number of its instances that found no place
+    # By group, if places were only counted. The draft is then empty, and more may be short.
+    ceilings: Mapping[str, Ceiling] = {}
 
 
 def attempt(
@@ -31,7 +41,7 @@ def attempt(
     quota: Quota | None = None,
 ) -> Attempt:
     """The first try that places everything, or else the fullest."""
-    allowance = sys.maxsize if quota is None else max(0, quota.limit - quota.held)
+    allowance = sys.maxsize if quota is None else quota.left
     orders = sorted(orders, key=_hardest_first) if len(orders) > 1 else orders
     best = _try(Draft(fleet, view, live), orders, allowance)
     if best.short and _is_worth_retrying(orders):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from scheduling.engine.bitsets import without
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Distinct
 
@@ -15,6 +16,14 @@ class Limit:
         self.barred = 0 if rule.limit > 0 else fleet.roster.everyone
         for slot in slots:
             self.count(slot)
+
+    def room(self, nodes: int) -> int:
+        """How many more instances it allows on these nodes."""
+        nodes = without(nodes, self.barred)
+        if self._column is None:
+            return nodes.bit_count()
+        values = (value for value, alike in self._column.nodes.items() if alike & nodes)
+        return sum(self.rule.limit - self._used.get(value, 0) for value in values)
 
     def count(self, slot: int) -> None:
         """One more instance is on this node."""

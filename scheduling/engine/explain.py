@@ -3,17 +3,20 @@
 from collections.abc import Iterator, Sequence
 
 from scheduling.engine.attempt import Attempt, attempt
+from scheduling.engine.draft import Draft
 from scheduling.engine.filling import Order
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.orders import orders_for
 from scheduling.engine.planner import view_for
 from scheduling.engine.reasons.funnel import funnel
 from scheduling.engine.reasons.outlook import BUSY, Diagnosis, diagnose
-from scheduling.engine.reasons.pins import about_attributes, about_pins
+from scheduling.engine.reasons.pins import about_attributes, about_pins, about_slices
 from scheduling.engine.reasons.quota import excess_of
 from scheduling.engine.reasons.sieve import Removal
 from scheduling.engine.reasons.wording import clipped, counted
 from scheduling.engine.remains import Remains, remains_of
+from scheduling.engine.snapshot.view import View
+from scheduling.engine.totals import count_places, is_large
 from scheduling.engine.types import Explanation, FunnelStep, Request, Reservation
 
 NEVER_IN_QUOTA = "Can never fit in its quota."
@@ -21,7 +24,7 @@ NO_NODES = "Can never fit while there are no nodes: join an agent, or declare a 
 
 MAX_GROUPS = 3
 MAX_STEPS = 12
-MAX_DETAILED_STEPS = 2
+MAX_NOTED_STEPS = 2
 MAX_LENGTH = 3000
 
 
@@ -29,13 +32,10 @@ def explain(
     fleet: Fleet, request: Request, reservation: Reservation | None = None
 ) -> Explanation | None:
     """None if `plan` would leave nothing waiting."""
-    if reservation and reservation.job == request.job:
-        reservation = None
-    view, remains = view_for(fleet, request, reservation), remains_of(fleet, request)
+    view, remains = view_for(fleet, reservation), remains_of(fleet, request)
     orders = orders_for(fleet, view, remains)
-    # Without the quota, so that a job which lacks both quota and capacity is told of both.
-    now = attempt(fleet, view, orders, remains.live)
     excess = excess_of(request, orders)
+    now = _shortage(fleet, view, remains, orders, must_wait=excess is not None)
     if not now.short and excess is None:
         return None
     if not fleet.roster.everyone:
@@ -49,6 +49,17 @@ def explain(
     return Explanation(diagnosis.outlook, reason, tuple(steps))
 
 
+def _shortage(
+    fleet: Fleet, view: View, remains: Remains, orders: Sequence[Order], must_wait: bool
+) -> Attempt:
+    """Without the quota, so that a job which lacks both quota and capacity is told of both."""
+    if is_large(orders):
+        counted = count_places(Draft(fleet, view, remains.live), orders)
+        if counted.short or must_wait:
+            return counted
+    return attempt(fleet, view, orders, remains.live)
+
+
 def _describe(
     evidence: Attempt, remains: Remains, reservation: Reservation | None
 ) -> tuple[list[str], list[FunnelStep]]:
@@ -57,13 +68,14 @@ def _describe(
     steps: list[FunnelStep] = []
     for order, missing in short[:MAX_GROUPS]:
         need = order.need
-        lasting, passing = funnel(draft, remains, need, reservation)
+        lasting, passing = funnel(evidence, remains, need, reservation)
         removals = lasting + passing
         steps += [FunnelStep(need.group.name, r.rule, r.nodes.bit_count()) for r in removals]
-        sentences += _shortfall(remains, order, missing)
+        sentences += _shortfall(remains, order, missing, is_counted=bool(evidence.ceilings))
         sentences += about_pins(draft.fleet, need.gpus)
         sentences += about_attributes(need.gpus)
-        sentences += _details(passing or lasting)
+        sentences += _details(passing or lasting, len(draft.fleet.roster.slots))
+        sentences += [] if passing else about_slices(draft.fleet, need.gpus)
         sentences += _tally(removals, len(draft.fleet.roster.slots))
     if len(short) > MAX_GROUPS:
         sentences.append(f"It has {counted(len(short) - MAX_GROUPS, 'more group')} waiting.")
@@ -72,21 +84,28 @@ def _describe(
     return sentences, steps
 
 
-def _shortfall(remains: Remains, order: Order, missing: int) -> list[str]:
+def _shortfall(remains: Remains, order: Order, missing: int, is_counted: bool) -> list[str]:
     group, is_system = order.need.group, remains.request.demand.system
     opening = f'Group "{clipped(group.name)}" has no place'
     if is_system:
         return [f"{opening} for {counted(missing, 'instance')}."]
     if group.count > 1:
-        return [f"{opening} for {missing:,} of its {group.count:,} instances."]
+        at_least = "at least " if is_counted and missing < len(order.instances) else ""
+        return [f"{opening} for {at_least}{missing:,} of its {group.count:,} instances."]
     return [f"{opening}."] if len(remains.needs) > 1 else []
 
 
-def _details(removals: Sequence[Removal]) -> Iterator[str]:
-    """The nodes removed last are those that came nearest."""
-    for removal in reversed(removals[-MAX_DETAILED_STEPS:]):
-        if removal.details:
-            yield from removal.details(removal.nodes)
+def _details(removals: Sequence[Removal], nodes: int) -> Iterator[str]:
+    """The nodes removed last came nearest. What is "the most" among others would mislead."""
+    for last in removals[-1:]:
+        if last.miss and (miss := last.miss(last.nodes)):
+            nearest = last.nodes.bit_count()
+            which = "node" if nearest == 1 else f"{nearest:,} nodes"
+            scope = f" (on the {which} that came nearest)"
+            yield f"{miss}{scope if nearest < nodes else ''}."
+    for removal in reversed(removals[-MAX_NOTED_STEPS:]):
+        if removal.notes:
+            yield from removal.notes(removal.nodes)
 
 
 def _tally(removals: Sequence[Removal], nodes: int) -> list[str]:

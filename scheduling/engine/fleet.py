@@ -6,9 +6,12 @@ from scheduling.engine.ranking import Rankings
 from scheduling.engine.snapshot.attributes import Attributes
 from scheduling.engine.snapshot.holdings import NOTHING, Holdings, Usage
 from scheduling.engine.snapshot.machine import Machine
+from scheduling.engine.snapshot.memory import Memo
 from scheduling.engine.snapshot.roster import Roster
 from scheduling.engine.snapshot.view import Cards, Room, View
 from scheduling.engine.types import Hold, Node, Reservation
+
+REMEMBERED_ANSWERS = 32
 
 
 class Fleet:
@@ -19,10 +22,13 @@ class Fleet:
         self.holdings = Holdings()
         self.attributes = Attributes(self.roster)
         self.rankings = Rankings(self.roster)
+        self.until_nodes_change = Memo(REMEMBERED_ANSWERS)
         self._reservation: Reservation | None = None
         self._reserved = Usage()
         self._now = View(self._room_now, counts_holds=True)
+        self._unreserved = View(self._room_unreserved, counts_holds=True)
         self._drained = View(self._room_once_drained)
+        self._idle = View(self._room_if_idle)
         self._installed = View(self._room_as_installed)
         for node in sorted(nodes, key=lambda node: node.description.name):
             self.put_node(node)
@@ -38,72 +44,57 @@ class Fleet:
             self._node_changed(slot, self.roster.remove(name))
 
     def hold(self, hold: Hold) -> None:
-        """Adds the hold, or replaces the one of its allocation."""
-        replaced = self.holdings.pop(hold.allocation)
         self.holdings.add(hold)
-        if replaced is not None:
-            self._let_go(replaced)
         for slot in self._holds_changed(hold.placement.uuids, hold.placement.node):
             self.holdings.note_slices(self.roster.machines[slot].gpus)
 
     def release(self, allocation_id: str) -> None:
-        if (hold := self.holdings.pop(allocation_id)) is not None:
-            self._let_go(hold)
-
-    def holds_of(self, job_id: str) -> list[Hold]:
-        return sorted(
-            self.holdings.of_job(job_id),
-            key=lambda hold: (hold.placement.group, hold.placement.instance, hold.allocation),
-        )
+        placement = self.holdings.pop(allocation_id).placement
+        uuids = placement.uuids
+        self._holds_changed(uuids + self.holdings.forget_slices(uuids), placement.node)
 
     def pools(self) -> set[str]:
         return set(self.roster.pools)
 
-    def now(self, reservation: Reservation | None = None) -> View:
+    def now(self) -> View:
+        """What is in service and free."""
+        return self._now.refreshed()
+
+    def unreserved(self, reservation: Reservation) -> View:
         """What is free and not reserved. There is one such view: the next call changes it."""
         # A walk of the queue passes the same reservation each time, and pays for it once.
         if reservation is not self._reservation and reservation != self._reservation:
-            reserved = Usage(reservation.placements if reservation else ())
-            self._now.outdate(self.slots_of(self._reserved) | self.slots_of(reserved))
+            reserved = Usage(reservation.placements)
+            self._unreserved.outdate(self.slots_of(self._reserved) | self.slots_of(reserved))
             self._reserved = reserved
         self._reservation = reservation
-        self._now.refresh()
-        return self._now
+        return self._unreserved.refreshed()
 
     def drained(self) -> View:
-        """What is in service, as if every holder had left."""
-        self._drained.refresh()
-        return self._drained
+        """What is in service, with a note of the GPUs that holders have yet to leave."""
+        return self._drained.refreshed()
+
+    def idle(self) -> View:
+        """What is in service. No hold changes it."""
+        return self._idle.refreshed()
 
     def installed(self) -> View:
         """All the hardware, in service or not."""
-        self._installed.refresh()
-        return self._installed
-
-    def unheld_room(self, slot: int) -> Room | None:
-        machine = self.roster.machines.get(slot)
-        if machine is None or machine.node.unavailable:
-            return None
-        held = self.holdings.usage.amounts.get(machine.name, NOTHING)
-        room = self._whole(machine, machine.in_service)
-        return room.less(self.holdings.blocked(machine.gpus), *held)
+        return self._installed.refreshed()
 
     def slots_of(self, usage: Usage) -> set[int]:
         return self._slots_of(usage.uuids, usage.amounts)
 
     def _node_changed(self, slot: int, affected: set[int]) -> None:
         self.attributes.reread(slot)
-        for view in (self._now, self._drained, self._installed):
+        self.until_nodes_change.clear()
+        for view in (self._now, self._unreserved, self._drained, self._idle, self._installed):
             view.outdate(affected)
-
-    def _let_go(self, hold: Hold) -> None:
-        uuids = hold.placement.uuids
-        self._holds_changed(uuids + self.holdings.forget_slices(uuids), hold.placement.node)
 
     def _holds_changed(self, uuids: list[str], node: str) -> set[int]:
         slots = self._slots_of(uuids, (node,))
-        self._now.outdate(slots)
-        self._drained.outdate(slots)
+        for view in (self._now, self._unreserved, self._drained):
+            view.outdate(slots)
         return slots
 
     def _slots_of(self, uuids: Iterable[str], names: Iterable[str]) -> set[int]:
@@ -111,9 +102,15 @@ class Fleet:
         return self.roster.listing(uuids) | {slots[name] for name in names if name in slots}
 
     def _room_now(self, slot: int) -> Room | None:
-        room = self.unheld_room(slot)
-        if room is None or self._reservation is None:
-            return room
+        if (room := self._room_if_idle(slot)) is None:
+            return None
+        machine = self.roster.machines[slot]
+        held = self.holdings.usage.amounts.get(machine.name, NOTHING)
+        return room.less(self.holdings.blocked(machine.gpus), *held)
+
+    def _room_unreserved(self, slot: int) -> Room | None:
+        if (room := self._room_now(slot)) is None:
+            return None
         machine = self.roster.machines[slot]
         reserved = self._reserved.amounts.get(machine.name, NOTHING)
         return room.less(machine.positions(self._reserved.uuids), *reserved)
@@ -123,6 +120,12 @@ class Fleet:
         if machine is None or machine.node.unavailable:
             return None
         return self._whole(machine, machine.in_service, self.holdings.blocked(machine.gpus))
+
+    def _room_if_idle(self, slot: int) -> Room | None:
+        machine = self.roster.machines.get(slot)
+        if machine is None or machine.node.unavailable:
+            return None
+        return self._whole(machine, machine.in_service)
 
     def _room_as_installed(self, slot: int) -> Room | None:
         machine = self.roster.machines.get(slot)

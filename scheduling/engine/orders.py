@@ -12,6 +12,7 @@ from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
 from scheduling.engine.remains import Remains
 from scheduling.engine.snapshot.view import View
+from scheduling.engine.types import Quota
 
 
 def orders_for(fleet: Fleet, view: View, remains: Remains) -> list[Order]:
@@ -30,6 +31,15 @@ def gpus_wanted(orders: Sequence[Order]) -> int:
     return sum(len(order.instances) * order.need.gpus.count for order in orders)
 
 
+def within_quota(orders: Sequence[Order], quota: Quota | None) -> bool:
+    return quota is None or gpus_wanted(orders) <= quota.left
+
+
+def unspread(orders: Sequence[Order]) -> list[Order]:
+    """Spreads make each instance several times slower to place, and never keep one out."""
+    return [replace(order, need=replace(order.need, spreads=())) for order in orders]
+
+
 def _system_order(fleet: Fleet, view: View, remains: Remains, need: Need, nodes: int) -> Order:
     slots, done = fleet.roster.slots, remains.nodes_done(need)
     nodes = without(nodes, bitset(slots[name] for name in done if name in slots))
@@ -41,10 +51,10 @@ def _system_order(fleet: Fleet, view: View, remains: Remains, need: Need, nodes:
 
 def _nodes_suited(fleet: Fleet, remains: Remains, need: Need, nodes: int) -> int:
     """How many would take an instance if they were idle."""
-    drained = fleet.drained()
-    order = Order(need, (), *candidates(fleet, drained, need, nodes), one_each=True)
-    ranking = fleet.rankings.rank(drained, need, order.nodes)
+    idle = fleet.idle()
+    order = Order(need, (), *candidates(fleet, idle, need, nodes), one_each=True)
+    ranking = fleet.rankings.rank(idle, need, order.nodes)
     suited = (ranking.served | ranking.undecided).bit_count() + order.cut_short
     if not any(rule.attribute for rule in need.distinct):
         return suited
-    return fill(Draft(fleet, drained, remains.live), replace(order, instances=[0] * suited), suited)
+    return fill(Draft(fleet, idle, remains.live), replace(order, instances=[0] * suited), suited)

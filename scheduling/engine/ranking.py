@@ -10,7 +10,7 @@ from scheduling.engine.snapshot.memory import Recent
 from scheduling.engine.snapshot.roster import Roster
 from scheduling.engine.snapshot.view import Cards, View
 
-REMEMBERED_NEEDS = 512
+REMEMBERED_NEEDS = 2048  # the most groups that a job may have, in each of four views
 
 
 class Ranking:

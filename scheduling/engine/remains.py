@@ -1,6 +1,9 @@
 """What is left of a job to place."""
 
-from msgspec import Struct
+from collections.abc import Hashable
+from itertools import filterfalse
+
+from msgspec import Struct, msgpack
 
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need, needs_of
@@ -13,12 +16,19 @@ class Remains(Struct, frozen=True):
     live: list[Placement]
     done: dict[str, list[Placement]]  # by group: live or finished
 
+    @property
+    def key(self) -> Hashable:
+        """All that bears on placing it, apart from the fleet and the quota."""
+        request = self.request
+        return request.demand, request.only_node, msgpack.encode((self.live, request.finished))
+
     def instances(self, need: Need) -> list[int] | range:
         """Of a job that is not a system job."""
         numbers = range(need.group.count)
         if need.group.name not in self.done:
             return numbers
-        return sorted(set(numbers) - {each.instance for each in self.done[need.group.name]})
+        done = {each.instance for each in self.done[need.group.name]}
+        return list(filterfalse(done.__contains__, numbers))
 
     def nodes_done(self, need: Need) -> set[str]:
         return {each.node for each in self.done.get(need.group.name, ())}

@@ -53,6 +53,12 @@ class Quota(Struct, frozen=True):
     team: str
     limit: int
     held: int
+    claimed: int = 0  # kept for a long-waiting job of the team that is ahead in the queue
+    claimant: str = ""  # its name
+
+    @property
+    def left(self) -> int:
+        return max(0, self.limit - self.held - self.claimed)
 
 
 class Request(Struct, frozen=True):
@@ -73,7 +79,6 @@ class Plan(Struct, frozen=True):
 class Reservation(Struct, frozen=True):
     """What a long-waiting job will take once it drains. Jobs behind it must leave room for it."""
 
-    job: str
     job_name: str
     placements: tuple[Placement, ...]
 

@@ -45,7 +45,7 @@ class Changes:
     def apply(self, waiting: Waiting, plan: Plan) -> None:
         for placement in plan.placements:
             self._allocate(waiting, placement)
-        is_over = plan.fits and not (plan.placements or self._snapshot.fleet.holds_of(waiting.id))
+        is_over = plan.fits and not self._snapshot.fleet.holdings.of_job(waiting.id)
         # A system job stays, for nodes that are yet to join.
         leaves_queue = is_over or (plan.fits and not waiting.demand.system)
         if not (plan.placements or leaves_queue):

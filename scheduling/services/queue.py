@@ -1,13 +1,12 @@
-"""Serving the queue: by priority, then age, with one reservation against starvation."""
+"""Serving the queue: by priority, then age, keeping GPUs and quota for jobs that wait long."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from operator import attrgetter
 
-from msgspec.structs import replace
-
 from audit import bulk, trail
 from scheduling.engine.explain import explain
-from scheduling.engine.planner import plan, reserve
+from scheduling.engine.planner import plan
+from scheduling.engine.reserving import claim_quota, reserve
 from scheduling.engine.types import Explanation
 from scheduling.models import Job
 from scheduling.services import snapshot as snapshots
@@ -36,12 +35,13 @@ def served_snapshot() -> Snapshot:
 def serve(snapshot: Snapshot, changes: Changes) -> None:
     """Tries the jobs that `changes` brings, and the whole queue with them if it is due a pass."""
     jobs: Iterable[Waiting] = [snapshot.waiting[id] for id in changes.arrivals]
-    if snapshot.serve_at and snapshot.serve_at <= trail.now():
+    if _is_due_a_pass(snapshot, jobs):
         snapshot.serve_at = snapshot.reservation = None
+        snapshot.claims.clear()
         jobs = snapshot.waiting.values()
     # Capacity only shrinks during a pass, so what failed for one job fails for its like.
     unplaceable: set[Hashable] = set()
-    unreservable: set[Hashable] = set()
+    considered: set[Hashable] = set()
     for job in sorted(jobs, key=attrgetter("rank")):
         shape = _shape(snapshot, job)
         if shape not in unplaceable:
@@ -53,22 +53,44 @@ def serve(snapshot: Snapshot, changes: Changes) -> None:
                 continue
             if not proposal.placements:
                 unplaceable.add(shape)
-        if snapshot.reservation_against(job):
-            continue
-        if job.reserves_from > trail.now():
-            snapshot.serve_by(job.reserves_from)
-        elif (shape := _shape(snapshot, job)) not in unreservable:
-            if reservation := reserve(snapshot.fleet, snapshot.request(job)):
-                snapshot.reservation = job, replace(reservation, job_name=job.name)
-            unreservable.add(shape)
+        _guard_against_starving(snapshot, job, considered)
     changes.save()
+
+
+def _is_due_a_pass(snapshot: Snapshot, arrivals: Iterable[Waiting]) -> bool:
+    if snapshot.serve_at and snapshot.serve_at <= trail.now():
+        return True
+    # One that goes ahead of a long-waiting job may change what is to be kept for that job.
+    return any(
+        kept and job.rank < kept[0].rank
+        for job in arrivals
+        for kept in (snapshot.reservation, snapshot.claims.get(job.team))
+    )
+
+
+def _guard_against_starving(snapshot: Snapshot, job: Waiting, considered: set[Hashable]) -> None:
+    """The fleet has one reservation to give, and each team's quota one claim."""
+    quota = snapshot.quota_for(job)
+    may_reserve = snapshot.reservation_against(job) is None
+    may_claim = quota is not None and not quota.claimed
+    if not (may_reserve or may_claim):
+        return
+    if job.reserves_from > trail.now():
+        snapshot.serve_by(job.reserves_from)
+    elif (shape := _shape(snapshot, job)) not in considered:
+        considered.add(shape)
+        request = snapshot.request(job)
+        if may_reserve and (reservation := reserve(snapshot.fleet, request, job.name)):
+            snapshot.reservation = job, reservation
+        if may_claim and (gpus := claim_quota(snapshot.fleet, request)):
+            snapshot.claims[job.team] = job, gpus
 
 
 def _shape(snapshot: Snapshot, job: Waiting) -> Hashable:
     """Equal for jobs that the engine must answer alike."""
-    if job.finished or snapshot.fleet.holds_of(job.id):
+    if job.finished or snapshot.fleet.holdings.of_job(job.id):
         return job.id
-    return job.demand, job.team, snapshot.reservation_against(job) is None
+    return job.demand, snapshot.quota_for(job), snapshot.reservation_against(job) is None
 
 
 def explain_waiting(snapshot: Snapshot, ids: Iterable[str]) -> dict[str, Explanation]:

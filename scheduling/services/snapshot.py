@@ -68,14 +68,20 @@ class Snapshot:
         self._holds: dict[str, tuple[str, int]] = {}  # allocation -> team, GPUs
         self._lost_slices: set[str] = set()  # allocations that hold a slice which is gone
         self.reservation: tuple[Waiting, engine.Reservation] | None = None
+        self.claims: dict[str, tuple[Waiting, int]] = {}  # by team: GPUs of its quota
         self.serve_at: datetime | None = None  # when the whole queue is next due a pass
 
     def request(self, job: Waiting, only_node: str | None = None) -> engine.Request:
-        limit = self._quotas.get(job.team)
-        quota = (
-            None if limit is None else engine.Quota(job.team, limit, self._held_by_team[job.team])
-        )
-        return engine.Request(job.id, job.demand, tuple(job.finished.values()), quota, only_node)
+        finished = tuple(job.finished.values())
+        return engine.Request(job.id, job.demand, finished, self.quota_for(job), only_node)
+
+    def quota_for(self, job: Waiting) -> engine.Quota | None:
+        if (limit := self._quotas.get(job.team)) is None:
+            return None
+        held, claim = self._held_by_team[job.team], self.claims.get(job.team)
+        if claim and claim[0].rank < job.rank:
+            return engine.Quota(job.team, limit, held, claim[1], claim[0].name)
+        return engine.Quota(job.team, limit, held)
 
     def reservation_against(self, job: Waiting) -> engine.Reservation | None:
         if self.reservation and self.reservation[0].rank < job.rank:

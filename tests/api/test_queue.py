@@ -1,8 +1,10 @@
+import pytest
+
 from accounts.roles import COMMAND_LINE
 from accounts.services import set_quota
 from scheduling import tasks
 from scheduling.models import Job
-from tests.api_client import gpus_of
+from tests.api_client import gpu_uuid, gpus_of
 from tests.nomad_jobs import nomad_job
 
 
@@ -121,3 +123,76 @@ def test_a_team_stays_within_its_quota_and_holds_nobody_else_up(api, clock):
     set_quota(team="vision", gpus=None, actor=COMMAND_LINE)
     tasks.serve_queue()
     assert placed() == {"second", "third"}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "quota", "small_team", "small_jobs", "wanted", "instances"),
+    [
+        ([4], None, "", 4, {"gpus": 2, "count": 3}, 2),
+        ([4, 4], None, "", 7, {"gpus": 4, "count": 2}, 1),
+        ([8], 4, "speech", 8, {"gpus": 4, "count": 2}, 1),
+        ([12], 4, "vision", 4, {"gpus": 4}, 1),
+        ([4], 4, "vision", 4, {"gpus": 4}, 1),
+    ],
+)
+def test_small_jobs_that_turn_over_starve_no_job_of_what_could_fit(
+    api, clock, nodes, quota, small_team, small_jobs, wanted, instances
+):
+    for at, gpus in enumerate(nodes):
+        api.add_node(f"n{at}", gpus=gpus)
+    if len(nodes) > 1:
+        api.post(f"/gpus/{gpu_uuid('n1/0')}/cordon")
+    set_quota(team="vision", gpus=quota, actor=COMMAND_LINE)
+    small = [api.submit(f"small-{at}", team=small_team) for at in range(small_jobs)]
+    large = api.submit("large", priority=90, team="vision", **wanted)
+    clock(minutes=6)
+    for at, job in enumerate(small):
+        api.stop(job)
+        api.submit(f"next-{at}", team=small_team)
+    assert len(api.job(large)["allocations"]) == instances
+
+
+def test_a_job_with_all_the_instances_that_can_fit_blocks_nobody(api, clock):
+    api.add_node(gpus=8)
+    set_quota(team="vision", gpus=7, actor=COMMAND_LINE)
+    assert len(api.submit("large", gpus=3, count=3, team="vision")["allocations"]) == 2
+    clock(minutes=6)
+    assert api.submit("own", team="vision")["state"] == "placed"
+    assert api.submit("other", team="speech")["state"] == "placed"
+
+
+def test_quota_is_kept_only_from_the_teams_own_jobs_behind(api, clock):
+    api.add_node(gpus=8)
+    set_quota(team="vision", gpus=4, actor=COMMAND_LINE)
+    api.submit("holder", team="vision")
+    api.submit("large", gpus=4, team="vision")
+    clock(minutes=6)
+    behind = api.submit("behind", team="vision")
+    assert "4 GPUs of the quota must be left for large, which is ahead" in behind["reason"]
+    api.submit("ahead", team="vision", priority=90)
+    api.submit("other", gpus=6, team="speech")
+    assert placed() == {"holder", "ahead", "other"}
+
+
+def test_like_jobs_on_either_side_of_a_claim_get_their_own_reasons(api, clock):
+    api.add_node(gpus=8)
+    set_quota(team="vision", gpus=4, actor=COMMAND_LINE)
+    api.submit("holder", team="vision")
+    for name in ("first", "second"):
+        api.submit(name, gpus=4, team="vision")
+    clock(minutes=6)
+    reasons = {job["name"]: job["reason"] for job in api.items("/jobs")}
+    assert "left for" not in reasons["first"]
+    assert "left for first" in reasons["second"]
+
+
+def test_a_reservation_lapses_when_a_newcomer_takes_the_quota_that_it_needs(api, clock):
+    [_, spare] = api.add_node(gpus=2)
+    [elsewhere] = api.add_node("n2", gpus=1)
+    set_quota(team="vision", gpus=2, actor=COMMAND_LINE)
+    api.submit("holder", exclude=[spare, elsewhere])
+    api.submit("large", gpus=2, team="vision")
+    clock(minutes=6)
+    assert "large, which is ahead in the queue" in api.submit("small", uuids=[spare])["reason"]
+    api.submit("urgent", uuids=[elsewhere], team="vision", priority=90)
+    assert placed() == {"holder", "urgent", "small"}

@@ -36,6 +36,7 @@ def plain_offer(need: GpuNeed, layout: Layout) -> Offer:
     return Offer(layout.topology, tuple(_block_offer(block, layout, gpus) for block in need.blocks))
 
 
+@lru_cache(maxsize=32_768)
 def own_offer(need: GpuNeed, machine: Machine) -> Offer:
     blocks = (
         _block_offer(block, machine.layout, machine.gpus)
@@ -58,8 +59,7 @@ def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffe
     for rule in block.id_rules:
         cards = bitset(at for at in members(cards) if gpu_satisfies(rule, gpus[at]))
     pools = layout.models if block.one_model and block.count > 1 else (cards,)
-    # Nomad accepts a block of no GPUs and never places it.
-    want = Want(block.count, pools if block.count else ()).within(cards)
+    want = Want(block.count, pools).within(cards)
     if not want.pools or not (block.kind_affinities or block.id_affinities):
         return BlockOffer(want, ())
     regrets = (

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 
+from scheduling.engine.attempt import Attempt
 from scheduling.engine.bitsets import Gauge, bitset, members, without
-from scheduling.engine.cards.choice import Choice
 from scheduling.engine.draft import Draft
-from scheduling.engine.feasible import eligible, has_amounts, listing_its_gpus
+from scheduling.engine.feasible import candidates, eligible, listing_its_gpus
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
 from scheduling.engine.node_tests import NodeTest
-from scheduling.engine.ranking import choose_from, offer_of
 from scheduling.engine.reasons import misses
 from scheduling.engine.reasons.hardware import NAMED_GPUS, sift_hardware
 from scheduling.engine.reasons.pins import out_of_service
@@ -23,19 +22,22 @@ from scheduling.engine.snapshot.view import View
 from scheduling.engine.types import Reservation
 
 EXAMPLES = 2
+FILLED = "being filled by its other instances"
 
 
 def funnel(
-    draft: Draft, remains: Remains, need: Need, reservation: Reservation | None
+    evidence: Attempt, remains: Remains, need: Need, reservation: Reservation | None
 ) -> tuple[list[Removal], list[Removal]]:
     """For the group's next instance: what removes nodes for good, and what does so for now."""
-    fleet = draft.fleet
+    draft, fleet = evidence.draft, evidence.draft.fleet
     lasting = Sieve(fleet.roster.everyone)
     _sift_rules(lasting, fleet, need, remains.request.only_node)
     _sift_amounts(lasting, fleet.installed(), need, free=False)
     sift_hardware(lasting, fleet, need)
     passing = Sieve(lasting.nodes)
     _sift_own(passing, draft, remains, need)
+    if ceiling := evidence.ceilings.get(need.group.name):
+        passing.remove(str(ceiling.rule or FILLED), ceiling.nodes)
     _sift_service(passing, fleet, need)
     if draft.view.counts_holds:
         _sift_reserved(passing, fleet, need, reservation)
@@ -54,7 +56,13 @@ def _sift_rules(sieve: Sieve, fleet: Fleet, need: Need, only_node: str | None) -
 def _sift_tests(sieve: Sieve, fleet: Fleet, tests: Sequence[NodeTest]) -> None:
     for test in tests:
         passing = fleet.attributes.passing(test, sieve.nodes)
-        sieve.keep(str(test), passing, partial(misses.of_node_test, fleet, test))
+        miss, notes = (
+            partial(misses.of_node_test, fleet, test),
+            partial(misses.lacking, fleet, test),
+        )
+        sieve.keep(str(test), passing, miss, notes)
+        if not sieve.nodes:
+            return
 
 
 def _sift_amounts(sieve: Sieve, view: View, need: Need, *, free: bool) -> None:
@@ -68,7 +76,7 @@ def _sift_amounts(sieve: Sieve, view: View, need: Need, *, free: bool) -> None:
         sieve.keep(label, gauge.at_least(sieve.nodes, amount), nearest)
 
 
-def _nearest_amount(what: str, gauge: Gauge, amount: int, free: bool, nodes: int) -> list[str]:
+def _nearest_amount(what: str, gauge: Gauge, amount: int, free: bool, nodes: int) -> str:
     return misses.of_amount(what, amount, gauge.highest(nodes), free)
 
 
@@ -80,21 +88,21 @@ def _sift_own(sieve: Sieve, draft: Draft, remains: Remains, need: Need) -> None:
         sieve.remove("having their instance", bitset(done))
     for limit in draft.limits(need):
         sieve.remove(str(limit.rule), limit.barred)
-    sieve.remove("being filled by its other instances", draft.changed)
+    sieve.remove(FILLED, draft.changed)
 
 
 def _sift_service(sieve: Sieve, fleet: Fleet, need: Need) -> None:
-    drained = fleet.drained()
+    idle = fleet.idle()
     by_state: dict[str, int] = defaultdict(int)
-    for slot in members(without(sieve.nodes, drained.open)):
+    for slot in members(without(sieve.nodes, idle.open)):
         by_state[fleet.roster.machines[slot].node.unavailable.partition(" (")[0]] |= 1 << slot
     is_pinned = bool(need.gpus.allow_lists)  # then its GPUs are described one by one, elsewhere
     for state in sorted(by_state):
-        details = None if is_pinned else partial(_unavailable_nodes, fleet)
-        sieve.remove(f"being {state}", by_state[state], details)
-    ranking = fleet.rankings.rank(drained, need, sieve.nodes)
+        notes = None if is_pinned else partial(_unavailable_nodes, fleet)
+        sieve.remove(f"being {state}", by_state[state], notes=notes)
+    ranking = fleet.rankings.rank(idle, need, sieve.nodes)
     examples = None if is_pinned else partial(_unavailable_gpus, fleet)
-    sieve.keep("GPUs out of service", ranking.served | ranking.undecided, examples)
+    sieve.keep("GPUs out of service", ranking.served | ranking.undecided, notes=examples)
 
 
 def _unavailable_nodes(fleet: Fleet, nodes: int) -> list[str]:
@@ -114,20 +122,13 @@ def _unavailable_gpus(fleet: Fleet, nodes: int) -> Sequence[str]:
 def _sift_reserved(sieve: Sieve, fleet: Fleet, need: Need, reservation: Reservation | None) -> None:
     if reservation is None:
         return
-    slots = fleet.roster.slots
+    slots, now = fleet.roster.slots, fleet.now()
     reserved = bitset({slots[p.node] for p in reservation.placements if p.node in slots})
+    with_room, _ = candidates(fleet, now, need, reserved & sieve.nodes)
     sieve.remove(
-        f"the reservation for {reservation.job_name}, which has waited longer",
-        bitset(slot for slot in members(reserved & sieve.nodes) if _would_fit(fleet, need, slot)),
+        f"the reservation for {reservation.job_name}, which is ahead in the queue",
+        fleet.rankings.rank(now, need, with_room).served,
     )
-
-
-def _would_fit(fleet: Fleet, need: Need, slot: int) -> bool:
-    room = fleet.unheld_room(slot)
-    if room is None or not has_amounts(room, need):
-        return False
-    offer = offer_of(need.gpus, fleet.roster.machines[slot])
-    return isinstance(choose_from(offer, room.cards), Choice)
 
 
 def _sift_busy(sieve: Sieve, fleet: Fleet, now: View, need: Need) -> None:
@@ -137,8 +138,8 @@ def _sift_busy(sieve: Sieve, fleet: Fleet, now: View, need: Need) -> None:
     _sift_amounts(sieve, now, need, free=True)
 
 
-def _most_free(now: View, need: Need, nodes: int) -> list[str]:
+def _most_free(now: View, need: Need, nodes: int) -> str:
     most, needed = now.gpus.highest(nodes), need.gpus.count
     if need.gpus.allow_lists or not 0 < most < needed:
-        return []
-    return [f"Nearest miss: needs {needed} free GPUs on one node; the most is {most}."]
+        return ""
+    return f"Nearest miss: needs {needed} free GPUs on one node; the most is {most}"

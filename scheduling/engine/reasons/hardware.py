@@ -20,8 +20,9 @@ from scheduling.engine.cards.blocks import (
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
 from scheduling.engine.reasons import misses
+from scheduling.engine.reasons.pins import is_model_words
 from scheduling.engine.reasons.sieve import SEARCH_LIMIT, Sieve
-from scheduling.engine.reasons.wording import counted, listed
+from scheduling.engine.reasons.wording import clipped, counted, listed
 from scheduling.engine.snapshot.layout import Kind, Layout
 from scheduling.engine.snapshot.machine import Machine
 from scheduling.spec.rules.devices import gpu_satisfies
@@ -50,6 +51,7 @@ class Obstacle(Struct, frozen=True):
 class _Case(Struct, frozen=True):
     obstacle: Obstacle
     gpus: Sequence[Gpu] = ()  # those that a filter removed, or those that were too few
+    passed: int = 0  # how many got through that filter
 
 
 def sift_hardware(sieve: Sieve, fleet: Fleet, need: Need) -> None:
@@ -61,7 +63,8 @@ def sift_hardware(sieve: Sieve, fleet: Fleet, need: Need) -> None:
         nodes[case.obstacle] |= alike
         cases[case.obstacle].append(case)
     for obstacle in sorted(nodes, key=lambda each: each.turn):
-        sieve.remove(obstacle.label, nodes[obstacle], partial(_nearest, cases[obstacle]))
+        notes = _on_mixing_models if obstacle.label == ONE_MODEL else None
+        sieve.remove(obstacle.label, nodes[obstacle], partial(_nearest, cases[obstacle]), notes)
     sieve.remove(SEARCH_LIMIT, ranking.undecided)
 
 
@@ -69,7 +72,8 @@ def _cases(fleet: Fleet, need: Need, nodes: int) -> Iterator[tuple[int, _Case]]:
     apart = fleet.rankings.singled_out(need.gpus, nodes)
     for cards, alike in fleet.installed().look_alikes(nodes ^ apart):
         yield alike, _plain_case(need.gpus, cards.layout)
-    diagnosed = fleet.roster.by_name.first(apart, MAX_DIAGNOSED)
+    most = min(MAX_DIAGNOSED, need.horizon.solutions // 4)  # their rules are judged over again
+    diagnosed = fleet.roster.by_name.first(apart, most)
     for slot in members(diagnosed):
         yield 1 << slot, _own_case(need.gpus, fleet.roster.machines[slot])
     if rest := apart ^ diagnosed:
@@ -81,6 +85,7 @@ def _plain_case(need: GpuNeed, layout: Layout) -> _Case:
     return _case(need, layout, layout.examples)
 
 
+@lru_cache(maxsize=4096)
 def _own_case(need: GpuNeed, machine: Machine) -> _Case:
     if any(not block.required <= machine.listed_uuids() for block in need.blocks):
         return _Case(Obstacle((-1, 0), NAMED_GPUS))
@@ -97,8 +102,6 @@ def _case(need: GpuNeed, layout: Layout, gpus: Sequence[Gpu]) -> _Case:
 
 
 def _block_case(turn: int, block: Block, layout: Layout, gpus: Sequence[Gpu]) -> _Case | None:
-    if not block.count:
-        return _Case(Obstacle((turn, -1), "a device block with count = 0"))
     if len(gpus) < block.count:
         return _Case(Obstacle((turn, -1), COUNT, block.count), gpus)
     reached = list(map(partial(_step_reached, block), layout.kinds, gpus))
@@ -106,7 +109,8 @@ def _block_case(turn: int, block: Block, layout: Layout, gpus: Sequence[Gpu]) ->
     there = [gpu for gpu, at in zip(gpus, reached, strict=True) if at == step]
     if step != PASSED:
         label, rule = _step(block, step)
-        return _Case(Obstacle((turn, step), label, block.count, rule), there)
+        passed = sum(at > step for at in reached)
+        return _Case(Obstacle((turn, step), label, block.count, rule), there, passed)
     if block.one_model and len(largest := _largest_model(there)) < block.count:
         return _Case(Obstacle((turn, PASSED), ONE_MODEL, block.count), largest)
     return None
@@ -125,7 +129,7 @@ def _step(block: Block, step: int) -> tuple[str, Rule | None]:
     kinds = block.kinds
     if step >= FIRST_RULE_STEP:
         rule = (*kinds.rules, *block.id_rules)[step - FIRST_RULE_STEP]
-        return str(rule), rule
+        return f'the model "{rule.right}"' if is_model_words(rule) else str(rule), rule
     name = "/".join([kinds.vendor, kinds.type, kinds.model]).strip("/")
     return {LIST_STEP: NAMED_GPUS, NAME_STEP: f"{MODEL} {name}", SLICE_STEP: SLICES}[step], None
 
@@ -137,21 +141,28 @@ def _largest_model(gpus: Sequence[Gpu]) -> list[Gpu]:
     return max(by_model.values(), key=len)
 
 
-def _nearest(cases: Sequence[_Case], _nodes: int) -> list[str]:
+def _nearest(cases: Sequence[_Case], _nodes: int) -> str:
     obstacle = cases[0].obstacle
     # Look-alike nodes repeat the same few examples.
     gpus = {id(gpu): gpu for case in cases for gpu in case.gpus}.values()
     most, needs = max(len(case.gpus) for case in cases), counted(obstacle.needed, "GPU")
+    passed = max(case.passed for case in cases)
+    if passed and obstacle.label not in (NAMED_GPUS, SLICES):
+        return (
+            f"Nearest miss: needs {needs} on one node that match {clipped(obstacle.label)}; "
+            f"the best node has {passed} of the {obstacle.needed}"
+        )
     if obstacle.rule and not is_about_ids(obstacle.rule):
         return misses.of_device_rule(obstacle.rule, gpus)
     if obstacle.label.startswith(MODEL):
         names = sorted({f"{gpu.vendor}/gpu/{gpu.model}" for gpu in gpus})
-        return [f"The other devices are {listed(names)}."]
+        return f"The other devices are {listed(names)}"
     if obstacle.label == ONE_MODEL:
-        return [
-            f"A Nomad device block is served from one model: it needs {needs}, and the most of "
-            f"one model on a node is {most}. To mix models, use a block for each."
-        ]
+        return f"Nearest miss: needs {needs} of one model on one node; the most is {most}"
     if obstacle.label == COUNT or (obstacle.label == TOGETHER and most < obstacle.needed):
-        return [f"Nearest miss: needs {needs} on one node; the most is {most}."]
-    return []
+        return f"Nearest miss: needs {needs} on one node; the most is {most}"
+    return ""
+
+
+def _on_mixing_models(_nodes: int) -> list[str]:
+    return ["A Nomad device block is served from one model. To mix models, use a block for each."]

@@ -6,12 +6,20 @@ from typing import Literal
 from msgspec import Struct
 
 from scheduling.engine.attempt import Attempt, attempt
-from scheduling.engine.bitsets import members, union
+from scheduling.engine.bitsets import union
 from scheduling.engine.draft import Draft
 from scheduling.engine.filling import Order
+from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
-from scheduling.engine.orders import orders_for
+from scheduling.engine.orders import orders_for, unspread
 from scheduling.engine.remains import Remains
+from scheduling.engine.snapshot.view import View
+from scheduling.engine.totals import (
+    MANY_INSTANCES,
+    count_places,
+    is_large,
+    usable_nodes,
+)
 
 NEVER = "Can never fit on this fleet."
 NEVER_WHOLE = "Can never fit on this fleet all at the same time."
@@ -38,59 +46,59 @@ def diagnose(remains: Remains, now: Attempt) -> Diagnosis:
     fleet = now.draft.fleet
     if now.draft.undecided:
         return Diagnosis("capacity", UNDECIDED, now)
-    view = fleet.drained()
-    drained = attempt(fleet, view, orders_for(fleet, view, remains), remains.live)
-    if not drained.short:
-        return Diagnosis("capacity", BUSY, now)
-    view = fleet.installed()
-    orders = orders_for(fleet, view, remains)
-    installed = attempt(fleet, view, orders, remains.live)
+    if sum(need.group.count for need in remains.needs) > MANY_INSTANCES:
+        key = "outlook", remains.key
+        found = fleet.until_nodes_change.recall(key, lambda: _without_holders(fleet, remains))
+    else:
+        found = _without_holders(fleet, remains)
+    return found if isinstance(found, Diagnosis) else Diagnosis("capacity", found, now)
+
+
+def _without_holders(fleet: Fleet, remains: Remains) -> Diagnosis | str:
+    """Just the headline, where the fleet as it is now is the better evidence."""
+    _, idle = _trial(fleet, fleet.idle(), remains)
+    if not idle.short:
+        return BUSY
+    orders, installed = _trial(fleet, fleet.installed(), remains)
     if not installed.short:
-        return Diagnosis("capacity", UNDECIDED if drained.draft.undecided else OUT_OF_SERVICE, now)
+        return UNDECIDED if idle.draft.undecided else OUT_OF_SERVICE
     if installed.draft.undecided:
-        return Diagnosis("capacity", UNDECIDED, now)
-    return _when_short_of_hardware(remains, orders, installed)
-
-
-def _when_short_of_hardware(
-    remains: Remains, orders: Sequence[Order], installed: Attempt
-) -> Diagnosis:
-    fleet, view = installed.draft.fleet, installed.draft.view
-    short = [order for order, _ in installed.short]
-    if any(not fleet.rankings.rank(view, order.need, order.nodes).served for order in short):
+        return UNDECIDED
+    if any(not usable_nodes(installed.draft, order) for order, _ in installed.short):
         return Diagnosis("never", NEVER, installed)
-    alone = (
-        installed if len(orders) == 1 else attempt(fleet, view, [order], remains.live)
-        for order in short
-        if _is_placed_exactly(order.need)
-    )
-    if any(each.short for each in alone) or _too_much_in_all(remains, orders, installed.draft):
+    if installed.ceilings or _is_too_much(remains, orders, installed):
         return Diagnosis("never", NEVER_WHOLE, installed)
     return Diagnosis("capacity", NOT_FOUND, installed)
+
+
+def _trial(fleet: Fleet, view: View, remains: Remains) -> tuple[list[Order], Attempt]:
+    orders = orders_for(fleet, view, remains)
+    if is_large(orders):
+        orders = unspread(orders)
+        counted = count_places(Draft(fleet, view, remains.live), orders)
+        if counted.short:
+            return orders, counted
+    return orders, attempt(fleet, view, orders, remains.live)
+
+
+def _is_too_much(remains: Remains, orders: Sequence[Order], failed: Attempt) -> bool:
+    """Whether no other arrangement could have done better."""
+    fleet, view = failed.draft.fleet, failed.draft.view
+    idle = Draft(fleet, view, remains.live)
+    nodes = union(usable_nodes(idle, order) for order in orders)
+    is_forced = all(order.one_each and not order.need.distinct for order in orders)
+    if is_forced or nodes.bit_count() == 1:
+        return True  # there is no choice of node, and the cards of one node are dealt exactly
+    alone = (
+        failed if len(orders) == 1 else attempt(fleet, view, [order], remains.live)
+        for order, _ in failed.short
+        if _is_placed_exactly(order.need)
+    )
+    if any(each.short for each in alone):
+        return True
+    return bool(count_places(idle, orders).short) and not idle.undecided
 
 
 def _is_placed_exactly(need: Need) -> bool:
     """With two distinct_property rules, an early pick can bar two later ones."""
     return len({rule.attribute for rule in need.distinct if rule.attribute}) < 2
-
-
-def _too_much_in_all(remains: Remains, orders: Sequence[Order], failed: Draft) -> bool:
-    fleet, view = failed.fleet, failed.view
-    nodes = union(fleet.rankings.rank(view, order.need, order.nodes).served for order in orders)
-    is_forced = all(order.one_each and not order.need.distinct for order in orders)
-    if is_forced or nodes.bit_count() == 1:
-        return True  # there is no choice of node, and the cards of one node are dealt exactly
-    idle = Draft(fleet, view, remains.live)
-    rooms = [idle.room(slot) for slot in members(nodes)]
-    has = [(r.cards.free.bit_count(), r.cpu_mhz, r.memory_mib, r.disk_mib, 1) for r in rooms]
-    asks = [[len(order.instances) * amount for amount in _amounts(order.need)] for order in orders]
-    return any(
-        sum(asked) > sum(max(0, amount) for amount in there)
-        for asked, there in zip(zip(*asks, strict=True), zip(*has, strict=True), strict=True)
-    )
-
-
-def _amounts(need: Need) -> tuple[int, ...]:
-    """GPUs, CPU, memory, disk, and nodes to itself."""
-    is_alone = any(rule.whole_job and not rule.attribute for rule in need.distinct)
-    return need.gpus.count, need.cpu_mhz, need.memory_mib, need.disk_mib, is_alone

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from difflib import get_close_matches
 
+from gpuledger_agent.uuids import is_slice
 from gpuledger_agent.wire import Gpu
 from scheduling.engine.cards.blocks import Block, GpuNeed
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.reasons.wording import clipped, counted, listed
 from scheduling.engine.snapshot.machine import Machine
 from scheduling.spec.rules.attributes import DEVICE_TARGETS
-from scheduling.spec.rules.devices import is_known_attribute
+from scheduling.spec.rules.devices import gpu_satisfies, is_known_attribute
 from scheduling.spec.rules.targets import targets_of
+from scheduling.spec.types import Rule
 
 MAX_PINS_SHOWN = 8
 
@@ -33,6 +35,23 @@ def about_attributes(need: GpuNeed) -> Iterator[str]:
             near = get_close_matches(clipped(target), DEVICE_TARGETS, n=1, cutoff=0.85)
             hint = f"; the nearest name is {near[0]}" if near else ""
             yield f"No GPU has an attribute {clipped(target)}{hint}."
+
+
+def about_slices(fleet: Fleet, need: GpuNeed) -> Iterator[str]:
+    """For a short job whose model is found only among the slices, which it did not ask for."""
+    whole = (block.kinds for block in need.blocks if not block.kinds.takes_slices)
+    for rule in filter(is_model_words, (rule for kinds in whole for rule in kinds.rules)):
+        alikes = fleet.installed().look_alikes(fleet.roster.everyone)
+        kinds = {kind for cards, _ in alikes for kind in cards.layout.kinds}
+        matches = [kind.example for kind in kinds if gpu_satisfies(rule, kind.example)]
+        if matches and all(is_slice(gpu.uuid) for gpu in matches):
+            model = clipped(rule.right)
+            yield f'Only MIG slices match "{model}". To ask for one, write "MIG {model}".'
+
+
+def is_model_words(rule: Rule) -> bool:
+    """What the `model` of a short job becomes."""
+    return (rule.left, rule.operator) == ("${device.model}", "has_words")
 
 
 def out_of_service(machine: Machine, gpu: Gpu) -> str:

@@ -17,10 +17,16 @@ class Excess(Struct, frozen=True):
 
 def excess_of(request: Request, orders: Sequence[Order]) -> Excess | None:
     quota, wanted = request.quota, gpus_wanted(orders)
-    if quota is None or wanted <= max(0, quota.limit - quota.held):
+    if quota is None or wanted <= quota.left:
         return None
     at_once = wanted if request.demand.all_at_once else max(o.need.gpus.count for o in orders)
     team = f"Team {clipped(quota.team)} has a quota of {counted(quota.limit, 'GPU')}"
     if at_once > quota.limit:
         return Excess(True, f"{team}, and the job needs {at_once} at once.")
-    return Excess(False, f"{team} and holds {quota.held}; the job needs {wanted} more.")
+    sentence = f"{team} and holds {quota.held}; the job needs {wanted} more."
+    if quota.claimed:
+        sentence += (
+            f" {counted(quota.claimed, 'GPU')} of the quota must be left for "
+            f"{clipped(quota.claimant)}, which is ahead in the queue."
+        )
+    return Excess(False, sentence)

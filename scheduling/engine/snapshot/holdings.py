@@ -1,7 +1,7 @@
 """What is taken, by UUID and by node name, so that it outlives any change of the nodes."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from gpuledger_agent.wire import Gpu
 from scheduling.engine.types import Hold, Placement
@@ -51,10 +51,8 @@ class Holdings:
         for uuid in hold.placement.uuids:
             self._by_uuid[uuid] = (*self._by_uuid.get(uuid, ()), hold)
 
-    def pop(self, allocation: str) -> Hold | None:
-        hold = self._holds.pop(allocation, None)
-        if hold is None:
-            return None
+    def pop(self, allocation: str) -> Hold:
+        hold = self._holds.pop(allocation)
         del self._by_job[hold.job][allocation]
         if not self._by_job[hold.job]:
             del self._by_job[hold.job]
@@ -64,7 +62,7 @@ class Holdings:
                 self._by_uuid[uuid] = others
         return hold
 
-    def of_job(self, job: str) -> Iterable[Hold]:
+    def of_job(self, job: str) -> Collection[Hold]:
         return self._by_job[job].values() if job in self._by_job else ()
 
     def note_slices(self, gpus: Iterable[Gpu]) -> None:

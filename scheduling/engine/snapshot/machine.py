@@ -10,7 +10,9 @@ from scheduling.engine.snapshot.layout import Layout, layout_of
 from scheduling.engine.types import Node
 
 
-class Machine(Struct, frozen=True):
+class Machine(Struct, frozen=True, eq=False):
+    """A node that changes gets a new one, so caches may go by its identity."""
+
     slot: int
     name: str
     node: Node

@@ -1,9 +1,9 @@
 """Bounded caches, and the journal that tells them what to forget."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, ValuesView
+from collections.abc import Callable, Hashable, ValuesView
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from scheduling.engine.bitsets import union
 
@@ -37,6 +37,24 @@ class Recent(Generic[K, V]):
 
     def values(self) -> ValuesView[V]:
         return self._values.values()
+
+
+class Memo:
+    """Answers that were costly to work out. A key must hold all that its answer depends on."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._answers: dict[Hashable, Any] = {}
+
+    def recall(self, key: Hashable, work_out: Callable[[], V]) -> V:
+        answer: V = self._answers.pop(key) if key in self._answers else work_out()
+        self._answers[key] = answer
+        if len(self._answers) > self._limit:
+            del self._answers[next(iter(self._answers))]
+        return answer
+
+    def clear(self) -> None:
+        self._answers.clear()
 
 
 class Journal:

@@ -31,7 +31,7 @@ class Room(Struct, frozen=True, gc=False):
 
 
 class View:
-    """Call `refresh` before reading. Changes wait until then, so an unread view costs nothing."""
+    """Changes wait until it is `refreshed` for reading, so an unread view costs nothing."""
 
     def __init__(self, measure: Callable[[int], Room | None], counts_holds: bool = False) -> None:
         self.counts_holds = counts_holds
@@ -46,9 +46,9 @@ class View:
     def outdate(self, slots: Iterable[int]) -> None:
         self._outdated.update(slots)
 
-    def refresh(self) -> None:
+    def refreshed(self) -> "View":
         if not self._outdated:
-            return
+            return self
         flips: dict[tuple[Gauge, int], int] = {}
         gauges = (self.gpus, self.cpu, self.memory, self.disk)
         for slot in self._outdated:
@@ -63,6 +63,7 @@ class View:
             gauge.flip(nodes, digits)
         self.journal.record(bitset(self._outdated))
         self._outdated = set()
+        return self
 
     def look_alikes(self, nodes: int) -> Iterator[tuple[Cards, int]]:
         """Splits open nodes by their layout and free positions."""

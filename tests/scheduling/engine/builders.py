@@ -105,6 +105,6 @@ class Site:
         self.fleet.hold(self.holds[allocation])
 
     def end(self, job):
-        for hold in self.fleet.holds_of(job):
+        for hold in list(self.fleet.holdings.of_job(job)):
             del self.holds[hold.allocation]
             self.fleet.release(hold.allocation)

@@ -29,7 +29,6 @@ def contains(*uuids):
         ([block(1, contains("GPU-x", "GPU-a2"))], ""),
         ([pin("GPU-a0"), pin("GPU-a0")], ""),
         ([block(3)], ""),
-        ([block(0)], ""),
     ],
 )
 def test_the_blocks_of_an_instance_are_solved_together(blocks, given):

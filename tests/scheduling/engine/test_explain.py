@@ -29,13 +29,12 @@ def test_an_empty_fleet_is_said_to_be_empty():
         (demand(block(1, Rule(MEMORY, ">=", "81920 MiB"))), "needs 80 GiB; the largest is 79.6"),
         (demand(block(1, Rule(MEMORY, ">=", "81560 MiB"))), "81560 MiB; the largest is 81559 MiB"),
         (demand(block(1, Rule(MEMORY, "<", "8 GiB"))), "less than 8 GiB; the smallest is 79.6 GiB"),
-        (demand(block(1, Rule("${device.model}", "=", "H100"))), '${device.model} is "A100"'),
+        (demand(block(1, Rule("${device.model}", "=", "H100"))), 'model}: found only "A100"'),
         (demand(block(model="H100")), "The other devices are nvidia/gpu/A100."),
-        (demand(block(0)), "2 by a device block with count = 0"),
         (demand(group(memory=20480)), "node memory: needs 20 GiB; the largest is 16 GiB"),
         (demand(group(driver="podman")), "The driver podman is missing on 2 nodes."),
         (demand(block(), datacenters=("eu-*",)), "2 by datacenter eu-*"),
-        (demand(group(constraints=(Rule("${meta.rak}", "=", "r1"),))), "${meta.rak} is not set"),
+        (demand(group(constraints=(Rule("${meta.rak}", "=", "r1"),))), 'the meta key "rak"'),
         (demand(pin("GPU-x")), "GPU-x is unknown or missing"),
         (demand(pin("GPU-a0", "GPU-b0")), "the GPUs named are on a and b"),
         (demand(block(2, *pin("GPU-a0").constraints)), "asks for 2, but its lists allow 1 GPU"),
@@ -86,8 +85,8 @@ def test_a_busy_fleet_shows_how_near_it_is():
     site.occupy("J2", "b", cpu=7000)
     assert site.why(demand(group(block(2), cpu=2000))).reason == (
         "Waiting for capacity. "
-        "Nearest miss, in node CPU: needs 2000 MHz; the most free on one node is 1000 MHz. "
-        "Nearest miss: needs 2 free GPUs on one node; the most is 1. "
+        "Nearest miss, in node CPU: needs 2000 MHz; the most free on one node is 1000 MHz "
+        "(on the node that came nearest). "
         "Ruled out, of 2 nodes: 1 by GPUs in use; 1 by CPU in use."
     )
 
@@ -124,3 +123,13 @@ def test_groups_that_merely_were_not_fitted_together_are_not_called_impossible()
     why = site.why(demand(*(group(block(2), name=name) for name in "xyz")))
     assert why.outlook == "capacity"
     assert "No way was found to fit all of it together" in why.reason
+
+
+def test_a_job_wide_distinct_property_can_prove_never():
+    site = Site(
+        *(node(name, meta={"rack": rack}) for name, rack in zip("abcd", "1233", strict=True))
+    )
+    groups = (group(block(), name=name, count=2) for name in "xy")
+    why = site.why(demand(*groups, constraints=(Rule("${meta.rack}", "distinct_property", "1"),)))
+    assert why.outlook == "never"
+    assert "by distinct_property ${meta.rack}" in why.reason

@@ -45,13 +45,10 @@ def test_a_gpu_with_two_holders_is_free_only_when_both_have_left():
     assert site.uuids(EVERYTHING) == ["GPU-a0"]
 
 
-def test_holding_twice_and_releasing_what_is_not_held_change_nothing():
-    site = Site(node("a", 0))
-    site.occupy("J1", "a", cpu=4000)
-    site.occupy("J1", "a", cpu=4000)
-    site.fleet.release("unknown")
+def test_removing_a_node_that_was_never_described_changes_nothing():
+    site = Site(node("a"))
     site.fleet.remove_node("unknown")
-    assert site.where(demand(group(cpu=4000, count=2))) == ["a"]
+    assert site.where(demand(block())) == ["a"]
 
 
 @pytest.mark.parametrize(

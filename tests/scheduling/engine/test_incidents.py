@@ -39,7 +39,8 @@ def test_incident_6_any_two_may_mix_models_but_a_nomad_block_is_told_why_not():
     assert site.uuids(demand(block(2, one_model=False))) == ["GPU-a0", "GPU-a1"]
     why = site.why(demand(block(2)))
     assert why.outlook == "never"
-    assert "A Nomad device block is served from one model: it needs 2 GPUs" in why.reason
+    assert "needs 2 GPUs of one model on one node; the most is 1" in why.reason
+    assert "A Nomad device block is served from one model" in why.reason
 
 
 def test_incident_7_the_reason_tells_never_from_busy_and_counts_the_nodes_removed():
@@ -76,7 +77,7 @@ def test_incident_10_a_cordoned_gpu_stays_held_and_only_its_neighbours_are_offer
     site = Site(node("a", 3))
     site.submit("J1", demand(pin("GPU-a0")))
     site.put(node("a", 3, withheld={"GPU-a0": "cordoned (hot)"}))
-    assert [hold.placement.uuids for hold in site.fleet.holds_of("J1")] == [["GPU-a0"]]
+    assert [hold.placement.uuids for hold in site.fleet.holdings.of_job("J1")] == [["GPU-a0"]]
 
     site.end("J1")
     assert site.uuids(demand(group(block(), count=3))) == ["GPU-a1", "GPU-a2"]

@@ -38,7 +38,7 @@ def test_live_and_finished_instances_are_not_placed_again():
 def test_planning_changes_nothing():
     site, wanted = Site(node("a"), node("b")), demand(group(block(2), count=3, cpu=3000))
     assert site.plan(wanted) == site.plan(wanted)
-    assert site.fleet.holds_of("job") == []
+    assert not site.fleet.holdings.of_job("job")
 
 
 def test_a_quota_limits_gpus_and_nothing_else():

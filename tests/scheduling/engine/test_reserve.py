@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from scheduling.engine.planner import reserve
+from scheduling.engine.reserving import claim_quota, reserve
 from scheduling.engine.types import Quota, Request
 from tests.scheduling.engine.builders import Site, block, demand, group, node, pin
 
@@ -10,7 +10,7 @@ SMALL, WHOLE_NODE = demand(block()), demand(block(4))
 
 
 def reservation(site, wanted, **fields):
-    return reserve(site.fleet, Request("big", wanted, **fields))
+    return reserve(site.fleet, Request("big", wanted, **fields), "big")
 
 
 def reserved_uuids(site, wanted):
@@ -42,11 +42,6 @@ def test_later_jobs_leave_its_gpus_and_cpu_but_may_use_the_rest():
     assert site.plan(demand(block(3))).fits
 
 
-def test_a_job_is_not_kept_from_its_own_reservation():
-    site = Site(node("a"))
-    assert site.plan(WHOLE_NODE, "big", reservation(site, WHOLE_NODE)).fits
-
-
 def test_the_rest_of_a_job_does_not_reserve_what_the_job_itself_holds():
     site = Site(node("a", 2))
     site.occupy("big", "a", "GPU-a0")
@@ -60,12 +55,38 @@ def test_the_rest_of_a_job_does_not_reserve_what_the_job_itself_holds():
         (node("a", 3), WHOLE_NODE, None),
         (node("a", unavailable="stale"), SMALL, None),
         (node("a", withheld={"GPU-a0": "cordoned"}), WHOLE_NODE, None),
-        (node("a"), demand(group(block(), count=5)), None),
+        (node("a"), demand(group(block(), count=5), all_at_once=True), None),
         (node("a"), WHOLE_NODE, Quota("vision", limit=4, held=1)),
     ],
 )
 def test_a_job_that_draining_would_not_help_blocks_nobody(only, wanted, quota):
     assert reservation(Site(only), wanted, quota=quota) is None
+
+
+def test_as_many_instances_are_reserved_as_fit_the_fleet_and_the_quota():
+    site, wanted = Site(node("a", 8)), demand(group(block(2), count=5))
+    assert len(reservation(site, wanted).placements) == 4
+    assert len(reservation(site, wanted, quota=Quota("vision", limit=6, held=1)).placements) == 2
+
+
+def test_a_group_that_fits_nowhere_does_not_undo_the_reservation_of_another():
+    wanted = demand(group(block(8), name="x"), group(block(2), name="y"))
+    assert reserved_uuids(Site(node("a")), wanted) == ["GPU-a0", "GPU-a1"]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "claimed"),
+    [
+        (demand(group(block(2), count=2)), 2),
+        (demand(group(block(2), count=9)), 4),
+        (demand(group(block(2), count=9), all_at_once=True), 0),
+        (demand(group(block(6), count=2)), 0),
+    ],
+)
+def test_quota_is_claimed_for_what_could_run_beside_the_jobs_own_instances(wanted, claimed):
+    site = Site(node("a", 8))
+    site.occupy("big", "a", "GPU-a0", "GPU-a1")
+    assert claim_quota(site.fleet, Request("big", wanted, quota=Quota("vision", 7, 7))) == claimed
 
 
 @pytest.mark.parametrize("seed", range(5))
