@@ -71,11 +71,6 @@ class Group(Struct, frozen=True, omit_defaults=True):
     affinities: tuple[Affinity, ...] = ()
     spreads: tuple[Spread, ...] = ()
 
-    @property
-    def gpu_count(self) -> int:
-        """The GPUs of one instance."""
-        return sum(device.count for task in self.tasks for device in task.devices)
-
 
 class Demand(Struct, frozen=True, omit_defaults=True):
     """All that the engine reads. Jobs with equal demands share its cached work."""

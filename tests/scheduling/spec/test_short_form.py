@@ -14,7 +14,7 @@ def test_every_key_is_read():
     job |= {"count": 3, "priority": 70, "team": "vision", "image": "x", "command": ["y"]}
     spec = read(job)
     assert (spec.form, spec.priority, spec.team, spec.named_uuids) == ("short", 70, "vision", (A,))
-    assert (spec.demand.groups[0].count, spec.demand.groups[0].gpu_count) == (3, 2)
+    assert (spec.demand.groups[0].count, only_device(job).count) == (3, 2)
     assert only_device(job).constraints == (
         Rule("${device.model}", "has_words", "A100"),
         Rule("${device.attr.memory}", ">=", "40 GiB"),
