@@ -1,8 +1,8 @@
 """Any input must give a job that can be stored, or a refusal that can be shown.
 
 pip install atheris
-mkdir /tmp/corpus
-PYTHONPATH=. python tests/fuzz/job_reader.py /tmp/corpus examples -max_total_time=120
+corpus=$(mktemp -d)
+PYTHONPATH=. python tests/fuzz/job_reader.py $corpus examples -max_total_time=120
 """
 
 import sys
