@@ -3,6 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from gpuledger.offline_plan import main
 from tests.api_client import gpu_uuid, node
 from tests.nomad_jobs import nomad_job
 
@@ -42,3 +45,11 @@ def test_bad_input_names_its_cause(tmp_path):
     result = plan(tmp_path, '{"name": "x"}', "--node", "n2")
     assert (result.returncode, result.stdout) == (2, "")
     assert "no node named n2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "name", ["arvados.json", "pinned.nomad.hcl", "serving.nomad.hcl", "short.json"]
+)
+def test_every_example_job_fits_the_example_fleet(name):
+    examples = MANAGE.with_name("examples")
+    assert main(["--fleet", str(examples / "fleet.json"), str(examples / name)]) == 0
