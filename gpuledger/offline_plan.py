@@ -9,6 +9,7 @@ import msgspec
 from gpuledger.api.plans import plan_shape, read_variables
 from inventory.readers.errors import ReadError
 from inventory.readers.fleet import read_fleet
+from inventory.readers.text import decode
 from scheduling.engine.admission import check_admissible
 from scheduling.engine.explain import explain
 from scheduling.engine.fleet import Fleet
@@ -73,10 +74,6 @@ def _preview(options: argparse.Namespace) -> tuple[Plan, Explanation | None, tup
 
 def _text(name: str) -> str:
     try:
-        return str(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes(), "utf-8-sig")
+        return decode(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes(), name)
     except OSError as error:
         raise ReadError(f"{name} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise ReadError(
-            f"{name} is not UTF-8 text, at byte {error.start}. Save it as UTF-8."
-        ) from error

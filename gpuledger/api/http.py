@@ -10,6 +10,7 @@ from django.http import HttpRequest, HttpResponse
 
 from accounts.roles import Actor
 from audit.refusals import Invalid
+from inventory.readers.text import decode
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
@@ -33,12 +34,7 @@ def read_text(request: HttpRequest, max_bytes: int) -> str:
     body = (request.META["wsgi.input"] if is_chunked else request).read(max_bytes + 1)
     if len(body) > max_bytes:
         raise Invalid(f"The body is over the limit of {max_bytes:,} bytes.")
-    try:
-        return str(body, "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Invalid(
-            f"The body is not UTF-8 text, at byte {error.start}. Save it as UTF-8."
-        ) from error
+    return decode(body, "The body")
 
 
 def read_json(request: HttpRequest, shape: type[T]) -> T:
