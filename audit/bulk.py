@@ -1,20 +1,27 @@
 """Plain SQL for the busiest paths, where the ORM would spend longer compiling than the
 database does running."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.db.models import Field, Model
+from django.db.models import Field, Model, QuerySet
 
 T = TypeVar("T")
+M = TypeVar("M", bound=Model)
 # Below SQLite's limit on the parameters of a statement.
 MAX_PARAMETERS = 900
 
 
 def chunks(items: Sequence[T], size: int = MAX_PARAMETERS) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def among(rows: QuerySet[M, T], column: str, values: Iterable[object]) -> Iterator[T]:
+    """The rows whose column has one of these values, however many. Order holds within a value."""
+    for chunk in chunks(list(values)):
+        yield from rows.filter(**{f"{column}__in": chunk})
 
 
 def fetch(statement: str, *parameters: object) -> list[tuple[Any, ...]]:

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from django.db.models import Q, QuerySet
 from django.utils import timezone
@@ -40,21 +40,11 @@ def search_gpus(text: str) -> QuerySet[Gpu]:
     return Gpu.objects.filter(matches)
 
 
-def nodes_by_name(names: Iterable[str]) -> dict[str, Node]:
-    return {
-        node.name: node
-        for chunk in bulk.chunks(list(names))
-        for node in Node.objects.filter(name__in=chunk)
-    }
-
-
 def groups_of(names: Sequence[str]) -> dict[str, dict[tuple[str, str, str], list[str]]]:
     """For each node, the UUIDs under each vendor, type and model. A split card is in no group."""
     groups: dict[str, dict[tuple[str, str, str], list[str]]] = {name: {} for name in names}
     capacity = Gpu.objects.filter(present=True, mig_enabled=False).order_by("index", "uuid")
-    for chunk in bulk.chunks(names):
-        for node, vendor, type, model, uuid in capacity.filter(node__in=chunk).values_list(
-            "node", "group__vendor", "group__type", "model", "uuid"
-        ):
-            groups[node].setdefault((vendor, type, model), []).append(uuid)
+    rows = capacity.values_list("node", "group__vendor", "group__type", "model", "uuid")
+    for node, vendor, type, model, uuid in bulk.among(rows, "node", names):
+        groups[node].setdefault((vendor, type, model), []).append(uuid)
     return groups

@@ -32,23 +32,23 @@ def get_allocation(id: str) -> Allocation:
     raise NotFound(f"There is no allocation with the id {id}.")
 
 
+def allocations_with_jobs() -> QuerySet[Allocation]:
+    """For lists, which have no use for a job's text."""
+    return Allocation.objects.select_related("job").defer("job__source", "job__spec_json")
+
+
 def holders_of(uuids: Iterable[str]) -> dict[str, Holder]:
     """The live holder of each of these GPUs that has one."""
     live = Holding.objects.filter(live=True).values_list(
         "gpu", "allocation", "allocation__job", "allocation__job__name"
     )
-    return {
-        uuid: Holder(*holder)
-        for chunk in bulk.chunks(list(uuids))
-        for uuid, *holder in live.filter(gpu__in=chunk)
-    }
+    return {uuid: Holder(*holder) for uuid, *holder in bulk.among(live, "gpu", uuids)}
 
 
 def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:
     found: dict[str, list[Allocation]] = {job: [] for job in jobs}
-    for chunk in bulk.chunks(jobs):
-        for allocation in Allocation.objects.filter(job__in=chunk).order_by("number"):
-            found[allocation.job_id].append(allocation)
+    for allocation in bulk.among(Allocation.objects.order_by("number"), "job", jobs):
+        found[allocation.job_id].append(allocation)
     return found
 
 
@@ -72,9 +72,8 @@ def verdicts_at(allocations: Sequence[Allocation], at: datetime) -> dict[str, tu
     # Evidence may have run out with no event to say so yet.
     ids = [each.id for each in allocations if not each.verified_until or at < each.verified_until]
     changes = Event.objects.filter(kind="allocation.verdict").order_by("number")
-    for chunk in bulk.chunks(ids):
-        for id, text in changes.filter(allocation__in=chunk).values_list("allocation", "after"):
-            after = msgspec.json.decode(text)
-            if datetime.fromisoformat(after["since"]) <= at:
-                verdicts[id] = (after["verdict"], after["basis"])
+    for id, text in bulk.among(changes.values_list("allocation", "after"), "allocation", ids):
+        after = msgspec.json.decode(text)
+        if datetime.fromisoformat(after["since"]) <= at:
+            verdicts[id] = (after["verdict"], after["basis"])
     return verdicts

@@ -11,7 +11,7 @@ from gpuledger.api.http import Request, page, parse_time, read_json, read_text, 
 from inventory.readers.report import MAX_REPORT_BYTES
 from inventory.selectors import canonical_uuid
 from scheduling.models import Allocation
-from scheduling.selectors import get_allocation, live_at, verdicts_at
+from scheduling.selectors import allocations_with_jobs, get_allocation, live_at, verdicts_at
 from scheduling.services import jobs, verdicts
 
 router = Router()
@@ -22,11 +22,10 @@ def list_allocations(
     request: Request, gpu: str = "", node: str = "", job: str = "", at: str = ""
 ) -> HttpResponse:
     wanted = {"holdings__gpu": canonical_uuid(gpu), "node": node, "job": job}
-    rows = Allocation.objects.filter(**{key: value for key, value in wanted.items() if value})
+    rows = allocations_with_jobs().filter(**{key: value for key, value in wanted.items() if value})
     moment = parse_time("at", at) if at else None
     if moment:
         rows = live_at(rows, moment)
-    rows = rows.select_related("job").defer("job__source", "job__spec_json")
     return page(request, rows, "number", lambda found: _present(found, request.auth, moment))
 
 

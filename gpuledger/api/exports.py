@@ -16,7 +16,8 @@ from audit.refusals import Invalid
 from gpuledger.api import formats, shapes
 from gpuledger.api.http import Request, parse_time
 from inventory.models import Gpu
-from scheduling.models import Allocation, Finding
+from scheduling.models import Finding
+from scheduling.selectors import allocations_with_jobs
 
 BATCH = 1000
 # Exports never hold a job's environment, whoever asks.
@@ -31,7 +32,7 @@ class Table(NamedTuple):
     columns: Sequence[str]
     present: Callable[[list[Any]], Sequence[Any]]  # to objects that have those columns
     starts: str
-    ends: str | None = None  # of rows that last: they are exported if they overlap the range
+    since: Callable[[datetime], Q]  # the rows that are not over before that time
 
 
 _EVENT_COLUMNS = (*HASHED_FIELDS, "hash")
@@ -42,6 +43,7 @@ TABLES = {
         _EVENT_COLUMNS,
         list,
         "at",
+        lambda start: Q(at__gte=start),
     ),
     "gpus": Table(
         lambda: shapes.gpu_rows(Gpu.objects.all()),
@@ -49,10 +51,10 @@ TABLES = {
         shapes.Gpu.__struct_fields__,
         shapes.gpus,
         "first_seen_at",
-        ends="",
+        lambda start: Q(),  # a GPU is never deleted
     ),
     "allocations": Table(
-        lambda: Allocation.objects.select_related("job").defer("job__source", "job__spec_json"),
+        allocations_with_jobs,
         "number",
         [
             "id",
@@ -60,7 +62,7 @@ TABLES = {
         ],
         lambda rows: [shapes.allocation(row, row.job, AUDITOR) for row in rows],
         "started_at",
-        "ended_at",
+        lambda start: Q(ended_at__gt=start) | Q(ended_at=None),
     ),
     "findings": Table(
         Finding.objects.all,
@@ -68,7 +70,7 @@ TABLES = {
         shapes.Finding.__struct_fields__,
         shapes.findings,
         "opened_at",
-        "closed_at",
+        lambda start: Q(closed_at__gt=start) | Q(closed_at=None),
     ),
 }
 
@@ -105,11 +107,7 @@ def _zone(name: str) -> tzinfo:
 
 def _within(table: Table, start: datetime | None, end: datetime | None) -> Q:
     condition = Q(**{f"{table.starts}__lt": end}) if end else Q()
-    if start and table.ends is None:
-        condition &= Q(**{f"{table.starts}__gte": start})
-    elif start and table.ends:
-        condition &= Q(**{f"{table.ends}__gt": start}) | Q(**{table.ends: None})
-    return condition
+    return condition & table.since(start) if start else condition
 
 
 def _batches(table: Table, rows: QuerySet[Any, Any]) -> Iterator[Sequence[Any]]:

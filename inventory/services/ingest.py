@@ -14,11 +14,9 @@ from inventory.models import Gpu, GpuGroup, Node
 def owners_elsewhere(fingerprints: Mapping[str, wire.Fingerprint]) -> dict[str, str]:
     """The UUIDs of these fingerprints that are present on some other node, with that node."""
     uuids = [gpu.uuid for fingerprint in fingerprints.values() for gpu in fingerprint.gpus]
+    present = Gpu.objects.filter(present=True).values_list("uuid", "node")
     return {
-        uuid: node
-        for chunk in bulk.chunks(uuids)
-        for uuid, node in Gpu.objects.filter(uuid__in=chunk, present=True).values_list("pk", "node")
-        if node not in fingerprints
+        uuid: node for uuid, node in bulk.among(present, "uuid", uuids) if node not in fingerprints
     }
 
 

@@ -9,7 +9,7 @@ from audit.refusals import Conflict
 from gpuledger_agent import wire
 from inventory.models import Agent, Node
 from inventory.readers.validation import check_labels
-from inventory.selectors import get_node, nodes_by_name
+from inventory.selectors import get_node
 from inventory.services import ingest
 from inventory.signals import nodes_changed
 
@@ -20,7 +20,7 @@ LABEL_FIELDS = ("datacenter", "pool", "node_class", "meta")
 def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor) -> list[Node]:
     """Declares these nodes, or replaces what was declared under their names. All or none."""
     actor.require(Role.OPERATOR)
-    stored = nodes_by_name(each.name for each in descriptions)
+    stored = Node.objects.in_bulk([each.name for each in descriptions])
     _refuse_conflicts(descriptions, stored)
     nodes: list[Node] = []
     changed: dict[Node, wire.Fingerprint] = {}

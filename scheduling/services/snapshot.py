@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from typing import TypeVar
 
 from django.conf import settings
-from django.db.models import Model, QuerySet
+from django.db.models import QuerySet
 
 from accounts.models import Team
 from audit import bulk, trail
@@ -23,7 +22,6 @@ from scheduling.engine.fleet import Fleet
 from scheduling.models import Allocation, Job
 from scheduling.spec.types import Demand
 
-M = TypeVar("M", bound=Model)
 # Further behind than this, loading everything is quicker than catching up.
 MAX_EVENTS_BEHIND = 50_000
 # These free nothing, so they are no reason to serve the queue again.
@@ -146,7 +144,7 @@ class Snapshot:
             self._load_quotas()
         self._reload_nodes(sorted(nodes))
         self._reload_jobs(jobs)
-        self._load_allocations(_among(ALLOCATIONS, "pk", allocations))
+        self._load_allocations(bulk.among(ALLOCATIONS, "pk", allocations))
 
     def _load_quotas(self) -> None:
         self._quotas = dict(Team.objects.exclude(gpu_quota=None).values_list("name", "gpu_quota"))
@@ -176,7 +174,7 @@ class Snapshot:
 
     def _reload_jobs(self, ids: Collection[str]) -> None:
         before = {id: self.waiting.pop(id) for id in ids if id in self.waiting}
-        queued = list(_among(QUEUED_JOBS, "pk", ids))
+        queued = list(bulk.among(QUEUED_JOBS, "pk", ids))
         self._load_waiting(job for job in queued if job.id not in before)
         for job in queued:
             if job.id in before:
@@ -190,7 +188,7 @@ class Snapshot:
             self.serve_by(self.waiting[job.id].reserves_from)
             if job.state == Job.State.PLACED:
                 begun.append(job.id)
-        self._load_allocations(_among(FINISHED, "job", begun))
+        self._load_allocations(bulk.among(FINISHED, "job", begun))
 
     def _load_allocations(self, allocations: Iterable[Allocation]) -> None:
         # Those that ended go first: a newer one may hold the same GPU.
@@ -215,11 +213,6 @@ def _events_since(was: trail.Position, head: trail.Position) -> list[tuple[str, 
         f"SELECT {columns} FROM audit_event WHERE number >= %s ORDER BY number", was.number
     )
     return [row[1:] for row in rows[1:]] if rows and rows[0][0] == was.hash else []
-
-
-def _among(rows: QuerySet[M], column: str, values: Collection[str]) -> Iterator[M]:
-    for chunk in bulk.chunks(list(values)):
-        yield from rows.filter(**{f"{column}__in": chunk})
 
 
 def _engine_nodes(

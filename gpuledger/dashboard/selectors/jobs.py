@@ -7,7 +7,7 @@ from scheduling.drift.compare import REPORT
 from scheduling.drift.types import Verdict
 from scheduling.engine.types import Explanation
 from scheduling.models import Allocation, Job
-from scheduling.selectors import with_verdict
+from scheduling.selectors import allocations_with_jobs, with_verdict
 from scheduling.services.queue import explanations
 
 
@@ -63,5 +63,4 @@ def job_rows(jobs: Iterable[Job]) -> list[JobRow]:
 
 
 def newest_allocations() -> QuerySet[Allocation]:
-    with_jobs = Allocation.objects.select_related("job").defer("job__source", "job__spec_json")
-    return with_jobs.order_by("-number")
+    return allocations_with_jobs().order_by("-number")
