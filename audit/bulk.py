@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Field, JSONField, Model, QuerySet
+from django.db.models import Aggregate, Field, JSONField, Model, QuerySet, TextField
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
@@ -37,14 +37,54 @@ def fetch(statement: str, *parameters: object) -> list[tuple[Any, ...]]:
     return rows
 
 
+def plain(rows: QuerySet[Any, Any]) -> list[tuple[Any, ...]]:
+    """As the database gives them: converting each value would take as long as the query."""
+    statement, parameters = rows.query.sql_with_params()
+    return fetch(statement, *parameters)
+
+
+class Words(Aggregate):
+    """Values with no spaces in them as one text, which is several times quicker to fetch than rows.
+
+    Those of one query take their rows in the same order.
+    """
+
+    function = "GROUP_CONCAT"
+    template = "%(function)s(%(expressions)s, ' ')"
+    output_field = TextField()
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> tuple[str, Any]:
+        return self.as_sql(compiler, connection, function="STRING_AGG")
+
+
+def word_lists(rows: QuerySet[Any, Any], *names: str) -> list[list[str]]:
+    """Of `Words`, in step with each other."""
+    texts = rows.aggregate(**{f"words_{at}": Words(name) for at, name in enumerate(names)})
+    return [text.split(" ") if text else [] for text in texts.values()]
+
+
 def insert(rows: Sequence[Model]) -> None:
     """Inserts rows of one model. Keys that the database chooses are not read back."""
     if rows:
         meta = rows[0]._meta
         fields = [field for field in meta.concrete_fields if field is not meta.auto_field]
-        columns = ", ".join(f'"{field.column}"' for field in fields)
-        marks = ", ".join(["%s"] * len(fields))
-        _execute(f'INSERT INTO "{meta.db_table}" ({columns}) VALUES ({marks})', rows, fields)
+        _execute(_insertion(meta.db_table, fields), rows, fields)
+
+
+def put(rows: Sequence[Model]) -> None:
+    """Inserts rows of one model, each in place of any that has its key."""
+    if rows:
+        meta = rows[0]._meta
+        fields = meta.concrete_fields
+        others = (field.column for field in fields if not field.primary_key)
+        columns = ", ".join(f'"{column}" = excluded."{column}"' for column in others)
+        or_update = f'ON CONFLICT ("{meta.pk.column}") DO UPDATE SET {columns}'
+        _execute(f"{_insertion(meta.db_table, fields)} {or_update}", rows, fields)
+
+
+def _insertion(table: str, fields: Sequence["Field[Any, Any]"]) -> str:
+    columns = ", ".join(f'"{field.column}"' for field in fields)
+    return f'INSERT INTO "{table}" ({columns}) VALUES ({", ".join(["%s"] * len(fields))})'
 
 
 def update(rows: Sequence[Model], names: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from audit.models import Event
 from audit.refusals import NotFound
 from gpuledger_agent.uuids import normalise_uuid
 from inventory.models import Gpu, Node
+from inventory.models.gpus import CAPACITY
 
 
 def canonical_uuid(text: str) -> str:
@@ -53,7 +54,7 @@ def search_gpus(text: str) -> QuerySet[Gpu]:
 def groups_of(names: Sequence[str]) -> dict[str, dict[tuple[str, str, str], list[str]]]:
     """For each node, the UUIDs under each vendor, type and model. A split card is in no group."""
     groups: dict[str, dict[tuple[str, str, str], list[str]]] = {name: {} for name in names}
-    capacity = Gpu.objects.filter(present=True, mig_enabled=False).order_by("index", "uuid")
+    capacity = Gpu.objects.filter(CAPACITY).order_by("index", "uuid")
     rows = capacity.values_list("node", "group__vendor", "group__type", "model", "uuid")
     for node, vendor, type, model, uuid in bulk.among(rows, "node", names):
         groups[node].setdefault((vendor, type, model), []).append(uuid)

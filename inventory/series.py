@@ -26,8 +26,8 @@ def latest_reading(gpu: Gpu) -> tuple[datetime, wire.Reading] | None:
     """With its time. None unless the GPU's node is being polled."""
     is_live = gpu.present and gpu.node.current_state == Node.State.READY
     telemetry = Telemetry.objects.filter(node=gpu.node_id).first() if is_live else None
-    if telemetry and gpu.uuid in telemetry.readings:
-        return telemetry.taken_at, telemetry.readings[gpu.uuid]
+    if telemetry and (reading := telemetry.readings.get(gpu.uuid)):
+        return telemetry.taken_at, reading
     return None
 
 
@@ -42,7 +42,7 @@ def gpu_series(gpu: Gpu, *, since: datetime, until: datetime | None = None) -> l
     for span in spans:
         steps |= {(start, span.step): means for start, means in span.series(gpu.uuid).items()}
     for telemetry in Telemetry.objects.filter(node__in=homes):
-        if under_way := telemetry.sums.means().get(gpu.uuid):
+        if under_way := telemetry.means.get(gpu.uuid):
             steps[FINE.step_of(telemetry.taken_at), FINE.step] = under_way
     return [
         Mean(datetime.fromtimestamp(start, UTC), seconds, *means)

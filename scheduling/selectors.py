@@ -57,7 +57,7 @@ def _numbered(model: type[M], id: str) -> M:
 def allocations_with_jobs() -> QuerySet[Allocation]:
     """With all but the bulky parts of their jobs and nodes."""
     with_both = Allocation.objects.select_related("job", "node")
-    return with_both.defer("job__source", "job__spec_json", "node__fingerprint_json", "node__meta")
+    return with_both.defer("job__source", "job__spec_json", "node__meta")
 
 
 def allocations_to_show() -> QuerySet[Allocation]:
@@ -81,15 +81,15 @@ def holders_of(uuids: Iterable[str]) -> dict[str, Holder]:
 
 
 @snapshot()
-def live_holdings(*columns: str) -> list[tuple[str, ...]]:
-    """Each one's GPU, its allocation, and these columns of that.
+def live_holdings(*columns: str) -> tuple[list[str], list[tuple[str, ...]]]:
+    """Each one's GPU and, in step, its allocation's id with these columns.
 
     A join would look up an allocation and its job again for each of its GPUs.
     """
     live = Allocation.objects.filter(ended_at=None).values_list("id", *columns)
-    by_id = {row[0]: row for row in live}
-    holdings = Holding.objects.filter(live=True).values_list("gpu", "allocation")
-    return [(uuid, *by_id[id]) for uuid, id in holdings]
+    by_id = {row[0]: row for row in bulk.plain(live)}
+    uuids, ids = bulk.word_lists(Holding.objects.filter(live=True), "gpu", "allocation")
+    return uuids, list(map(by_id.__getitem__, ids))
 
 
 def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:

@@ -9,9 +9,7 @@ from gpuledger.usage.holding import Stretch
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.shares import Shares
 from inventory.models import ReadingSpan
-from inventory.models.telemetry import COARSE, FINE, GAUGES, Means
-
-_UTILISATION = GAUGES.index("utilisation")
+from inventory.models.telemetry import COARSE, FINE, UTILISATION, Means
 
 
 class Measure(NamedTuple):
@@ -64,7 +62,7 @@ def _by_hour(
         while at < until:
             number = int(at - origin) // step
             end = min(until, origin + (number + 1) * step)
-            if (means := steps.get(number)) and (percent := means[_UTILISATION]) is not None:
+            if (means := steps.get(number)) and (percent := means[UTILISATION]) is not None:
                 measured += end - at
                 used += (end - at) * percent / 100
             at = end

@@ -8,6 +8,7 @@ from accounts.roles import Actor
 from audit.admin_base import ReadOnlyAdmin, by_presence, by_value
 from inventory.admin.cordons import CORDON_FIELDS, CordonAdmin, CordonForm
 from inventory.models import Gpu, GpuGroup, Node
+from inventory.models.gpus import CAPACITY
 from inventory.services import assets, cordons, faults
 
 HEADING = ("node", "model", "condition", "fault")
@@ -98,7 +99,7 @@ class GroupAdmin(ReadOnlyAdmin[GpuGroup]):
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[GpuGroup]:
         # Not a join, which would count the whole fleet for each page.
-        members = Gpu.objects.filter(group=OuterRef("pk"), present=True, mig_enabled=False)
+        members = Gpu.objects.filter(CAPACITY, group=OuterRef("pk"))
         size = Subquery(members.values("group").annotate(size=Count("*")).values("size"))
         return super().get_queryset(request).annotate(size=size)
 
@@ -108,5 +109,5 @@ class GroupAdmin(ReadOnlyAdmin[GpuGroup]):
 
     @admin.display(description="UUIDs")
     def uuids(self, group: GpuGroup) -> str:
-        members = group.gpus.filter(present=True, mig_enabled=False).order_by("index", "uuid")
+        members = group.gpus.filter(CAPACITY).order_by("index", "uuid")
         return "\n".join(gpu.uuid for gpu in members)

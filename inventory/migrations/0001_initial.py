@@ -71,7 +71,6 @@ class Migration(migrations.Migration):
                 ("pool", models.CharField(max_length=200)),
                 ("node_class", models.CharField(blank=True, max_length=200, verbose_name="class")),
                 ("meta", models.JSONField(blank=True, default=dict)),
-                ("fingerprint_json", models.TextField(blank=True)),
                 ("created_at", models.DateTimeField()),
             ],
         ),
@@ -186,6 +185,12 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 (
+                    "number",
+                    models.IntegerField(
+                        default=0, help_text="How many nodes there were when it joined"
+                    ),
+                ),
+                (
                     "identity",
                     models.CharField(
                         help_text="Its certificate's name", max_length=100, unique=True
@@ -223,6 +228,22 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="LastFingerprint",
+            fields=[
+                (
+                    "node",
+                    models.OneToOneField(
+                        on_delete=django.db.models.deletion.PROTECT,
+                        primary_key=True,
+                        related_name="last_fingerprint",
+                        serialize=False,
+                        to="inventory.node",
+                    ),
+                ),
+                ("fingerprint_json", models.TextField()),
+            ],
+        ),
+        migrations.CreateModel(
             name="LastObservation",
             fields=[
                 (
@@ -250,25 +271,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("taken_at", models.DateTimeField()),
-                ("readings_json", models.TextField()),
-                (
-                    "idle_since",
-                    models.JSONField(
-                        default=dict,
-                        help_text="UUID -> Unix time since when every poll has shown it idle",
-                    ),
-                ),
-                (
-                    "in_use",
-                    models.JSONField(
-                        default=dict,
-                        help_text="UUID -> whether a process computes on it, or null if unknown",
-                    ),
-                ),
-                (
-                    "sums_packed",
-                    models.BinaryField(default=b"", help_text="Of the step that is under way"),
-                ),
+                ("packed", models.BinaryField(default=b"")),
             ],
         ),
         migrations.AddIndex(
@@ -279,18 +282,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddIndex(
             model_name="node",
-            index=models.Index(
-                fields=[
-                    "datacenter",
-                    "name",
-                    "cordoned",
-                    "maintenance_until",
-                    "watch_override",
-                    "mirror",
-                    "scheduler",
-                ],
-                name="node_summary",
-            ),
+            index=models.Index(fields=["datacenter"], name="node_in_datacenter"),
         ),
         migrations.AddField(
             model_name="gpu",
@@ -332,6 +324,26 @@ class Migration(migrations.Migration):
                 condition=models.Q(("parent__isnull", False)),
                 fields=["parent", "uuid"],
                 name="gpu_slices",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="gpu",
+            index=models.Index(
+                condition=models.Q(("mig_enabled", False), ("present", True)),
+                fields=["node", "model", "uuid", "present", "mig_enabled"],
+                name="gpu_capacity",
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="gpu",
+            index=models.Index(
+                condition=models.Q(("fault", ""), _negated=True), fields=["uuid"], name="gpu_faulty"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="gpu",
+            index=models.Index(
+                condition=models.Q(("cordoned", True)), fields=["uuid"], name="gpu_cordoned"
             ),
         ),
         migrations.AddIndex(

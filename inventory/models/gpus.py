@@ -4,6 +4,9 @@ from django.db import models
 from gpuledger_agent import wire
 from inventory.models.nodes import Node
 
+CAPACITY = models.Q(present=True, mig_enabled=False)  # of a split card, only its slices count
+FAULTY = ~models.Q(fault="")
+
 
 class GpuGroup(models.Model):
     """A node's GPUs of one vendor, type and model."""
@@ -70,7 +73,15 @@ class Gpu(models.Model):
                 fields=["parent", "uuid"],
                 condition=models.Q(parent__isnull=False),
                 name="gpu_slices",
-            )
+            ),
+            # Questions of the whole fleet read these, and not the rows.
+            models.Index(
+                fields=["node", "model", "uuid", "present", "mig_enabled"],
+                condition=CAPACITY,
+                name="gpu_capacity",
+            ),
+            models.Index(fields=["uuid"], condition=FAULTY, name="gpu_faulty"),
+            models.Index(fields=["uuid"], condition=models.Q(cordoned=True), name="gpu_cordoned"),
         ]
 
     def __str__(self) -> str:

@@ -1,4 +1,5 @@
 from functools import cached_property
+from typing import Self, TypeVar
 
 import msgspec
 from django.db import models
@@ -7,6 +8,7 @@ from django.utils import timezone
 from gpuledger_agent import wire
 from gpuledger_agent.observation import NOMAD
 
+T = TypeVar("T")
 NOT_WATCHED = "none"
 
 
@@ -16,6 +18,12 @@ def cordon_text(reason: str) -> str:
 
 class _HostOnly(msgspec.Struct):
     host: wire.Host
+
+
+class Nodes(models.QuerySet["Node"]):
+    def with_fingerprints(self) -> Self:
+        """Otherwise each costs a query, when it is first read."""
+        return self.select_related("last_fingerprint")
 
 
 class Node(models.Model):
@@ -55,22 +63,14 @@ class Node(models.Model):
     pool = models.CharField(max_length=200)
     node_class = models.CharField("class", max_length=200, blank=True)
     meta = models.JSONField(default=dict, blank=True)
-    # The last wire.Fingerprint, whole. Gpu rows repeat the part that people search and list.
-    fingerprint_json = models.TextField(blank=True)
     created_at = models.DateTimeField()
+
+    objects = Nodes.as_manager()
 
     class Meta:
         indexes = [
             models.Index(fields=["state"], condition=models.Q(state="stale"), name="node_stale"),
-            # A row has its fingerprint, and so fills a page. Questions of the whole fleet read
-            # this instead, which has nothing that a poll writes.
-            models.Index(
-                fields=[
-                    *("datacenter", "name", "cordoned", "maintenance_until"),
-                    *("watch_override", "mirror", "scheduler"),
-                ],
-                name="node_summary",
-            ),
+            models.Index(fields=["datacenter"], name="node_in_datacenter"),
         ]
 
     def __str__(self) -> str:
@@ -107,13 +107,26 @@ class Node(models.Model):
     @property
     def host(self) -> wire.Host | None:
         """The fingerprint's host, without the cost of decoding its GPUs."""
-        if not self.fingerprint_json:
-            return None
-        return msgspec.json.decode(self.fingerprint_json, type=_HostOnly).host
+        part = self._decoded(_HostOnly)
+        return part.host if part else None
 
     @cached_property
     def fingerprint(self) -> wire.Fingerprint | None:
         """None until the first good poll."""
-        if not self.fingerprint_json:
-            return None
-        return msgspec.json.decode(self.fingerprint_json, type=wire.Fingerprint)
+        return self._decoded(wire.Fingerprint)
+
+    def _decoded(self, shape: type[T]) -> T | None:
+        last = None if self._state.adding else getattr(self, "last_fingerprint", None)
+        return msgspec.json.decode(last.fingerprint_json, type=shape) if last else None
+
+
+class LastFingerprint(models.Model):
+    """Whole. Gpu rows repeat the part that people search and list.
+
+    It is kept apart from its node's row, which every poll writes and every list reads.
+    """
+
+    node = models.OneToOneField(
+        Node, primary_key=True, related_name="last_fingerprint", on_delete=models.PROTECT
+    )
+    fingerprint_json = models.TextField()

@@ -1,7 +1,8 @@
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import msgspec
 from django.db import models
@@ -10,7 +11,9 @@ from gpuledger_agent import wire
 from inventory.models.nodes import Node
 
 GAUGES = ("utilisation", "memory_used_mib", "temperature_c", "power_w")
+UTILISATION = GAUGES.index("utilisation")
 Means = tuple[int | None, ...]  # in the order of GAUGES
+Sums = list[int]  # a total and a count of each gauge in turn
 _HOUR, _DAY = 3600, 86400
 
 
@@ -35,56 +38,75 @@ FINE = Grain(step=300, span=_HOUR, kept=_DAY)
 COARSE = Grain(step=FINE.span, span=_DAY, kept=28 * _DAY)
 
 
-class Sums(dict[str, list[int]]):
-    """For each GPU, a total and a count of each gauge in turn."""
+def add_to(sums: Sums, values: Means) -> None:
+    if not sums:
+        sums.extend([0] * 2 * len(GAUGES))
+    for at, value in enumerate(values):
+        if value is not None:
+            sums[2 * at] += value
+            sums[2 * at + 1] += 1
 
-    def add(self, uuid: str, values: Means) -> None:
-        sums = self.setdefault(uuid, [0] * 2 * len(GAUGES))
-        for at, value in enumerate(values):
-            if value is not None:
-                sums[2 * at] += value
-                sums[2 * at + 1] += 1
 
-    def adding(self, readings: Iterable[wire.Reading]) -> Self:
-        for reading in readings:
-            self.add(reading.uuid, tuple(getattr(reading, name) for name in GAUGES))
-        return self
+def means_of(sums: Sums) -> Means:
+    pairs = zip(sums[::2], sums[1::2], strict=True)
+    return tuple(round(total / count) if count else None for total, count in pairs)
 
-    def means(self) -> dict[str, Means]:
-        return {
-            uuid: tuple(
-                round(total / count) if count else None
-                for total, count in zip(sums[::2], sums[1::2], strict=True)
-            )
-            for uuid, sums in self.items()
-        }
 
-    def packed(self) -> bytes:
-        return msgspec.msgpack.encode(self)
+class Gauges(msgspec.Struct, array_like=True, gc=False):
+    """Of one GPU."""
+
+    reading: Means | None = None
+    is_present: bool = True  # one that has left is kept for its sums, until their step ends
+    in_use: bool | None = None  # whether a process computes on it
+    idle_since: float | None = None  # Unix time since when every poll has shown it idle
+    sums: Sums = []  # of the step that is under way
+
+
+class _ReadingOnly(msgspec.Struct, array_like=True, gc=False):
+    reading: Means | None
+
+
+_unpack = msgspec.msgpack.Decoder(dict[str, Gauges]).decode
+_unpack_readings = msgspec.msgpack.Decoder(dict[str, _ReadingOnly]).decode
+
+
+def utilisations_in(rows: Iterable[bytes | memoryview]) -> dict[str, int | None]:
+    """By UUID, from the `packed` of many nodes."""
+    return {
+        uuid: each.reading[UTILISATION]
+        for packed in rows
+        for uuid, each in _unpack_readings(packed).items()
+        if each.reading
+    }
 
 
 class Telemetry(models.Model):
-    """The latest readings of a node's GPUs, in one row because they change at every poll."""
+    """The latest readings of a node's GPUs, in one small row because every poll writes it."""
 
     node = models.OneToOneField(Node, primary_key=True, on_delete=models.PROTECT)
     taken_at = models.DateTimeField()
-    readings_json = models.TextField()
-    idle_since = models.JSONField(
-        default=dict, help_text="UUID -> Unix time since when every poll has shown it idle"
-    )
-    in_use = models.JSONField(
-        default=dict, help_text="UUID -> whether a process computes on it, or null if unknown"
-    )
-    sums_packed = models.BinaryField(default=b"", help_text="Of the step that is under way")
+    packed = models.BinaryField(default=b"")
 
     @cached_property
-    def readings(self) -> dict[str, wire.Reading]:
-        listed = msgspec.json.decode(self.readings_json, type=list[wire.Reading])
-        return {reading.uuid: reading for reading in listed}
+    def gpus(self) -> dict[str, Gauges]:
+        return _unpack(self.packed) if self.packed else {}
+
+    def pack(self) -> None:
+        self.packed = msgspec.msgpack.encode(self.gpus)
 
     @property
-    def sums(self) -> Sums:
-        return Sums(msgspec.msgpack.decode(self.sums_packed) if self.sums_packed else {})
+    def readings(self) -> dict[str, wire.Reading]:
+        gpus = self.gpus.items()
+        return {uuid: wire.Reading(uuid, *each.reading) for uuid, each in gpus if each.reading}
+
+    @property
+    def idle_since(self) -> dict[str, float]:
+        return {uuid: each.idle_since for uuid, each in self.gpus.items() if each.idle_since}
+
+    @property
+    def means(self) -> dict[str, Means]:
+        """Of the step that is under way."""
+        return {uuid: means_of(each.sums) for uuid, each in self.gpus.items() if each.sums}
 
 
 class ReadingSpan(models.Model):
@@ -111,11 +133,11 @@ class ReadingSpan(models.Model):
         return {self.start + number * self.step: means for number, means in steps.items()}
 
     def means(self) -> dict[str, Means]:
-        sums = Sums()
+        sums: dict[str, Sums] = defaultdict(list)
         for uuid, steps in self.unpacked().items():
             for means in steps.values():
-                sums.add(uuid, means)
-        return sums.means()
+                add_to(sums[uuid], means)
+        return {uuid: means_of(each) for uuid, each in sums.items()}
 
     def put(self, steps: Iterable[tuple[int, Mapping[str, Means]]]) -> None:
         gpus = self.unpacked()

@@ -14,7 +14,7 @@ from inventory import certificates, transport
 from inventory.authority import authority
 from inventory.models import Agent, Node
 from inventory.selectors import get_node
-from inventory.services import callbacks, polling
+from inventory.services import callbacks, polling, turns
 
 READMISSION = timedelta(hours=24)
 RENEWAL_PAUSE = timedelta(minutes=1)  # so that a faulty agent cannot flood the trail
@@ -48,7 +48,7 @@ def check_in(*, agent: Agent, request: CheckIn, peer_address: str) -> Standing:
     callbacks.follow(agent, claim, actor=f"agent:{agent}", was_told=False)
     if agent.node.state == Node.State.STALE:
         with trail.writing():
-            Agent.objects.filter(identity=agent.identity).update(next_poll_at=trail.now())
+            turns.poll_soon([agent.node_id])
     return Standing(settings.POLL_SECONDS)
 
 

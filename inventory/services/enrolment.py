@@ -109,6 +109,7 @@ def _enrol(agent: Agent, request: Enrol, actor: Actor) -> None:
     if replaced:
         agent.save(update_fields=Agent.ENROLMENT_FIELDS)
     else:
+        agent.number = Node.objects.count()
         agent.save(force_insert=True)
     where = {"identity": agent.identity, "address": agent.address, "port": agent.port}
     trail.record(

@@ -9,7 +9,7 @@ import msgspec
 
 from audit import bulk, trail
 from gpuledger_agent import wire
-from inventory.models import Gpu, GpuGroup, Node
+from inventory.models import Gpu, GpuGroup, LastFingerprint, Node
 from inventory.services import gpu_events
 
 
@@ -36,7 +36,7 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
     for node, reported in fingerprints.items():
         _note_host(node, reported.host, actor)
         node.fingerprint = _with_held_faults(reported, stored)
-        node.fingerprint_json = msgspec.json.encode(node.fingerprint).decode()
+        node.last_fingerprint = _last_fingerprint(node)
         for gpu, as_reported in zip(node.fingerprint.gpus, reported.gpus, strict=True):
             rows[gpu.uuid] = _row(node, gpu, as_reported.fault, groups)
         gpu_events.note_new([rows[g.uuid] for g in reported.gpus if g.uuid not in stored], actor)
@@ -45,7 +45,7 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
     _note_slices(stored, rows, actor)
     gone = _note_gone(stored, rows, actor)
 
-    bulk.update(list(fingerprints), ["fingerprint_json"])
+    bulk.put([node.last_fingerprint for node in fingerprints])
     known_groups = GpuGroup.objects.in_bulk(list(groups))
     bulk.insert([group for key, group in groups.items() if key not in known_groups])
     bulk.insert([row for row in rows.values() if row.uuid not in stored])
@@ -85,6 +85,11 @@ def _unlinked(gpu: wire.Gpu, uuids: Collection[str]) -> wire.Gpu:
     distances = {peer: far for peer, far in gpu.pcie_distances.items() if peer not in uuids}
     links = tuple(peer for peer in gpu.nvlinks if peer not in uuids)
     return replace(gpu, nvlinks=links, pcie_distances=distances)
+
+
+def _last_fingerprint(node: Node) -> LastFingerprint:
+    text = msgspec.json.encode(node.fingerprint).decode()
+    return LastFingerprint(node_id=node.name, fingerprint_json=text)
 
 
 def _stored_gpus(fingerprints: Mapping[Node, wire.Fingerprint]) -> dict[str, Gpu]:

@@ -9,7 +9,7 @@ from audit import trail
 from audit.refusals import Conflict, Invalid
 from inventory.models import Agent, Node
 from inventory.selectors import get_node
-from inventory.services import polling
+from inventory.services import polling, turns
 from inventory.signals import nodes_changed
 
 MAX_MINUTES = 30 * 24 * 60
@@ -45,7 +45,7 @@ def end_maintenance(*, name: str, actor: Actor) -> Node:
 
 
 def expire_maintenance() -> None:
-    due = Node.objects.filter(maintenance_until__lte=timezone.now()).defer("fingerprint_json")
+    due = Node.objects.filter(maintenance_until__lte=timezone.now())
     if due.exists():
         with trail.writing():
             for node in (nodes := list(due)):
@@ -56,7 +56,8 @@ def expire_maintenance() -> None:
 def _set(node: Node, until: datetime | None, summary: str, reason: str, actor: str) -> None:
     before = {"maintenance_until": node.maintenance_until, "state": node.state}
     node.maintenance_until, node.maintenance_reason = until, reason if until else ""
-    if Agent.objects.filter(node=node, revoked_at=None).update(error="", next_poll_at=trail.now()):
+    if Agent.objects.filter(node=node, revoked_at=None).update(error=""):
+        turns.poll_soon([node.name])
         # Its cards may be reset or swapped, so it is not ready again before it has been read.
         node.state, node.fresh_until = Node.State.STALE, None
     node.save(update_fields=["maintenance_until", "maintenance_reason", "state", "fresh_until"])

@@ -20,7 +20,7 @@ LABEL_FIELDS = ("datacenter", "pool", "node_class", "meta")
 def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor) -> list[Node]:
     """Declares these nodes, or replaces what was declared under their names. All or none."""
     actor.require(Role.OPERATOR)
-    stored = Node.objects.in_bulk([each.name for each in descriptions])
+    stored = Node.objects.with_fingerprints().in_bulk([each.name for each in descriptions])
     _refuse_conflicts(descriptions, stored)
     nodes: list[Node] = []
     changed: dict[Node, wire.Fingerprint] = {}

@@ -51,7 +51,7 @@ def number_polls(names: Sequence[str]) -> list[transport.Poll]:
 
 
 def for_numbering(agents: QuerySet[Agent]) -> QuerySet[Agent]:
-    fields = ("identity", "address", "port", "renewed_at", "polls_sent", "reply_digest")
+    fields = ("number", "identity", "address", "port", "renewed_at", "polls_sent", "reply_digest")
     return agents.select_related("node").only(*fields, "contested", "node__maintenance_until")
 
 
@@ -79,7 +79,7 @@ class _Wave:
 
 @trail.writing()
 def apply_answers(answers: Sequence[transport.Answer], *, by_hand: bool = False) -> None:
-    with_nodes = Agent.objects.select_related("node").defer("node__fingerprint_json")
+    with_nodes = Agent.objects.select_related("node")
     wave = _Wave(with_nodes.in_bulk([answer.poll.node for answer in answers]))
     applied: list[Agent] = []
     for answer in answers:

@@ -26,7 +26,7 @@ class News:
     is_observed: bool = False
     is_observation_new: bool = False
     readings: list[wire.Reading] = field(default_factory=list)
-    in_use: dict[str, bool | None] | None = None  # as in Telemetry; None if it is as before
+    in_use: dict[str, bool | None] | None = None  # of each that is present; None if it is as before
 
 
 def known_parts(agent: Agent) -> str:
@@ -99,9 +99,7 @@ def _take_observation(node: Node, parts: reply.Parts, news: News) -> None:
     news.in_use |= _use_of(usable, observation)
     text = msgspec.json.encode(observation).decode()
     if not last or last.observation_json != text:
-        row = LastObservation(node_id=node.name, observation_json=text)
-        bulk.update([row] if last else [], ["observation_json"])
-        bulk.insert([] if last else [row])
+        bulk.put([LastObservation(node_id=node.name, observation_json=text)])
         news.is_observation_new = True
 
 

@@ -5,9 +5,9 @@ Nodes wait in the database, and each worker takes those that it has room for.
 
 import logging
 import threading
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from math import ceil
-from zlib import crc32
 
 from django.conf import settings
 from django.db.models import QuerySet
@@ -21,11 +21,19 @@ from inventory.services import polling
 
 MOST_WORKERS = 32
 BRISK_SECONDS = 0.05  # the wait for a wave while more nodes are due
+POLLED_TOGETHER = 16
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many there are
 NOT_TAKEN_IN = "The server could not take in this node's reply. See the server's log."
 
 log = logging.getLogger(__name__)
 _wanted = threading.Event()
 _polling = threading.Lock()
+
+
+def poll_soon(names: Iterable[str]) -> None:
+    """Inside writing(): ahead of their turns. A revoked agent is never polled."""
+    for chunk in bulk.chunks(sorted(names)):
+        Agent.objects.filter(node__in=chunk, revoked_at=None).update(next_poll_at=trail.now())
 
 
 def workers_wanted() -> int:
@@ -84,7 +92,7 @@ def claim_due_polls() -> list[transport.Poll]:
         agents = _next_in_line()
         polls = [polling.next_poll(agent, may_be_brief=True) for agent in agents]
         for agent in agents:
-            agent.next_poll_at = _next_turn(agent.pk, trail.now())
+            agent.next_poll_at = next_turn(agent.number, trail.now())
         bulk.update(agents, ["polls_sent", "next_poll_at"])
     return polls
 
@@ -108,8 +116,11 @@ def _due() -> QuerySet[Agent]:
     return Agent.objects.filter(next_poll_at__lte=timezone.now(), revoked_at=None)
 
 
-def _next_turn(name: str, now: datetime) -> datetime:
-    # Each node has its own moment in the interval, so that polls stay spread after an outage.
+def next_turn(number: int, now: datetime) -> datetime:
+    """Each node has a fixed moment in the interval, so that polls stay spread after an outage.
+
+    Those that joined together share one: their rows lie on the same pages, which are written once.
+    """
     interval = settings.POLL_SECONDS
-    phase = crc32(name.encode()) / 2**32 * interval
+    phase = number // POLLED_TOGETHER * _GOLDEN_RATIO % 1 * interval
     return now + timedelta(seconds=interval - (now.timestamp() - phase) % interval)

@@ -10,6 +10,7 @@ from audit import trail
 from audit.refusals import Conflict
 from gpuledger_agent.observation import Workload
 from inventory.models import Node
+from inventory.models.gpus import CAPACITY
 from scheduling.drift.readings import ADOPTED, binding, computed_on
 from scheduling.drift.wording import called, listed, with_holder
 from scheduling.engine.types import Placement
@@ -53,7 +54,7 @@ def _adoptable(finding: Finding) -> Workload:
 def _gpus_for(workload: Workload, node: Node) -> list[str]:
     """All that it can reach; but only what it uses, if it sees every card or others' cards."""
     used, reached = computed_on(workload), set(workload.access or ())
-    every = set(node.gpus.filter(present=True, mig_enabled=False).values_list("uuid", flat=True))
+    every = set(node.gpus.filter(CAPACITY).values_list("uuid", flat=True))
     sees_all = len(reached) > 1 and reached >= every
     return sorted(used if used and (sees_all or holders_of(reached - used)) else used | reached)
 

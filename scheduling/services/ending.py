@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from django.db.models import Exists, OuterRef
 
 from audit import bulk, trail
-from inventory.models import Agent
+from inventory.services import turns
 from scheduling.drift.types import Kind
 from scheduling.models import Allocation, Finding, Holding, Job
 from scheduling.services import findings, hardware, records
@@ -32,8 +32,7 @@ def wind_down(allocations: Sequence[Allocation], *, actor: str) -> None:
             **each.subjects,
         )
     bulk.update(allocations, ["ending", "exit_code", "stopping_since", "review_at"])
-    for nodes in bulk.chunks(sorted({each.node_id for each in allocations})):
-        Agent.objects.filter(node__in=nodes, revoked_at=None).update(next_poll_at=trail.now())
+    turns.poll_soon({each.node_id for each in allocations})
 
 
 def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> None:

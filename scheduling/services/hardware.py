@@ -66,7 +66,7 @@ def _poll_problems(names: Sequence[str]) -> Iterator[Problem]:
 
 
 def _card_problems(names: Sequence[str]) -> Iterator[Problem]:
-    for agent in Agent.objects.filter(node__in=names).select_related("node"):
+    for agent in Agent.objects.filter(node__in=names).select_related("node__last_fingerprint"):
         if fingerprint := agent.node.fingerprint:
             yield from problems.unaccounted_cards(agent.node_id, fingerprint, agent.contested)
     yield from _gpu_problems(names)

@@ -26,7 +26,7 @@ def after_polls(
     for allocation in bulk.among(resting, "node", lapsed):
         allocation.node.observed_at = lapsed[allocation.node_id]
         judging.note_expiry(allocation)
-    latest = LastObservation.objects.select_related("node").defer("node__fingerprint_json")
+    latest = LastObservation.objects.select_related("node")
     for last in bulk.among(latest, "node", changed):
         watching.follow(last.node, last.observation)
     due = Allocation.objects.filter(review_at__lte=F("node__observed_at"))
@@ -51,7 +51,7 @@ def after_hardware_changes(names: Sequence[str]) -> None:
 def _recheck_constraints(names: Sequence[str]) -> None:
     """Of our own allocations. Another scheduler's are judged once, on what was first seen."""
     ours = list(LIVE.filter(node__in=names, job__scheduler=""))
-    nodes = Node.objects.in_bulk({each.node_id for each in ours})
+    nodes = Node.objects.with_fingerprints().in_bulk({each.node_id for each in ours})
     jobs = Job.objects.only("spec_json").in_bulk({each.job_id for each in ours})
     changed = []
     for each in ours:

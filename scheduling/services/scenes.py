@@ -78,14 +78,15 @@ class Scene:
 
 
 def load(names: Sequence[str]) -> list[Scene]:
-    nodes = Node.objects.filter(name__in=names).defer("fingerprint_json", "meta")
+    nodes = Node.objects.filter(name__in=names).defer("meta")
     allowed = _allow_list(tuple(AllowRule.objects.order_by("pk").values_list("field", "pattern")))
     scenes = {node.name: Scene(node, allowed) for node in nodes}
     polled = [name for name, scene in scenes.items() if _has_agent(scene.node)]
     for last in LastObservation.objects.filter(node__in=polled):
         scenes[last.node_id].observation = last.observation
-    for name, idle in Telemetry.objects.filter(node__in=polled).values_list("node", "idle_since"):
-        scenes[name].idle_since = {k: datetime.fromtimestamp(v, UTC) for k, v in idle.items()}
+    for latest in Telemetry.objects.filter(node__in=polled).only("packed"):
+        idle = {uuid: datetime.fromtimestamp(at, UTC) for uuid, at in latest.idle_since.items()}
+        scenes[latest.node_id].idle_since = idle
     gpus = Gpu.objects.filter(node__in=names, present=True)
     rows = gpus.values_list("node", "uuid", "parent", "fault", "mig_enabled")
     for name, uuid, parent, fault, is_split in rows:

@@ -16,7 +16,7 @@ from accounts.models import Team
 from audit import bulk, trail
 from gpuledger_agent.wire import NodeDescription
 from inventory.models import Gpu, Node
-from inventory.models.nodes import cordon_text
+from inventory.models.nodes import Nodes, cordon_text
 from inventory.services.polling import expire_overdue_nodes
 from scheduling.engine import types as engine
 from scheduling.engine.fleet import Fleet
@@ -25,6 +25,7 @@ from scheduling.spec.types import Demand
 
 # Further behind than this, loading everything is quicker than catching up.
 MAX_EVENTS_BEHIND = 50_000
+NODES_AT_ONCE = 200
 # These free nothing, so they are no reason to serve the queue again.
 SERVED_KINDS = frozenset({"job.submitted", "job.queued", "job.reused", "allocation.started"})
 HOLD_KINDS = frozenset({"allocation.started", "allocation.ended"})
@@ -242,10 +243,8 @@ def _events_since(was: trail.Position, head: trail.Position) -> list[tuple[str, 
     return [row[1:] for row in rows[1:]] if rows and rows[0][0] == was.hash else []
 
 
-def _engine_nodes(
-    nodes: Iterable[Node], withheld: Mapping[str, Mapping[str, str]]
-) -> Iterator[engine.Node]:
-    for node in nodes:
+def _engine_nodes(nodes: Nodes, withheld: Mapping[str, Mapping[str, str]]) -> Iterator[engine.Node]:
+    for node in nodes.with_fingerprints().iterator(NODES_AT_ONCE):
         if node.fingerprint:
             yield engine.Node(
                 NodeDescription(node.name, node.labels, node.fingerprint),

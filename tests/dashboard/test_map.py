@@ -1,21 +1,19 @@
 import re
+from dataclasses import replace
 
 import pytest
 
 from gpuledger.dashboard.pictures.fleet_map import draw
-from gpuledger.dashboard.selectors.fleet import Tile
+from gpuledger.dashboard.selectors.fleet import Census, Tile
 from tests.dashboard.browser import text_of
 from tests.polled import PolledNode, container
 
 
 def fleet(nodes, gpus=8):
-    tiles = [Tile(f"n{at}", "dc1", "") for at in range(nodes)]
-    cells = [
-        ("L4", "held" if at % 3 else "free", False, tile.name, at, f"GPU-{tile.name}-{at}")
-        for tile in tiles
-        for at in range(gpus)
-    ]
-    return tiles, cells
+    tiles = [Tile(f"n{at}", "dc1", "", slice(at * gpus, (at + 1) * gpus)) for at in range(nodes)]
+    uuids = [f"GPU-{tile.name}-{at}" for tile in tiles for at in range(gpus)]
+    held = [at % 3 > 0 for at in range(gpus)] * nodes
+    return Census(tiles, uuids, ["L4"] * len(uuids), ["held" if e else "free" for e in held], held)
 
 
 def cells_drawn(html):
@@ -34,24 +32,32 @@ def cells_drawn(html):
     return found
 
 
-def test_a_small_fleet_links_every_cell_to_its_gpu():
-    html = draw(*fleet(1, gpus=4), "state", "").html
+def test_a_small_fleet_links_every_cell_to_its_gpu(db):
+    html = draw(fleet(1, gpus=4), "state", "").html
     assert html.count('class="cell ') == 4
     assert 'href="/gpus/GPU-n0-3" tabindex="-1" title="free: L4, GPU-n0-3"' in html
 
 
+def test_a_nodes_cells_are_in_the_order_of_their_indexes(operator):
+    node = PolledNode(gpus=8)
+    assert node.uuids != sorted(node.uuids)
+    node.gpus = [replace(gpu, index=at) for at, gpu in enumerate(node.gpus)]
+    node.poll()
+    assert re.findall(r'href="/gpus/(GPU-[^"]+)"', operator.get("/").text) == node.uuids
+
+
 @pytest.mark.parametrize(("nodes", "gpus"), [(1000, 3), (200, 49), (10_000, 8)])
 def test_a_large_fleet_has_a_cell_of_its_own_for_every_gpu(nodes, gpus):
-    tiles, cells = fleet(nodes, gpus)
-    drawn = cells_drawn(draw(tiles, cells, "state", "").html)
-    assert sorted(drawn.values()) == sorted(cell[1] for cell in cells)
+    census = fleet(nodes, gpus)
+    drawn = cells_drawn(draw(census, "state", "").html)
+    assert sorted(drawn.values()) == sorted(census.statuses)
 
 
-def test_a_block_names_its_trouble_and_opens_as_named_nodes():
-    tiles, cells = fleet(1000)
-    tiles[70] = Tile("n70", "dc1", "stale")
-    assert "64 nodes <b>1 stale</b>" in draw(tiles, cells, "state", "").html
-    opened = draw(tiles, cells, "state", "n70")
+def test_a_block_names_its_trouble_and_opens_as_named_nodes(db):
+    census = fleet(1000)
+    census.tiles[70] = census.tiles[70]._replace(note="stale")
+    assert "64 nodes <b>1 stale</b>" in draw(census, "state", "").html
+    opened = draw(census, "state", "n70")
     assert opened.part == "n64 to n127"
     assert opened.html.count('class="cell ') == 64 * 8
     assert "n70</a><b>stale</b>" in opened.html
@@ -73,6 +79,6 @@ def test_the_map_is_coloured_by_team_model_or_utilisation(api, operator):
     assert "vision 1 unknown 3" in text_of(operator.get("/?colour=team"))
 
 
-def test_a_model_in_the_legend_lists_the_gpus_that_it_counts():
-    [key] = draw(*fleet(1), "model", "").legend
+def test_a_model_in_the_legend_lists_the_gpus_that_it_counts(db):
+    [key] = draw(fleet(1), "model", "").legend
     assert key.address == "/gpus?model=L4&status=counted"

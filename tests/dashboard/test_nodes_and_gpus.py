@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from gpuledger.dashboard.pictures.topology import topology
-from gpuledger.dashboard.selectors import fleet
 from gpuledger.dashboard.selectors.status import gpu_status
 from gpuledger_agent import wire
 from gpuledger_agent.observation import Watch
@@ -31,7 +30,6 @@ def test_a_gpu_is_called_free_exactly_when_the_scheduler_would_give_it(api):
         *("cordoned", "drift", "faulty", "free", "held", "maintenance", "unknown", "unmanaged"),
         "watched",
     ]
-    assert {cell[fleet.UUID]: cell[fleet.STATUS] for cell in fleet.cells()} == statuses
     for uuid, status in statuses.items():
         assert api.post("/jobs/plan", {"name": "x", "uuids": [uuid]})["fits"] == (status == "free")
 

@@ -311,3 +311,9 @@ def test_an_operator_revokes_and_readmits_in_the_admin(start):
         form = {"action": action, "_selected_action": "n1", "confirmed": "1", "reason": "why"}
         browser.post("/admin/inventory/node/", form)
         assert Event.objects.get(kind=f"certificate.{kind}").actor == "user:ops"
+
+
+def test_agents_are_numbered_as_they_join_which_spreads_their_polls(start):
+    for name in "n1", "n2":
+        start(name, name)
+    assert dict(Agent.objects.values_list("node", "number")) == {"n1": 1, "n2": 2}

@@ -1,5 +1,7 @@
 """Containers and processes from an agent that is not trusted, and who is told of them."""
 
+import re
+
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -87,9 +89,10 @@ def test_new_readings_cost_no_parse_and_no_write_of_the_rest(monkeypatch, clock)
         monkeypatch.delattr(reply, name)
     with CaptureQueriesContext(connection) as queries:
         poll(90)
-    written = {each["sql"].split('"')[1] for each in queries if " SET " in each["sql"]}
+    writes = [each["sql"] for each in queries if re.search('INSERT|UPDATE "', each["sql"])]
+    written = {each.split('"')[1] for each in writes}
     assert written == {"inventory_agent", "inventory_node", "inventory_telemetry"}
-    assert not any("INSERT" in each["sql"] or "fingerprint_json" in each["sql"] for each in queries)
+    assert not any("fingerprint_json" in each["sql"] for each in queries)
     assert Telemetry.objects.get().readings[A.uuid].utilisation == 90
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from audit.models import Event
 from inventory import transport
+from inventory.models import Agent
 from inventory.services import polling, turns
 from inventory.transport import Answer
 from tests.api_client import gpus_of, node
@@ -117,6 +118,7 @@ def test_an_agents_node_cannot_be_declared(api, polled):
 def test_each_node_is_due_once_an_interval(api, clock):
     for at in range(20):
         join(f"n{at}")
+        Agent.objects.filter(node=f"n{at}").update(number=at * turns.POLLED_TOGETHER)
     assert len(claim_due()) == 20
     ticks = []
     for _ in range(20):

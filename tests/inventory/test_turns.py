@@ -4,6 +4,7 @@ import errno
 import socket
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -326,3 +327,17 @@ def test_a_port_that_says_nothing_fails_the_poll_in_time(node, monkeypatch):
         node.edit(port=silent.getsockname()[1])
         take_turns()
     assert "did not answer within" in node.error
+
+
+@pytest.mark.parametrize("size", [500, 1000, 10_000])
+def test_turns_are_spread_evenly_over_the_interval(size, settings):
+    settings.POLL_SECONDS, now = 10, timezone.now()
+    waits = [(turns.next_turn(number, now) - now).total_seconds() for number in range(size)]
+    assert 0 < min(waits) <= max(waits) <= 10
+    busiest = max(Counter(map(int, waits)).values())
+    assert busiest <= size / 10 + 2 * turns.POLLED_TOGETHER
+
+
+def test_nodes_that_joined_together_share_a_turn():
+    now = timezone.now()
+    assert turns.next_turn(16, now) == turns.next_turn(31, now) != turns.next_turn(32, now)

@@ -1,11 +1,11 @@
 from django.db.models import OuterRef, Subquery
-from django.db.models.lookups import Exact
 
 from accounts.models import Team
 from gpuledger.dashboard.listing import Column, Filter, Listing, Rows, containing, equal, values_of
 from gpuledger.dashboard.selectors.gpus import rows_for
-from gpuledger.dashboard.selectors.status import Status, gpu_status
+from gpuledger.dashboard.selectors.status import Status, gpu_status, has_status
 from inventory.models import Gpu, GpuGroup
+from inventory.models.gpus import CAPACITY
 from scheduling.models import Allocation, Holding
 
 COUNTED = "counted"  # in the home page's totals
@@ -18,8 +18,8 @@ def _of_holder(column: str) -> Subquery:
 
 def _with_status(gpus: Rows, status: str) -> Rows:
     if status == COUNTED:
-        return gpus.filter(present=True, mig_enabled=False)
-    return gpus.filter(Exact(gpu_status(), status))
+        return gpus.filter(CAPACITY)
+    return gpus.filter(has_status(status))
 
 
 def _of_team(gpus: Rows, team: str) -> Rows:

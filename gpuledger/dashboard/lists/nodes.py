@@ -1,4 +1,4 @@
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
@@ -17,10 +17,11 @@ from gpuledger.dashboard.listing import (
     in_order,
     values_of,
 )
-from gpuledger.dashboard.selectors import fleet
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
+from gpuledger.dashboard.selectors.gpus import Cell, cells_of
 from gpuledger.dashboard.selectors.status import MAINTENANCE, WATCHED, Status, node_state
 from inventory.models import Gpu, Node
+from inventory.models.gpus import CAPACITY
 from scheduling.models import Finding
 
 # With the length after it, n2 comes before n10.
@@ -38,7 +39,7 @@ class NodeRow(NamedTuple):
     source: str
     polled_at: datetime | None
     findings: int  # that need attention
-    cells: list[fleet.Cell]
+    cells: list[Cell]
 
     @property
     def gpus(self) -> int:
@@ -46,21 +47,19 @@ class NodeRow(NamedTuple):
 
     @property
     def free(self) -> int:
-        return sum(cell[fleet.STATUS] == Status.FREE for cell in self.cells)
+        return sum(cell.status == Status.FREE for cell in self.cells)
 
     @property
     def models(self) -> list[str]:
-        counts = Counter(cell[fleet.MODEL] for cell in self.cells)
+        counts = Counter(cell.model for cell in self.cells)
         return [f"{count} \N{MULTIPLICATION SIGN} {model}" for model, count in counts.most_common()]
 
 
 def _rows(names: Sequence[str]) -> list[NodeRow]:
-    cells = defaultdict(list)
-    for cell in fleet.in_slot_order(fleet.cells(names) if names else ()):
-        cells[cell[fleet.NODE]].append(cell)
+    cells = cells_of(names)
     pressing = Finding.objects.filter(NEEDS_ATTENTION, node__in=names)
     findings = Counter(pressing.values_list("node", flat=True))
-    nodes = Node.objects.defer("fingerprint_json", "meta")
+    nodes = Node.objects.defer("meta")
     return [
         NodeRow(
             *(node.name, node.word, node.cordoned, node.watched_by, node.datacenter, node.pool),
@@ -78,7 +77,7 @@ def _in_state(nodes: Rows, state: str) -> Rows:
 
 def _gpu_count() -> Coalesce:
     """Not a join, which the count of the list's rows would make too."""
-    its = Gpu.objects.filter(node=OuterRef("pk"), present=True, mig_enabled=False)
+    its = Gpu.objects.filter(CAPACITY, node=OuterRef("pk"))
     return Coalesce(Subquery(its.values("node").annotate(count=Count("*")).values("count")), 0)
 
 

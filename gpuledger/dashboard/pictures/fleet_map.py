@@ -1,8 +1,8 @@
 """One cell for each GPU. A small fleet is named tiles; a large one, blocks that open as tiles."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
 from html import escape
 from itertools import groupby
 from operator import attrgetter
@@ -12,8 +12,9 @@ from urllib.parse import quote, urlencode
 from django.urls import reverse
 from django.utils.safestring import SafeString, mark_safe
 
-from gpuledger.dashboard.pictures.painting import BY_STATE, PAINTERS, Key
-from gpuledger.dashboard.selectors.fleet import INDEX, MODEL, NODE, UUID, Cell, Tile
+from gpuledger.dashboard.pictures.painting import BY_STATE, PAINTERS, Key, Painting
+from gpuledger.dashboard.selectors import fleet
+from gpuledger.dashboard.selectors.fleet import Census, Tile
 
 MAX_NAMED_NODES, MAX_NAMED_CELLS = 150, 1200
 # In a block, a node takes a slot of 4 x 2 cells for each 8 of its GPUs. Slots lie a cell apart.
@@ -31,51 +32,49 @@ class Map(NamedTuple):
     part: str = ""  # which block of a large fleet is open
 
 
-def draw(tiles: Sequence[Tile], cells: Sequence[Cell], colour: str, around: str) -> Map:
+def draw(census: Census, colour: str, around: str) -> Map:
     """`around` names a node whose block is to be opened."""
-    styles, legend = PAINTERS[colour](cells)
-    if len(tiles) <= MAX_NAMED_NODES and len(cells) <= MAX_NAMED_CELLS:
-        return Map(_named(tiles, cells, styles, legend), legend)
-    by_node: dict[str, list[str]] = defaultdict(list)
-    for cell, style in zip(cells, styles, strict=True):
-        by_node[cell[NODE]].append(style)
+    tiles = census.tiles
+    styles, legend = painting = PAINTERS[colour](census)
+    if len(tiles) <= MAX_NAMED_NODES and len(styles) <= MAX_NAMED_CELLS:
+        return Map(_named(tiles, census, painting), legend)
     side = next(side for most, side in SIDES if len(tiles) <= most)
-    blocks = list(_blocks(tiles, by_node, side * side))
+    blocks = list(_blocks(tiles, side * side))
     for block in blocks if around else ():
         if any(tile.name == around for tile in block):
-            return Map(_named(block, cells, styles, legend), legend, part=_range(block))
+            return Map(_named(block, census, painting), legend, part=_range(block))
     parts = []
     for datacenter, members in groupby(blocks, lambda block: block[0].datacenter):
-        drawn = "".join(_block(block, by_node, side, colour) for block in members)
+        drawn = "".join(_block(block, styles, side, colour) for block in members)
         parts.append(f'<h3>{escape(datacenter)}</h3><div class="blocks">{drawn}</div>')
     return Map(mark_safe("".join(parts)), legend, is_dense=True)
 
 
-def _named(
-    tiles: Sequence[Tile], cells: Sequence[Cell], styles: Sequence[str], legend: Sequence[Key]
-) -> SafeString:
+def _named(tiles: Sequence[Tile], census: Census, painting: Painting) -> SafeString:
     nodes, gpus = reverse("nodes"), reverse("gpus")
-    labels = {key.style: escape(key.label) for key in legend}
-    members: dict[str, list[tuple[int, str, str]]] = {tile.name: [] for tile in tiles}
-    for cell, style in zip(cells, styles, strict=True):
-        if cell[NODE] in members:
+    labels = {key.style: escape(key.label) for key in painting.legend}
+    slots = fleet.slots([tile.name for tile in tiles])
+
+    def links(its: slice) -> Iterator[str]:
+        cells = zip(census.uuids[its], census.models[its], painting.styles[its], strict=True)
+        for uuid, model, style in sorted(cells, key=lambda cell: (slots.get(cell[0]) or 0, cell)):
             # The node's link is the stop for the keyboard, and its page has the same GPUs.
-            link = (
-                f'<a class="cell {style}" href="{gpus}/{quote(cell[UUID])}" tabindex="-1" '
-                f'title="{labels[style]}: {escape(cell[MODEL])}, {escape(cell[UUID])}"></a>'
+            yield (
+                f'<a class="cell {style}" href="{gpus}/{quote(uuid)}" tabindex="-1" '
+                f'title="{labels[style]}: {escape(model)}, {escape(uuid)}"></a>'
             )
-            members[cell[NODE]].append((cell[INDEX] or 0, cell[UUID], link))
+
     parts = []
     for datacenter, group in groupby(tiles, attrgetter("datacenter")):
-        drawn = "".join(_tile(tile, nodes, sorted(members[tile.name])) for tile in group)
+        drawn = "".join(_tile(tile, nodes, "".join(links(tile.gpus))) for tile in group)
         parts.append(f'<h3>{escape(datacenter)}</h3><div class="tiles">{drawn}</div>')
     return mark_safe("".join(parts))
 
 
-def _tile(tile: Tile, nodes: str, members: Sequence[tuple[int, str, str]]) -> str:
+def _tile(tile: Tile, nodes: str, links: str) -> str:
     name = escape(tile.name)
     # A node with none on record may have some that nobody could read.
-    drawn = "".join(link for *_, link in members) or ("GPUs unknown" if tile.note else "no GPUs")
+    drawn = links or ("GPUs unknown" if tile.note else "no GPUs")
     return (
         f'<div class="tile{" trouble" * tile.in_trouble}">'
         f'<p><a href="{nodes}/{quote(tile.name)}" title="{name}">{name}</a><b>{tile.note}</b></p>'
@@ -87,14 +86,12 @@ def _slots(cell_count: int) -> int:
     return (cell_count + SLOT - 1) // SLOT or 1
 
 
-def _blocks(
-    tiles: Sequence[Tile], by_node: Mapping[str, Sequence[str]], size: int
-) -> Iterator[list[Tile]]:
+def _blocks(tiles: Sequence[Tile], size: int) -> Iterator[list[Tile]]:
     for _, members in groupby(tiles, attrgetter("datacenter")):
         block: list[Tile] = []
         used = 0
         for tile in members:
-            needs = _slots(len(by_node[tile.name]))
+            needs = _slots(tile.gpus.stop - tile.gpus.start)
             if block and used + needs > size:
                 yield block
                 block, used = [], 0
@@ -103,22 +100,22 @@ def _blocks(
         yield block
 
 
-def _block(block: Sequence[Tile], by_node: Mapping[str, list[str]], side: int, colour: str) -> str:
+def _block(block: Sequence[Tile], styles: list[str], side: int, colour: str) -> str:
     """One path for each class, which the stylesheet dashes into cells."""
     paths: dict[str, list[str]] = defaultdict(list)
     slot = 0
     for tile in block:
-        styles = tuple(sorted(by_node[tile.name]))
-        for start in range(0, len(styles) or 1, SLOT):
-            corner = f"M{slot % side * (ACROSS + 1)} {slot // side * (DOWN + 1)}"
-            for style, strokes in _strokes(styles[start : start + SLOT]):
+        is_flagged = tile.note and tile.in_trouble and colour == BY_STATE
+        for runs in _picture(*sorted(styles[tile.gpus])):
+            corner = _corner(slot, side)
+            for style, strokes in runs:
                 paths[style].append(corner + strokes)
-            if tile.in_trouble and colour == BY_STATE:
+            if is_flagged:
                 paths["flag"].append(f"{corner}m-.3-.8h4.4v2.6h-4.4z")
             slot += 1
     box = f"-.6 -1 {side * (ACROSS + 1)} {(slot + side - 1) // side * (DOWN + 1)}"
     drawn = "".join(f'<path class="{style}" d="{"".join(d)}"/>' for style, d in paths.items())
-    notes = Counter(tile.note for tile in block if tile.in_trouble)
+    notes = Counter(tile.note for tile in block if tile.note)
     trouble = " ".join(
         f"<b>{notes[note]} {said}</b>" for note, said in _SAID.items() if notes[note]
     )
@@ -128,6 +125,17 @@ def _block(block: Sequence[Tile], by_node: Mapping[str, list[str]], side: int, c
         f'<svg viewBox="{box}" aria-hidden="true">{drawn}</svg>'
         f"<small>{len(block)} node{'s' * (len(block) > 1)} {trouble}</small></a>"
     )
+
+
+@cache
+def _corner(slot: int, side: int) -> str:
+    return f"M{slot % side * (ACROSS + 1)} {slot // side * (DOWN + 1)}"
+
+
+@lru_cache(maxsize=4096)
+def _picture(*styles: str) -> list[tuple[tuple[str, str], ...]]:
+    """The strokes in each of a node's slots."""
+    return [_strokes(styles[start : start + SLOT]) for start in range(0, len(styles) or 1, SLOT)]
 
 
 @lru_cache(maxsize=4096)

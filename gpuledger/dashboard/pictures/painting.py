@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress, count, repeat
 from typing import NamedTuple
 
 from django.urls import reverse
 
 from gpuledger.dashboard.lists.gpus import COUNTED
 from gpuledger.dashboard.selectors import fleet
-from gpuledger.dashboard.selectors.fleet import IS_HELD, MODEL, STATUS, UUID, Cell
+from gpuledger.dashboard.selectors.fleet import Census
 from gpuledger.dashboard.selectors.status import Status
 
 BY_STATE = "state"
@@ -35,7 +36,7 @@ class Key(NamedTuple):
 
 
 class Painting(NamedTuple):
-    styles: list[str]  # in the order of the cells
+    styles: list[str]  # in the order of the census
     legend: list[Key]
 
 
@@ -43,36 +44,34 @@ def _listed(**query: str) -> str:
     return reverse("gpus", query=query)
 
 
-def _by_state(cells: Sequence[Cell]) -> Painting:
-    styles = [cell[STATUS] for cell in cells]
+def _by_state(census: Census) -> Painting:
+    styles = census.statuses
     counts = Counter(styles)
     shown = dict.fromkeys([*_ALWAYS_EXPLAINED, *(each for each in Status if counts[each])])
     return Painting(styles, [Key(e, e, counts[e], _listed(status=e)) for e in shown])
 
 
-def _by_utilisation(cells: Sequence[Cell]) -> Painting:
+def _by_utilisation(census: Census) -> Painting:
     band: dict[int | None, str] = {percent: f"u{(percent + 24) // 25}" for percent in range(101)}
     percents = fleet.utilisations()
-    styles = [band.get(percents.get(cell[UUID]), "unknown") for cell in cells]
+    styles = list(map(band.get, map(percents.get, census.uuids), repeat("unknown")))
     counts = Counter(styles)
     return Painting(styles, [Key(style, label, counts[style]) for style, label in _BANDS.items()])
 
 
-def _by_team(cells: Sequence[Cell]) -> Painting:
-    teams = fleet.teams()
-    names = [teams.get(cell[UUID]) for cell in cells]
+def _by_team(census: Census) -> Painting:
+    names = list(map(fleet.teams().get, census.uuids))
     # Another scheduler may have handed out a stale node's GPUs since.
-    unknown = [
-        at for at, cell in enumerate(cells) if cell[STATUS] == _UNKNOWN and not cell[IS_HELD]
-    ]
+    stale = compress(count(), map(_UNKNOWN.__eq__, census.statuses))
+    unknown = [at for at in stale if not census.held[at]]
     styles, legend = _by_name(names, "team", unknown=len(unknown))
     for at in unknown:
         styles[at] = _UNKNOWN
     return Painting(styles, legend)
 
 
-def _by_model(cells: Sequence[Cell]) -> Painting:
-    return _by_name([cell[MODEL] for cell in cells], "model", status=COUNTED)
+def _by_model(census: Census) -> Painting:
+    return _by_name(census.models, "model", status=COUNTED)
 
 
 def _by_name(names: Sequence[str | None], noun: str, *, unknown: int = 0, **query: str) -> Painting:
@@ -82,18 +81,18 @@ def _by_name(names: Sequence[str | None], noun: str, *, unknown: int = 0, **quer
     colours: dict[str | None, str] = {name: f"c{at}" for at, name in enumerate(largest, 1)}
     legend = [Key(colours[e], e, counts[e], _listed(**{noun: e}, **query)) for e in largest]
     colours[None] = "none"
-    rest = sum(count for name, count in counts.items() if name not in colours)
+    rest = sum(many for name, many in counts.items() if name not in colours)
     others = (
         Key("c0", f"other, or no {noun}", rest),
         Key("none", "not held", counts[None] - unknown),
         Key(_UNKNOWN, "unknown", unknown),
     )
     return Painting(
-        [colours.get(name, "c0") for name in names], legend + [key for key in others if key.total]
+        list(map(colours.get, names, repeat("c0"))), legend + [key for key in others if key.total]
     )
 
 
-PAINTERS: dict[str, Callable[[Sequence[Cell]], Painting]] = {
+PAINTERS: dict[str, Callable[[Census], Painting]] = {
     BY_STATE: _by_state,
     "utilisation": _by_utilisation,
     "team": _by_team,

@@ -1,13 +1,11 @@
-"""Every node and GPU as plain values, for the map, the node list and the totals."""
+"""Every node and GPU as plain values, for the map and the totals."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress, count
 from operator import itemgetter
-from typing import Any, Final, NamedTuple
-
-import msgspec
-from django.db.models import QuerySet
+from typing import NamedTuple
 
 from audit import bulk
 from audit.snapshots import snapshot
@@ -15,33 +13,43 @@ from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from gpuledger.dashboard.selectors.gpus import fresh_telemetry
 from gpuledger.dashboard.selectors.status import (
     MAINTENANCE,
-    WHEN_HELD,
     Status,
-    gpu_status,
+    earlier,
     node_state,
+    rare_statuses,
+    status_of_its_gpus,
 )
 from inventory.models import Gpu, Node
+from inventory.models.gpus import CAPACITY
+from inventory.models.telemetry import utilisations_in
 from scheduling.models import Finding, Holding
 from scheduling.selectors import live_holdings
 
-# A GPU that is capacity. It is a bare tuple, as there may be 80,000.
-Cell = tuple[str, str, bool, str, int | None, str]
-MODEL: Final = 0
-STATUS: Final = 1
-IS_HELD: Final = 2
-NODE: Final = 3
-INDEX: Final = 4
-UUID: Final = 5
+_COUNTED_APART = (Status.FREE, Status.UNMANAGED, Status.WATCHED)
+_COUNTS = ("held", "out", *_COUNTED_APART)
+_WHEN_HELD = {each.value: earlier(each.value, Status.HELD.value) for each in Status}
 
 
 class Tile(NamedTuple):
     name: str
     datacenter: str
     note: str  # stale, finding or maintenance
+    gpus: slice  # of the census's lists
 
     @property
     def in_trouble(self) -> bool:
         return self.note not in ("", MAINTENANCE)
+
+
+@dataclass
+class Census:
+    """The GPUs that are capacity. There may be 80,000, so they are lists in step, not objects."""
+
+    tiles: list[Tile] = field(default_factory=list)  # by datacenter and name, with n2 before n10
+    uuids: list[str] = field(default_factory=list)
+    models: list[str] = field(default_factory=list)
+    statuses: list[str] = field(default_factory=list)
+    held: list[bool] = field(default_factory=list)
 
 
 @dataclass
@@ -58,76 +66,66 @@ class Tally:
         return self.free + self.held + self.unmanaged + self.watched + self.out
 
 
-_LIVE = Holding.objects.filter(live=True)
-_COUNTED_APART = (Status.FREE, Status.UNMANAGED, Status.WATCHED)
-_COUNTS = ("held", "out", *_COUNTED_APART)
-
-
-def _plain(rows: QuerySet[Any, Any]) -> list[Any]:
-    """As the database gives them: converting each value would take as long as the query."""
-    statement, parameters = rows.query.sql_with_params()
-    return bulk.fetch(statement, *parameters)
-
-
-def tiles() -> list[Tile]:
-    """By datacenter, then by name, with n2 before n10."""
+@snapshot()
+def take_census() -> Census:
+    """Statuses start as their nodes', since to look up each GPU's takes several times as long."""
     troubled = set(Finding.objects.filter(NEEDS_ATTENTION).values_list("node", flat=True))
-    live = Node.objects.exclude(state=Node.State.RETIRED).annotate(word=node_state())
-    found = [
-        Tile(name, datacenter, word if word != "ready" else "finding" if name in troubled else "")
-        for name, datacenter, word in _plain(live.values_list("name", "datacenter", "word"))
-    ]
-    return sorted(found, key=_place)
+    live = Node.objects.exclude(state=Node.State.RETIRED)
+    nodes = bulk.plain(live.values_list("name", "datacenter", node_state(), status_of_its_gpus()))
+    alike = (
+        Gpu.objects.filter(CAPACITY).values_list("node", "model").annotate(uuids=bulk.Words("uuid"))
+    )
+    groups = defaultdict(list)
+    for node, model, text in bulk.plain(alike):
+        groups[node].append((model, text.split(" ")))
+    census = Census()
+    for name, datacenter, state, status in sorted(nodes, key=_place):
+        first = len(census.uuids)
+        for model, uuids in groups.get(name, ()):
+            census.uuids += uuids
+            census.models += [model] * len(uuids)
+            census.statuses += [status] * len(uuids)
+        note = state if state != "ready" else "finding" if name in troubled else ""
+        census.tiles.append(Tile(name, datacenter, note, slice(first, len(census.uuids))))
+    _add_own_statuses(census)
+    return census
 
 
-def _place(tile: Tile) -> tuple[str, str, int, str]:
-    name, datacenter, _ = tile
+def _place(node: tuple[str, ...]) -> tuple[str, str, int, str]:
+    name, datacenter = node[:2]
     return datacenter, name.rstrip("0123456789"), len(name), name
 
 
-def cells(nodes: Sequence[str] | None = None) -> list[Cell]:
-    """Of these nodes, or of all. Two scans joined here take half as long as a join there."""
-    gpus, live = Gpu.objects.filter(present=True, mig_enabled=False), _LIVE
-    if nodes is not None:
-        gpus, live = gpus.filter(node__in=nodes), live.filter(gpu__node__in=nodes)
-    rows = gpus.annotate(status=gpu_status(as_if_unheld=True))
-    with snapshot():
-        held = {uuid for (uuid,) in _plain(live.values_list("gpu"))}
-        listed = _plain(rows.values_list("model", "status", "node", "index", "uuid"))
-    return [
-        (model, WHEN_HELD[status], True, node, index, uuid)
-        if uuid in held
-        else (model, status, False, node, index, uuid)
-        for model, status, node, index, uuid in listed
-    ]
+def _add_own_statuses(census: Census) -> None:
+    [held], rare = bulk.word_lists(Holding.objects.filter(live=True), "gpu"), rare_statuses()
+    census.held = list(map(set(held).__contains__, census.uuids))
+    pairs = zip(census.statuses, census.held, strict=True)
+    census.statuses = [_WHEN_HELD[status] if is_held else status for status, is_held in pairs]
+    for at in compress(count(), map(rare.__contains__, census.uuids)):
+        census.statuses[at] = earlier(census.statuses[at], rare[census.uuids[at]])
 
 
-def in_slot_order(members: Iterable[Cell]) -> list[Cell]:
-    return sorted(members, key=lambda cell: (cell[INDEX] or 0, cell[UUID]))
+def slots(nodes: Sequence[str]) -> dict[str, int | None]:
+    """By UUID, the index of each GPU on these nodes."""
+    return dict(bulk.among(Gpu.objects.values_list("uuid", "index"), "node", nodes))
 
 
 def teams() -> dict[str, str]:
     """By UUID, of those that are held."""
-    return {uuid: team for uuid, _, team in live_holdings("job__team")}
-
-
-class _Busy(msgspec.Struct, gc=False):
-    uuid: str
-    utilisation: int | None = None
+    uuids, holders = live_holdings("job__team")
+    return dict(zip(uuids, map(itemgetter(1), holders), strict=True))
 
 
 def utilisations() -> dict[str, int | None]:
-    decode = msgspec.json.Decoder(list[_Busy]).decode
-    texts = fresh_telemetry().values_list("readings_json", flat=True)
-    return {each.uuid: each.utilisation for text in texts for each in decode(text)}
+    return utilisations_in(fresh_telemetry().values_list("packed", flat=True))
 
 
-def tally_by_model(fleet: Iterable[Cell]) -> list[Tally]:
+def tally_by_model(census: Census) -> list[Tally]:
     """The most numerous model first."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    alike = Counter(map(itemgetter(MODEL, STATUS, IS_HELD), fleet))
-    for (model, status, held), count in alike.items():
-        counts[model]["held" if held else status if status in _COUNTED_APART else "out"] += count
+    alike = Counter(zip(census.models, census.statuses, census.held, strict=True))
+    for (model, status, held), many in alike.items():
+        counts[model]["held" if held else status if status in _COUNTED_APART else "out"] += many
     tallies = [Tally(model, **each) for model, each in counts.items()]
     return sorted(tallies, key=lambda tally: (-tally.total, tally.model))
 

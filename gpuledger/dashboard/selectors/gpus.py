@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, F, OuterRef, QuerySet
 
 from audit import bulk
 from gpuledger.dashboard.selectors.status import gpu_status
 from gpuledger_agent.wire import Reading
 from inventory.models import Gpu, Node, Telemetry
+from inventory.models.gpus import CAPACITY
 from inventory.selectors import in_state
 from scheduling.models import Holding
 
@@ -50,6 +51,13 @@ class GpuRow(NamedTuple):
         return sorted({holder.team for holder in self.holders if holder.team})
 
 
+class Cell(NamedTuple):
+    """A GPU that is capacity, as the list of nodes draws it."""
+
+    model: str
+    status: str
+
+
 _COLUMNS = (
     *("uuid", "status", "node", "index", "model", "memory_mib", "serial", "asset_tag"),
     *("parent", "present", "cordoned", "group"),
@@ -73,6 +81,15 @@ def rows_for(uuids: Sequence[str]) -> list[GpuRow]:
     return [found[uuid] for uuid in uuids if uuid in found]
 
 
+def cells_of(nodes: Sequence[str]) -> dict[str, list[Cell]]:
+    """In the order of their indexes."""
+    gpus = Gpu.objects.filter(CAPACITY).order_by(F("index").asc(nulls_first=True), "uuid")
+    found: dict[str, list[Cell]] = {name: [] for name in nodes}
+    for node, *cell in bulk.among(gpus.values_list("node", "model", gpu_status()), "node", nodes):
+        found[node].append(Cell(*cell))
+    return found
+
+
 def all_holders(uuids: Iterable[str]) -> dict[str, list[Holder]]:
     of_job = (f"allocation__job__{name}" for name in Holder._fields[2:])
     live = Holding.objects.filter(live=True).order_by("allocation")
@@ -90,7 +107,7 @@ def fresh_telemetry() -> QuerySet[Telemetry]:
 
 
 def _readings(nodes: Iterable[str]) -> dict[str, dict[str, Reading]]:
-    rows = bulk.among(fresh_telemetry().only("readings_json"), "node", nodes)
+    rows = bulk.among(fresh_telemetry().only("packed"), "node", nodes)
     return {row.node_id: row.readings for row in rows}
 
 

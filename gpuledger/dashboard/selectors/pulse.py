@@ -1,16 +1,15 @@
 """What every page says of the whole: how much needs attention, and whether polling goes on."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
-from django.conf import settings
 from django.db.models import Count, Q
-from django.utils import timezone
 
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from inventory.models import Agent
 from scheduling.drift.types import Severity
 from scheduling.models import Finding
+from scheduling.selectors import polls_run_out_before
 
 
 class Pulse(NamedTuple):
@@ -24,8 +23,7 @@ def pulse() -> Pulse:
         attention=Count("pk"), critical=Count("pk", filter=Q(severity=Severity.CRITICAL))
     )
     # A worker books each node's next turn as it polls it, whether or not the node answers.
-    long_ago = timezone.now() - timedelta(seconds=settings.EVIDENCE_SECONDS)
-    overdue = Agent.objects.filter(next_poll_at__lt=long_ago).order_by("next_poll_at")
+    overdue = Agent.objects.filter(next_poll_at__lt=polls_run_out_before()).order_by("next_poll_at")
     return Pulse(
         **counts, polling_stopped_at=overdue.values_list("next_poll_at", flat=True).first()
     )

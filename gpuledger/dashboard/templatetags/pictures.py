@@ -7,8 +7,7 @@ from django import template
 from django.utils.safestring import SafeString, mark_safe
 
 from gpuledger.dashboard.pictures.days import hours
-from gpuledger.dashboard.selectors.fleet import STATUS, Cell
-from gpuledger.dashboard.selectors.gpus import GpuRow
+from gpuledger.dashboard.selectors.gpus import Cell, GpuRow
 from gpuledger.dashboard.templatetags.ledger import gibibytes
 
 register = template.Library()
@@ -18,9 +17,9 @@ register.filter(hours)
 @register.simple_tag
 def cells(members: Sequence[Cell]) -> SafeString:
     """One node's GPUs."""
-    counts = Counter(cell[STATUS] for cell in members)
+    counts = Counter(cell.status for cell in members)
     label = ", ".join(f"{count} {word}" for word, count in counts.items())
-    drawn = "".join(f'<i class="cell {cell[STATUS]}"></i>' for cell in members)
+    drawn = "".join(f'<i class="cell {cell.status}"></i>' for cell in members)
     return mark_safe(
         f'<span class="cells" role="img" aria-label="{label}" title="{label}">{drawn}</span>'
     )

@@ -19,14 +19,14 @@ def overview(request: Request) -> HttpResponse:
     # First, since explaining the queue also serves it.
     queue = jobs.queued(jobs.without_text())
     waiting = jobs.job_rows(queue[:QUEUE_SHOWN])
-    tiles, cells = fleet.tiles(), fleet.cells()
-    tallies = fleet.tally_by_model(cells)
+    census = fleet.take_census()
+    tiles, tallies = census.tiles, fleet.tally_by_model(census)
     colour = request.GET.get("colour", "")
     colour = colour if colour in painting.PAINTERS else painting.BY_STATE
     context = {
         "node_count": len(tiles),
         "all_ready": not any(tile.note for tile in tiles),
-        "map": fleet_map.draw(tiles, cells, colour, request.GET.get("around", "")),
+        "map": fleet_map.draw(census, colour, request.GET.get("around", "")),
         "colour": colour,
         "colours": list(painting.PAINTERS),
         "tallies": tallies[:MODELS_SHOWN],

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from django.db.models import Case, Count, Min, Q, Value, When
 from django.utils import timezone
 
+from audit import bulk
 from gpuledger.dashboard.selectors.status import Status, gpu_status
 from gpuledger.integrations.alerts.models import Route
 from gpuledger.integrations.alerts.selectors import backlogs
@@ -45,7 +46,7 @@ def _gpus(each_gpu: bool) -> Iterator[Gauge]:
     listed = Gpu.objects.exclude(node__state=Node.State.RETIRED).filter(
         Q(present=True) | Q(parent=None, replaced_by=None)
     )
-    rows = list(listed.annotate(state=gpu_status()).values_list("uuid", "node", "model", "state"))
+    rows = bulk.plain(listed.values_list("uuid", "node", "model", gpu_status()))
     counts = Counter(row[2:] for row in rows)
     keys = product(sorted({model for model, _ in counts}), Status)
     yield Gauge("gpus", "GPUs in each state.", ("model", "state"), ((k, counts[k]) for k in keys))
@@ -57,7 +58,8 @@ def _gpus(each_gpu: bool) -> Iterator[Gauge]:
 
 def _holders() -> Gauge:
     labels = ("uuid", "allocation", "job_name", "team")  # Prometheus keeps `job` for itself
-    rows = dict.fromkeys(live_holdings("job__name", "job__team"), 1)
+    holdings = zip(*live_holdings("job__name", "job__team"), strict=True)
+    rows = {(uuid, *holder): 1 for uuid, holder in holdings}
     return Gauge("gpu_holder", "1 for each holder of a GPU.", labels, rows.items())
 
 

@@ -38,7 +38,7 @@ def describe_nodes(mirror: Mirror, names: Collection[str]) -> set[str]:
 
 
 def _described_by(mirror: Mirror) -> QuerySet[Node]:
-    live = Node.objects.exclude(state=Node.State.RETIRED)
+    live = Node.objects.with_fingerprints().exclude(state=Node.State.RETIRED)
     return live.filter(mirror=mirror.name, source=Node.Source.NOMAD)
 
 

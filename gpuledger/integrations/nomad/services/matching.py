@@ -17,7 +17,9 @@ class Matcher:
         self._mirror = mirror
         self._homes = ingest.owners({uuid for row in rows for uuid in row.uuids})
         names = {name for row in rows for name in (row.node_id, *_names(row)) if name}
-        self._nodes = Node.objects.in_bulk(sorted({*names, *self._homes.values()}))
+        self._nodes = Node.objects.with_fingerprints().in_bulk(
+            sorted({*names, *self._homes.values()})
+        )
         self._founders: dict[str, MirroredNode] = {}
         self.new: list[Node] = []
         self.changed: list[Node] = []
