@@ -37,6 +37,13 @@ def fetch(statement: str, *parameters: object) -> list[tuple[Any, ...]]:
     return rows
 
 
+def run(statement: str, rows: Iterable[Sequence[Any]]) -> None:
+    """Once for each row of parameters."""
+    if listed := list(rows):
+        with connections[DEFAULT_DB_ALIAS].cursor() as cursor:
+            cursor.executemany(statement, listed)
+
+
 def plain(rows: QuerySet[Any, Any]) -> list[tuple[Any, ...]]:
     """As the database gives them: converting each value would take as long as the query."""
     statement, parameters = rows.query.sql_with_params()
@@ -99,15 +106,15 @@ def update(rows: Sequence[Model], names: Sequence[str]) -> None:
 def _execute(statement: str, rows: Sequence[Model], fields: Sequence["Field[Any, Any]"]) -> None:
     connection = connections[DEFAULT_DB_ALIAS]
     columns = [_column(field, rows, connection) for field in fields]
-    with connection.cursor() as cursor:
-        cursor.executemany(statement, list(zip(*columns, strict=True)))
+    run(statement, zip(*columns, strict=True))
 
 
 def _column(
     field: "Field[Any, Any]", rows: Sequence[Model], connection: BaseDatabaseWrapper
 ) -> list[Any]:
-    plain = () if isinstance(field, JSONField) else _NEED_NO_ADAPTING
-    return [
-        value if type(value) in plain else field.get_db_prep_save(value, connection)
-        for value in map(attrgetter(field.attname), rows)
-    ]
+    as_is = () if isinstance(field, JSONField) else _NEED_NO_ADAPTING
+    values = list(map(attrgetter(field.attname), rows))
+    # Rows that are written together mostly have the very same time.
+    others = {id(value): value for value in values if type(value) not in as_is}
+    adapted = {key: field.get_db_prep_save(value, connection) for key, value in others.items()}
+    return list(map(adapted.get, map(id, values), values)) if adapted else values

@@ -1,6 +1,10 @@
-from typing import Any, NoReturn
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any, NoReturn, Self
 
 from django.db import IntegrityError, models
+from django.db.models import Max, Min, Q, Value
+from django.db.models.functions import Concat
 
 APPEND_ONLY = "Events are append-only."
 
@@ -11,6 +15,22 @@ def _refuse(*arguments: Any, **options: Any) -> NoReturn:
 
 class Events(models.QuerySet["Event"]):
     update = delete = bulk_update = _refuse
+
+    def between(self, start: datetime | None, end: datetime | None) -> Self:
+        """With bounds on the number as well, they are read in its order and need no sorting."""
+        if not (start or end):
+            return self
+        period = (Q(at__gte=start) if start else Q()) & (Q(at__lt=end) if end else Q())
+        ends = Event.objects.filter(period).aggregate(first=Min("number"), last=Max("number"))
+        return self.filter(period, number__range=(ends["first"] or 0, ends["last"] or 0))
+
+    def naming(self, uuids: Collection[str]) -> Self:
+        """Those about any of these GPUs. It reads the events of a few nodes, not the trail."""
+        nodes = Mention.objects.filter(gpu__in=uuids).values_list("node", flat=True)
+        # With its spaces, since one identifier can be the start of another.
+        padded = Concat(Value(" "), "gpus", Value(" "), output_field=models.TextField())
+        named = Q(*(("padded__contains", f" {uuid} ") for uuid in uuids), _connector=Q.OR)
+        return self.alias(padded=padded).filter(named, node__in=set(nodes))
 
 
 class RowNumber(models.BigIntegerField[int, int]):
@@ -48,6 +68,14 @@ class Event(models.Model):
 
     def __str__(self) -> str:
         return f"{self.number} {self.kind}"
+
+
+class Mention(models.Model):
+    """Some event of this node names this GPU. An index of the trail that seldom needs a write."""
+
+    pk = models.CompositePrimaryKey("gpu", "node")
+    gpu = models.TextField()
+    node = models.TextField(blank=True)
 
 
 class Head(models.Model):

@@ -103,9 +103,15 @@ def position() -> Position:
     write = _write()
     if write.unsaved:
         bulk.insert(write.unsaved)
+        _note_mentions(write.unsaved)
         bulk.update([Head(pk=1, **write.position._asdict())], Position._fields)
         write.unsaved.clear()
     return write.position
+
+
+def _note_mentions(events: Iterable[Event]) -> None:
+    pairs = {(uuid, each.node) for each in events for uuid in each.gpus.split()}
+    bulk.run("INSERT INTO audit_mention (gpu, node) VALUES (%s, %s) ON CONFLICT DO NOTHING", pairs)
 
 
 def record(

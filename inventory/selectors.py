@@ -1,8 +1,7 @@
 import json
 from collections.abc import Sequence
 
-from django.db.models import Q, QuerySet, TextField, Value
-from django.db.models.functions import Concat
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from audit import bulk
@@ -41,14 +40,13 @@ def card_of(gpu: Gpu) -> Gpu:
     return Gpu.objects.filter(uuid=gpu.parent).first() or gpu
 
 
-def search_gpus(text: str) -> QuerySet[Gpu]:
-    """GPUs whose UUID, model, serial number, asset tag or node's name contains the text."""
-    if not (text := text.strip()):
-        return Gpu.objects.all()
-    matches = Q()
-    for column in ("uuid", "model", "serial", "asset_tag", "node__name"):
-        matches |= Q(**{f"{column}__icontains": text})
-    return Gpu.objects.filter(matches)
+def search_gpus(gpus: QuerySet[Gpu], text: str) -> QuerySet[Gpu]:
+    """Those whose UUID, model, serial number, asset tag or node's name contains the text."""
+    return gpus.filter(containing(text, "uuid", "model", "serial", "asset_tag", "node__name"))
+
+
+def containing(text: str, *columns: str) -> Q:
+    return Q(*((f"{column}__icontains", text) for column in columns), _connector=Q.OR)
 
 
 def groups_of(names: Sequence[str]) -> dict[str, dict[tuple[str, str, str], list[str]]]:
@@ -75,10 +73,5 @@ def homes_of(gpu: Gpu) -> set[str]:
 
 
 def gpu_events(gpu: Gpu) -> QuerySet[Event]:
-    """Newest first. It reads the events of the GPU's nodes, not the whole trail."""
-    # With its spaces, since one identifier can be the start of another.
-    padded = Event.objects.alias(
-        padded=Concat(Value(" "), "gpus", Value(" "), output_field=TextField())
-    )
-    mine = padded.filter(node__in=homes_of(gpu), padded__contains=f" {gpu.uuid} ")
-    return mine.order_by("-number")
+    """Newest first."""
+    return Event.objects.naming([gpu.uuid]).order_by("-number")

@@ -23,6 +23,19 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name="Mention",
+            fields=[
+                (
+                    "pk",
+                    models.CompositePrimaryKey(
+                        "gpu", "node", blank=True, editable=False, primary_key=True, serialize=False
+                    ),
+                ),
+                ("gpu", models.TextField()),
+                ("node", models.TextField(blank=True)),
+            ],
+        ),
+        migrations.CreateModel(
             name="Event",
             fields=[
                 ("number", audit.models.RowNumber(primary_key=True, serialize=False)),

@@ -79,7 +79,10 @@ class Health(Struct):
 @router.get("/gpus")
 def list_gpus(request: Request, node: str = "", q: str = "") -> Reply[Page[shapes.Gpu]]:
     """List GPUs."""
-    gpus = search_gpus(q).filter(node=node) if node else search_gpus(q)
+    gpus = Gpu.objects.filter(node=node) if node else Gpu.objects.all()
+    if text := q.strip():
+        # Apart, or the rows would be read in the order of their UUIDs, which is all over the disk.
+        gpus = Gpu.objects.filter(pk__in=search_gpus(gpus, text).values("pk"))
     return page(request, shapes.gpu_rows(gpus), "uuid", shapes.gpus)
 
 

@@ -5,8 +5,7 @@ from datetime import UTC, datetime, tzinfo
 from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from django.db.models import Max, Min, Q, QuerySet, TextField, Value
-from django.db.models.functions import Concat
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from ninja import Field, Schema
 
@@ -79,16 +78,9 @@ def _with_slices(text: str) -> frozenset[str]:
 
 
 def events(wanted: Selection) -> QuerySet[Event]:
-    rows = Event.objects.all()
-    if period := _given(at__gte=wanted.start, at__lt=wanted.end):
-        # With bounds on the number, they are read in its order and need no sorting.
-        ends = rows.filter(period).aggregate(first=Min("number"), last=Max("number"))
-        rows = rows.filter(period, number__range=(ends["first"] or 0, ends["last"] or 0))
-    padded = Concat(Value(" "), "gpus", Value(" "), output_field=TextField())
-    return rows.alias(padded=padded).filter(
-        _given(team=wanted.team, node=wanted.node),
-        _any("padded__contains", [f" {uuid} " for uuid in wanted.gpus]),
-    )
+    rows = Event.objects.between(wanted.start, wanted.end)
+    rows = rows.filter(_given(team=wanted.team, node=wanted.node))
+    return rows.naming(wanted.gpus) if wanted.gpus else rows
 
 
 def allocations(wanted: Selection) -> QuerySet[Allocation]:

@@ -7,7 +7,7 @@ from datetime import UTC
 from typing import Any, NamedTuple
 
 from django.core.paginator import Page, Paginator
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import render
 from django.utils.text import slugify
@@ -40,10 +40,6 @@ def sought(typed: str) -> str:
     if "UUID:" in typed and (found := UUID_IN_TEXT.search(typed)):
         return found[0]
     return typed.strip().removesuffix("…").removesuffix("...")
-
-
-def containing(text: str, *columns: str) -> Q:
-    return Q(*((f"{column}__icontains", text) for column in columns), _connector=Q.OR)
 
 
 class Column(NamedTuple):
@@ -89,9 +85,12 @@ class Listing:
 
     def page_of(self, request: HttpRequest, matches: Rows) -> Page[Any]:
         """Only keys are sorted and skipped, so a row costs nothing unless it is shown."""
-        paginator = Paginator(matches.values_list("pk", flat=True), PAGE_SIZE)
-        page = paginator.get_page(request.GET.get("page"))
-        page.object_list = list(self.rows(list(page.object_list)))
+        keys, number = matches.values_list("pk", flat=True), request.GET.get("page")
+        paginator, first = Paginator(keys, PAGE_SIZE), None if number else list(keys[:PAGE_SIZE])
+        if first is not None and len(first) < PAGE_SIZE:
+            paginator.count = len(first)  # to count would be to search again
+        page = paginator.get_page(number)
+        page.object_list = list(self.rows(list(page.object_list) if first is None else first))
         return page
 
     def respond(self, request: HttpRequest, **context: object) -> HttpResponseBase:

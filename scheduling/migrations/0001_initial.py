@@ -289,7 +289,7 @@ class Migration(migrations.Migration):
             options={
                 "indexes": [
                     models.Index(fields=["name", "ended_at"], name="scheduling__name_e38fcf_idx"),
-                    models.Index(fields=["team", "number", "id"], name="job_of_team"),
+                    models.Index(fields=["team", "number", "id", "state"], name="job_of_team"),
                     models.Index(
                         condition=models.Q(("form", "arvados")),
                         fields=["digest"],

@@ -55,7 +55,7 @@ class Job(models.Model):
     class Meta:
         indexes = [
             models.Index(fields=["name", "ended_at"]),
-            models.Index(fields=["team", "number", "id"], name="job_of_team"),
+            models.Index(fields=["team", "number", "id", "state"], name="job_of_team"),
             models.Index(fields=["digest"], condition=Q(form="arvados"), name="job_reusable"),
             models.Index(
                 fields=["-priority", "number", "id", "in_queue"],

@@ -118,3 +118,18 @@ def test_a_slow_hook_after_the_commit_holds_no_other_writer_up(transactional_db)
         transaction.on_commit(lambda: (thread.start(), thread.join(10)))
     assert not thread.is_alive()
     assert Event.objects.get().summary == "Meanwhile"
+
+
+def test_a_gpus_events_are_found_on_any_node_and_on_none(db):
+    with trail.writing():
+        numbers = [
+            trail.record("test.happened", "It did", actor="test", node=node, gpus=gpus)
+            for node, gpus in (("n1", ["a", "b"]), ("n2", ["a"]), ("", ["c", "a"]), ("n1", ["ab"]))
+        ]
+
+    def naming(*uuids):
+        return sorted(Event.objects.naming(uuids).values_list("number", flat=True))
+
+    assert naming("a") == numbers[:3]
+    assert naming("b", "ab") == [numbers[0], numbers[3]]
+    assert naming("d") == []

@@ -171,3 +171,11 @@ def test_a_page_of_something_unknown_says_so(operator, path):
 )
 def test_nonsense_in_a_filter_is_no_server_error(operator, path):
     assert operator.get(path).status_code == 200
+
+
+@pytest.mark.parametrize("count", [49, 50, 51])
+def test_a_list_about_a_page_long_is_counted_and_shown_whole(api, operator, count):
+    api.add_node("n1", gpus=count)
+    for path in "/gpus", "/gpus?page=1":
+        page = operator.get(path).context["page"]
+        assert (page.paginator.count, len(page)) == (count, min(count, 50))

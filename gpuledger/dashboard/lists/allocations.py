@@ -11,11 +11,11 @@ from gpuledger.dashboard.listing import (
     Filter,
     Listing,
     Rows,
-    containing,
     equal,
     in_order,
     values_of,
 )
+from inventory.selectors import containing
 from scheduling.drift.types import REPORT, Verdict
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_to_show, with_verdict

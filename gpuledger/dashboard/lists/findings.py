@@ -1,6 +1,6 @@
 from django.db.models import Q
 
-from gpuledger.dashboard.listing import Column, Filter, Listing, Rows, containing, equal, in_order
+from gpuledger.dashboard.listing import Column, Filter, Listing, Rows, equal, in_order
 from gpuledger.dashboard.selectors.findings import (
     NEEDS_ATTENTION,
     OPEN,
@@ -8,6 +8,7 @@ from gpuledger.dashboard.selectors.findings import (
     severity_rank,
     worst_first,
 )
+from inventory.selectors import containing
 from scheduling.drift.types import Kind, Severity
 from scheduling.models import Finding
 

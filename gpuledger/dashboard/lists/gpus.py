@@ -1,11 +1,12 @@
 from django.db.models import OuterRef, Subquery
 
 from accounts.models import Team
-from gpuledger.dashboard.listing import Column, Filter, Listing, Rows, containing, equal, values_of
+from gpuledger.dashboard.listing import Column, Filter, Listing, Rows, equal, values_of
 from gpuledger.dashboard.selectors.gpus import rows_for
 from gpuledger.dashboard.selectors.status import Status, gpu_status, has_status
 from inventory.models import Gpu, GpuGroup
 from inventory.models.gpus import CAPACITY
+from inventory.selectors import search_gpus
 from scheduling.models import Allocation, Holding
 
 COUNTED = "counted"  # in the home page's totals
@@ -27,14 +28,10 @@ def _of_team(gpus: Rows, team: str) -> Rows:
     return gpus.filter(pk__in=Holding.objects.filter(allocation__in=theirs).values("gpu"))
 
 
-def _search(gpus: Rows, text: str) -> Rows:
-    return gpus.filter(containing(text, "uuid", "model", "serial", "asset_tag", "node__name"))
-
-
 GPUS = Listing(
     name="gpus",
     everything=lambda: Gpu.objects.order_by("node", "index", "uuid"),
-    search=_search,
+    search=search_gpus,
     hint="UUID, serial, model or node",
     filters=(
         Filter("status", _with_status, lambda: [*sorted(Status), COUNTED]),

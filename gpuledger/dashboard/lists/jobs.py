@@ -6,12 +6,12 @@ from gpuledger.dashboard.listing import (
     Filter,
     Listing,
     Rows,
-    containing,
     equal,
     in_order,
     values_of,
 )
 from gpuledger.dashboard.selectors.jobs import JobRow, job_rows, queued, without_text
+from inventory.selectors import containing
 from scheduling.models import Job
 
 IN_QUEUE = "in the queue"

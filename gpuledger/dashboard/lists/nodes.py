@@ -12,7 +12,6 @@ from gpuledger.dashboard.listing import (
     Filter,
     Listing,
     Rows,
-    containing,
     equal,
     in_order,
     values_of,
@@ -22,6 +21,7 @@ from gpuledger.dashboard.selectors.gpus import Cell, cells_of
 from gpuledger.dashboard.selectors.status import MAINTENANCE, WATCHED, Status, node_state
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
+from inventory.selectors import containing
 from scheduling.models import Finding
 
 # With the length after it, n2 comes before n10.

@@ -5,7 +5,8 @@ from typing import Any
 from django.db.models import QuerySet
 
 from audit.models import Event
-from gpuledger.dashboard.listing import containing
+from gpuledger_agent.uuids import normalise_uuid
+from inventory.selectors import containing
 from scheduling.models import Allocation
 from scheduling.selectors import allocations_to_show, live_at, verdicts_at
 
@@ -19,15 +20,17 @@ LOOKUPS = {
     "team": "team",
     "allocation": "allocation",
     "subject": "kind__startswith",
-    "since": "at__gte",
-    "until": "at__lt",
 }
 
 
 def matching(filters: Mapping[str, Any]) -> QuerySet[Event]:
-    """Newest first. The keys are those of LOOKUPS, and `q` for any of an event's words."""
+    """Newest first. The keys are those of LOOKUPS, `since`, `until`, and `q` for any words."""
     wanted = {lookup: filters[name] for name, lookup in LOOKUPS.items() if filters.get(name)}
-    events = Event.objects.filter(**wanted).order_by("-number")
+    events = Event.objects.between(filters.get("since"), filters.get("until"))
+    events = events.filter(**wanted).order_by("-number")
+    # A part of a UUID is looked for in every event.
+    if uuid := normalise_uuid(filters.get("gpu") or ""):
+        events = events.naming([uuid])
     text = filters.get("q")
     return events.filter(containing(text, "summary", "reason", "kind")) if text else events
 

@@ -9,12 +9,12 @@ from django.db.models import F, Q
 from django.urls import reverse
 
 from accounts.models import Team, User
-from gpuledger.dashboard.listing import containing
 from gpuledger.dashboard.lists import jobs, nodes
 from gpuledger.dashboard.selectors.gpus import rows_for
 from gpuledger.dashboard.selectors.status import node_state
 from gpuledger_agent.observation import CONTAINER
 from inventory.models import Gpu, LastObservation, Node
+from inventory.selectors import containing
 from scheduling.models import Allocation, Job
 
 SHOWN = 8

@@ -45,7 +45,7 @@ def _who_had_it(request: Request) -> dict[str, object]:
         return {"question": question}
     gpu, at = question.cleaned_data["holder_of"], question.cleaned_data["at"] or timezone.now()
     # Whoever has a slice has a part of its card, and whoever has a card has all of its slices.
-    family = Gpu.objects.filter(Q(pk=gpu.pk) | Q(parent=gpu.pk) | Q(pk=gpu.parent))
+    family = Gpu.objects.filter(Q(pk__in=[gpu.pk, gpu.parent]) | Q(parent=gpu.pk))
     live = live_at(Allocation.objects.filter(holdings__gpu__in=family), at)
     held = sorted(set(live.values_list("holdings__gpu", flat=True)))
     holders = [(uuid, *each) for uuid in held for each in events.holders_at(uuid, at)]
