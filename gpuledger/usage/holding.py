@@ -3,14 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import msgspec
 from django.db.models import Q
 
 from gpuledger.usage.scope import Scope
-from scheduling.engine.types import Placement
 from scheduling.models import Allocation, Holding
-
-_placement = msgspec.json.Decoder(Placement).decode
+from scheduling.models.allocations import read_placement
 
 
 class Stretch(NamedTuple):
@@ -40,7 +37,7 @@ def _holds(scope: Scope) -> Iterator[Stretch]:
     for node, team, started_at, ended_at, placement in found:
         start = max(first, started_at.timestamp())
         end = min(last, ended_at.timestamp()) if ended_at else last
-        for uuid in dict.fromkeys(_placement(placement).uuids):
+        for uuid in dict.fromkeys(read_placement(placement).uuids):
             if start < end and scope.has(uuid):
                 yield Stretch(uuid, node, team, start, end)
 

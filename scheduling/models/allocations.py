@@ -13,6 +13,8 @@ from scheduling.drift.types import Given, Reading, Verdict
 from scheduling.engine.types import Placement
 from scheduling.models.jobs import Job
 
+read_placement = msgspec.json.Decoder(Placement).decode
+
 
 class Subjects(TypedDict):
     node: str
@@ -106,7 +108,7 @@ class Allocation(models.Model):
 
     @cached_property
     def placement(self) -> Placement:
-        return msgspec.json.decode(self.placement_json, type=Placement)
+        return read_placement(self.placement_json)
 
     @property
     def gpus_by_task(self) -> dict[str, list[str]]:

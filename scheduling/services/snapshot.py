@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import Any
 
 from django.conf import settings
 from django.db.models import QuerySet
@@ -21,6 +22,8 @@ from inventory.services.polling import expire_overdue_nodes
 from scheduling.engine import types as engine
 from scheduling.engine.fleet import Fleet
 from scheduling.models import Allocation, Holding, Job, Occupation
+from scheduling.models.allocations import read_placement
+from scheduling.services.sharing import share_texts
 from scheduling.spec.types import Demand
 
 # Further behind than this, loading everything is quicker than catching up.
@@ -30,10 +33,8 @@ NODES_AT_ONCE = 200
 SERVED_KINDS = frozenset({"job.submitted", "job.queued", "job.reused", "allocation.started"})
 HOLD_KINDS = frozenset({"allocation.started", "allocation.ended"})
 QUEUED_JOBS = Job.objects.filter(in_queue=True).defer("source")
-ALLOCATIONS = (
-    Allocation.objects.filter(job__scheduler="")
-    .select_related("job")
-    .only("placement_json", "ended_at", "job__name", "job__team")
+ALLOCATIONS = Allocation.objects.filter(job__scheduler="").values_list(
+    "id", "job", "job__name", "job__team", "placement_json", "ended_at"
 )
 FINISHED = ALLOCATIONS.exclude(ended_at=None)
 # The engine knows of one holder for each GPU, so those of other schedulers only withhold it.
@@ -220,16 +221,15 @@ class Snapshot:
                 begun.append(job.id)
         self._load_allocations(bulk.among(FINISHED, "job", begun))
 
-    def _load_allocations(self, allocations: Iterable[Allocation]) -> None:
+    def _load_allocations(self, rows: Iterable[tuple[Any, ...]]) -> None:
         # Those that ended go first: a newer one may hold the same GPU.
-        for each in sorted(allocations, key=lambda allocation: allocation.ended_at is None):
-            if each.ended_at is None and each.id not in self._holds:
-                hold = engine.Hold(each.id, each.job_id, each.job.name, each.placement)
-                self.hold(hold, each.job.team)
-            elif each.ended_at and each.id in self._holds:
-                self._release(each.id)
-            if each.ended_at and each.job_id in self.waiting:
-                self.waiting[each.job_id].finished[each.id] = each.placement
+        for id, job, name, team, text, ended_at in sorted(rows, key=lambda row: row[-1] is None):
+            if ended_at is None and id not in self._holds:
+                self.hold(engine.Hold(id, job, name, read_placement(text)), team)
+            elif ended_at and id in self._holds:
+                self._release(id)
+            if ended_at and job in self.waiting:
+                self.waiting[job].finished[id] = read_placement(text)
 
 
 def _events_since(was: trail.Position, head: trail.Position) -> list[tuple[str, ...]]:
@@ -244,10 +244,11 @@ def _events_since(was: trail.Position, head: trail.Position) -> list[tuple[str, 
 
 
 def _engine_nodes(nodes: Nodes, withheld: Mapping[str, Mapping[str, str]]) -> Iterator[engine.Node]:
+    texts: dict[str, str] = {}
     for node in nodes.with_fingerprints().iterator(NODES_AT_ONCE):
         if node.fingerprint:
             yield engine.Node(
-                NodeDescription(node.name, node.labels, node.fingerprint),
+                NodeDescription(node.name, node.labels, share_texts(node.fingerprint, texts)),
                 unavailable=node.unavailable,
                 withheld=withheld.get(node.name, {}),
             )
