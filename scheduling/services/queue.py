@@ -93,8 +93,10 @@ def _shape(snapshot: Snapshot, job: Waiting) -> Hashable:
     return job.demand, snapshot.quota_for(job), snapshot.reservation_against(job) is None
 
 
-def explain_waiting(snapshot: Snapshot, ids: Iterable[str]) -> dict[str, Explanation]:
-    by_shape: dict[Hashable, Explanation | None] = {}
+def explain_waiting(
+    snapshot: Snapshot, ids: Iterable[str], by_shape: dict[Hashable, Explanation | None]
+) -> dict[str, Explanation]:
+    """`by_shape` has what is known of the snapshot as it stands, and is added to."""
     found = {}
     for job in (snapshot.waiting[id] for id in ids if id in snapshot.waiting):
         if (shape := _shape(snapshot, job)) not in by_shape:
@@ -111,9 +113,14 @@ def explanations(jobs: Sequence[Job]) -> dict[str, Explanation]:
     The queue is served first, and `jobs` are brought up to date if that placed them.
     """
     found: dict[str, Explanation] = {}
+    by_shape: dict[Hashable, Explanation | None] = {}
+    known_of = None
     for chunk in bulk.chunks([job for job in jobs if job.in_queue], EXPLAINED_AT_ONCE):
         with trail.writing():
-            found |= explain_waiting(served_snapshot(), [job.id for job in chunk])
+            snapshot = served_snapshot()
+            if known_of != (known_of := (snapshot.position, snapshot.reservation)):
+                by_shape.clear()
+            found |= explain_waiting(snapshot, [job.id for job in chunk], by_shape)
             latest = Job.objects.only(*Changes.JOB_FIELDS).in_bulk([job.id for job in chunk])
         for job in chunk:
             for name in Changes.JOB_FIELDS:

@@ -143,7 +143,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[Submitted | Refusal]:
             changes.add_job(job)
         queue.serve(snapshot, changes)
         answers = [job for job in admitted if isinstance(job, Job)]
-        reasons = queue.explain_waiting(snapshot, [job.id for job in answers])
+        reasons = queue.explain_waiting(snapshot, [job.id for job in answers], {})
         for job in admission.new:
             if job.id in reasons:
                 _record_wait(job, reasons[job.id])

@@ -4,6 +4,7 @@ from accounts.roles import COMMAND_LINE
 from accounts.services import set_quota
 from scheduling import tasks
 from scheduling.models import Job
+from scheduling.services import queue
 from tests.api_client import gpu_uuid, gpus_of
 from tests.nomad_jobs import nomad_job
 
@@ -196,3 +197,19 @@ def test_a_reservation_lapses_when_a_newcomer_takes_the_quota_that_it_needs(api,
     assert "large, which is ahead in the queue" in api.submit("small", uuids=[spare])["reason"]
     api.submit("urgent", uuids=[elsewhere], team="vision", priority=90)
     assert placed() == {"holder", "urgent", "small"}
+
+
+def test_a_reason_is_not_carried_past_a_change_in_the_middle_of_a_long_list(api, monkeypatch):
+    for name in "first", "second":
+        api.submit(name, gpus=2)
+    monkeypatch.setattr(queue, "EXPLAINED_AT_ONCE", 1)
+    explain, changes = queue.explain_waiting, [lambda: api.add_node(gpus=1)]
+
+    def then_change(*question):
+        found = explain(*question)
+        if changes:
+            changes.pop()()
+        return found
+
+    monkeypatch.setattr(queue, "explain_waiting", then_change)
+    assert ["no nodes" in job["reason"] for job in api.items("/jobs")] == [True, False]
