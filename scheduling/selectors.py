@@ -81,15 +81,15 @@ def holders_of(uuids: Iterable[str]) -> dict[str, Holder]:
 
 
 @snapshot()
-def live_holdings(*columns: str) -> tuple[list[str], list[tuple[str, ...]]]:
-    """Each one's GPU and, in step, its allocation's id with these columns.
+def live_holdings() -> list[tuple[str, ...]]:
+    """Each one's GPU and allocation, with its job's name and team.
 
     A join would look up an allocation and its job again for each of its GPUs.
     """
-    live = Allocation.objects.filter(ended_at=None).values_list("id", *columns)
+    live = Allocation.objects.filter(ended_at=None).values_list("id", "job__name", "job__team")
     by_id = {row[0]: row for row in bulk.plain(live)}
     uuids, ids = bulk.word_lists(Holding.objects.filter(live=True), "gpu", "allocation")
-    return uuids, list(map(by_id.__getitem__, ids))
+    return [(uuid, *by_id[id]) for uuid, id in zip(uuids, ids, strict=True)]
 
 
 def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:

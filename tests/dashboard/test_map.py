@@ -12,7 +12,7 @@ from tests.polled import PolledNode, container
 def fleet(nodes, gpus=8):
     tiles = [Tile(f"n{at}", "dc1", "", slice(at * gpus, (at + 1) * gpus)) for at in range(nodes)]
     uuids = [f"GPU-{tile.name}-{at}" for tile in tiles for at in range(gpus)]
-    held = [at % 3 > 0 for at in range(gpus)] * nodes
+    held = ["alloc-1" if at % 3 else None for at in range(gpus)] * nodes
     return Census(tiles, uuids, ["L4"] * len(uuids), ["held" if e else "free" for e in held], held)
 
 

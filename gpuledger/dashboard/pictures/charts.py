@@ -1,7 +1,8 @@
 """Readings and holders over time. Places are percentages, so a chart fills any width."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
+from functools import cache
 from html import escape
 from math import ceil
 from typing import NamedTuple
@@ -40,9 +41,19 @@ class Spell(NamedTuple):
     ever_drifted: bool
 
 
+class _Step(NamedTuple):
+    """A mean's place and time, written once for all the charts."""
+
+    seconds: int
+    left: str
+    right: str
+    tip: str  # up to its value
+
+
 def of_readings(window: Window, means: Sequence[Mean], memory_mib: int | None) -> list[Chart]:
-    busy = [(each, each.utilisation) for each in means if each.utilisation is not None]
-    used = [(each, each.memory_used_mib) for each in means if each.memory_used_mib is not None]
+    steps = list(zip(_steps(window, means), means, strict=True))
+    busy = [(step, each.utilisation) for step, each in steps if each.utilisation is not None]
+    used = [(step, e.memory_used_mib) for step, e in steps if e.memory_used_mib is not None]
     most = memory_mib or max((value for _, value in used), default=0) or 1
     return [
         _chart("Utilisation", window, busy, 100, lambda value: f"{value:.0f}%"),
@@ -50,10 +61,20 @@ def of_readings(window: Window, means: Sequence[Mean], memory_mib: int | None) -
     ]
 
 
+def _steps(window: Window, means: Sequence[Mean]) -> Iterator[_Step]:
+    x = cache(window.x)  # one ends where the next starts
+    for each in means:
+        start = each.at.timestamp()
+        left, right = x(start), x(start + each.seconds)
+        place = f'x="{left}" width="{right - left:.2f}" height="100"'
+        tip = f"<rect {place}><title>{each.at:%d %b %H:%M} UTC: "
+        yield _Step(each.seconds, str(left), str(right), tip)
+
+
 def _chart(
     title: str,
     window: Window,
-    points: Sequence[tuple[Mean, int]],
+    points: Sequence[tuple[_Step, int]],
     top: int,
     words: Callable[[float], str],
 ) -> Chart:
@@ -62,16 +83,12 @@ def _chart(
     mean = sum(at.seconds * value for at, value in points) / sum(at.seconds for at, _ in points)
     summary = f"mean {words(mean)}, peak {words(max(value for _, value in points))}"
     area, line, tips, reached = [], [], [], None
-    for step, value in points:
-        left, right = window.x(step.at.timestamp()), window.x(step.at.timestamp() + step.seconds)
-        y = round(100 - 100 * min(1, value / top), 1)
+    for (_, left, right, tip), value in points:
+        y = f"{100 - 100 * min(1, value / top):.1f}"
         area.append(f"M{left} 100V{y}H{right}V100z")
         # A time with no poll stays a gap.
         line.append(f"V{y}H{right}" if left == reached else f"M{left} {y}H{right}")
-        tips.append(
-            f'<rect x="{left}" width="{right - left:.2f}" height="100">'
-            f"<title>{step.at:%d %b %H:%M} UTC: {words(value)}</title></rect>"
-        )
+        tips.append(f"{tip}{words(value)}</title></rect>")
         reached = right
     grid = "".join(f"M{window.x(tick)} 0V100" for tick in _ticks(window))
     svg = (

@@ -60,10 +60,10 @@ def _by_utilisation(census: Census) -> Painting:
 
 
 def _by_team(census: Census) -> Painting:
-    names = list(map(fleet.teams().get, census.uuids))
+    names = list(map(fleet.teams().get, census.holders))
     # Another scheduler may have handed out a stale node's GPUs since.
     stale = compress(count(), map(_UNKNOWN.__eq__, census.statuses))
-    unknown = [at for at in stale if not census.held[at]]
+    unknown = [at for at in stale if not census.holders[at]]
     styles, legend = _by_name(names, "team", unknown=len(unknown))
     for at in unknown:
         styles[at] = _UNKNOWN

@@ -4,11 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count
-from operator import itemgetter
 from typing import NamedTuple
 
 from audit import bulk
-from audit.snapshots import snapshot
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from gpuledger.dashboard.selectors.gpus import fresh_telemetry
 from gpuledger.dashboard.selectors.status import (
@@ -22,8 +20,7 @@ from gpuledger.dashboard.selectors.status import (
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
 from inventory.models.telemetry import utilisations_in
-from scheduling.models import Finding, Holding
-from scheduling.selectors import live_holdings
+from scheduling.models import Allocation, Finding, Holding
 
 _COUNTED_APART = (Status.FREE, Status.UNMANAGED, Status.WATCHED)
 _COUNTS = ("held", "out", *_COUNTED_APART)
@@ -49,7 +46,7 @@ class Census:
     uuids: list[str] = field(default_factory=list)
     models: list[str] = field(default_factory=list)
     statuses: list[str] = field(default_factory=list)
-    held: list[bool] = field(default_factory=list)
+    holders: list[str | None] = field(default_factory=list)  # an allocation's id
 
 
 @dataclass
@@ -66,9 +63,8 @@ class Tally:
         return self.free + self.held + self.unmanaged + self.watched + self.out
 
 
-@snapshot()
 def take_census() -> Census:
-    """Statuses start as their nodes', since to look up each GPU's takes several times as long."""
+    """Inside a snapshot. Statuses start as their nodes', which is much quicker than each GPU's."""
     troubled = set(Finding.objects.filter(NEEDS_ATTENTION).values_list("node", flat=True))
     live = Node.objects.exclude(state=Node.State.RETIRED)
     nodes = bulk.plain(live.values_list("name", "datacenter", node_state(), status_of_its_gpus()))
@@ -97,10 +93,10 @@ def _place(node: tuple[str, ...]) -> tuple[str, str, int, str]:
 
 
 def _add_own_statuses(census: Census) -> None:
-    [held], rare = bulk.word_lists(Holding.objects.filter(live=True), "gpu"), rare_statuses()
-    census.held = list(map(set(held).__contains__, census.uuids))
-    pairs = zip(census.statuses, census.held, strict=True)
-    census.statuses = [_WHEN_HELD[status] if is_held else status for status, is_held in pairs]
+    uuids, ids = bulk.word_lists(Holding.objects.filter(live=True), "gpu", "allocation")
+    census.holders = list(map(dict(zip(uuids, ids, strict=True)).get, census.uuids))
+    pairs, rare = zip(census.statuses, census.holders, strict=True), rare_statuses()
+    census.statuses = [_WHEN_HELD[status] if holder else status for status, holder in pairs]
     for at in compress(count(), map(rare.__contains__, census.uuids)):
         census.statuses[at] = earlier(census.statuses[at], rare[census.uuids[at]])
 
@@ -110,10 +106,11 @@ def slots(nodes: Sequence[str]) -> dict[str, int | None]:
     return dict(bulk.among(Gpu.objects.values_list("uuid", "index"), "node", nodes))
 
 
-def teams() -> dict[str, str]:
-    """By UUID, of those that are held."""
-    uuids, holders = live_holdings("job__team")
-    return dict(zip(uuids, map(itemgetter(1), holders), strict=True))
+def teams() -> dict[str | None, str]:
+    """By the id of each live allocation."""
+    live = Allocation.objects.filter(ended_at=None).values_list("job__team")
+    rows = bulk.plain(live.annotate(ids=bulk.Words("id")))
+    return {id: team for team, ids in rows for id in ids.split(" ")}
 
 
 def utilisations() -> dict[str, int | None]:
@@ -123,7 +120,7 @@ def utilisations() -> dict[str, int | None]:
 def tally_by_model(census: Census) -> list[Tally]:
     """The most numerous model first."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    alike = Counter(zip(census.models, census.statuses, census.held, strict=True))
+    alike = Counter(zip(census.models, census.statuses, map(bool, census.holders), strict=True))
     for (model, status, held), many in alike.items():
         counts[model]["held" if held else status if status in _COUNTED_APART else "out"] += many
     tallies = [Tally(model, **each) for model, each in counts.items()]

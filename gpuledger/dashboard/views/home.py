@@ -1,6 +1,7 @@
 from django.http import HttpResponse
 from django.shortcuts import render
 
+from audit.snapshots import snapshot
 from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.pictures import fleet_map, painting
 from gpuledger.dashboard.selectors import comparisons, findings, fleet, jobs
@@ -19,14 +20,16 @@ def overview(request: Request) -> HttpResponse:
     # First, since explaining the queue also serves it.
     queue = jobs.queued(jobs.without_text())
     waiting = jobs.job_rows(queue[:QUEUE_SHOWN])
-    census = fleet.take_census()
-    tiles, tallies = census.tiles, fleet.tally_by_model(census)
     colour = request.GET.get("colour", "")
     colour = colour if colour in painting.PAINTERS else painting.BY_STATE
+    with snapshot():
+        census = fleet.take_census()
+        picture = fleet_map.draw(census, colour, request.GET.get("around", ""))
+    tiles, tallies = census.tiles, fleet.tally_by_model(census)
     context = {
         "node_count": len(tiles),
         "all_ready": not any(tile.note for tile in tiles),
-        "map": fleet_map.draw(census, colour, request.GET.get("around", "")),
+        "map": picture,
         "colour": colour,
         "colours": list(painting.PAINTERS),
         "tallies": tallies[:MODELS_SHOWN],

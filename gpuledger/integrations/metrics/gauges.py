@@ -58,8 +58,7 @@ def _gpus(each_gpu: bool) -> Iterator[Gauge]:
 
 def _holders() -> Gauge:
     labels = ("uuid", "allocation", "job_name", "team")  # Prometheus keeps `job` for itself
-    holdings = zip(*live_holdings("job__name", "job__team"), strict=True)
-    rows = {(uuid, *holder): 1 for uuid, holder in holdings}
+    rows = dict.fromkeys(live_holdings(), 1)
     return Gauge("gpu_holder", "1 for each holder of a GPU.", labels, rows.items())
 
 

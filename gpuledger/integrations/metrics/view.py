@@ -37,7 +37,10 @@ def _lines(gauge: Gauge) -> Iterator[str]:
     labels = ",".join(f'{each}="%s"' for each in gauge.labels)
     line = f"{name}{{{labels}}} %s\n" if labels else f"{name} %s\n"
     for values, number in gauge.samples:
-        yield line % (*map(_escaped, values), "+Inf" if number == math.inf else number)
+        text = "".join(values)
+        if "\\" in text or "\n" in text or '"' in text:
+            values = [*map(_escaped, values)]
+        yield line % (*values, "+Inf" if number == math.inf else number)
 
 
 def _escaped(text: str) -> str:
