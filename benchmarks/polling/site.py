@@ -19,7 +19,7 @@ class Site:
         self.installation = Installation(folder)
         cleanup.callback(self._stop)
         if workers:
-            url = services.new_database(cleanup.enter_context(services.postgresql()))
+            url = services.new_database(cleanup.enter_context(services.postgresql(durable=True)))
             self.installation.environment |= {
                 "GPULEDGER_DATABASE_URL": url,
                 "GPULEDGER_BROKER_URL": self._broker,

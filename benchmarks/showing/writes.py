@@ -1,6 +1,7 @@
 """The main writes, the client's commands, and a release while the queue is long."""
 
 import json
+import os
 from itertools import count
 
 from benchmarks.showing import fleet, work
@@ -89,7 +90,7 @@ class Writes:
         }.items():
             self._table.time(
                 f"gpuledger {command.replace(token, 'TOKEN')}",
-                lambda command=command: installation.run(*command.split(), **settings).encode(),
+                lambda command=command: _output(installation.start(*command.split(), **settings)),
                 saying(said),
             )
 
@@ -117,3 +118,9 @@ class Writes:
     def _post(self, path, body):
         text = body if isinstance(body, str) else json.dumps(body)
         return self._client.send("POST", f"/api/v1/{path}", text.encode())[0]
+
+
+def _output(process):
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # `wait` looks only every 50 ms
+    assert process.wait() == 0, process.output
+    return process.output.encode()

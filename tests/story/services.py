@@ -16,9 +16,9 @@ from tests.story.processes import Process, free_port
 
 
 @contextmanager
-def postgresql():
+def postgresql(*, durable=False):
     """Yields its URL, less the database's name."""
-    with restartable_postgresql() as server:
+    with restartable_postgresql(durable=durable) as server:
         yield server.url
 
 
@@ -36,7 +36,7 @@ class PostgreSQL:
 
 
 @contextmanager
-def restartable_postgresql():
+def restartable_postgresql(*, durable=False):
     programs = _postgresql_programs()
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gpuledger-pg-")))
@@ -47,7 +47,8 @@ def restartable_postgresql():
         create += ["--auth=scram-sha-256", "--pwfile=password"]
         initdb = Process(create, folder / "initdb.log", **options)
         assert initdb.wait() == 0, initdb.output
-        serve = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        serve = [programs / "postgres", "-D", data, "-h", "127.0.0.1", "-p", port, "-k", ""]
+        serve += [] if durable else ["-F"]
         url = f"postgresql://tests:{password}@127.0.0.1:{port}"
         server = PostgreSQL(url, serve, folder / "server.log", options)
         cleanup.callback(server.stop)
