@@ -13,12 +13,21 @@ import django
 
 django.setup()
 
+from core.models import ObjectType  # noqa: E402
 from dcim import models as dcim  # noqa: E402
 from django.core.management import call_command  # noqa: E402
 from django.db import connection  # noqa: E402
+from extras.models import ExportTemplate  # noqa: E402
 from users.models import Token, User  # noqa: E402
 
 AT_ONCE = 1000
+# The columns of its own export, as an admin who wanted speed would write it. Nothing is quoted.
+PLAIN_CSV = """ID,Device,Module Bay,Manufacturer,Module Type,Status,Serial number,Asset tag
+{% for row in queryset.prefetch_related(None).values_list(
+    "pk", "device__name", "module_bay__name", "module_type__manufacturer__name",
+    "module_type__model", "status", "serial", "asset_tag"
+) %}{{ row|join(",") }}
+{% endfor %}"""
 
 
 def main():
@@ -28,6 +37,8 @@ def main():
     # What its signals and its worker would have done, but for the bulk inserts.
     for command in ("calculate_cached_counts", "rebuild_config_context_cache"):
         call_command(command, stdout=sys.stderr)
+    export = ExportTemplate.objects.create(name="plain", template_code=PLAIN_CSV)
+    export.object_types.add(ObjectType.objects.get_for_model(dcim.Module))
     user = User.objects.create_superuser("admin", password=given["password"])
     token = Token.objects.create(user=user)
     connection.cursor().execute("VACUUM ANALYZE")

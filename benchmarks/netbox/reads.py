@@ -48,6 +48,7 @@ def of_netbox(fleet, ids):
     search = Read(f"/dcim/modules/?q={fleet.text}", gpus(fleet.with_text))
     device, module = f"/dcim/devices/{ids[fleet.node]}/", f"/dcim/modules/{ids[fleet.gpu]}/"
     installed = saying(*(f'"/dcim/modules/{ids[each]}/"' for each in fleet.on_node))
+    complete = file_of(fleet.uuids, "Asset tag")
     return {
         NODES: Read("/dcim/devices/", nodes(fleet.names)),
         GPUS: Read("/dcim/modules/", gpus(fleet.uuids)),
@@ -59,7 +60,8 @@ def of_netbox(fleet, ids):
         GPU: Read(module, saying(fleet.gpu, fleet.node)),
         **_api(API_NODES, "devices", fleet.names, "name", "status,site,role"),
         **_api(API_GPUS, "modules", fleet.uuids, "asset_tag", "status,serial,device,module_type"),
-        CSV: Read("/dcim/modules/?export=table", file_of(fleet.uuids, "Asset tag")),
+        CSV: Read("/dcim/modules/?export=table", complete),
+        f"{CSV}{VARIANT}custom export template": Read("/dcim/modules/?export=plain", complete),
     }
 
 
@@ -72,4 +74,4 @@ def _api(work, rows, wanted, key, essentials):
     path = f"/api/dcim/{rows}/?limit={API_ROWS}&start=0"
     whole = Read(path, batch_of(wanted, "results", key), "api")
     lean = whole._replace(path=f"{path}&fields={key},{essentials}")
-    return {work: whole, f"{work}{VARIANT}cut to {essentials.count(',') + 2} fields": lean}
+    return {work: whole, f"{work}{VARIANT}reply cut to {essentials.count(',') + 2} fields": lean}
