@@ -1,12 +1,12 @@
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from django.db.models import Q, QuerySet
-from django.utils import timezone
 
-from audit import bulk
 from audit.models import Event
 from audit.refusals import NotFound
+from audit.statements import KEYS, NOW, Statement
 from gpuledger_agent.uuids import normalise_uuid
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
@@ -19,7 +19,7 @@ def canonical_uuid(text: str) -> str:
 
 def in_state(state: str) -> Q:
     """Nodes whose `current_state` is this."""
-    overdue = Q(fresh_until__lte=timezone.now())
+    overdue = Q(fresh_until__lte=NOW)
     return Q(state=state) | overdue if state == Node.State.STALE else Q(state=state) & ~overdue
 
 
@@ -52,11 +52,15 @@ def containing(text: str, *columns: str) -> Q:
 def groups_of(names: Sequence[str]) -> dict[str, dict[tuple[str, str, str], list[str]]]:
     """For each node, the UUIDs under each vendor, type and model. A split card is in no group."""
     groups: dict[str, dict[tuple[str, str, str], list[str]]] = {name: {} for name in names}
-    capacity = Gpu.objects.filter(CAPACITY).order_by("index", "uuid")
-    rows = capacity.values_list("node", "group__vendor", "group__type", "model", "uuid")
-    for node, vendor, type, model, uuid in bulk.among(rows, "node", names):
+    for node, vendor, type, model, uuid in _capacity_on(names):
         groups[node].setdefault((vendor, type, model), []).append(uuid)
     return groups
+
+
+@Statement
+def _capacity_on() -> QuerySet[Gpu, Any]:
+    gpus = Gpu.objects.filter(CAPACITY, node__in=KEYS).order_by("index", "uuid")
+    return gpus.values_list("node", "group__vendor", "group__type", "model", "uuid")
 
 
 def homes_of(gpu: Gpu) -> set[str]:

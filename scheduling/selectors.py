@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 from django.conf import settings
-from django.db.models import Model, Q, QuerySet, Value
+from django.db.models import Model, Q, QuerySet
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
@@ -12,6 +12,7 @@ from audit import bulk
 from audit.models import Event
 from audit.refusals import NotFound
 from audit.snapshots import snapshot
+from audit.statements import NOW, Moment
 from scheduling.drift.types import Verdict
 from scheduling.models import Allocation, AllowRule, Finding, Holding, Job
 
@@ -112,8 +113,8 @@ def with_verdict(verdict: str) -> Q:
     """Allocations whose `current_verdict` is this."""
     expired = Q(
         verified_until__isnull=False,
-        verified_until__lte=Coalesce("ended_at", Value(timezone.now())),
-    ) | Q(rests_on_polls=True, node__observed_at__lte=polls_run_out_before())
+        verified_until__lte=Coalesce("ended_at", NOW),
+    ) | Q(rests_on_polls=True, node__observed_at__lte=Moment(polls_run_out_before))
     stored = Q(verdict=verdict)
     return stored | expired if verdict == Verdict.UNVERIFIED else stored & ~expired
 

@@ -34,7 +34,7 @@ class ImportedNode(shapes.Node):
 @router.get("/nodes")
 def list_nodes(request: Request) -> Reply[Page[shapes.Node]]:
     """List nodes."""
-    return page(request, Node.objects.with_fingerprints(), "name", shapes.nodes)
+    return page(request, Node.objects.with_hosts(), "name", shapes.nodes)
 
 
 @router.post("/nodes")

@@ -1,12 +1,14 @@
 """What the API and the exports say of each kind of row."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Annotated, Any
 
 from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, Value, When
 from msgspec import Struct, json
 
 from accounts.roles import Actor
+from audit.statements import KEYS, Statement
 from gpuledger.api.marks import Time, one_of, says
 from gpuledger.api.plans import Proposal, Waits, waits
 from inventory import models as inventory
@@ -140,18 +142,24 @@ class Finding(Struct):
 
 
 def nodes(rows: Sequence[inventory.Node]) -> list[Node]:
-    agents = inventory.Agent.objects.in_bulk([row.name for row in rows])
-    groups = groups_of([row.name for row in rows])
-    watched = watching_of(rows)
+    names = [row.name for row in rows]
+    polls = {name: (at, error) for name, at, error in _last_polls(names)}
+    groups, watched = groups_of(names), watching_of(rows)
     return [
-        _node(row, agents.get(row.name), groups[row.name], watched.get(row.name, Watching()))
-        for row in rows
+        _node(row, *polls.get(name, (None, "")), groups[name], watched.get(name, Watching()))
+        for name, row in zip(names, rows, strict=True)
     ]
+
+
+@Statement
+def _last_polls() -> QuerySet[inventory.Agent, Any]:
+    return inventory.Agent.objects.filter(node__in=KEYS).values_list("node", "read_at", "error")
 
 
 def _node(
     row: inventory.Node,
-    agent: inventory.Agent | None,
+    polled_at: datetime | None,
+    poll_error: str,
     groups: dict[tuple[str, str, str], list[str]],
     watching: Watching,
 ) -> Node:
@@ -176,8 +184,8 @@ def _node(
         memory_mib=host.memory_mib if host else None,
         drivers=host.drivers if host else None,
         attributes=host.attributes if host else None,
-        polled_at=agent.read_at if agent else None,
-        poll_error=agent.error or None if agent else None,
+        polled_at=polled_at,
+        poll_error=poll_error or None,
         groups=[Group(*key, uuids) for key, uuids in groups.items()],
     )
 

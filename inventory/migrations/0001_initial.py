@@ -240,6 +240,10 @@ class Migration(migrations.Migration):
                         to="inventory.node",
                     ),
                 ),
+                (
+                    "host_json",
+                    models.TextField(help_text="Repeated, so that a list need not read the GPUs"),
+                ),
                 ("fingerprint_json", models.TextField()),
             ],
         ),

@@ -16,14 +16,19 @@ def cordon_text(reason: str) -> str:
     return f"cordoned ({reason})" if reason else "cordoned"
 
 
-class _HostOnly(msgspec.Struct):
-    host: wire.Host
+def watcher_of(override: str, mirror: str, scheduler: str) -> str:
+    if override:
+        return "" if override == NOT_WATCHED else override
+    return NOMAD if mirror else scheduler
 
 
 class Nodes(models.QuerySet["Node"]):
     def with_fingerprints(self) -> Self:
         """Otherwise each costs a query, when it is first read."""
         return self.select_related("last_fingerprint")
+
+    def with_hosts(self) -> Self:
+        return self.with_fingerprints().defer("last_fingerprint__fingerprint_json")
 
 
 class Node(models.Model):
@@ -85,9 +90,7 @@ class Node(models.Model):
     @property
     def watched_by(self) -> str:
         """The scheduler that hands out its GPUs in our place, if one does."""
-        if self.watch_override:
-            return "" if self.watch_override == NOT_WATCHED else self.watch_override
-        return NOMAD if self.mirror else self.scheduler
+        return watcher_of(self.watch_override, self.mirror, self.scheduler)
 
     @property
     def unavailable(self) -> str:
@@ -107,17 +110,16 @@ class Node(models.Model):
     @property
     def host(self) -> wire.Host | None:
         """The fingerprint's host, without the cost of decoding its GPUs."""
-        part = self._decoded(_HostOnly)
-        return part.host if part else None
+        return self._decoded("host_json", wire.Host)
 
     @cached_property
     def fingerprint(self) -> wire.Fingerprint | None:
         """None until the first good poll."""
-        return self._decoded(wire.Fingerprint)
+        return self._decoded("fingerprint_json", wire.Fingerprint)
 
-    def _decoded(self, shape: type[T]) -> T | None:
+    def _decoded(self, column: str, shape: type[T]) -> T | None:
         last = None if self._state.adding else getattr(self, "last_fingerprint", None)
-        return msgspec.json.decode(last.fingerprint_json, type=shape) if last else None
+        return msgspec.json.decode(getattr(last, column), type=shape) if last else None
 
 
 class LastFingerprint(models.Model):
@@ -129,4 +131,5 @@ class LastFingerprint(models.Model):
     node = models.OneToOneField(
         Node, primary_key=True, related_name="last_fingerprint", on_delete=models.PROTECT
     )
+    host_json = models.TextField(help_text="Repeated, so that a list need not read the GPUs")
     fingerprint_json = models.TextField()

@@ -70,14 +70,9 @@ _unpack = msgspec.msgpack.Decoder(dict[str, Gauges]).decode
 _unpack_readings = msgspec.msgpack.Decoder(dict[str, _ReadingOnly]).decode
 
 
-def utilisations_in(rows: Iterable[bytes | memoryview]) -> dict[str, int | None]:
-    """By UUID, from the `packed` of many nodes."""
-    return {
-        uuid: each.reading[UTILISATION]
-        for packed in rows
-        for uuid, each in _unpack_readings(packed).items()
-        if each.reading
-    }
+def readings_in(packed: bytes | memoryview) -> dict[str, Means]:
+    """The latest by UUID, without the cost of the rest."""
+    return {uuid: each.reading for uuid, each in _unpack_readings(packed).items() if each.reading}
 
 
 class Telemetry(models.Model):
@@ -96,8 +91,8 @@ class Telemetry(models.Model):
 
     @property
     def readings(self) -> dict[str, wire.Reading]:
-        gpus = self.gpus.items()
-        return {uuid: wire.Reading(uuid, *each.reading) for uuid, each in gpus if each.reading}
+        latest = readings_in(self.packed).items()
+        return {uuid: wire.Reading(uuid, *values) for uuid, values in latest}
 
     @property
     def idle_since(self) -> dict[str, float]:

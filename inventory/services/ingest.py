@@ -36,7 +36,7 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
     for node, reported in fingerprints.items():
         _note_host(node, reported.host, actor)
         node.fingerprint = _with_held_faults(reported, stored)
-        node.last_fingerprint = _last_fingerprint(node)
+        node.last_fingerprint = _last_fingerprint(node.name, node.fingerprint)
         for gpu, as_reported in zip(node.fingerprint.gpus, reported.gpus, strict=True):
             rows[gpu.uuid] = _row(node, gpu, as_reported.fault, groups)
         gpu_events.note_new([rows[g.uuid] for g in reported.gpus if g.uuid not in stored], actor)
@@ -87,9 +87,9 @@ def _unlinked(gpu: wire.Gpu, uuids: Collection[str]) -> wire.Gpu:
     return replace(gpu, nvlinks=links, pcie_distances=distances)
 
 
-def _last_fingerprint(node: Node) -> LastFingerprint:
-    text = msgspec.json.encode(node.fingerprint).decode()
-    return LastFingerprint(node_id=node.name, fingerprint_json=text)
+def _last_fingerprint(name: str, fingerprint: wire.Fingerprint) -> LastFingerprint:
+    host, whole = (msgspec.json.encode(each).decode() for each in (fingerprint.host, fingerprint))
+    return LastFingerprint(node_id=name, host_json=host, fingerprint_json=whole)
 
 
 def _stored_gpus(fingerprints: Mapping[Node, wire.Fingerprint]) -> dict[str, Gpu]:

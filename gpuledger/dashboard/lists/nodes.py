@@ -3,17 +3,17 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import CharField, Count, F, Func, OuterRef, Q, Subquery, Value
+from django.db.models import CharField, Count, Func, OuterRef, Q, Subquery, Value
 from django.db.models.functions import Coalesce, Length
 from django.db.models.lookups import Exact
 
+from audit.statements import KEYS, Statement
 from gpuledger.dashboard.listing import (
     Column,
     Filter,
     Listing,
     Rows,
     equal,
-    in_order,
     values_of,
 )
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
@@ -21,6 +21,7 @@ from gpuledger.dashboard.selectors.gpus import Cell, cells_of
 from gpuledger.dashboard.selectors.status import MAINTENANCE, WATCHED, Status, node_state
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
+from inventory.models.nodes import watcher_of
 from inventory.selectors import containing
 from scheduling.models import Finding
 
@@ -56,19 +57,26 @@ class NodeRow(NamedTuple):
 
 
 def _rows(names: Sequence[str]) -> list[NodeRow]:
-    cells = cells_of(names)
-    pressing = Finding.objects.filter(NEEDS_ATTENTION, node__in=names)
-    findings = Counter(pressing.values_list("node", flat=True))
-    nodes = Node.objects.defer("meta")
-    return [
-        NodeRow(
-            *(node.name, node.word, node.cordoned, node.watched_by, node.datacenter, node.pool),
-            *(node.source, node.polled_at, findings[node.name], cells[node.name]),
-        )
-        for node in in_order(
-            nodes.annotate(word=node_state(), polled_at=F("agent__read_at")), names
-        )
-    ]
+    cells, findings = cells_of(names), dict(_findings(names))
+    found = {}
+    for name, state, cordoned, *others, override, mirror, scheduler in _own_columns(names):
+        first = name, state, cordoned, watcher_of(override, mirror, scheduler)
+        found[name] = NodeRow._make((*first, *others, findings.get(name, 0), cells[name]))
+    return [found[name] for name in names]
+
+
+@Statement
+def _own_columns() -> Rows:
+    return Node.objects.filter(pk__in=KEYS).values_list(
+        *("name", node_state(), "cordoned", "datacenter", "pool", "source", "agent__read_at"),
+        *("watch_override", "mirror", "scheduler"),
+    )
+
+
+@Statement
+def _findings() -> Rows:
+    pressing = Finding.objects.filter(NEEDS_ATTENTION, node__in=KEYS)
+    return pressing.values_list("node").annotate(Count("pk"))
 
 
 def _in_state(nodes: Rows, state: str) -> Rows:

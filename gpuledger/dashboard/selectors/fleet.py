@@ -19,7 +19,7 @@ from gpuledger.dashboard.selectors.status import (
 )
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
-from inventory.models.telemetry import utilisations_in
+from inventory.models.telemetry import UTILISATION, readings_in
 from scheduling.models import Allocation, Finding, Holding
 
 _COUNTED_APART = (Status.FREE, Status.UNMANAGED, Status.WATCHED)
@@ -114,7 +114,8 @@ def teams() -> dict[str | None, str]:
 
 
 def utilisations() -> dict[str, int | None]:
-    return utilisations_in(fresh_telemetry().values_list("packed", flat=True))
+    nodes = map(readings_in, fresh_telemetry().values_list("packed", flat=True))
+    return {uuid: values[UTILISATION] for each in nodes for uuid, values in each.items()}
 
 
 def tally_by_model(census: Census) -> list[Tally]:

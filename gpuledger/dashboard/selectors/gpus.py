@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import Exists, F, OuterRef, QuerySet
 
-from audit import bulk
+from audit.statements import KEYS, Statement
 from gpuledger.dashboard.selectors.status import gpu_status
-from gpuledger_agent.wire import Reading
 from inventory.models import Gpu, Node, Telemetry
 from inventory.models.gpus import CAPACITY
+from inventory.models.telemetry import readings_in
 from inventory.selectors import in_state
 from scheduling.models import Holding
 
@@ -58,46 +58,56 @@ class Cell(NamedTuple):
     status: str
 
 
-_COLUMNS = (
-    *("uuid", "status", "node", "index", "model", "memory_mib", "serial", "asset_tag"),
-    *("parent", "present", "cordoned", "group"),
-)
-
-
-def gpu_rows(gpus: QuerySet[Gpu]) -> list[GpuRow]:
-    listed = list(gpus.annotate(status=gpu_status()).values_list(*_COLUMNS))
-    holders = all_holders(uuid for uuid, *_ in listed)
-    readings = _readings({node for _, _, node, *_ in listed})
+def rows_for(uuids: Iterable[str]) -> list[GpuRow]:
+    """In their order, less any that are unknown."""
+    uuids = list(uuids)
+    found = {row[0]: row for row in _own_columns(uuids)}
+    holders = all_holders(found)
+    nodes = {node for _, _, node, *_ in found.values()}
+    readings = {node: readings_in(packed) for node, packed in _telemetry_of(nodes)}
     rows = []
-    for row in listed:
-        uuid, _, node, *_ = row
-        now = readings.get(node, {}).get(uuid) or Reading(uuid)
-        rows.append(GpuRow._make((*row, holders[uuid], now.utilisation, now.memory_used_mib)))
+    for row in filter(None, map(found.get, uuids)):
+        uuid, _, node = row[:3]
+        utilisation, used_mib, *_ = readings.get(node, {}).get(uuid) or (None, None)
+        rows.append(GpuRow._make((*row, holders[uuid], utilisation, used_mib)))
     return rows
 
 
-def rows_for(uuids: Sequence[str]) -> list[GpuRow]:
-    found = {row.uuid: row for row in gpu_rows(Gpu.objects.filter(pk__in=uuids))}
-    return [found[uuid] for uuid in uuids if uuid in found]
+@Statement
+def _own_columns() -> QuerySet[Gpu, Any]:
+    return Gpu.objects.filter(pk__in=KEYS).values_list(
+        *("uuid", gpu_status(), "node", "index", "model", "memory_mib", "serial", "asset_tag"),
+        *("parent", "present", "cordoned", "group"),
+    )
 
 
 def cells_of(nodes: Sequence[str]) -> dict[str, list[Cell]]:
     """In the order of their indexes."""
-    gpus = Gpu.objects.filter(CAPACITY).order_by(F("index").asc(nulls_first=True), "uuid")
     found: dict[str, list[Cell]] = {name: [] for name in nodes}
-    for node, *cell in bulk.among(gpus.values_list("node", "model", gpu_status()), "node", nodes):
-        found[node].append(Cell(*cell))
+    for node, model, status in _cells(nodes):
+        found[node].append(Cell(model, status))
     return found
+
+
+@Statement
+def _cells() -> QuerySet[Gpu, Any]:
+    gpus = Gpu.objects.filter(CAPACITY, node__in=KEYS)
+    in_order = gpus.order_by(F("index").asc(nulls_first=True), "uuid")
+    return in_order.values_list("node", "model", gpu_status())
 
 
 def all_holders(uuids: Iterable[str]) -> dict[str, list[Holder]]:
-    of_job = (f"allocation__job__{name}" for name in Holder._fields[2:])
-    live = Holding.objects.filter(live=True).order_by("allocation")
-    rows = live.values_list("gpu", "allocation", "allocation__job", *of_job)
     found: dict[str, list[Holder]] = defaultdict(list)
-    for uuid, *holder in bulk.among(rows, "gpu", uuids):
-        found[uuid].append(Holder(*holder))
+    for row in _holders(uuids):
+        found[row[0]].append(Holder._make(row[1:]))
     return found
+
+
+@Statement
+def _holders() -> QuerySet[Holding, Any]:
+    of_job = (f"allocation__job__{name}" for name in Holder._fields[2:])
+    live = Holding.objects.filter(live=True, gpu__in=KEYS).order_by("allocation")
+    return live.values_list("gpu", "allocation", "allocation__job", *of_job)
 
 
 def fresh_telemetry() -> QuerySet[Telemetry]:
@@ -106,9 +116,9 @@ def fresh_telemetry() -> QuerySet[Telemetry]:
     return Telemetry.objects.filter(Exists(ready))
 
 
-def _readings(nodes: Iterable[str]) -> dict[str, dict[str, Reading]]:
-    rows = bulk.among(fresh_telemetry().only("packed"), "node", nodes)
-    return {row.node_id: row.readings for row in rows}
+@Statement
+def _telemetry_of() -> QuerySet[Telemetry, Any]:
+    return fresh_telemetry().filter(node__in=KEYS).values_list("node", "packed")
 
 
 def by_group(rows: Iterable[GpuRow]) -> list[list[GpuRow]]:

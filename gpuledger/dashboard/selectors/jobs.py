@@ -1,10 +1,11 @@
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db.models import Count, Q, QuerySet
 
+from audit.statements import KEYS, Statement
 from inventory.models import Node
 from scheduling.drift.types import REPORT, Verdict
 from scheduling.engine.types import Explanation, FunnelStep
@@ -79,6 +80,12 @@ def _verdicts(total: int, verified: int, self_reported: int, drift: int) -> Verd
     return Verdicts(verified, self_reported, drift, total - verified - drift)
 
 
+@Statement
+def _counts_by_job() -> QuerySet[Allocation, Any]:
+    live = Allocation.objects.filter(job__in=KEYS, ended_at=None)
+    return live.values_list("job").annotate(**_counts())
+
+
 def fleet_verdicts() -> Verdicts:
     return _verdicts(**Allocation.objects.filter(ended_at=None).aggregate(**_counts()))
 
@@ -97,8 +104,7 @@ def job_rows(jobs: Iterable[Job]) -> list[JobRow]:
     reasons = explanations(listed)
     waiting = queued(Job.objects.all()).values_list("id", flat=True) if reasons else ()
     places = {id: place for place, id in enumerate(waiting, 1)}
-    live = Allocation.objects.filter(job__in=listed, ended_at=None).values("job")
-    verdicts = {row.pop("job"): _verdicts(**row) for row in live.annotate(**_counts())}
+    verdicts = {id: _verdicts(*counts) for id, *counts in _counts_by_job(e.id for e in listed)}
     return [
         JobRow._make(
             (

@@ -1,10 +1,11 @@
 """What every page says of the whole: how much needs attention, and whether polling goes on."""
 
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from django.db.models import Count, Q
+from django.db.models import Count, QuerySet
 
+from audit.statements import Moment, Statement
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from inventory.models import Agent
 from scheduling.drift.types import Severity
@@ -19,11 +20,18 @@ class Pulse(NamedTuple):
 
 
 def pulse() -> Pulse:
-    counts = Finding.objects.filter(NEEDS_ATTENTION).aggregate(
-        attention=Count("pk"), critical=Count("pk", filter=Q(severity=Severity.CRITICAL))
-    )
-    # A worker books each node's next turn as it polls it, whether or not the node answers.
-    overdue = Agent.objects.filter(next_poll_at__lt=polls_run_out_before()).order_by("next_poll_at")
-    return Pulse(
-        **counts, polling_stopped_at=overdue.values_list("next_poll_at", flat=True).first()
-    )
+    counts = dict(_by_severity())
+    [(stopped_at,)] = _longest_overdue() or [(None,)]
+    return Pulse(sum(counts.values()), counts.get(Severity.CRITICAL, 0), stopped_at)
+
+
+@Statement
+def _by_severity() -> QuerySet[Finding, Any]:
+    return Finding.objects.filter(NEEDS_ATTENTION).values_list("severity").annotate(Count("pk"))
+
+
+@Statement
+def _longest_overdue() -> QuerySet[Agent, Any]:
+    """A worker books each node's next turn as it polls it, whether or not the node answers."""
+    overdue = Agent.objects.filter(next_poll_at__lt=Moment(polls_run_out_before))
+    return overdue.order_by("next_poll_at").values_list("next_poll_at")[:1]

@@ -36,7 +36,7 @@ def show_gpu(request: Request, uuid: str) -> HttpResponse:
     gpu = get_gpu(uuid)
     card = card_of(gpu) if gpu.parent else gpu
     family = Gpu.objects.filter(Q(uuid=gpu.uuid) | Q(parent=gpu.uuid, present=True, node=gpu.node))
-    [(row, *slices)] = gpus.by_group(gpus.gpu_rows(family))
+    [(row, *slices)] = gpus.by_group(gpus.rows_for(family.values_list("pk", flat=True)))
     nearby = findings.worst_first().filter(findings.OPEN, node=gpu.node_id)
     context = {
         "gpu": gpu,
