@@ -1,19 +1,19 @@
 import argparse
-import tempfile
-from pathlib import Path
+from contextlib import ExitStack
 
 import pytest
 
-from benchmarks import placing, workload
+from benchmarks import installing, placing, workload
 from benchmarks.schedulers import Gpuledger, Nomad
 from tests.nomad.rig import Rig
-from tests.story.installation import Installation
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--nodes", type=int, default=1000, help="of 8 GPUs each")
-    size = parser.parse_args().nodes
+    parser.add_argument("--postgresql", action="store_true", help="with Redis, a worker and beat")
+    options = parser.parse_args()
+    size = options.nodes
     fleet = workload.fleet(size)
     with Rig(fleet) as rig:
         jobs = {
@@ -23,13 +23,10 @@ def main():
             "big": [workload.big_job(rig.parse, min(4000, 4 * size))],
         }
         nomad = placing.measure(Nomad(rig), fleet, jobs)
-    with tempfile.TemporaryDirectory() as folder:
-        installation = Installation(Path(folder), GPULEDGER_POLL_SECONDS="")
-        try:
-            installation.up()
-            ours = placing.measure(Gpuledger(installation, fleet), fleet, jobs)
-        finally:
-            installation.server.stop()
+    with ExitStack() as cleanup:
+        installation = installing.install(cleanup, postgresql=options.postgresql)
+        processes = installing.start(cleanup, installation)
+        ours = placing.measure(Gpuledger(installation, processes, fleet), fleet, jobs)
     print(f"| {size:,} nodes | gpuledger | Nomad |\n|---|---|---|")
     for name, figure in ours.items():
         print(f"| {name} | {_shown(figure)} | {_shown(nomad[name])} |")

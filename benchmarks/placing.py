@@ -47,7 +47,7 @@ def measure(scheduler, fleet, jobs):
         figures[f"pinned by {label}: median ms"] = median
     figures["constrained jobs a second"] = _together(scheduler, referee, bodies["many"])
     figures["placements a second, one job"] = _one_big(scheduler, referee, bodies["big"])
-    return figures | {"peak MiB": peak_mib(scheduler.pid)}
+    return figures | {"peak MiB": sum(map(peak_mib, scheduler.pids))}
 
 
 def _one_at_a_time(scheduler, referee, bodies):

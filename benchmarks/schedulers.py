@@ -18,10 +18,10 @@ def peak_mib(pid):
 
 
 class Gpuledger:
-    def __init__(self, installation, fleet):
+    def __init__(self, installation, processes, fleet):
         token = installation.token("benchmark", "operator")
         self.client = Client(installation.url, {"Authorization": f"Bearer {token}"})
-        self.pid = installation.server.pid
+        self.pids = [each.pid for each in processes]
         self.client.send("POST", "/api/v1/nodes", json.dumps(fleet).encode())
         self._replies = {}
 
@@ -47,7 +47,7 @@ class Gpuledger:
 
 class Nomad:
     def __init__(self, rig):
-        self._rig, self.client, self.pid = rig, Client(rig.url), rig.pid
+        self._rig, self.client, self.pids = rig, Client(rig.url), [rig.pid]
 
     def submit(self, name, body):
         return self.client.json("POST", "/v1/jobs", body)["EvalID"]

@@ -3,15 +3,11 @@
 import os
 import shutil
 import sys
-import tempfile
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import django
 
-from tests.story import services
-from tests.story.installation import Installation
-from tests.story.processes import free_port
+from benchmarks import installing
 
 FEWEST_NODES = 50
 
@@ -20,19 +16,9 @@ FEWEST_NODES = 50
 def serving(size, *, postgresql, kept):
     """Yields its installation, with Django set up in this process."""
     with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        installation = Installation(folder, GPULEDGER_POLL_SECONDS="")
-        if postgresql:
-            server = cleanup.enter_context(services.postgresql())
-            installation.environment |= {
-                "GPULEDGER_DATABASE_URL": services.new_database(server),
-                "GPULEDGER_BROKER_URL": cleanup.enter_context(services.redis(folder, free_port())),
-            }
+        installation = installing.install(cleanup, postgresql=postgresql)
         _prepare(installation, size, kept)
-        cleanup.callback(installation.up().kill)
-        for role in ("worker", "beat") if postgresql else ():
-            cleanup.callback((process := installation.celery(role)).kill)
-            process.wait_for("redis://")  # in its banner
+        installing.start(cleanup, installation)
         yield installation
 
 
