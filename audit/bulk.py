@@ -3,18 +3,31 @@ database does running."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Aggregate, Field, JSONField, Model, QuerySet, TextField
+from django.db.models import (
+    Aggregate,
+    BooleanField,
+    CharField,
+    Field,
+    FloatField,
+    ForeignKey,
+    IntegerField,
+    Model,
+    QuerySet,
+    TextField,
+)
+from django.db.models.options import Options
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
 # Below SQLite's limit on the parameters of a statement.
 MAX_PARAMETERS = 900
-_NEED_NO_ADAPTING = frozenset({str, int, float, bool, type(None)})
+_AS_THEY_ARE = (BooleanField, CharField, FloatField, ForeignKey, IntegerField, TextField)
+_UNSEEN = object()
 
 
 def chunks(items: Sequence[T], size: int = MAX_PARAMETERS) -> Iterator[Sequence[T]]:
@@ -73,48 +86,54 @@ def word_lists(rows: QuerySet[Any, Any], *names: str) -> list[list[str]]:
 def insert(rows: Sequence[Model]) -> None:
     """Inserts rows of one model. Keys that the database chooses are not read back."""
     if rows:
-        meta = rows[0]._meta
-        fields = [field for field in meta.concrete_fields if field is not meta.auto_field]
-        _execute(_insertion(meta.db_table, fields), rows, fields)
+        _write(_insertion(rows[0]._meta, replaces=False), rows)
 
 
 def put(rows: Sequence[Model]) -> None:
     """Inserts rows of one model, each in place of any that has its key."""
     if rows:
-        meta = rows[0]._meta
-        fields = meta.concrete_fields
-        others = (field.column for field in fields if not field.primary_key)
-        columns = ", ".join(f'"{column}" = excluded."{column}"' for column in others)
-        or_update = f'ON CONFLICT ("{meta.pk.column}") DO UPDATE SET {columns}'
-        _execute(f"{_insertion(meta.db_table, fields)} {or_update}", rows, fields)
-
-
-def _insertion(table: str, fields: Sequence["Field[Any, Any]"]) -> str:
-    columns = ", ".join(f'"{field.column}"' for field in fields)
-    return f'INSERT INTO "{table}" ({columns}) VALUES ({", ".join(["%s"] * len(fields))})'
+        _write(_insertion(rows[0]._meta, replaces=True), rows)
 
 
 def update(rows: Sequence[Model], names: Sequence[str]) -> None:
     if rows:
-        meta = rows[0]._meta
-        fields = [field for field in meta.concrete_fields if field.name in names]
-        columns = ", ".join(f'"{field.column}" = %s' for field in fields)
-        statement = f'UPDATE "{meta.db_table}" SET {columns} WHERE "{meta.pk.column}" = %s'
-        _execute(statement, rows, [*fields, meta.pk])
+        _write(_change(rows[0]._meta, tuple(names)), rows)
 
 
-def _execute(statement: str, rows: Sequence[Model], fields: Sequence["Field[Any, Any]"]) -> None:
-    connection = connections[DEFAULT_DB_ALIAS]
-    columns = [_column(field, rows, connection) for field in fields]
-    run(statement, zip(*columns, strict=True))
+class _Write:
+    def __init__(self, statement: str, fields: Sequence["Field[Any, Any]"]) -> None:
+        self.statement = statement
+        self.values_of = attrgetter(*(field.attname for field in fields))
+        self.to_adapt = [(at, e) for at, e in enumerate(fields) if not isinstance(e, _AS_THEY_ARE)]
 
 
-def _column(
-    field: "Field[Any, Any]", rows: Sequence[Model], connection: BaseDatabaseWrapper
-) -> list[Any]:
-    as_is = () if isinstance(field, JSONField) else _NEED_NO_ADAPTING
-    values = list(map(attrgetter(field.attname), rows))
-    # Rows that are written together mostly have the very same time.
-    others = {id(value): value for value in values if type(value) not in as_is}
-    adapted = {key: field.get_db_prep_save(value, connection) for key, value in others.items()}
-    return list(map(adapted.get, map(id, values), values)) if adapted else values
+@cache
+def _insertion(meta: "Options[Any]", *, replaces: bool) -> _Write:
+    fields = [field for field in meta.concrete_fields if field is not meta.auto_field]
+    columns, marks = ", ".join(f'"{e.column}"' for e in fields), ", ".join(["%s"] * len(fields))
+    statement = f'INSERT INTO "{meta.db_table}" ({columns}) VALUES ({marks})'
+    if replaces:
+        others = (field.column for field in fields if not field.primary_key)
+        columns = ", ".join(f'"{column}" = excluded."{column}"' for column in others)
+        statement += f' ON CONFLICT ("{meta.pk.column}") DO UPDATE SET {columns}'
+    return _Write(statement, fields)
+
+
+@cache
+def _change(meta: "Options[Any]", names: tuple[str, ...]) -> _Write:
+    fields = [field for field in meta.concrete_fields if field.name in names]
+    columns = ", ".join(f'"{field.column}" = %s' for field in fields)
+    statement = f'UPDATE "{meta.db_table}" SET {columns} WHERE "{meta.pk.column}" = %s'
+    return _Write(statement, [*fields, meta.pk])
+
+
+def _write(write: _Write, rows: Sequence[Model]) -> None:
+    connection, table = connections[DEFAULT_DB_ALIAS], [[*write.values_of(row)] for row in rows]
+    for at, field in write.to_adapt:
+        last = adapted = _UNSEEN
+        for values in table:
+            # Rows that are written together mostly have the very same time.
+            if values[at] is not last:
+                last, adapted = values[at], field.get_db_prep_save(values[at], connection)
+            values[at] = adapted
+    run(write.statement, table)

@@ -13,6 +13,7 @@ from inventory.selectors import get_node
 from inventory.services import ingest
 from inventory.signals import nodes_changed
 
+NEW_AT_ONCE = 200
 LABEL_FIELDS = ("datacenter", "pool", "node_class", "meta")
 
 
@@ -32,7 +33,12 @@ def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor)
     bulk.insert([node for node in changed if node.name not in stored])
     revised = [node for node in changed if node.name in stored]
     bulk.update(revised, ["source", "state", *LABEL_FIELDS])
-    nodes_changed.send(Node, names=sorted(ingest.apply_fingerprints(changed, actor=actor.name)))
+    # In parts, to save memory, unless a GPU may be moving from one of them to another.
+    size = len(changed) if revised else NEW_AT_ONCE
+    affected: set[str] = set()
+    for part in bulk.chunks(list(changed.items()), size):
+        affected |= ingest.apply_fingerprints(dict(part), actor=actor.name)
+    nodes_changed.send(Node, names=sorted(affected))
     return nodes
 
 

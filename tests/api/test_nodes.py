@@ -1,4 +1,5 @@
 from audit.models import Event
+from inventory.services import nodes
 from tests.api_client import gpu_uuid, gpus_of, node
 
 
@@ -56,7 +57,17 @@ def test_a_uuid_of_another_live_node_is_a_conflict_and_nothing_is_declared(api):
     assert [each["name"] for each in api.items("/nodes")] == ["n1"]
 
 
-def test_one_declaration_can_move_a_card_between_nodes(api):
+def test_new_nodes_that_are_stored_in_parts_all_get_their_gpus(api, monkeypatch):
+    monkeypatch.setattr(nodes, "NEW_AT_ONCE", 2)
+    declared = api.post("/nodes", {"nodes": [node(f"n{at}", 1) for at in range(5)]})["items"]
+    assert [each["groups"][0]["uuids"] for each in declared] == [
+        [gpu_uuid(f"n{at}/0")] for at in range(5)
+    ]
+    assert len(api.submit("all", count=5)["allocations"]) == 5
+
+
+def test_one_declaration_can_move_a_card_between_nodes(api, monkeypatch):
+    monkeypatch.setattr(nodes, "NEW_AT_ONCE", 1)
     a, _ = api.add_node(gpus=2)
     first, second = node("n1", 2), node("n2", 0)
     second["gpus"].append(first["gpus"].pop(0))
