@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import timedelta
 from functools import cache
 
 import pytest
@@ -68,6 +69,8 @@ class Served:
 @pytest.fixture
 def serve(db, tmp_path, monkeypatch):
     monkeypatch.setattr(transport, "_network", cache(lambda pid: transport._Network()))
+    # A turn that came by itself would be a poll that no test counted on.
+    monkeypatch.setattr(turns, "next_turn", lambda number, now: now + timedelta(days=1))
     with ExitStack() as stack:
         yield lambda name: stack.enter_context(closing(Served(name, tmp_path)))
 
