@@ -52,9 +52,10 @@ class Fleet:
             machine.restart_one()
 
     def hang(self, count):
-        """That many accept polls and never answer. The others answer."""
+        """That many accept polls and never answer, among neighbours that do."""
+        chosen = set(random.Random(0).sample(range(len(self._machines)), count))
         for at, machine in enumerate(self._machines.values()):
-            machine.hangs = at < count
+            machine.hangs = at in chosen
 
     def take_polls(self):
         """When each node that answers was polled, since this was last called."""

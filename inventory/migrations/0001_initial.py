@@ -187,7 +187,7 @@ class Migration(migrations.Migration):
                 (
                     "number",
                     models.IntegerField(
-                        default=0, help_text="How many nodes there were when it joined"
+                        default=0, help_text="In the order of joining. It sets its turn."
                     ),
                 ),
                 (

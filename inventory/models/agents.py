@@ -14,7 +14,7 @@ class Agent(models.Model):
     )
 
     node = models.OneToOneField(Node, primary_key=True, on_delete=models.PROTECT)
-    number = models.IntegerField(default=0, help_text="How many nodes there were when it joined")
+    number = models.IntegerField(default=0, help_text="In the order of joining. It sets its turn.")
     identity = models.CharField(max_length=100, unique=True, help_text="Its certificate's name")
     ticket_digest = models.CharField(max_length=64, db_index=True, editable=False)
     machine = models.CharField(max_length=64, blank=True, help_text="A hash of its firmware's id")

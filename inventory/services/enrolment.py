@@ -4,6 +4,7 @@ from dataclasses import asdict
 from datetime import timedelta
 
 from django.core import signing
+from django.db.models import Max
 
 from accounts.roles import Actor, Role
 from audit import trail
@@ -109,7 +110,7 @@ def _enrol(agent: Agent, request: Enrol, actor: Actor) -> None:
     if replaced:
         agent.save(update_fields=Agent.ENROLMENT_FIELDS)
     else:
-        agent.number = Node.objects.count()
+        agent.number = Agent.objects.aggregate(last=Max("number", default=0))["last"] + 1
         agent.save(force_insert=True)
     where = {"identity": agent.identity, "address": agent.address, "port": agent.port}
     trail.record(

@@ -314,6 +314,8 @@ def test_an_operator_revokes_and_readmits_in_the_admin(start):
 
 
 def test_agents_are_numbered_as_they_join_which_spreads_their_polls(start):
+    for name in "n1", "n2":  # as a mirror leaves them, or a retirement
+        Node.objects.create(name=name, source="nomad", state="retired", created_at=timezone.now())
     for name in "n1", "n2":
         start(name, name)
     assert dict(Agent.objects.values_list("node", "number")) == {"n1": 1, "n2": 2}
