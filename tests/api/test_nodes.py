@@ -1,6 +1,6 @@
 from audit.models import Event
 from inventory.services import nodes
-from tests.api_client import gpu_uuid, gpus_of, node
+from tests.api_client import gpu_uuid, gpus_of, listing, node
 
 
 def test_a_declared_node_has_groups_by_model(api):
@@ -109,3 +109,11 @@ def test_an_old_mig_identifier_works_in_a_path(api):
     api.post("/nodes", {"nodes": [{"name": "n1", "gpus": [{"uuid": uuid, "model": "A100 MIG"}]}]})
     assert api.post(f"/gpus/{uuid}/cordon")["uuid"] == uuid
     assert api.get(f"/gpus/{uuid}")["cordoned"]
+
+
+def test_a_new_node_is_answered_as_it_is_then_shown(api):
+    [declared] = api.post("/nodes", {"nodes": [node("n1", 1)]})["items"]
+    assert declared["cpu_mhz"]
+    assert declared == api.get("/nodes/n1")
+    imported = api.post("/nodes/n2/import", listing(gpu_uuid("n2/0")))
+    assert imported.items() >= api.get("/nodes/n2").items()

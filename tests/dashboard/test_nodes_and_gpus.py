@@ -156,3 +156,8 @@ def test_search_finds_a_user_and_their_jobs(api, operator):
     api.submit("train")
     text = text_of(operator.get("/search?q=ops"))
     assert "Jobs train placed token:ops Users and teams ops" in text
+
+
+def test_a_stale_nodes_page_says_that_it_is_old(operator):
+    PolledNode().fail()
+    assert "What follows is as it was last read" in text_of(operator.get("/nodes/n1"))

@@ -5,13 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from django.db import connection
+from django.utils import timezone
 
 from audit import trail
 from audit.models import Event
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.nomad.models import Mirror, MirroredNode
 from gpuledger.integrations.nomad.selectors import troubled_mirrors
 from gpuledger.integrations.nomad.services import leases, sync
+from gpuledger.integrations.nomad.services.nodes import forget
+from inventory.models import Node
 from tests.api_client import gpu_uuid, node
+from tests.api_client import node as declared
 from tests.nomad.clients import node_id
 from tests.nomad.mirrored import LEAST_POLICY, A
 
@@ -276,3 +280,17 @@ def test_the_lease_of_a_sync_that_was_killed_runs_out(cluster, clock):
     clock(seconds=leases.LIFE.seconds + 1)
     sync.take_turn("prod")
     assert cluster.nodes() == {"n1": ("nomad", "ready")}
+
+
+def test_letting_nodes_go_makes_no_query_for_each(api, django_assert_max_num_queries):
+    api.post("/nodes", {"nodes": [declared(f"n{at}", 1) for at in range(100)]})
+    times = ("edited_at", "synced_at", "reread_at", "next_turn_at")
+    mirror = Mirror.objects.create(name="east", **dict.fromkeys(times, timezone.now()))
+    Node.objects.update(source="nomad", mirror="east")
+    rows = MirroredNode.objects.bulk_create(
+        MirroredNode(mirror=mirror, nomad_id=node.name, node=node, modify_index=1, is_up=True)
+        for node in Node.objects.all()
+    )
+    with django_assert_max_num_queries(80), trail.writing():
+        forget(mirror, rows, why="They left.")
+    assert set(Node.objects.values_list("state", flat=True)) == {"retired"}

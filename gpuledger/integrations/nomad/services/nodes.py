@@ -132,7 +132,8 @@ def forget(mirror: Mirror, rows: Sequence[MirroredNode], *, why: str) -> None:
 def _let_go(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
     """Of these nodes, those that Nomad has no more are no longer the mirror's."""
     kept = mirror.nodes.filter(node__in=names).values("node")
-    nodes = list(Node.objects.filter(name__in=names, mirror=mirror.name).exclude(name__in=kept))
+    its = Node.objects.with_fingerprints().filter(name__in=names, mirror=mirror.name)
+    nodes = list(its.exclude(name__in=kept))
     allocations.end_on(mirror, nodes, why=why)
     live = Allocation.objects.filter(node__in=nodes, ended_at=None)
     in_use = set(live.values_list("node", flat=True))
