@@ -10,7 +10,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from django.db import DEFAULT_DB_ALIAS, connections
+from django.db import DEFAULT_DB_ALIAS, connection
 from django.db.models import DateTimeField, Expression, QuerySet, TextField
 from django.utils import timezone
 
@@ -54,7 +54,7 @@ class Statement:
         if keys is not None and not (keys := list(keys)):
             return []
         compiler, text, parameters = self._written
-        given = json.dumps(keys) if connections[DEFAULT_DB_ALIAS].vendor == "sqlite" else keys
+        given = json.dumps(keys) if connection.vendor == "sqlite" else keys
         values = [
             each.read() if isinstance(each, Moment) else given if isinstance(each, _Keys) else each
             for each in parameters
@@ -71,7 +71,9 @@ class Statement:
     def _write(self) -> tuple[Any, str, tuple[Any, ...]]:
         token = _is_being_kept.set(True)
         try:
-            compiler = self._build().query.get_compiler(DEFAULT_DB_ALIAS)
-            return compiler, *compiler.as_sql()
+            compiler: Any = self._build().query.get_compiler(DEFAULT_DB_ALIAS)
+            text, parameters = compiler.as_sql()
+            compiler.connection = connection  # not this thread's own, which would never be closed
+            return compiler, text, parameters
         finally:
             _is_being_kept.reset(token)

@@ -1,6 +1,10 @@
+import gc
+import threading
+import weakref
 from datetime import timedelta
 
 import pytest
+from django.db import connections
 from django.utils import timezone
 
 from audit.statements import KEYS, NOW, Statement
@@ -37,3 +41,17 @@ def test_a_statement_that_would_stop_the_clock_is_refused(db):
     frozen = Statement(lambda: Node.objects.filter(created_at=timezone.now()).values_list("name"))
     with pytest.raises(TypeError, match="use a Moment"):
         frozen()
+
+
+def test_a_statement_does_not_keep_the_connection_of_the_thread_that_wrote_it(transactional_db):
+    names, used = Statement(lambda: Node.objects.values_list("name")), []
+
+    def first_use():
+        names()
+        used.append(weakref.ref(connections["default"]))
+        connections["default"].close()
+
+    (thread := threading.Thread(target=first_use)).start()
+    thread.join()
+    gc.collect()
+    assert (used[0](), names()) == (None, [])
