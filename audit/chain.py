@@ -9,12 +9,13 @@ from django.db import connection
 
 from audit import bulk, links
 from audit.links import HASHED_FIELDS, BrokenChain, Link, Walk
-from audit.models import Event, Head
+from audit.models import Event, Head, Mention
 from audit.snapshots import snapshot
 
 __all__ = ["HASHED_FIELDS", "BrokenChain", "head", "link", "verify"]
 
 _hashed_values = attrgetter(*HASHED_FIELDS)
+_NODE, _GPUS = map(HASHED_FIELDS.index, ("node", "gpus"))
 
 
 def link(previous_hash: str, event: Event) -> str:
@@ -27,7 +28,7 @@ def head() -> Head:
 
 @snapshot()
 def verify(noted_head: str = "") -> Walk:
-    """Names the first event that was altered or removed."""
+    """Names the first event that was altered, removed or hidden."""
     with closing(_stored()) as stored:
         seen = links.walk(stored, noted_head)
     end = head()
@@ -45,12 +46,16 @@ def _stored() -> Generator[Link, None, None]:
         events = events.filter(number__lt=malformed)
     rows: Any = events.values_list(*HASHED_FIELDS, "hash").iterator()
     previous_hash, number = "", 0
+    mentions = set(bulk.plain(Mention.objects.values_list("gpu", "node")))
     with closing(rows):
         for number, row in enumerate(rows, 1):
             if row[0] > number:
                 raise BrokenChain(f"Event {number} was removed.")
             yield Link(row[0], row[:-1], previous_hash, row[-1])
             previous_hash = row[-1]
+            for uuid in row[_GPUS].split():
+                if (uuid, row[_NODE]) not in mentions:
+                    raise BrokenChain(f"Event {number} was hidden from searches for {uuid}.")
     if malformed is not None:
         verb = "removed" if malformed > number + 1 else "altered"
         raise BrokenChain(f"Event {number + 1} was {verb}.")

@@ -133,3 +133,12 @@ def test_a_gpus_events_are_found_on_any_node_and_on_none(db):
     assert naming("a") == numbers[:3]
     assert naming("b", "ab") == [numbers[0], numbers[3]]
     assert naming("d") == []
+
+
+def test_an_event_that_is_hidden_from_a_gpus_history_is_named(events):
+    with trail.writing():
+        trail.record("test.happened", "It did", actor="test", node="n1", gpus=["a", "b"])
+    call_command("audit", "verify")
+    run("DELETE FROM audit_mention WHERE gpu = 'b'")
+    with pytest.raises(CommandError, match="Event 4 was hidden from searches for b"):
+        call_command("audit", "verify")
