@@ -7,6 +7,7 @@ from django.db.models import Max, Min, Q, Value
 from django.db.models.functions import Concat
 
 APPEND_ONLY = "Events are append-only."
+_LONG_PERIOD = 5000  # events
 
 
 def _refuse(*arguments: Any, **options: Any) -> NoReturn:
@@ -16,13 +17,21 @@ def _refuse(*arguments: Any, **options: Any) -> NoReturn:
 class Events(models.QuerySet["Event"]):
     update = delete = bulk_update = _refuse
 
-    def between(self, start: datetime | None, end: datetime | None) -> Self:
-        """With bounds on the number as well, they are read in its order and need no sorting."""
+    def between(self, start: datetime | None, end: datetime | None, *, whole: bool) -> Self:
+        """With bounds on the number as well, they are read in its order and need no sorting.
+
+        Those of a long period take long to find, so it has them only if it is to be read `whole`.
+        """
         if not (start or end):
             return self
         period = (Q(at__gte=start) if start else Q()) & (Q(at__lt=end) if end else Q())
-        ends = Event.objects.filter(period).aggregate(first=Min("number"), last=Max("number"))
-        return self.filter(period, number__range=(ends["first"] or 0, ends["last"] or 0))
+        numbers = Event.objects.filter(period).values_list("number", flat=True)
+        ends = list(numbers.order_by("at")[:_LONG_PERIOD])
+        if len(ends) == _LONG_PERIOD:
+            if not whole:
+                return self.filter(period)
+            ends = list(numbers.aggregate(Min("number"), Max("number")).values())
+        return self.filter(period, number__range=(min(ends, default=0), max(ends, default=0)))
 
     def naming(self, uuids: Collection[str]) -> Self:
         """Those about any of these GPUs. It reads the events of a few nodes, not the trail."""

@@ -35,6 +35,10 @@ def get_gpu(uuid: str) -> Gpu:
     raise NotFound(f"There is no GPU with the UUID {uuid}.")
 
 
+def with_slices(uuid: str) -> frozenset[str]:
+    return frozenset([uuid, *Gpu.objects.filter(parent=uuid).values_list("uuid", flat=True)])
+
+
 def card_of(gpu: Gpu) -> Gpu:
     """The GPU itself, unless it is a slice of a card that is known."""
     return Gpu.objects.filter(uuid=gpu.parent).first() or gpu

@@ -15,7 +15,7 @@ from audit.refusals import Invalid
 from gpuledger.api.http import parse_time
 from gpuledger_agent.uuids import normalise_uuid
 from inventory.models import Gpu, Node
-from inventory.selectors import canonical_uuid
+from inventory.selectors import canonical_uuid, with_slices
 from scheduling.models import Allocation, Finding, Holding
 from scheduling.selectors import allocations_to_show
 
@@ -74,11 +74,11 @@ def _with_slices(text: str) -> frozenset[str]:
     # A card that was only ever reported has a well-formed UUID and no row.
     if not (normalise_uuid(uuid) or Gpu.objects.filter(uuid=uuid).exists()):
         raise Invalid(f"There is no GPU {uuid}. Give its whole UUID.")
-    return frozenset([uuid, *Gpu.objects.filter(parent=uuid).values_list("uuid", flat=True)])
+    return with_slices(uuid)
 
 
 def events(wanted: Selection) -> QuerySet[Event]:
-    rows = Event.objects.between(wanted.start, wanted.end)
+    rows = Event.objects.between(wanted.start, wanted.end, whole=True)
     rows = rows.filter(_given(team=wanted.team, node=wanted.node))
     return rows.naming(wanted.gpus) if wanted.gpus else rows
 

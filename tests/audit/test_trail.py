@@ -1,10 +1,11 @@
 import threading
+from datetime import timedelta
 
 import pytest
 from django.core.management import CommandError, call_command
 from django.db import IntegrityError, connection, transaction
 
-from audit import trail, triggers
+from audit import models, trail, triggers
 from audit.models import Event
 
 
@@ -142,3 +143,23 @@ def test_an_event_that_is_hidden_from_a_gpus_history_is_named(events):
     run("DELETE FROM audit_mention WHERE gpu = 'b'")
     with pytest.raises(CommandError, match="Event 4 was hidden from searches for b"):
         call_command("audit", "verify")
+
+
+@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("long_period", [2, 100])
+def test_a_period_has_its_events_though_the_clock_went_back(
+    db, clock, monkeypatch, whole, long_period
+):
+    monkeypatch.setattr(models, "_LONG_PERIOD", long_period)
+    start, numbers = clock(), []
+    for hours in 3, -2, 10, -9, 1:
+        clock(hours=hours)
+        with trail.writing():
+            numbers.append(trail.record("test.happened", "It did", actor="test"))
+
+    def between(first, last):
+        period = (start + timedelta(hours=each) for each in (first, last))
+        return sorted(each.number for each in Event.objects.between(*period, whole=whole))
+
+    assert between(2, 4) == [numbers[0], *numbers[3:]]
+    assert between(5, 6) == []

@@ -179,3 +179,12 @@ def test_a_list_about_a_page_long_is_counted_and_shown_whole(api, operator, coun
     for path in "/gpus", "/gpus?page=1":
         page = operator.get(path).context["page"]
         assert (page.paginator.count, len(page)) == (count, min(count, 50))
+
+
+def test_the_trail_of_a_card_takes_in_its_slices_and_is_found_by_part_too(api, operator):
+    card, piece = gpu_uuid("card"), gpu_uuid("piece", "MIG")
+    gpus = [{"uuid": card, "model": "A100"}, {"uuid": piece, "model": "A100 MIG", "parent": card}]
+    api.post("/nodes", {"nodes": [{"name": "n1", "gpus": gpus}]})
+    api.submit("train", uuids=[piece])
+    for typed, is_found in (card.upper(), True), (piece[4:12], True), (gpu_uuid("other"), False):
+        assert ("was given" in text_of(operator.get("/audit", {"gpu": typed}))) == is_found

@@ -6,7 +6,7 @@ from django.db.models import QuerySet
 
 from audit.models import Event
 from gpuledger_agent.uuids import normalise_uuid
-from inventory.selectors import containing
+from inventory.selectors import containing, with_slices
 from scheduling.models import Allocation
 from scheduling.selectors import allocations_to_show, live_at, verdicts_at
 
@@ -15,7 +15,6 @@ BATCH = 1000
 LOOKUPS = {
     "actor": "actor__icontains",
     "node": "node",
-    "gpu": "gpus__icontains",
     "job": "job",
     "team": "team",
     "allocation": "allocation",
@@ -24,13 +23,14 @@ LOOKUPS = {
 
 
 def matching(filters: Mapping[str, Any]) -> QuerySet[Event]:
-    """Newest first. The keys are those of LOOKUPS, `since`, `until`, and `q` for any words."""
+    """Newest first. The keys are those of LOOKUPS, `gpu`, `since`, `until`, and `q` for words."""
     wanted = {lookup: filters[name] for name, lookup in LOOKUPS.items() if filters.get(name)}
-    events = Event.objects.between(filters.get("since"), filters.get("until"))
+    events = Event.objects.between(filters.get("since"), filters.get("until"), whole=False)
     events = events.filter(**wanted).order_by("-number")
-    # A part of a UUID is looked for in every event.
-    if uuid := normalise_uuid(filters.get("gpu") or ""):
-        events = events.naming([uuid])
+    if uuid := normalise_uuid(typed := filters.get("gpu") or ""):
+        events = events.naming(with_slices(uuid))
+    elif typed:
+        events = events.filter(gpus__icontains=typed)
     text = filters.get("q")
     return events.filter(containing(text, "summary", "reason", "kind")) if text else events
 
