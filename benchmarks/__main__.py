@@ -30,6 +30,8 @@ def main():
     print(f"| {size:,} nodes | gpuledger | Nomad |\n|---|---|---|")
     for name, figure in ours.items():
         print(f"| {name} | {_shown(figure)} | {_shown(nomad[name])} |")
+    if options.postgresql:
+        print("\ngpuledger's memory leaves out PostgreSQL's and Redis's.")
 
 
 def _shown(figure):
