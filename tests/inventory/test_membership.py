@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
+from django.utils import timezone
 
 from accounts.roles import COMMAND_LINE
 from accounts.services import create_token
