@@ -36,6 +36,6 @@ class EventAdmin(ReadOnlyAdmin[Event]):
         self, request: HttpRequest, queryset: QuerySet[Event], search_term: str
     ) -> tuple[QuerySet[Event], bool]:
         """One pass that can stop early, where counting and then paging would make two whole."""
-        found, _ = super().get_search_results(request, queryset, search_term)
+        found, _ = admin.ModelAdmin.get_search_results(self, request, queryset, search_term)
         numbers = list(found.order_by("-number").values_list("number", flat=True)[:NEWEST])
         return queryset.filter(number__in=numbers), False

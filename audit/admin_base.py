@@ -69,6 +69,17 @@ class ReadOnlyAdmin(admin.ModelAdmin[M]):
             super().lookup_allowed(lookup, value, request)
         )
 
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[M], search_term: str
+    ) -> tuple[QuerySet[M], bool]:
+        """One pass finds a few rows, where counting and then paging would make two."""
+        found, may_repeat = super().get_search_results(request, queryset, search_term)
+        if search_term:
+            keys = list(found.order_by().values_list("pk", flat=True)[: self.list_per_page])
+            if len(keys) < self.list_per_page:
+                return queryset.filter(pk__in=keys), False
+        return found, may_repeat
+
     def has_module_permission(self, request: HttpRequest) -> bool:
         return self.has_view_permission(request)
 
