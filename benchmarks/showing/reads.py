@@ -57,7 +57,7 @@ class Reads:
         yield Read(f"/jobs/{self.waiting.id}", saying(self.waiting.name), PAGE)
 
     def _lists(self):
-        for colour in ("team", "utilisation"):
+        for colour in ("team", "utilisation", "model"):
             yield Read(f"/?colour={colour}", saying("Tesla T4"), HOME)
         gpus, jobs, allocations, team = Gpu.objects, Job.objects, Allocation.objects, TEAMS[3]
         held = Holding.objects.filter(live=True)
@@ -76,6 +76,7 @@ class Reads:
             f"/jobs?team={team}": jobs.filter(team=team),
             f"/jobs?q={self.job.name}": jobs.filter(name=self.job.name),
             "/allocations": allocations,
+            "/allocations?sort=team": allocations,
             "/allocations?state=live": self.live,
             "/allocations?verdict=drift": allocations.filter(verdict="drift"),
             f"/allocations?team={team}": allocations.filter(job__team=team),
@@ -89,6 +90,7 @@ class Reads:
             f"/audit?node={self.node}": Event.objects.filter(node=self.node),
             f"/audit?gpu={self.gpu}": Event.objects.filter(gpus__contains=self.gpu),
             f"/audit?until={self.then}": Event.objects.filter(at__date__lt=self.then),
+            f"/audit?actor={NOWHERE}": Event.objects.none(),
             f"/audit?q={NOWHERE}": Event.objects.none(),
         }.items():
             yield Read(path, entries(events.count()), PAGE)
@@ -119,6 +121,8 @@ class Reads:
             total = model.objects.count()
             shown = min(total, NEWEST) if model is Event else total
             yield Read(reverse(f"{name}_changelist"), admin_table(shown), PAGE)
+            if admin.site.get_model_admin(model).search_fields:
+                yield Read(f"{reverse(f'{name}_changelist')}?q={NOWHERE}", admin_table(0), PAGE)
             if row := model.objects.order_by("pk").last():
                 yield Read(reverse(f"{name}_change", args=[row.pk]), saying("<fieldset"), PAGE)
 
@@ -187,4 +191,6 @@ class Reads:
         tables |= {"nodes": Node, "jobs": Job, "audit": tables.pop("events")}
         for name, model in tables.items():
             rows = self.open if model is Finding else model.objects
-            yield Read(f"/{name}?format=csv", lines(1 + rows.count()))
+            yield Read(
+                f"/{name}?format=csv", lines(1 + rows.count()), ALL_GPUS if model is Gpu else None
+            )
