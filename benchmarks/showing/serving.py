@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import django
+from django.db import connections
 
 from benchmarks import installing
 
@@ -42,4 +43,6 @@ def _prepare(installation, size, kept):
         fleet.build(size)
         database.checkpoint()
         if kept:
+            # Closing any copy of SQLite's files would drop the locks of an open connection.
+            connections.close_all()
             shutil.copytree(installation.data, kept)
