@@ -5,6 +5,8 @@ import re
 import pytest
 from django.db import connection
 
+from inventory.models import Gpu, Node
+from inventory.models.gpus import FAULTY
 from scheduling.models import Allocation, Finding
 
 pytestmark = pytest.mark.django_db
@@ -20,6 +22,10 @@ LIVE = Allocation.objects.filter(ended_at=None)
         (LIVE.filter(verdict="drift"), "allocation_drifting"),
         (LIVE.filter(verified_until__lte="2027-01-01T00:00Z"), "allocation_expiring"),
         (LIVE, "allocation_live"),
+        (Gpu.objects.filter(FAULTY), "gpu_faulty"),
+        (Gpu.objects.filter(cordoned=True), "gpu_cordoned"),
+        (Node.objects.filter(cordoned=True), "node_cordoned"),
+        (Node.objects.filter(maintenance_until__isnull=False), "node_in_maintenance"),
         (Finding.objects.filter(node="a", closed_at=None), "finding_on_node"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -41,7 +41,7 @@ class Migration(migrations.Migration):
                         null=True,
                     ),
                 ),
-                ("maintenance_until", models.DateTimeField(db_index=True, null=True)),
+                ("maintenance_until", models.DateTimeField(null=True)),
                 ("maintenance_reason", models.TextField(blank=True)),
                 (
                     "scheduler",
@@ -288,6 +288,20 @@ class Migration(migrations.Migration):
             model_name="node",
             index=models.Index(fields=["datacenter"], name="node_in_datacenter"),
         ),
+        migrations.AddIndex(
+            model_name="node",
+            index=models.Index(
+                condition=models.Q(("cordoned", True)), fields=["name"], name="node_cordoned"
+            ),
+        ),
+        migrations.AddIndex(
+            model_name="node",
+            index=models.Index(
+                condition=models.Q(("maintenance_until__isnull", False)),
+                fields=["maintenance_until"],
+                name="node_in_maintenance",
+            ),
+        ),
         migrations.AddField(
             model_name="gpu",
             name="node",
@@ -323,6 +337,10 @@ class Migration(migrations.Migration):
             ),
         ),
         migrations.AddIndex(
+            model_name="gpugroup",
+            index=models.Index(fields=["model"], name="group_of_model"),
+        ),
+        migrations.AddIndex(
             model_name="gpu",
             index=models.Index(
                 condition=models.Q(("parent__isnull", False)),
@@ -337,6 +355,10 @@ class Migration(migrations.Migration):
                 fields=["node", "model", "uuid", "present", "mig_enabled"],
                 name="gpu_capacity",
             ),
+        ),
+        migrations.AddIndex(
+            model_name="gpu",
+            index=models.Index(fields=["model", "node"], name="gpu_of_model"),
         ),
         migrations.AddIndex(
             model_name="gpu",

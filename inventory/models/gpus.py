@@ -19,6 +19,7 @@ class GpuGroup(models.Model):
 
     class Meta:
         verbose_name = "group"
+        indexes = [models.Index(fields=["model"], name="group_of_model")]
 
     def __str__(self) -> str:
         return f"{self.vendor}/{self.type}/{self.model}"
@@ -74,12 +75,13 @@ class Gpu(models.Model):
                 condition=models.Q(parent__isnull=False),
                 name="gpu_slices",
             ),
-            # Questions of the whole fleet read these, and not the rows.
+            # The map reads this, and not the rows.
             models.Index(
                 fields=["node", "model", "uuid", "present", "mig_enabled"],
                 condition=CAPACITY,
                 name="gpu_capacity",
             ),
+            models.Index(fields=["model", "node"], name="gpu_of_model"),
             models.Index(fields=["uuid"], condition=FAULTY, name="gpu_faulty"),
             models.Index(fields=["uuid"], condition=models.Q(cordoned=True), name="gpu_cordoned"),
         ]

@@ -53,7 +53,7 @@ class Node(models.Model):
     observed_at = models.DateTimeField(
         null=True, help_text="When the last poll that showed its containers was sent"
     )
-    maintenance_until = models.DateTimeField(null=True, db_index=True)
+    maintenance_until = models.DateTimeField(null=True)
     maintenance_reason = models.TextField(blank=True)
     scheduler = models.CharField(
         max_length=20, blank=True, help_text="The one that its agent found handing out its GPUs"
@@ -76,6 +76,12 @@ class Node(models.Model):
         indexes = [
             models.Index(fields=["state"], condition=models.Q(state="stale"), name="node_stale"),
             models.Index(fields=["datacenter"], name="node_in_datacenter"),
+            models.Index(fields=["name"], condition=models.Q(cordoned=True), name="node_cordoned"),
+            models.Index(
+                fields=["maintenance_until"],
+                condition=models.Q(maintenance_until__isnull=False),
+                name="node_in_maintenance",
+            ),
         ]
 
     def __str__(self) -> str:
