@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.netbox import reads, server, timing
-from benchmarks.showing.serving import FEWEST_NODES, serving
+from benchmarks.showing.serving import fleet_size, serving
 
 
 def main():
@@ -34,13 +34,10 @@ def _options():
         description="Set NETBOX_VENV to a virtual environment that has NetBox 4.7.",
     )
     add = parser.add_argument
-    add("--nodes", type=int, default=1000)
+    add("--nodes", type=fleet_size, default=1000)
     add("--postgresql", action="store_true", help="for gpuledger too, with a worker and beat")
     add("--keep", type=Path, metavar="FOLDER", help="for NetBox's schema and the SQLite fleet")
-    options = parser.parse_args()
-    if options.nodes < FEWEST_NODES:
-        parser.error(f"--nodes must be at least {FEWEST_NODES}")
-    return options
+    return parser.parse_args()
 
 
 try:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.showing.serving import FEWEST_NODES, serving
+from benchmarks.showing.serving import fleet_size, serving
 
 
 def main():
@@ -19,14 +19,13 @@ def main():
 
 def _options():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.showing")
-    parser.add_argument("--nodes", type=int, default=1000, help="goals are for 1000 and 10000")
+    parser.add_argument(
+        "--nodes", type=fleet_size, default=1000, help="goals are for 1000 and 10000"
+    )
     where = parser.add_mutually_exclusive_group().add_argument
     where("--postgresql", action="store_true", help="with Redis, a worker and beat")
     where("--keep", type=Path, metavar="FOLDER", help="keep the fleet here, for later runs to copy")
-    options = parser.parse_args()
-    if options.nodes < FEWEST_NODES:
-        parser.error(f"--nodes must be at least {FEWEST_NODES}")
-    return options
+    return parser.parse_args()
 
 
 try:

@@ -1,5 +1,6 @@
 """A running gpuledger that holds the fleet."""
 
+import argparse
 import os
 import shutil
 import sys
@@ -11,6 +12,13 @@ from django.db import connections
 from benchmarks import installing
 
 FEWEST_NODES = 50
+
+
+def fleet_size(text):
+    """For argparse."""
+    if int(text) < FEWEST_NODES:
+        raise argparse.ArgumentTypeError(f"must be at least {FEWEST_NODES}")
+    return int(text)
 
 
 @contextmanager

@@ -6,11 +6,11 @@ from functools import cache
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS
-from django.db.models import BooleanField, Case, Exists, OuterRef, Q, Value, When
+from django.db.models import BooleanField, Case, Exists, OuterRef, Q, QuerySet, Value, When
 from django.db.models.expressions import RawSQL
 from django.db.models.lookups import Exact
 
-from audit import bulk
+from audit.statements import Statement
 from inventory.models import Gpu, Node
 from inventory.models.gpus import FAULTY
 from inventory.models.nodes import NOT_WATCHED
@@ -107,7 +107,7 @@ def status_of_its_gpus() -> Case:
 def rare_statuses() -> dict[str, str]:
     """By UUID, the first that applies of those which few GPUs have."""
     found: dict[str, str] = {}
-    for uuid, status in bulk.fetch(*_rare_statement()):
+    for uuid, status in _rare():
         found[uuid] = earlier(status, found.get(uuid, status))
     return found
 
@@ -133,15 +133,14 @@ def _of_gpus() -> dict[str, Q]:
     return conditions
 
 
-@cache
-def _rare_statement() -> tuple[Any, ...]:
+@Statement
+def _rare() -> QuerySet[Gpu, Any]:
     first, *others = (
         Gpu.objects.filter(condition).values_list("pk", Value(status.value))
         for status, conditions in _RARE.items()
         for condition in conditions
     )
-    text, parameters = first.union(*others, all=True).query.sql_with_params()
-    return text, *parameters
+    return first.union(*others, all=True)
 
 
 def _any(conditions: Iterable[Q]) -> Q:
