@@ -94,6 +94,8 @@ def live_holdings() -> list[tuple[str, ...]]:
 
 
 def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:
+    if not jobs:
+        return {}  # as for most submissions, and building the query is a cost in itself
     found: dict[str, list[Allocation]] = {job: [] for job in jobs}
     rows = _with_observed_at().order_by("number")
     for allocation in bulk.among(rows, "job", jobs):

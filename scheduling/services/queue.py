@@ -118,8 +118,8 @@ def explanations(jobs: Sequence[Job]) -> dict[str, Explanation]:
     for chunk in bulk.chunks([job for job in jobs if job.in_queue], EXPLAINED_AT_ONCE):
         with trail.writing():
             snapshot = served_snapshot()
-            if known_of != (known_of := (snapshot.position, snapshot.reservation)):
-                by_shape.clear()
+            if (state := (snapshot.position, snapshot.reservation)) != known_of:
+                by_shape, known_of = {}, state
             found |= explain_waiting(snapshot, [job.id for job in chunk], by_shape)
             latest = Job.objects.only(*Changes.JOB_FIELDS).in_bulk([job.id for job in chunk])
         for job in chunk:

@@ -150,7 +150,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[Submitted | Refusal]:
     earlier = [job for job in answers if job.id not in changes.arrivals]
     for job in earlier:
         job.refresh_from_db(fields=Changes.JOB_FIELDS)
-    allocations = changes.allocations | (allocations_of([e.id for e in earlier]) if earlier else {})
+    allocations = changes.allocations | allocations_of([job.id for job in earlier])
     return [
         Submitted(job, job is not each.job, allocations.get(job.id, []), reasons.get(job.id))
         if isinstance(job, Job)

@@ -105,7 +105,7 @@ def _block(block: Sequence[Tile], styles: list[str], side: int, colour: str) -> 
     paths: dict[str, list[str]] = defaultdict(list)
     slot = 0
     for tile in block:
-        is_flagged = tile.note and tile.in_trouble and colour == BY_STATE
+        is_flagged = tile.in_trouble and colour == BY_STATE
         for runs in _picture(*sorted(styles[tile.gpus])):
             corner = _corner(slot, side)
             for style, strokes in runs:
@@ -115,7 +115,7 @@ def _block(block: Sequence[Tile], styles: list[str], side: int, colour: str) -> 
             slot += 1
     box = f"-.6 -1 {side * (ACROSS + 1)} {(slot + side - 1) // side * (DOWN + 1)}"
     drawn = "".join(f'<path class="{style}" d="{"".join(d)}"/>' for style, d in paths.items())
-    notes = Counter(tile.note for tile in block if tile.note)
+    notes = Counter(tile.note for tile in block if tile.in_trouble)
     trouble = " ".join(
         f"<b>{notes[note]} {said}</b>" for note, said in _SAID.items() if notes[note]
     )
