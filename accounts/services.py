@@ -4,6 +4,7 @@ from hashlib import sha256
 from django.utils import timezone
 
 from accounts import lifetimes
+from accounts.events import TeamEvent, TokenEvent, UserEvent
 from accounts.models import Team, Token, User
 from accounts.roles import Actor, Role
 from audit import bulk, trail
@@ -82,7 +83,7 @@ def create_token(
         expires_at=trail.now() + lifetime if lifetime else None,
     )
     trail.record(
-        "token.created",
+        TokenEvent.CREATED,
         f"Token {name} was created, with the {role} role",
         actor=actor.name,
         team=team,
@@ -97,7 +98,7 @@ def revoke_token(*, token: Token, reason: str = "", actor: Actor) -> None:
     reason = trail.checked_reason(reason)
     if Token.objects.filter(pk=token.pk, revoked_at=None).update(revoked_at=trail.now()):
         trail.record(
-            "token.revoked",
+            TokenEvent.REVOKED,
             f"Token {token.name} was revoked",
             actor=actor.name,
             before={"id": token.pk, "name": token.name, "role": token.role},
@@ -111,7 +112,7 @@ def ensure_team(*, name: str, actor: Actor) -> None:
     check_name(name, "team")
     _, created = Team.objects.get_or_create(name=name)
     if created:
-        trail.record("team.created", f"Team {name} was created", actor=actor.name, team=name)
+        trail.record(TeamEvent.CREATED, f"Team {name} was created", actor=actor.name, team=name)
 
 
 @trail.writing()
@@ -122,7 +123,7 @@ def set_quota(*, team: str, gpus: int | None, actor: Actor) -> None:
     if before != gpus:
         Team.objects.filter(name=team).update(gpu_quota=gpus)
         trail.record(
-            "team.quota_changed",
+            TeamEvent.QUOTA_CHANGED,
             f"Team {team} may hold {'any number of' if gpus is None else gpus} GPUs",
             actor=actor.name,
             team=team,
@@ -151,7 +152,7 @@ def record_user(*, user: User, stored: User | None, actor: Actor) -> None:
         verb = "edited" if stored else "created"
         role = f", and has the {user.role} role" if "role" in after else ""
         trail.record(
-            f"user.{verb}",
+            UserEvent.EDITED if stored else UserEvent.CREATED,
             f"User {user.username} was {verb}{role}",
             actor=actor.name,
             before=before if stored else None,
@@ -182,7 +183,7 @@ def change_password(*, user: User, password: str) -> None:
 @trail.writing()
 def record_password_change(*, username: str, actor: Actor) -> None:
     summary = f"User {username} was edited"
-    trail.record("user.edited", summary, actor=actor.name, after={"password": "changed"})
+    trail.record(UserEvent.EDITED, summary, actor=actor.name, after={"password": "changed"})
 
 
 def _audited(user: User) -> dict[str, object]:

@@ -9,6 +9,7 @@ from hashlib import sha256
 from django.utils import timezone
 
 from accounts.admission import Admission, Identity
+from accounts.events import UserEvent
 from accounts.models import SignIn, User
 from accounts.roles import Actor, Role
 from accounts.services import ensure_team, record_user
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 @trail.writing()
 def record_sign_in(*, user: User, method: str, address: str) -> None:
     trail.record(
-        "user.signed_in",
+        UserEvent.SIGNED_IN,
         f"User {user.username} signed in with {method}, from {address}",
         actor=user.actor.name,
         after={"address": address, "method": method},
@@ -40,12 +41,16 @@ def record_lock_out(*, username: str, address: str) -> None:
     summary = f"Wrong passwords locked out {address}, which last tried {who}"
     log.warning("%s.", summary)
     hour_ago = timezone.now() - timedelta(hours=1)
-    room = LOCK_OUTS_AN_HOUR - Event.objects.filter(kind="user.locked_out", at__gt=hour_ago).count()
+    room = (
+        LOCK_OUTS_AN_HOUR - Event.objects.filter(kind=UserEvent.LOCKED_OUT, at__gt=hour_ago).count()
+    )
     if room == 1:
         summary += f". Past {LOCK_OUTS_AN_HOUR} an hour, lock-outs are only in the server's log"
     if room > 0:
         with trail.writing():
-            trail.record("user.locked_out", summary, actor=trail.SYSTEM, after={"address": address})
+            trail.record(
+                UserEvent.LOCKED_OUT, summary, actor=trail.SYSTEM, after={"address": address}
+            )
 
 
 def admit(*, identity: Identity, admission: Admission) -> User:

@@ -13,6 +13,7 @@ from django.db import InterfaceError, InternalError, OperationalError, connectio
 from django.utils import timezone
 
 from audit import bulk, chain
+from audit.kinds import EventKind
 from audit.models import Event, Head
 from audit.refusals import Invalid
 
@@ -115,7 +116,7 @@ def _note_mentions(events: Iterable[Event]) -> None:
 
 
 def record(
-    kind: str,
+    kind: EventKind,
     summary: str,
     *,
     actor: str,
@@ -134,7 +135,7 @@ def record(
         number=write.position.number + 1,
         at=write.now,
         actor=actor,
-        kind=kind,
+        kind=kind.value,
         summary=summary,
         node=node,
         gpus=" ".join(gpus),

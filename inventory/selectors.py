@@ -8,6 +8,7 @@ from audit.models import Event
 from audit.refusals import NotFound
 from audit.statements import KEYS, NOW, Statement
 from gpuledger_agent.uuids import normalise_uuid
+from inventory.events import GpuEvent
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
 
@@ -73,7 +74,7 @@ def homes_of(gpu: Gpu) -> set[str]:
     found = {gpu.node_id}
     while found:
         homes |= found
-        moves = Event.objects.filter(node__in=found, kind="gpu.moved", gpus=gpu.uuid)
+        moves = Event.objects.filter(node__in=found, kind=GpuEvent.MOVED, gpus=gpu.uuid)
         found = {
             json.loads(each)["node"] for each in moves.values_list("before", flat=True)
         } - homes

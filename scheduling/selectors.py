@@ -14,6 +14,7 @@ from audit.refusals import NotFound
 from audit.snapshots import snapshot
 from audit.statements import NOW, Moment
 from scheduling.drift.types import Verdict
+from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, AllowRule, Finding, Holding, Job
 
 M = TypeVar("M", bound=Model)
@@ -126,7 +127,7 @@ def verdicts_at(allocations: Sequence[Allocation], at: datetime) -> dict[str, tu
     verdicts = {each.id: (Verdict.UNVERIFIED.value, "") for each in allocations}
     # Evidence may have run out with no event to say so yet.
     ids = [each.id for each in allocations if at < (each.evidence_runs_out_at or _NEVER)]
-    changes = Event.objects.filter(kind="allocation.verdict").order_by("number")
+    changes = Event.objects.filter(kind=AllocationEvent.VERDICT).order_by("number")
     for id, text in bulk.among(changes.values_list("allocation", "after"), "allocation", ids):
         after = msgspec.json.decode(text)
         if datetime.fromisoformat(after["since"]) <= at:

@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from audit import bulk, trail
 from benchmarks.showing import work
+from scheduling.events import AllocationEvent, JobEvent
 from scheduling.models import Allocation, Evidence, Finding, Holding, Job
 
 YEAR = timedelta(days=365)
@@ -34,9 +35,9 @@ def _place(node, dice):
 def _verify(allocation):
     allocation.seen_at = allocation.verdict_since = trail.now()
     allocation.verdict, allocation.basis, allocation.ever_verified = "verified", "access", True
-    _record("allocation.seen", allocation, "was seen running")
+    _record(AllocationEvent.SEEN, allocation, "was seen running")
     after = {"verdict": "verified", "basis": "access", "since": trail.now()}
-    _record("allocation.verdict", allocation, "is verified", after=after)
+    _record(AllocationEvent.VERDICT, allocation, "is verified", after=after)
 
 
 def _end(allocations, dice):
@@ -47,10 +48,14 @@ def _end(allocations, dice):
         each.ended_at = job.ended_at = trail.now()
         each.review_at = None
         job.state = Job.State.FAILED if each.exit_code else Job.State.COMPLETE
-        _record("allocation.stopping", each, "finished, and holds its GPUs until it has left them")
-        _record("allocation.ended", each, "finished", after={"exit_code": each.exit_code})
+        _record(
+            AllocationEvent.STOPPING, each, "finished, and holds its GPUs until it has left them"
+        )
+        _record(AllocationEvent.ENDED, each, "finished", after={"exit_code": each.exit_code})
         summary = f"Job {job.name} ended"
-        trail.record(f"job.{job.state}", summary, actor=trail.SYSTEM, job=job.id, team=job.team)
+        trail.record(
+            JobEvent[job.state.name], summary, actor=trail.SYSTEM, job=job.id, team=job.team
+        )
     bulk.insert([each.job for each in allocations])
     bulk.insert(allocations)
     bulk.insert([Holding(None, e.id, uuid, False) for e in allocations for uuid in e.uuids])

@@ -7,6 +7,7 @@ from django.conf import settings
 from accounts.roles import COMMAND_LINE
 from audit import trail
 from gpuledger.operations import key_files
+from gpuledger.operations.events import KeysEvent
 from gpuledger.operations.key_files import AUTHORITY, SECRET_KEY
 from gpuledger.operations.models import Installation
 from inventory.authority import authority
@@ -53,7 +54,7 @@ def adopt() -> list[str]:
     if names := differing():
         Installation.objects.update(**_of_this_machine())
         summary = f"The installation has a new {' and '.join(names)}"
-        trail.record("keys.adopted", summary, actor=COMMAND_LINE.name)
+        trail.record(KeysEvent.ADOPTED, summary, actor=COMMAND_LINE.name)
     return names
 
 

@@ -18,6 +18,7 @@ from gpuledger.usage.scope import Scope
 from gpuledger.usage.shares import Shares
 from gpuledger.usage.tally import SPLITS
 from inventory.models.telemetry import COARSE, FINE
+from scheduling.events import JobEvent
 from scheduling.models import Allocation
 
 HOUR = FINE.span
@@ -78,7 +79,7 @@ def _follow_teams(before: Progress) -> None:
 
 
 def _team_changes(after: int) -> QuerySet[Event]:
-    return Event.objects.filter(number__gt=after, kind="job.team_changed")
+    return Event.objects.filter(number__gt=after, kind=JobEvent.TEAM_CHANGED)
 
 
 def _moves(former: Mapping[str, str], until: int) -> Iterator[Measure]:

@@ -3,6 +3,7 @@
 from accounts.roles import Actor, Role
 from audit import trail
 from audit.refusals import Invalid
+from inventory.events import GpuEvent
 from inventory.readers.validation import MAX_NAME, MAX_TEXT
 from inventory.selectors import get_gpu
 
@@ -25,7 +26,7 @@ def describe_gpu(
         gpu.asset_tag, gpu.notes = asset_tag, notes
         gpu.save(update_fields=list(after))
         trail.record(
-            "gpu.edited",
+            GpuEvent.EDITED,
             f"{gpu} was edited: {', '.join(after)}",
             actor=actor.name,
             node=gpu.node_id,

@@ -11,6 +11,7 @@ from django.utils import timezone
 from audit import trail
 from audit.refusals import Conflict, Invalid
 from inventory import transport
+from inventory.events import NodeEvent
 from inventory.models import Agent
 
 HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
@@ -129,4 +130,6 @@ def store(agent: Agent, claim: Claim, actor: str) -> None:
     agent.save(update_fields=["address", "port", "machine", "next_poll_at", "readmitted_until"])
     if after:
         summary = f"{agent} is now polled at {claim.address}:{claim.port}"
-        trail.record("node.edited", summary, actor=actor, node=agent.pk, before=before, after=after)
+        trail.record(
+            NodeEvent.EDITED, summary, actor=actor, node=agent.pk, before=before, after=after
+        )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from audit import trail
 from gpuledger_agent import wire
+from inventory.events import NodeEvent
 from inventory.models import Agent, Gpu, Node
 from inventory.services import ingest, merging
 
@@ -36,7 +37,7 @@ def settle(agent: Agent, claimed: wire.Fingerprint, batch: Batch) -> dict[Node, 
         rival.reply_digest = ""  # if it comes back with them, that is news
         rival.save(update_fields=["reply_digest"])
         summary = f"{name} is down, and {node} has GPUs that it had"
-        trail.record("node.changed", summary, actor=f"agent:{node}", node=name)
+        trail.record(NodeEvent.CHANGED, summary, actor=f"agent:{node}", node=name)
         if left := ingest.as_reported(rival.node):
             fingerprints[rival.node] = ingest.without(left, moved)
     return fingerprints

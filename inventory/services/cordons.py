@@ -2,6 +2,7 @@
 
 from accounts.roles import Actor, Role
 from audit import trail
+from inventory.events import GpuEvent, NodeEvent
 from inventory.models import Gpu, Node
 from inventory.selectors import get_gpu, get_node
 from inventory.signals import nodes_changed
@@ -30,8 +31,9 @@ def _set_cordon(
         return
     subject.save(update_fields=list(after))
     verb = "cordoned" if cordoned else "uncordoned"
+    kinds: type[GpuEvent | NodeEvent] = GpuEvent if gpus else NodeEvent
     trail.record(
-        f"{subject._meta.model_name}.{verb}",
+        kinds.CORDONED if cordoned else kinds.UNCORDONED,
         f"{subject} was {verb}",
         actor=actor.name,
         node=node,

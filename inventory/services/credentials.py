@@ -12,6 +12,7 @@ from audit.refusals import Conflict
 from gpuledger_agent.membership import CheckIn, Standing
 from inventory import certificates, transport
 from inventory.authority import authority
+from inventory.events import CertificateEvent
 from inventory.models import Agent, Node
 from inventory.selectors import get_node
 from inventory.services import callbacks, polling, turns
@@ -60,7 +61,7 @@ def _renew(identity: str) -> Standing:
     agent.renewed_at = trail.now()
     agent.save(update_fields=["renewed_at"])
     summary = f"{agent} was given a new certificate, for {certificates.NODE_LIFE.days} days"
-    trail.record("certificate.renewed", summary, actor=f"agent:{agent}", node=agent.pk)
+    trail.record(CertificateEvent.RENEWED, summary, actor=f"agent:{agent}", node=agent.pk)
     return Standing(settings.POLL_SECONDS, *authority().issue_node(identity))
 
 
@@ -72,7 +73,7 @@ def revoke_certificate(*, name: str, reason: str = "", actor: Actor) -> Node:
     if agent.revoked_at and not agent.may_be_replaced:
         return agent.node
     trail.record(
-        "certificate.revoked",
+        CertificateEvent.REVOKED,
         f"The certificate of {name} was revoked",
         actor=actor.name,
         node=name,
@@ -96,7 +97,7 @@ def readmit_node(*, name: str, reason: str = "", actor: Actor) -> Node:
     agent.readmitted_until = trail.now() + READMISSION
     agent.save(update_fields=["readmitted_until"])
     trail.record(
-        "certificate.readmitted",
+        CertificateEvent.READMITTED,
         f"{name} may join again, with a new certificate",
         actor=actor.name,
         node=name,

@@ -14,6 +14,7 @@ from gpuledger_agent import wire
 from gpuledger_agent.membership import Enrol, Join
 from inventory import certificates
 from inventory.authority import authority
+from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 from inventory.readers.validation import check_labels, check_node_name
 from inventory.services import callbacks
@@ -88,7 +89,7 @@ def _refuse_taken_name(name: str) -> None:
 
 
 def _refuse_spent_identity(name: str, identity: str) -> None:
-    if Event.objects.filter(node=name, kind="node.joined", after__contains=identity).exists():
+    if Event.objects.filter(node=name, kind=NodeEvent.JOINED, after__contains=identity).exists():
         raise Gone(f"That certificate of {name} was retired, revoked or replaced. Join again.")
 
 
@@ -114,7 +115,7 @@ def _enrol(agent: Agent, request: Enrol, actor: Actor) -> None:
         agent.save(force_insert=True)
     where = {"identity": agent.identity, "address": agent.address, "port": agent.port}
     trail.record(
-        "node.joined",
+        NodeEvent.JOINED,
         f"{name} joined{' again' if replaced else ''} from {agent.address}",
         actor=actor.name,
         node=name,

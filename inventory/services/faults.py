@@ -9,6 +9,7 @@ from accounts.roles import Actor, Role
 from audit import bulk, trail
 from audit.refusals import Conflict
 from gpuledger_agent import wire
+from inventory.events import GpuEvent, XidEvent
 from inventory.models import Agent, Gpu, Node
 from inventory.readers import symptoms
 from inventory.readers.reply import MAX_XID_KINDS
@@ -54,7 +55,7 @@ def clear_fault(*, uuid: str, reason: str, actor: Actor) -> None:
                 "when the node stops reporting it."
             )
         return
-    _set_held(card, "", "gpu.fault_cleared", f"{card} had its fault cleared", actor.name, reason)
+    _set_held(card, "", GpuEvent.FAULT_CLEARED, f"{card} had its fault cleared", actor.name, reason)
     if card.node.current_state != Node.State.READY:
         # The errors that it had while nobody looked are cleared too.
         card.set_health(replace(card.health, ecc_uncorrected_lifetime=None))
@@ -68,11 +69,13 @@ def _hold(gpu: Gpu, causes: Sequence[str], actor: str) -> bool:
     held = gpu.held_fault.split("; ") if gpu.held_fault else []
     if new := [cause for cause in causes if cause not in held]:
         summary = f"{gpu} is out of service. {'; '.join(new)}"
-        _set_held(gpu, "; ".join(held + new), "gpu.faulted", summary, actor)
+        _set_held(gpu, "; ".join(held + new), GpuEvent.FAULTED, summary, actor)
     return bool(new)
 
 
-def _set_held(gpu: Gpu, held: str, kind: str, summary: str, actor: str, reason: str = "") -> None:
+def _set_held(
+    gpu: Gpu, held: str, kind: GpuEvent, summary: str, actor: str, reason: str = ""
+) -> None:
     before = {"fault": gpu.fault}
     gpu.held_fault, gpu.fault = held, ingest.whole_fault(held, gpu.reported_fault)
     trail.record(
@@ -96,7 +99,7 @@ def _count_xids(gpu: Gpu, xids: Mapping[int, int], actor: str) -> None:
     if is_first or not gpu.xid_recorded_at or trail.now() - gpu.xid_recorded_at >= XID_EVENT_GAP:
         gpu.xid_recorded_at = trail.now()
         trail.record(
-            "xid.seen",
+            XidEvent.SEEN,
             f"{gpu} reported Xid {', '.join(new)}",
             actor=actor,
             node=gpu.node_id,

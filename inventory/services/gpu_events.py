@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from audit import trail
+from inventory.events import GpuEvent
 from inventory.models import Gpu
 
 _Values = Mapping[str, object]
@@ -20,7 +21,7 @@ def note_new(rows: Sequence[Gpu], actor: str) -> None:
     """Takes the rows of one node."""
     if rows:
         models = ", ".join(dict.fromkeys(row.model for row in rows))
-        _record("first_seen", f"{len(rows)} new on {rows[0].node_id}: {models}", rows, actor)
+        _record(GpuEvent.FIRST_SEEN, f"{len(rows)} new on {rows[0].node_id}: {models}", rows, actor)
 
 
 def note_change(old: Gpu, new: Gpu, actor: str) -> bool:
@@ -30,49 +31,52 @@ def note_change(old: Gpu, new: Gpu, actor: str) -> bool:
     for name in after:
         by_aspect[_ASPECTS.get(name, others)].append(name)
     for aspect, names in by_aspect.items():
-        verb, what = _describe(aspect, old, new, names)
+        kind, what = _describe(aspect, old, new, names)
         sides = ({name: side[name] for name in names} for side in (before, after))
-        _record(verb, f"{new} {what}", [new], actor, *sides)
+        _record(kind, f"{new} {what}", [new], actor, *sides)
     return bool(after)
 
 
 def note_gone(gpu: Gpu, *, card_is_there: bool, actor: str) -> None:
     if card_is_there:
-        _record("retired", f"{gpu} is no longer a slice of {gpu.parent}", [gpu], actor)
+        _record(GpuEvent.RETIRED, f"{gpu} is no longer a slice of {gpu.parent}", [gpu], actor)
     else:
-        _record("missing", f"{gpu} is no longer on {gpu.node_id}", [gpu], actor)
+        _record(GpuEvent.MISSING, f"{gpu} is no longer on {gpu.node_id}", [gpu], actor)
 
 
 def note_resliced(card: Gpu, before: Iterable[str], after: Iterable[str], actor: str) -> None:
     was, now = sorted(before), sorted(after)
     if was != now:
         summary = f"{card} has other MIG slices: {len(now)}, where it had {len(was)}"
-        _record("mig_changed", summary, [card], actor, {"slices": was}, {"slices": now})
+        _record(GpuEvent.MIG_CHANGED, summary, [card], actor, {"slices": was}, {"slices": now})
 
 
 def note_replaced(old: Gpu, new: Gpu, actor: str) -> None:
     summary = f"{new} replaced {old} at {new.pci_bus_id} on {new.node_id}"
     sides = ({"uuid": each.uuid, "serial": each.serial} for each in (old, new))
-    _record("replaced", summary, [old, new], actor, *sides)
+    _record(GpuEvent.REPLACED, summary, [old, new], actor, *sides)
 
 
-def _describe(aspect: str, old: Gpu, new: Gpu, names: Sequence[str]) -> tuple[str, str]:
+def _describe(aspect: str, old: Gpu, new: Gpu, names: Sequence[str]) -> tuple[GpuEvent, str]:
     match aspect:
         case "moved":
-            return "moved", f"moved from {old.node_id} to {new.node_id}"
+            return GpuEvent.MOVED, f"moved from {old.node_id} to {new.node_id}"
         case "back":
-            return "back", f"is back on {new.node_id}"
+            return GpuEvent.BACK, f"is back on {new.node_id}"
         case "driver":
-            return "driver_changed", f"has driver {_change(old.driver_version, new.driver_version)}"
+            return (
+                GpuEvent.DRIVER_CHANGED,
+                f"has driver {_change(old.driver_version, new.driver_version)}",
+            )
         case "vbios":
-            return "vbios_changed", f"has VBIOS {_change(old.vbios, new.vbios)}"
+            return GpuEvent.VBIOS_CHANGED, f"has VBIOS {_change(old.vbios, new.vbios)}"
         case "mig":
-            return "mig_changed", f"has MIG {'on' if new.mig_enabled else 'off'}"
+            return GpuEvent.MIG_CHANGED, f"has MIG {'on' if new.mig_enabled else 'off'}"
         case "fault" if new.fault:
-            return "faulted", f"is out of service. {new.fault}"
+            return GpuEvent.FAULTED, f"is out of service. {new.fault}"
         case "fault":
-            return "recovered", "is healthy again"
-    return "changed", f"changed: {', '.join(names)}"
+            return GpuEvent.RECOVERED, "is healthy again"
+    return GpuEvent.CHANGED, f"changed: {', '.join(names)}"
 
 
 def _change(old: str | None, new: str | None) -> str:
@@ -85,7 +89,7 @@ def _whereabouts(gpu: Gpu) -> dict[str, object]:
 
 
 def _record(
-    verb: str,
+    kind: GpuEvent,
     summary: str,
     gpus: Sequence[Gpu],
     actor: str,
@@ -93,7 +97,7 @@ def _record(
     after: _Values | None = None,
 ) -> None:
     trail.record(
-        f"gpu.{verb}",
+        kind,
         summary,
         actor=actor,
         node=gpus[0].node_id,

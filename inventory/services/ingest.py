@@ -9,6 +9,7 @@ import msgspec
 
 from audit import bulk, trail
 from gpuledger_agent import wire
+from inventory.events import NodeEvent
 from inventory.models import Gpu, GpuGroup, LastFingerprint, Node
 from inventory.services import gpu_events
 
@@ -137,7 +138,7 @@ def _note_host(node: Node, host: wire.Host, actor: str) -> None:
         before, after = trail.differences(asdict(node.fingerprint.host), asdict(host))
         summary = f"{node} changed: {', '.join(after)}"
         trail.record(
-            "node.changed", summary, actor=actor, node=node.name, before=before, after=after
+            NodeEvent.CHANGED, summary, actor=actor, node=node.name, before=before, after=after
         )
 
 

@@ -7,6 +7,7 @@ from django.utils import timezone
 from accounts.roles import Actor, Role
 from audit import trail
 from audit.refusals import Conflict, Invalid
+from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 from inventory.selectors import get_node
 from inventory.services import polling, turns
@@ -62,7 +63,7 @@ def _set(node: Node, until: datetime | None, summary: str, reason: str, actor: s
         node.state, node.fresh_until = Node.State.STALE, None
     node.save(update_fields=["maintenance_until", "maintenance_reason", "state", "fresh_until"])
     trail.record(
-        f"node.maintenance_{'started' if until else 'ended'}",
+        NodeEvent.MAINTENANCE_STARTED if until else NodeEvent.MAINTENANCE_ENDED,
         summary,
         actor=actor,
         node=node.name,

@@ -7,6 +7,7 @@ from django.dispatch import Signal
 
 from audit import trail
 from gpuledger_agent import wire
+from inventory.events import NodeEvent
 from inventory.models import Node
 from inventory.services import ingest
 
@@ -43,7 +44,7 @@ def _merge(old: Node, new: Node, claimed: Mapping[str, str]) -> None:
     actor = f"agent:{new}"
     summary = f"{old}, of the mirror {old.mirror}, has the same GPUs as {new} and is now that node"
     for node in old, new:
-        trail.record("node.merged", summary, actor=actor, node=node.name)
+        trail.record(NodeEvent.MERGED, summary, actor=actor, node=node.name)
     new.mirror, old.mirror = old.mirror, ""
     old.state, old.fresh_until = Node.State.RETIRED, None
     new.save(update_fields=["mirror"])

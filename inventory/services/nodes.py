@@ -7,6 +7,7 @@ from accounts.roles import Actor, Role
 from audit import bulk, trail
 from audit.refusals import Conflict
 from gpuledger_agent import wire
+from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 from inventory.readers.validation import check_labels
 from inventory.selectors import get_node
@@ -63,7 +64,7 @@ def _declare(node: Node, description: wire.NodeDescription, actor: Actor) -> boo
         asdict(node.labels) if is_live else {}, asdict(description.labels)
     )
     trail.record(
-        "node.declared",
+        NodeEvent.DECLARED,
         f"{node} was declared{' again' if node.state else ''}",
         actor=actor.name,
         node=node.name,
@@ -91,7 +92,7 @@ def label_node(*, name: str, labels: wire.Labels, actor: Actor) -> None:
         node.save(update_fields=LABEL_FIELDS)
         summary = f"{node} was edited: {', '.join(after)}"
         trail.record(
-            "node.edited", summary, actor=actor.name, node=name, before=before, after=after
+            NodeEvent.EDITED, summary, actor=actor.name, node=name, before=before, after=after
         )
         nodes_changed.send(Node, names=[name])
 
@@ -104,7 +105,7 @@ def retire_node(*, name: str, reason: str = "", actor: Actor) -> Node:
     if node.state == Node.State.RETIRED:
         return node
     trail.record(
-        "node.retired",
+        NodeEvent.RETIRED,
         f"{node} was retired",
         actor=actor.name,
         node=name,

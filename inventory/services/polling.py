@@ -12,6 +12,7 @@ from accounts.roles import Actor, Role
 from audit import bulk, trail
 from audit.refusals import Conflict
 from inventory import transport
+from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 from inventory.readers import reply
 from inventory.readers.errors import ReadError
@@ -163,7 +164,7 @@ def _set_state(node: Node, fresh_until: datetime | None, reason: str) -> None:
     state = Node.State.READY if fresh_until else Node.State.STALE
     if state != node.state:
         trail.record(
-            f"node.{state}",
+            NodeEvent[state.name],
             f"{node} is {state}",
             actor=trail.SYSTEM,
             node=node.name,

@@ -9,6 +9,7 @@ from audit import bulk, trail
 from gpuledger_agent import wire
 from gpuledger_agent.digests import digest_of
 from gpuledger_agent.observation import COMPUTE, Observation
+from inventory.events import NodeEvent
 from inventory.models import Agent, LastObservation, Node
 from inventory.readers import reply
 from inventory.readers.errors import ReadError
@@ -72,7 +73,7 @@ def _take_fingerprint(
     fingerprints = claims.settle(agent, claimed, batch)
     if fingerprints[node] != ingest.as_reported(node):
         summary = f"{node} sent a new fingerprint"
-        trail.record("node.fingerprinted", summary, actor=actor, node=node.name)
+        trail.record(NodeEvent.FINGERPRINTED, summary, actor=actor, node=node.name)
         news.affected |= ingest.apply_fingerprints(fingerprints, actor=actor)
 
 

@@ -4,6 +4,7 @@ from accounts.roles import Actor, Role
 from audit import trail
 from audit.refusals import Invalid
 from gpuledger_agent.observation import SCHEDULERS
+from inventory.events import NodeEvent
 from inventory.models import Node
 from inventory.models.nodes import NOT_WATCHED
 from inventory.selectors import get_node
@@ -36,7 +37,7 @@ def _change(node: Node, field: str, value: str, actor: str, reason: str) -> bool
     node.save(update_fields=[field])
     now = f"is watched: {node.watched_by} hands out its GPUs"
     trail.record(
-        "node.watch_changed",
+        NodeEvent.WATCH_CHANGED,
         f"{node} {now if node.watched_by else 'is not watched'}",
         actor=actor,
         node=node.name,

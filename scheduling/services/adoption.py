@@ -14,6 +14,7 @@ from inventory.models.gpus import CAPACITY
 from scheduling.drift.readings import ADOPTED, binding, computed_on
 from scheduling.drift.wording import called, listed, with_holder
 from scheduling.engine.types import Placement
+from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Finding, Job, new_id
 from scheduling.selectors import get_allocation, holders_of
 from scheduling.services import records, review, triage
@@ -32,7 +33,7 @@ def adopt(*, id: str, name: str = "", team: str = "", actor: Actor) -> Allocatio
     allocation.review_at = trail.now()
     allocation.save(update_fields=["binding", "seen_at", "review_at"])
     trail.record(
-        "allocation.adopted",
+        AllocationEvent.ADOPTED,
         f"{allocation.job.name} is {called(workload)}, which was running with no allocation",
         actor=actor.name,
         gpus=uuids,

@@ -7,6 +7,7 @@ from django.db.models import Exists, OuterRef
 from audit import bulk, trail
 from inventory.services import turns
 from scheduling.drift.types import Kind
+from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Finding, Holding, Job
 from scheduling.services import findings, hardware, records
 
@@ -25,7 +26,7 @@ def wind_down(allocations: Sequence[Allocation], *, actor: str) -> None:
     for each in allocations:
         each.stopping_since = each.review_at = trail.now()
         trail.record(
-            "allocation.stopping",
+            AllocationEvent.STOPPING,
             f"{_summary(each)}, and holds its GPUs until it has left them",
             actor=actor,
             gpus=each.uuids,
@@ -45,7 +46,7 @@ def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> N
         # A poll that is on its way may yet show its container.
         each.review_at = trail.now() if each.node.observed_at else None
         trail.record(
-            "allocation.ended",
+            AllocationEvent.ENDED,
             _summary(each),
             actor=actor,
             gpus=each.uuids,

@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 
 from audit import trail
 from scheduling.drift.types import Problem, Severity
+from scheduling.events import FindingEvent
 from scheduling.models import Finding
 
 
@@ -29,13 +30,15 @@ def reconcile(
         fields |= {"node_id": fields.pop("node"), "allocation_id": fields.pop("allocation")}
         finding = stale.pop(problem.key, None)
         if not finding:
-            record("opened", Finding.objects.create(opened_at=trail.now(), **fields), actor)
+            record(
+                FindingEvent.OPENED, Finding.objects.create(opened_at=trail.now(), **fields), actor
+            )
         else:
             _update(finding, fields, actor)
     for finding in (each for key, each in stale.items() if key not in kept):
         finding.closed_at = trail.now()
         finding.save(update_fields=["closed_at"])
-        record("closed", finding, actor, why_closed)
+        record(FindingEvent.CLOSED, finding, actor, why_closed)
 
 
 def _update(finding: Finding, fields: dict[str, Any], actor: str) -> None:
@@ -52,16 +55,20 @@ def _update(finding: Finding, fields: dict[str, Any], actor: str) -> None:
     finding.save(update_fields=changed)
     # Pids and hours come and go, and would flood the trail.
     if changed.keys() & {"severity", "gpus", "missing", "unexpected", "allocation_id"}:
-        record("updated", finding, actor, before=before)
+        record(FindingEvent.UPDATED, finding, actor, before=before)
 
 
 def record(
-    verb: str, finding: Finding, actor: str, reason: str = "", before: dict[str, str] | None = None
+    kind: FindingEvent,
+    finding: Finding,
+    actor: str,
+    reason: str = "",
+    before: dict[str, str] | None = None,
 ) -> None:
     job = finding.allocation.job if finding.allocation else None
     trail.record(
-        f"finding.{verb}",
-        f"Finding {finding.pk} {verb}: {finding.summary}",
+        kind,
+        f"Finding {finding.pk} {kind.name.lower()}: {finding.summary}",
         actor=actor,
         node=finding.node_id,
         gpus=finding.gpus,

@@ -7,6 +7,7 @@ from accounts.roles import Actor, Role
 from accounts.services import ensure_team
 from audit import bulk, trail
 from audit.refusals import Conflict, Refusal
+from scheduling.events import JobEvent
 from scheduling.models import Job
 from scheduling.services import jobs
 from scheduling.services.reuse import find_reusable
@@ -72,7 +73,7 @@ class Admission:
         among |= {} if shares else {"submitter": job.submitter}
         if earlier := find_reusable(Job.objects.filter(**among)):
             trail.record(
-                "job.reused",
+                JobEvent.REUSED,
                 f"Job {earlier.name} also serves the request {job.name}",
                 actor=job.submitter,
                 job=earlier.id,

@@ -7,6 +7,7 @@ from accounts.services import ensure_team
 from audit import trail
 from audit.refusals import Conflict, Forbidden, Invalid
 from inventory.models import Node
+from scheduling.events import JobEvent
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_with_jobs, get_allocation, get_job
 from scheduling.services import ending, queue, review
@@ -51,7 +52,7 @@ def end_job(
 ) -> None:
     """With `await_poll`, even what no agent has seen yet keeps its GPUs until the next poll."""
     trail.record(
-        f"job.{state}",
+        JobEvent[state.name],
         f"Job {job.name} {'failed' if state == Job.State.FAILED else 'was stopped'}",
         actor=actor.name,
         job=job.id,
@@ -121,7 +122,7 @@ def _release(allocations: Sequence[Allocation], actor: Actor, *, await_poll: boo
 
 def change_priority(job: Job, priority: float, *, actor: Actor) -> None:
     trail.record(
-        "job.priority_changed",
+        JobEvent.PRIORITY_CHANGED,
         f"Job {job.name} now has priority {priority:g}",
         actor=actor.name,
         job=job.id,
@@ -160,7 +161,7 @@ def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
         if team:
             ensure_team(name=team, actor=actor)
         trail.record(
-            "job.team_changed",
+            JobEvent.TEAM_CHANGED,
             f"Job {job.name} is now of {f'the team {team}' if team else 'no team'}",
             actor=actor.name,
             job=job.id,

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from audit import bulk, trail
 from scheduling.drift.types import Judgement, Reading, Verdict
+from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Evidence
 
 VERDICT_FIELDS = (
@@ -37,7 +38,7 @@ def set_verdict(allocation: Allocation, judgement: Judgement, actor: str) -> Non
         since = min(allocation.evidence_runs_out_at or trail.now(), trail.now())
         since = max(since, allocation.verdict_since or since)
         trail.record(
-            "allocation.verdict",
+            AllocationEvent.VERDICT,
             f"The verdict on {allocation.job.name} is {judgement.verdict}",
             actor=actor,
             gpus=allocation.uuids,

@@ -6,6 +6,7 @@ from django.db.models import Q
 
 from audit import bulk, trail
 from gpuledger_agent.observation import CONTAINER, NOMAD, Workload
+from inventory.events import GpuEvent
 from scheduling.drift import strays
 from scheduling.drift.readings import bindings, computed_on
 from scheduling.drift.types import Problem, Severity
@@ -88,7 +89,7 @@ def _set_occupants(scene: Scene, occupants: Mapping[str, str]) -> None:
             old.ended_at = trail.now()
             old.save(update_fields=["ended_at"])
             summary = f"{uuid} is no longer in use by {old.occupant}"
-            trail.record("gpu.vacated", summary, actor=trail.SYSTEM, node=name, gpus=[uuid])
+            trail.record(GpuEvent.VACATED, summary, actor=trail.SYSTEM, node=name, gpus=[uuid])
     for uuid in sorted(occupants.keys() & scene.present):
         row = scene.occupations.get(uuid)
         if not row or row.occupant != occupants[uuid]:
@@ -96,4 +97,4 @@ def _set_occupants(scene: Scene, occupants: Mapping[str, str]) -> None:
             row.occupant = occupants[uuid]
             row.save()
             summary = f"{uuid} is in use by {row.occupant}, which does not hold it"
-            trail.record("gpu.occupied", summary, actor=trail.SYSTEM, node=name, gpus=[uuid])
+            trail.record(GpuEvent.OCCUPIED, summary, actor=trail.SYSTEM, node=name, gpus=[uuid])

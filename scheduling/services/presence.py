@@ -11,6 +11,7 @@ from django.conf import settings
 from audit import trail
 from gpuledger_agent.observation import Workload
 from scheduling.drift.readings import id_of
+from scheduling.events import AllocationEvent
 from scheduling.models import Allocation
 from scheduling.services.scenes import Scene
 
@@ -23,7 +24,7 @@ def has_left(scene: Scene, allocation: Allocation, workloads: Sequence[Workload]
     if workloads:
         if not allocation.seen_at:
             summary = f"Job {allocation.job.name} is running on {allocation.node_id}"
-            trail.record("allocation.seen", summary, actor=trail.SYSTEM, **allocation.subjects)
+            trail.record(AllocationEvent.SEEN, summary, actor=trail.SYSTEM, **allocation.subjects)
         allocation.seen_at, allocation.gone_since = allocation.seen_at or at, None
         return False
     if allocation.job.scheduler:

@@ -8,6 +8,7 @@ import msgspec
 from audit import bulk, trail
 from scheduling.asked import asked_by
 from scheduling.engine.types import Placement
+from scheduling.events import AllocationEvent, JobEvent
 from scheduling.models import Allocation, Holding, Job, new_id
 from scheduling.spec.types import JobSpec
 
@@ -45,7 +46,7 @@ def placed_job(spec: JobSpec, **fields: str) -> Job:
 def note_submitted(job: Job) -> None:
     groups = job.spec.demand.groups
     job.number = trail.record(
-        "job.submitted",
+        JobEvent.SUBMITTED,
         f"Job {job.name} was submitted",
         actor=job.submitter,
         job=job.id,
@@ -66,7 +67,7 @@ def new_allocation(job: Named, placement: Placement, *, actor: str) -> Allocatio
     id, uuids = new_id("alloc"), dict.fromkeys(placement.uuids)
     gpus = "1 GPU" if len(uuids) == 1 else f"{len(uuids)} GPUs"
     number = trail.record(
-        "allocation.started",
+        AllocationEvent.STARTED,
         f"Job {job.name} was given {gpus} on {placement.node}",
         actor=actor,
         node=placement.node,
@@ -115,4 +116,4 @@ def conclude(job: Job) -> None:
         job.state, how = Job.State.COMPLETE, "is complete"
     job.ended_at = trail.now()
     summary = f"Job {job.name} {how}"
-    trail.record(f"job.{job.state}", summary, actor=trail.SYSTEM, job=job.id, team=job.team)
+    trail.record(JobEvent[job.state.name], summary, actor=trail.SYSTEM, job=job.id, team=job.team)

@@ -9,6 +9,7 @@ from audit.models import Event
 from audit.refusals import Conflict
 from gpuledger_agent.client.terms import Launch, Standing
 from inventory.services.polling import poll_node_now
+from scheduling.events import AllocationEvent, JobEvent
 from scheduling.models import Allocation, Job
 from scheduling.selectors import get_allocation, get_job
 from scheduling.services import deadlines, leases
@@ -56,7 +57,7 @@ def renew_allocation(*, id: str, poll: bool = False, actor: Actor) -> Standing:
 def why_ended(job: Job) -> str:
     if not job.ended_at:
         return ""
-    return _told(Event.objects.filter(job=job.id, kind=f"job.{job.state}"))
+    return _told(Event.objects.filter(job=job.id, kind=JobEvent[job.state.upper()]))
 
 
 def _why_released(allocation: Allocation) -> str:
@@ -64,7 +65,7 @@ def _why_released(allocation: Allocation) -> str:
         return ""
     if allocation.ending == Allocation.Ending.STOPPED and allocation.job.ended_at:
         return why_ended(allocation.job)
-    kinds = ("allocation.stopping", "allocation.ended")
+    kinds = (AllocationEvent.STOPPING, AllocationEvent.ENDED)
     return _told(Event.objects.filter(allocation=allocation.id, kind__in=kinds))
 
 

@@ -15,6 +15,7 @@ from scheduling.engine.admission import check_admissible
 from scheduling.engine.explain import explain
 from scheduling.engine.planner import plan
 from scheduling.engine.types import Explanation, Plan
+from scheduling.events import JobEvent
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_of
 from scheduling.services import queue, records
@@ -164,7 +165,7 @@ _batcher = Batcher(_submit_all)
 
 def _record_wait(job: Job, explanation: Explanation) -> None:
     trail.record(
-        "job.queued",
+        JobEvent.QUEUED,
         f"Job {job.name} waits",
         actor=trail.SYSTEM,
         job=job.id,

@@ -10,6 +10,7 @@ from accounts.services import check_name, ensure_team
 from audit import trail
 from audit.refusals import Invalid, NotFound
 from gpuledger_agent.observation import SCHEDULERS
+from scheduling.events import TeamRuleEvent
 from scheduling.models.teams import TeamRule
 
 
@@ -52,7 +53,7 @@ def set_team_rule(
         rule.save()
         _rules_and_teams.cache_clear()
         trail.record(
-            "team_rule.set",
+            TeamRuleEvent.SET,
             f"Work of {rule} now belongs to team {team}",
             actor=actor.name,
             team=team,
@@ -69,7 +70,7 @@ def remove_team_rule(*, id: int, reason: str = "", actor: Actor) -> TeamRule:
     if not rule:
         raise NotFound(f"There is no team rule {id}.")
     trail.record(
-        "team_rule.removed",
+        TeamRuleEvent.REMOVED,
         f"Work of {rule} no longer belongs to team {rule.team_id}",
         actor=actor.name,
         team=rule.team_id,

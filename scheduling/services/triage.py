@@ -7,6 +7,7 @@ from audit import trail
 from audit.refusals import Conflict, Invalid
 from gpuledger_agent.observation import COMPUTE, Workload
 from inventory.models import LastObservation
+from scheduling.events import AllowRuleEvent, FindingEvent
 from scheduling.models import AllowRule, Finding
 from scheduling.selectors import get_allow_rule, get_finding
 from scheduling.services import findings, queue, review
@@ -23,7 +24,7 @@ def acknowledge(*, id: str, note: str, actor: Actor) -> Finding:
     finding.note = trail.checked_reason(note)
     finding.acknowledged_at, finding.acknowledged_by = trail.now(), actor.name
     finding.save(update_fields=["note", "acknowledged_at", "acknowledged_by"])
-    findings.record("acknowledged", finding, actor.name, finding.note)
+    findings.record(FindingEvent.ACKNOWLEDGED, finding, actor.name, finding.note)
     return finding
 
 
@@ -64,7 +65,7 @@ def allow(*, field: str, pattern: str, note: str = "", actor: Actor) -> AllowRul
     if AllowRule.objects.count() >= MAX_RULES:
         raise Conflict(f"The allow-list has its limit of {MAX_RULES:,} rules. Merge some with *.")
     rule = AllowRule.objects.create(field=field, pattern=pattern, note=trail.checked_reason(note))
-    _record(rule, "added", actor, rule.note)
+    _record(rule, AllowRuleEvent.ADDED, actor, rule.note)
     accused = Finding.objects.filter(closed_at=None).exclude(workload="")
     review.review_nodes(set(accused.values_list("node", flat=True)), actor.name)
     queue.serve_queue()
@@ -76,7 +77,7 @@ def disallow(*, id: str, reason: str = "", actor: Actor) -> AllowRule:
     actor.require(Role.OPERATOR)
     rule = get_allow_rule(id)
     AllowRule.objects.filter(pk=id).delete()
-    _record(rule, "removed", actor, trail.checked_reason(reason))
+    _record(rule, AllowRuleEvent.REMOVED, actor, trail.checked_reason(reason))
     # Only a node whose observation has the pattern's text in it can be affected.
     text = msgspec.json.encode(max(rule.pattern.split("*"), key=len)).decode()[1:-1]
     showing = LastObservation.objects.filter(observation_json__contains=text)
@@ -84,10 +85,10 @@ def disallow(*, id: str, reason: str = "", actor: Actor) -> AllowRule:
     return rule
 
 
-def _record(rule: AllowRule, verb: str, actor: Actor, reason: str) -> None:
+def _record(rule: AllowRule, kind: AllowRuleEvent, actor: Actor, reason: str) -> None:
     trail.record(
-        f"allow_rule.{verb}",
-        f"The allow-list rule for the {rule} was {verb}",
+        kind,
+        f"The allow-list rule for the {rule} was {kind.name.lower()}",
         actor=actor.name,
         after={"field": rule.field, "pattern": rule.pattern},
         reason=reason,

@@ -11,6 +11,7 @@ from inventory.readers.report import Report, read_report
 from scheduling.drift import compare
 from scheduling.drift.readings import with_reading
 from scheduling.drift.types import REPORT, REQUEST, Judgement, Reading
+from scheduling.events import AllocationEvent
 from scheduling.models import Allocation
 from scheduling.selectors import get_allocation
 from scheduling.services import judging, review
@@ -40,7 +41,7 @@ def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Rep
         shown = "its request" if report.is_request else "its GPUs"
         what = f"an error: {reading.error}" if has_failed else shown
         trail.record(
-            "allocation.reported",
+            AllocationEvent.REPORTED,
             f"The container of {allocation.job.name} reported {what}",
             actor=actor.name,
             gpus=sorted(seen),

@@ -10,6 +10,7 @@ import pytest
 from django.db import connection
 
 from audit import command, trail, triggers
+from tests.events import Trial
 
 CHECKOUT = Path(__file__).parents[2]
 REASONS = ["=1+1", "'quoted", "'=both", " @x", 'a,"b"\r\nc\rd\ne', "\x01\x7f\u2028\N{SNOWMAN}\\/"]
@@ -21,7 +22,7 @@ def export(api, clock):
     for at, reason in enumerate(REASONS):
         clock(hours=1)
         with trail.writing():
-            trail.record("test.done", f"Step {at}", actor="test", node=f"n{at % 2}", reason=reason)
+            trail.record(Trial.DONE, f"Step {at}", actor="test", node=f"n{at % 2}", reason=reason)
     return lambda path: api.client.get(f"/api/v1/export/events.{path}").getvalue().decode()
 
 

@@ -19,6 +19,7 @@ from gpuledger.operations import keys
 from gpuledger.operations.doctor import background, examination, machine
 from gpuledger.operations.models import Installation
 from inventory.authority import authority
+from inventory.events import NodeEvent
 from inventory.models import Agent
 from tests.polled import PolledNode
 from tests.story import services
@@ -122,12 +123,12 @@ def test_a_first_certificate_that_was_never_renewed(db, clock):
     Agent.objects.filter(node="revoked").update(revoked_at=timezone.now())
     with trail.writing():
         for name in ("old", "rejoined", "revoked"):
-            trail.record("node.joined", "It joined", actor="test", node=name)
+            trail.record(NodeEvent.JOINED, "It joined", actor="test", node=name)
     assert said("agents' certificates") == ""
 
     clock(days=80)
     with trail.writing():
-        trail.record("node.joined", "It joined again", actor="test", node="rejoined")
+        trail.record(NodeEvent.JOINED, "It joined again", actor="test", node="rejoined")
     assert "The certificate of old is overdue" in said("agents' certificates")
 
 

@@ -9,10 +9,18 @@ from django.utils.safestring import SafeString, mark_safe
 
 from audit.models import Event
 from gpuledger.dashboard.templatetags.ledger import address_of
+from inventory.events import GpuEvent
+from scheduling.events import FindingEvent, JobEvent
 
 register = template.Library()
 
-TROUBLE = ("finding.opened", "gpu.faulted", "gpu.missing", "gpu.occupied", "job.failed")
+TROUBLE = (
+    FindingEvent.OPENED,
+    GpuEvent.FAULTED,
+    GpuEvent.MISSING,
+    GpuEvent.OCCUPIED,
+    JobEvent.FAILED,
+)
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 

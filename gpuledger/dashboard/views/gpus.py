@@ -15,14 +15,15 @@ from inventory import series
 from inventory.models import Gpu
 from inventory.selectors import card_of, get_gpu, gpu_events
 from inventory.watching import watching_of
+from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Occupation
 
 SPANS = {"6 hours": 6, "24 hours": 24, "7 days": 7 * 24, "28 days": 28 * 24}
 DEFAULT_SPAN = "24 hours"
 EVENTS_SHOWN = 25
 # Every holder makes these, and they would crowd out what happened to the card.
-ROUTINE = Q(kind__in=("allocation.seen", "allocation.stopping")) | (
-    Q(kind="allocation.verdict") & ~Q(before__contains="drift") & ~Q(after__contains="drift")
+ROUTINE = Q(kind__in=(AllocationEvent.SEEN, AllocationEvent.STOPPING)) | (
+    Q(kind=AllocationEvent.VERDICT) & ~Q(before__contains="drift") & ~Q(after__contains="drift")
 )
 
 

@@ -15,6 +15,7 @@ from audit import trail
 from gpuledger import database, environment
 from gpuledger.operations.backup import rows
 from gpuledger.operations.backup.archive import Manifest, Reader, Unusable, too_new
+from gpuledger.operations.events import BackupEvent
 from gpuledger.operations.key_files import AUTHORITY, SECRET_KEY
 from gpuledger.schema import Schema
 from gpuledger_agent.files import replace_file
@@ -127,7 +128,7 @@ def _write_keys(backup: Reader) -> None:
 @trail.writing()
 def _record(manifest: Manifest) -> None:
     trail.record(
-        "backup.restored",
+        BackupEvent.RESTORED,
         f"A backup was restored, which ends at event {manifest.events}",
         actor=COMMAND_LINE.name,
         after={"taken_at": manifest.taken_at, "database": connection.vendor},

@@ -12,6 +12,7 @@ from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations.doctor.machine import CERTIFICATE_NOTICE
 from gpuledger.operations.doctor.problems import SHOWN, Problem, some
 from inventory.certificates import NODE_LIFE
+from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 
 
@@ -37,7 +38,7 @@ def polls() -> Iterator[Problem]:
 
 def agents_certificates() -> Iterator[Problem]:
     # An agent that could never reach the server still has the certificate that it joined with.
-    joins = Event.objects.filter(node=OuterRef("node"), kind="node.joined").order_by("-number")
+    joins = Event.objects.filter(node=OuterRef("node"), kind=NodeEvent.JOINED).order_by("-number")
     issued_at = Coalesce("renewed_at", Subquery(joins.values("at")[:1]))
     agents = _agents().filter(revoked_at=None).alias(issued_at=issued_at)
     late = agents.filter(issued_at__lt=timezone.now() - NODE_LIFE + CERTIFICATE_NOTICE)

@@ -14,13 +14,16 @@ from audit import bulk, trail
 from audit.models import Event, Head
 from gpuledger.integrations.alerts import timing
 from gpuledger.integrations.alerts.models import MIRROR, Alert, Route, is_worse
+from gpuledger.integrations.nomad.events import MirrorEvent
+from inventory.events import NodeEvent
 from inventory.models import Node
 from scheduling.drift.types import Kind, Severity
+from scheduling.events import FindingEvent
 from scheduling.models import Finding, Holding
 
-OPENINGS = ("finding.opened", "finding.updated", "mirror.failed")
-CLOSINGS = ("finding.closed", "mirror.recovered", "mirror.removed")
-MAINTENANCE_ENDED = "node.maintenance_ended"
+OPENINGS = (FindingEvent.OPENED, FindingEvent.UPDATED, MirrorEvent.FAILED)
+CLOSINGS = (FindingEvent.CLOSED, MirrorEvent.RECOVERED, MirrorEvent.REMOVED)
+MAINTENANCE_ENDED = NodeEvent.MAINTENANCE_ENDED
 BATCH = 200
 SKIPPED_AT_MOST = 1000  # other events, before a route's place is worth a write
 BY_WORKLOAD = (Kind.UNMANAGED, Kind.LEFTOVER)

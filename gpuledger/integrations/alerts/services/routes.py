@@ -11,6 +11,7 @@ from accounts.roles import Actor, Role
 from audit import trail
 from audit.refusals import Conflict, Invalid
 from gpuledger.integrations.alerts import transport, wording
+from gpuledger.integrations.alerts.events import RouteEvent
 from gpuledger.integrations.alerts.models import KINDS, SEVERITIES, Message, Route
 from gpuledger.integrations.alerts.selectors import get_route, waiting_messages
 from gpuledger.integrations.alerts.services import composing, sending
@@ -51,7 +52,7 @@ def add_route(*, name: str, settings: RouteSettings, site: str, actor: Actor) ->
             name=name, created_at=trail.now(), read_to=trail.position().number, **fields
         )
         summary = f"The alert route {name} was added, to {route.service}"
-        trail.record("route.added", summary, actor=actor.name, after=public_settings(route))
+        trail.record(RouteEvent.ADDED, summary, actor=actor.name, after=public_settings(route))
     return route
 
 
@@ -67,7 +68,7 @@ def edit_route(*, name: str, settings: RouteSettings, site: str, actor: Actor) -
             _retry_now(route)
         if after:
             summary = f"The alert route {name} was edited: {', '.join(after)}"
-            trail.record("route.edited", summary, actor=actor.name, before=before, after=after)
+            trail.record(RouteEvent.EDITED, summary, actor=actor.name, before=before, after=after)
     return route
 
 
@@ -76,7 +77,7 @@ def remove_route(*, name: str, reason: str = "", actor: Actor) -> Route:
     actor.require(Role.ADMIN)
     route = get_route(name)
     trail.record(
-        "route.removed",
+        RouteEvent.REMOVED,
         f"The alert route {name} was removed",
         actor=actor.name,
         before=public_settings(route),
@@ -100,7 +101,7 @@ def send_test(*, name: str, actor: Actor) -> Route:
         if not error:
             _retry_now(route)
         summary = f"A test of the alert route {name} {'failed' if error else 'was delivered'}"
-        trail.record("route.tested", summary, actor=actor.name, reason=error)
+        trail.record(RouteEvent.TESTED, summary, actor=actor.name, reason=error)
     if error:
         raise Conflict(f"The test of {name} was not delivered. {error}")
     return get_route(name)

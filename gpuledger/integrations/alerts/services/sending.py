@@ -9,6 +9,7 @@ from django.utils import timezone
 from audit import trail
 from audit.refusals import Invalid
 from gpuledger.integrations.alerts import timing, transport
+from gpuledger.integrations.alerts.events import RouteEvent
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.alerts.selectors import waiting_messages
 from gpuledger.integrations.nomad.sealing import unseal
@@ -62,9 +63,9 @@ def note_outcome(route: Route, error: str) -> None:
     same = Route.objects.filter(pk=route.pk, sealed_url=route.sealed_url)
     if error and same.filter(error="").update(failing_since=trail.now()):
         summary = f"The alert route {route} cannot deliver"
-        trail.record("route.failed", summary, actor=trail.SYSTEM, reason=error)
+        trail.record(RouteEvent.FAILED, summary, actor=trail.SYSTEM, reason=error)
     elif not error and same.exclude(error="").update(failing_since=None):
-        trail.record("route.recovered", f"The alert route {route} delivers", actor=trail.SYSTEM)
+        trail.record(RouteEvent.RECOVERED, f"The alert route {route} delivers", actor=trail.SYSTEM)
     same.update(error=error, sent_at=F("sent_at") if error else trail.now())
 
 
@@ -74,7 +75,7 @@ def prune() -> None:
     overdue = waiting_messages().filter(created_at__lte=now - timing.GIVE_UP_AFTER)
     for route, count in list(overdue.values_list("route").annotate(Count("id"))):
         summary = f"The alert route {route} gave up on {count:,} of its messages after a day"
-        trail.record("route.dropped", summary, actor=trail.SYSTEM)
+        trail.record(RouteEvent.DROPPED, summary, actor=trail.SYSTEM)
     # What still stands was never heard of, so it is news again.
     unheard = overdue.exclude(severity="").values("incident")
     Alert.objects.filter(is_open=True, incident__in=unheard).update(

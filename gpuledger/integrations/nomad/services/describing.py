@@ -9,6 +9,7 @@ from django.db.models import QuerySet
 from audit import bulk, trail
 from gpuledger.integrations.nomad.models import FRESH_FOR, Mirror, MirroredNode
 from gpuledger_agent.wire import Fingerprint, Labels
+from inventory.events import NodeEvent
 from inventory.models import Node
 from inventory.services import ingest
 from inventory.services.nodes import LABEL_FIELDS, set_labels
@@ -32,7 +33,7 @@ def describe_nodes(mirror: Mirror, names: Collection[str]) -> set[str]:
     for node in changed:
         if node.fingerprint:  # some of what can differ has no event of its own
             summary = f"Nomad has a new fingerprint of {node}"
-            trail.record("node.fingerprinted", summary, actor=mirror.actor, node=node.name)
+            trail.record(NodeEvent.FINGERPRINTED, summary, actor=mirror.actor, node=node.name)
     affected = ingest.apply_fingerprints(changed, actor=mirror.actor)
     return affected | {node.name for node in relabelled}
 
@@ -59,7 +60,7 @@ def _relabel(node: Node, labels: Labels, mirror: Mirror) -> bool:
     set_labels(node, labels)
     summary = f"{node} was edited in Nomad: {', '.join(after)}"
     trail.record(
-        "node.edited", summary, actor=mirror.actor, node=node.name, before=before, after=after
+        NodeEvent.EDITED, summary, actor=mirror.actor, node=node.name, before=before, after=after
     )
     return True
 
@@ -112,12 +113,12 @@ def set_states(mirror: Mirror) -> None:
         nodes_changed.send(Node, names=changed)
 
 
-def _set_state(nodes: QuerySet[Node], state: str, mirror: Mirror, reason: str) -> list[str]:
+def _set_state(nodes: QuerySet[Node], state: Node.State, mirror: Mirror, reason: str) -> list[str]:
     others = nodes.exclude(state=state)
     was = dict(others.order_by("name").values_list("name", "state"))
     for name, before in was.items():
         trail.record(
-            f"node.{state}",
+            NodeEvent[state.name],
             f"{name} is {state}",
             actor=mirror.actor,
             node=name,

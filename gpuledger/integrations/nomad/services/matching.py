@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from audit import trail
 from gpuledger.integrations.nomad.models import Mirror, MirroredNode
+from inventory.events import NodeEvent
 from inventory.models import Node
 from inventory.services import ingest
 from inventory.services.merging import is_same_machine, uuids_of
@@ -76,7 +77,7 @@ class Matcher:
     def _claim(self, node: Node, row: MirroredNode) -> None:
         node.mirror = self._mirror.name
         trail.record(
-            "node.mirrored",
+            NodeEvent.MIRRORED,
             f"{node} is {row.description.name} in the mirror {self._mirror}",
             actor=self._mirror.actor,
             node=node.name,

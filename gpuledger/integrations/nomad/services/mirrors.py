@@ -10,6 +10,7 @@ from accounts.roles import Actor, Role
 from audit import trail
 from audit.refusals import Conflict, Invalid
 from gpuledger.integrations.nomad.client import tls_context
+from gpuledger.integrations.nomad.events import MirrorEvent
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.integrations.nomad.sealing import seal
 from gpuledger.integrations.nomad.selectors import get_mirror
@@ -49,7 +50,7 @@ def add_mirror(*, name: str, settings: Settings, actor: Actor) -> Mirror:
     mirror = Mirror(name=name, url=_checked_url(settings.url or ""))
     _configure(mirror, settings)
     summary = f"The mirror {name} was added, of Nomad at {mirror.url}"
-    trail.record("mirror.added", summary, actor=actor.name, after=public_settings(mirror))
+    trail.record(MirrorEvent.ADDED, summary, actor=actor.name, after=public_settings(mirror))
     return mirror
 
 
@@ -69,7 +70,7 @@ def edit_mirror(*, name: str, settings: Settings, actor: Actor) -> Mirror:
     after |= {key: "replaced" for key, secret in secrets.items() if secret}
     if after:
         summary = f"The mirror {name} was edited: {', '.join(after)}"
-        trail.record("mirror.edited", summary, actor=actor.name, before=before, after=after)
+        trail.record(MirrorEvent.EDITED, summary, actor=actor.name, before=before, after=after)
     return mirror
 
 
@@ -79,7 +80,7 @@ def remove_mirror(*, name: str, reason: str = "", actor: Actor) -> Mirror:
     actor.require(Role.ADMIN)
     mirror = get_mirror(name)
     trail.record(
-        "mirror.removed",
+        MirrorEvent.REMOVED,
         f"The mirror {name} was removed",
         actor=actor.name,
         before=public_settings(mirror),

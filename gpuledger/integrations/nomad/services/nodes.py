@@ -15,6 +15,7 @@ from gpuledger.integrations.nomad.services import allocations
 from gpuledger.integrations.nomad.services.describing import describe_nodes
 from gpuledger.integrations.nomad.services.leases import Lease
 from gpuledger.integrations.nomad.services.matching import Matcher
+from inventory.events import NodeEvent
 from inventory.models import LastObservation, Node
 from inventory.readers.errors import ReadError
 from inventory.services import ingest
@@ -145,7 +146,7 @@ def _let_go(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
             node.fresh_until = None
         is_retired = node.state == Node.State.RETIRED
         trail.record(
-            "node.retired" if is_retired else "node.unmirrored",
+            NodeEvent.RETIRED if is_retired else NodeEvent.UNMIRRORED,
             f"{node} {'was retired' if is_retired else 'is no longer mirrored'}",
             actor=mirror.actor,
             node=node.name,

@@ -19,6 +19,7 @@ from gpuledger.integrations.nomad.client import (
     NomadError,
     connect,
 )
+from gpuledger.integrations.nomad.events import MirrorEvent
 from gpuledger.integrations.nomad.models import FRESH_FOR, Mirror
 from gpuledger.integrations.nomad.sealing import unseal
 from gpuledger.integrations.nomad.selectors import get_mirror
@@ -146,7 +147,9 @@ def _bounded(warnings: Sequence[str]) -> list[str]:
 def _note_error(mirror: Mirror, error: str) -> None:
     if error and not mirror.error:
         summary = f"The mirror {mirror} cannot be synced"
-        trail.record("mirror.failed", summary, actor=mirror.actor, reason=error)
+        trail.record(MirrorEvent.FAILED, summary, actor=mirror.actor, reason=error)
     elif mirror.error and not error:
-        trail.record("mirror.recovered", f"The mirror {mirror} is up to date", actor=mirror.actor)
+        trail.record(
+            MirrorEvent.RECOVERED, f"The mirror {mirror} is up to date", actor=mirror.actor
+        )
     mirror.error = error

@@ -1,0 +1,20 @@
+"""The kinds of event that this app records."""
+
+from audit.kinds import EventKind, Touches
+
+
+class UserEvent(EventKind):
+    CREATED = "user.created"
+    EDITED = "user.edited"
+    SIGNED_IN = "user.signed_in"
+    LOCKED_OUT = "user.locked_out"
+
+
+class TokenEvent(EventKind):
+    CREATED = "token.created"
+    REVOKED = "token.revoked"
+
+
+class TeamEvent(EventKind):
+    CREATED = "team.created"
+    QUOTA_CHANGED = "team.quota_changed", Touches.TEAM

@@ -1,0 +1,6 @@
+from audit.kinds import EventKind
+
+
+class Trial(EventKind):
+    HAPPENED = "test.happened"
+    DONE = "test.done"
