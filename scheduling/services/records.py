@@ -7,7 +7,7 @@ import msgspec
 
 from audit import bulk, trail
 from scheduling.asked import asked_by
-from scheduling.engine.types import Placement
+from scheduling.engine.types import Explanation, Placement
 from scheduling.events import AllocationEvent, JobEvent
 from scheduling.models import Allocation, Holding, Job, new_id
 from scheduling.spec.types import JobSpec
@@ -59,6 +59,17 @@ def note_submitted(job: Job) -> None:
                 group.name: {"count": group.count, "gpus": asked_by(group)} for group in groups
             },
         },
+    )
+
+
+def note_waiting(job: Job, why: Explanation) -> None:
+    trail.record(
+        JobEvent.QUEUED,
+        f"Job {job.name} waits",
+        actor=trail.SYSTEM,
+        job=job.id,
+        team=job.team,
+        reason=why.reason,
     )
 
 
