@@ -21,8 +21,8 @@ _NOT_INHERITED = ("GPULEDGER_", "DJANGO_", "PYTHONPATH", "PYTHONDONTWRITEBYTECOD
 class Installation:
     """Keyword arguments of its commands are environment variables."""
 
-    def __init__(self, folder, **settings):
-        self.folder, self.data = folder, folder / "data"
+    def __init__(self, folder, program=GPULEDGER, **settings):
+        self.folder, self.data, self.program = folder, folder / "data", program
         self.environment = {
             **{
                 key: value
@@ -37,7 +37,7 @@ class Installation:
         folder.mkdir(exist_ok=True)
 
     def start(self, *arguments, stdout=None, **settings):
-        return self._start([*GPULEDGER, *arguments], self.folder, settings, stdout)
+        return self._start([*self.program, *arguments], self.folder, settings, stdout)
 
     def run(self, *arguments, status=0, **settings):
         """What the command printed."""
