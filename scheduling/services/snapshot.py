@@ -217,8 +217,7 @@ class Snapshot:
         for job in jobs:
             self.waiting[job.id] = Waiting.of(job)
             self.serve_by(self.waiting[job.id].reserves_from)
-            if job.state == Job.State.PLACED:
-                begun.append(job.id)
+            begun.append(job.id)
         self._load_allocations(bulk.among(FINISHED, "job", begun))
 
     def _load_allocations(self, rows: Iterable[tuple[Any, ...]]) -> None:

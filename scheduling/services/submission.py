@@ -15,7 +15,6 @@ from scheduling.engine.admission import check_admissible
 from scheduling.engine.explain import explain
 from scheduling.engine.planner import plan
 from scheduling.engine.types import Explanation, Plan
-from scheduling.events import JobEvent
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_of
 from scheduling.services import queue, records
@@ -147,7 +146,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[Submitted | Refusal]:
         reasons = queue.explain_waiting(snapshot, [job.id for job in answers], {})
         for job in admission.new:
             if job.id in reasons:
-                _record_wait(job, reasons[job.id])
+                records.note_waiting(job, reasons[job.id])
     earlier = [job for job in answers if job.id not in changes.arrivals]
     for job in earlier:
         job.refresh_from_db(fields=Changes.JOB_FIELDS)
@@ -161,14 +160,3 @@ def _submit_all(submissions: Sequence[Submission]) -> list[Submitted | Refusal]:
 
 
 _batcher = Batcher(_submit_all)
-
-
-def _record_wait(job: Job, explanation: Explanation) -> None:
-    trail.record(
-        JobEvent.QUEUED,
-        f"Job {job.name} waits",
-        actor=trail.SYSTEM,
-        job=job.id,
-        team=job.team,
-        reason=explanation.reason,
-    )
