@@ -1,11 +1,12 @@
 """Forms that the admins of all apps share."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from django import forms
 from django.db.models import Model
 
-from accounts.models import Team
+from accounts.selectors import team_names
 from audit.trail import MAX_REASON
 
 M = TypeVar("M", bound=Model)
@@ -47,9 +48,10 @@ class ReasonForm(forms.Form):
 class TeamField(forms.ChoiceField):
     """A choice, so that a slip of the hand founds no team."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(choices=_teams, required=False, **options)
+    def __init__(
+        self, *, empty: str = "No team", names: Callable[[], list[str]] = team_names, **options: Any
+    ) -> None:
+        def choices() -> list[tuple[str, str]]:
+            return [("", empty), *((name, name) for name in names())]
 
-
-def _teams() -> list[tuple[str, str]]:
-    return [("", "No team"), *Team.objects.order_by("name").values_list("name", "name")]
+        super().__init__(choices=choices, **{"required": False, **options})

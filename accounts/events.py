@@ -18,3 +18,5 @@ class TokenEvent(EventKind):
 class TeamEvent(EventKind):
     CREATED = "team.created"
     QUOTA_CHANGED = "team.quota_changed", Touches.TEAM
+    RENAMED = "team.renamed", Touches.TEAM
+    MERGED = "team.merged", Touches.TEAM

@@ -8,12 +8,22 @@ from accounts.roles import LADDER, Actor, Role
 
 
 class Team(models.Model):
-    """Jobs and events name their team, so a team is never renamed."""
+    """Jobs and events name their team, and keep that name when the team gets another."""
 
     name = models.CharField(primary_key=True, max_length=200)
     gpu_quota = models.PositiveIntegerField(
         "GPU quota", null=True, blank=True, help_text="The most GPUs held at once. Empty: no limit."
     )
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class FormerTeam(models.Model):
+    """The name of a team that was renamed or merged. Whoever still uses it means `team`."""
+
+    name = models.CharField(primary_key=True, max_length=200)
+    team = models.ForeignKey(Team, related_name="former_names", on_delete=models.PROTECT)
 
     def __str__(self) -> str:
         return self.name

@@ -5,8 +5,9 @@ from django.utils import timezone
 
 from accounts import lifetimes
 from accounts.events import TeamEvent, TokenEvent, UserEvent
-from accounts.models import Team, Token, User
+from accounts.models import FormerTeam, Team, Token, User
 from accounts.roles import Actor, Role
+from accounts.selectors import find_team
 from audit import bulk, trail
 from audit.refusals import Conflict, Invalid
 from gpuledger_agent.wire import PIN_SEPARATOR
@@ -72,7 +73,7 @@ def create_token(
     check_name(name, "token")
     lifetime = lifetimes.parse(expires)
     if team:
-        ensure_team(name=team, actor=actor)
+        team = ensure_team(name=team, actor=actor)
     secret = f"gl_{secrets.token_hex(24)}"
     token = Token.objects.create(
         name=name,
@@ -106,19 +107,49 @@ def revoke_token(*, token: Token, reason: str = "", actor: Actor) -> None:
         )
 
 
-@trail.writing()
-def ensure_team(*, name: str, actor: Actor) -> None:
-    """A team exists from the first time that it is named."""
+def team_meant(name: str) -> str:
+    """The stored team that this name stands for, or else the name itself. It only reads."""
     check_name(name, "team")
-    _, created = Team.objects.get_or_create(name=name)
-    if created:
-        trail.record(TeamEvent.CREATED, f"Team {name} was created", actor=actor.name, team=name)
+    return find_team(name) or name
+
+
+def ensure_team(*, name: str, actor: Actor) -> str:
+    """Inside writing(). Makes the team unless the name stands for one, and returns its name."""
+    check_name(name, "team")
+    if found := find_team(name):
+        return found
+    _create_team(name, actor)
+    return name
+
+
+@trail.writing()
+def add_team(*, name: str, actor: Actor) -> None:
+    """Unlike `ensure_team`, it takes a former name back from the team that had it."""
+    actor.require(Role.OPERATOR)
+    claim_team_name(name)
+    _create_team(name, actor)
+
+
+def claim_team_name(name: str, *, renaming: str = "") -> None:
+    """Refuses the name unless a team may be given it."""
+    check_name(name, "team")
+    for other in Team.objects.exclude(name=renaming).values_list("name", flat=True):
+        if other.casefold() == name.casefold():
+            raise Conflict(
+                f"There is a team named {other} already, and names must differ in more than case."
+            )
+    FormerTeam.objects.filter(name=name).delete()
+
+
+def _create_team(name: str, actor: Actor) -> None:
+    Team.objects.create(name=name)
+    trail.record(TeamEvent.CREATED, f"Team {name} was created", actor=actor.name, team=name)
 
 
 @trail.writing()
 def set_quota(*, team: str, gpus: int | None, actor: Actor) -> None:
     actor.require(Role.OPERATOR)
-    ensure_team(name=team, actor=actor)
+    team = ensure_team(name=team, actor=actor)
     before = Team.objects.get(name=team).gpu_quota
     if before != gpus:
         Team.objects.filter(name=team).update(gpu_quota=gpus)
@@ -138,8 +169,19 @@ def save_user(*, user: User, actor: Actor) -> None:
     if user.actor.name == actor.name and not (user.is_active and user.actor.can(Role.ADMIN)):
         raise Conflict("That would lock you out of this page. Ask another admin to do it.")
     stored = User.objects.filter(pk=user.pk).first()
+    if not stored:
+        check_new_username(user.username)
     user.save()
     record_user(user=user, stored=stored, actor=actor)
+
+
+def check_new_username(name: str) -> None:
+    # In Python, since SQLite folds only ASCII.
+    for other in User.objects.values_list("username", flat=True):
+        if other != name and other.casefold() == name.casefold():
+            raise Conflict(
+                f"There is a user named {other} already, and names must differ in more than case."
+            )
 
 
 @trail.writing()

@@ -1,4 +1,4 @@
-from scheduling.models.allocations import Allocation, Evidence, Holding, Occupation
+from scheduling.models.allocations import Allocation, Evidence, Holding, Occupation, Tenure
 from scheduling.models.findings import AllowRule, Finding
 from scheduling.models.jobs import Job, new_id
 from scheduling.models.teams import TeamRule
@@ -12,5 +12,6 @@ __all__ = [
     "Job",
     "Occupation",
     "TeamRule",
+    "Tenure",
     "new_id",
 ]

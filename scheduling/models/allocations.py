@@ -40,6 +40,9 @@ class Allocation(models.Model):
     node = models.ForeignKey(
         Node, related_name="allocations", on_delete=models.PROTECT, db_index=False
     )
+    team = models.CharField(
+        max_length=200, blank=True, help_text="Its job's, for as long as it is live. See Tenure."
+    )
     placement_json = models.TextField()
     binding = models.CharField(
         max_length=500,
@@ -51,6 +54,9 @@ class Allocation(models.Model):
         default=list, help_text="How its GPUs break its job's constraints"
     )
     started_at = models.DateTimeField()
+    noticed_at = models.DateTimeField(
+        null=True, help_text="When we heard of it, if its scheduler had started it earlier"
+    )
     seen_at = models.DateTimeField(null=True, help_text="When an agent first saw it running")
     gone_since = models.DateTimeField(null=True, help_text="Since when polls have shown it gone")
     stopping_since = models.DateTimeField(
@@ -120,6 +126,11 @@ class Allocation(models.Model):
         return list(dict.fromkeys(self.placement.uuids))
 
     @property
+    def known_since(self) -> datetime:
+        """Evidence from before this is neither held against it nor counted for it."""
+        return self.noticed_at or self.started_at
+
+    @property
     def evidence_runs_out_at(self) -> datetime | None:
         """For a verified one. Polls extend it without a write here, so this may read its node."""
         observed_at = self.node.observed_at if self.rests_on_polls else None
@@ -164,6 +175,16 @@ class Allocation(models.Model):
         # NVIDIA's images default to every GPU, so having none must be said.
         visible = ",".join(self.placement.uuids) or "void"
         return {"GPULEDGER_ALLOCATION": self.id, "NVIDIA_VISIBLE_DEVICES": visible}
+
+
+class Tenure(models.Model):
+    """A past part of an allocation's life, in which it had another team or node than it has."""
+
+    allocation = models.ForeignKey(Allocation, related_name="tenures", on_delete=models.PROTECT)
+    team = models.CharField(max_length=200, blank=True)
+    node = models.ForeignKey(Node, related_name="+", on_delete=models.PROTECT, db_index=False)
+    since = models.DateTimeField()
+    until = models.DateTimeField(db_index=True)
 
 
 class Holding(models.Model):

@@ -13,6 +13,7 @@ from accounts.roles import Actor, Role
 from accounts.services import ensure_team
 from audit import bulk, trail
 from inventory.models import Gpu
+from scheduling import tenures
 from scheduling.drift.readings import binding
 from scheduling.engine.types import Placement
 from scheduling.models import Allocation, Finding, Job
@@ -93,6 +94,7 @@ def end(
 
 def move(allocations: Sequence[Allocation], node: str) -> None:
     """Their machine has turned out to be a node that we know by another name."""
+    tenures.close(allocations)
     for each in allocations:
         each.placement = msgspec.structs.replace(each.placement, node=node)
         each.node_id, each.placement_json = node, msgspec.json.encode(each.placement).decode()

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from accounts.roles import Actor, Role
 from accounts.services import ensure_team
-from audit import trail
+from audit import bulk, trail
 from audit.refusals import Conflict, Forbidden, Invalid
 from inventory.models import Node
+from scheduling import tenures
 from scheduling.events import JobEvent
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_with_jobs, get_allocation, get_job
@@ -147,7 +148,6 @@ def note_progress(*, id: str, progress: float, actor: Actor) -> Allocation:
 
 @trail.writing()
 def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
-    """Usage and quota count all of a job under the team that it has now."""
     actor.require(Role.OPERATOR)
     job = get_job(id)
     if job.ended_at:
@@ -157,9 +157,14 @@ def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
         if not 0 <= priority <= 100:
             raise Invalid("A priority is from 0 to 100.")
         change_priority(job, priority, actor=actor)
-    if team != job.team:
-        if team:
-            ensure_team(name=team, actor=actor)
+    change_team([job], ensure_team(name=team, actor=actor) if team else "", actor=actor)
+    queue.serve_queue()
+
+
+def change_team(jobs: Sequence[Job], team: str, *, actor: Actor, reason: str = "") -> None:
+    """Inside writing(). What they have held until now stays with the team that they had."""
+    moving = [job for job in jobs if job.team != team]
+    for job in moving:
         trail.record(
             JobEvent.TEAM_CHANGED,
             f"Job {job.name} is now of {f'the team {team}' if team else 'no team'}",
@@ -168,7 +173,12 @@ def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
             team=team,
             before={"team": job.team},
             after={"team": team},
+            reason=reason,
         )
         job.team = team
-        job.save(update_fields=["team"])
-    queue.serve_queue()
+    bulk.update(moving, ["team"])
+    live = list(bulk.among(Allocation.objects.filter(ended_at=None), "job", moving))
+    tenures.close(live)
+    for allocation in live:
+        allocation.team = team
+    bulk.update(live, ["team"])

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from functools import lru_cache
 
-from accounts.models import Team
 from accounts.roles import Actor, Role
+from accounts.selectors import teams_by_name
 from accounts.services import check_name, ensure_team
 from audit import trail
 from audit.refusals import Invalid, NotFound
@@ -21,7 +21,7 @@ def team_for(scheduler: str, namespace: str = "", account: str = "", user: str =
         for pattern in _patterns(name):
             if team := rules.get((scheduler, field, pattern)) or rules.get(("", field, pattern)):
                 return team
-    return next((name for name in (namespace, account) if name in teams), "")
+    return next((teams[name] for name in (namespace, account) if name in teams), "")
 
 
 def _patterns(name: str) -> Iterator[str]:
@@ -32,9 +32,9 @@ def _patterns(name: str) -> Iterator[str]:
 
 
 @lru_cache(maxsize=1)
-def _rules_and_teams(write: datetime) -> tuple[dict[tuple[str, str, str], str], frozenset[str]]:
+def _rules_and_teams(write: datetime) -> tuple[dict[tuple[str, str, str], str], dict[str, str]]:
     rows = TeamRule.objects.values_list("scheduler", "field", "pattern", "team")
-    return {row[:3]: row[3] for row in rows}, frozenset(Team.objects.values_list("name", flat=True))
+    return {row[:3]: row[3] for row in rows}, teams_by_name()
 
 
 @trail.writing()
@@ -44,7 +44,7 @@ def set_team_rule(
     """Adds the rule, or gives it another team. Work that has started keeps the team that it had."""
     actor.require(Role.OPERATOR)
     _check(scheduler, field, pattern)
-    ensure_team(name=team, actor=actor)
+    team = ensure_team(name=team, actor=actor)
     key = {"scheduler": scheduler, "field": field, "pattern": pattern}
     rule = TeamRule.objects.filter(**key).first() or TeamRule(**key)
     before = {**key, "team": rule.team_id} if rule.pk else None

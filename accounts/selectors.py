@@ -1,0 +1,35 @@
+"""Which team a name stands for."""
+
+from accounts.models import FormerTeam, Team
+from audit import bulk
+
+
+def team_names() -> list[str]:
+    return list(Team.objects.order_by("name").values_list("name", flat=True))
+
+
+def teams_by_name() -> dict[str, str]:
+    """Each team's present name, by that and by its former ones."""
+    former = dict(FormerTeam.objects.values_list("name", "team"))
+    return former | {name: name for name in team_names()}
+
+
+def team_names_ever() -> list[str]:
+    """For questions about the past, which keeps the names that teams had then."""
+    return sorted(teams_by_name())
+
+
+def find_team(name: str) -> str:
+    """The team that has or had this name, in any case; empty if none has.
+
+    Of stored teams that differ only in case, a third spelling gets the one with a quota.
+    """
+    if bulk.fetch("SELECT 1 FROM accounts_team WHERE name = %s", name):  # on a submission's path
+        return name
+    teams = teams_by_name()
+    if name in teams:
+        return teams[name]
+    alike = [each for each in teams if each.casefold() == name.casefold()]
+    limited = set(Team.objects.exclude(gpu_quota=None).values_list("name", flat=True))
+    alike.sort(key=lambda each: (teams[each] != each, teams[each] not in limited, each))
+    return teams[alike[0]] if alike else ""
