@@ -1,5 +1,7 @@
 """Which team a name stands for."""
 
+from django.db.models import F
+
 from accounts.models import FormerTeam, Team
 from audit import bulk
 
@@ -10,8 +12,8 @@ def team_names() -> list[str]:
 
 def teams_by_name() -> dict[str, str]:
     """Each team's present name, by that and by its former ones."""
-    former = dict(FormerTeam.objects.values_list("name", "team"))
-    return former | {name: name for name in team_names()}
+    former = FormerTeam.objects.values_list("name", "team")
+    return dict(former.union(Team.objects.annotate(team=F("name")).values_list("name", "team")))
 
 
 def team_names_ever() -> list[str]:

@@ -10,7 +10,7 @@ from django.db.models.functions import Coalesce
 from audit import bulk, trail
 from scheduling.models import Allocation, Tenure
 
-_FIRST, _LAST = (each.replace(tzinfo=UTC) for each in (datetime.min, datetime.max))
+_FIRST, _LAST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
 
 
 class Held(NamedTuple):
