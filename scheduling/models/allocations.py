@@ -57,6 +57,9 @@ class Allocation(models.Model):
     noticed_at = models.DateTimeField(
         null=True, help_text="When we heard of it, if its scheduler had started it earlier"
     )
+    timed_from = models.DateTimeField(
+        null=True, help_text="known_since by today's clock, if that has been stepped since"
+    )
     seen_at = models.DateTimeField(null=True, help_text="When an agent first saw it running")
     gone_since = models.DateTimeField(null=True, help_text="Since when polls have shown it gone")
     stopping_since = models.DateTimeField(
@@ -129,6 +132,11 @@ class Allocation(models.Model):
     def known_since(self) -> datetime:
         """Evidence from before this is neither held against it nor counted for it."""
         return self.noticed_at or self.started_at
+
+    @property
+    def timers_start(self) -> datetime:
+        """What its time limit, and the patience shown it, count from."""
+        return self.timed_from or self.known_since
 
     @property
     def evidence_runs_out_at(self) -> datetime | None:

@@ -26,7 +26,7 @@ class Assessment:
         self._scene, self._allocation, self._workloads = scene, allocation, workloads
         self._given = allocation.given
         # Evidence from before it began is not held against it.
-        self._observed_at = scene.observed_after(allocation.started_at)
+        self._observed_at = scene.observed_after(allocation.timers_start)
         rows = scene.evidence[allocation.id]
         self._readings = [row.reading for row in rows]
         if scene.observation and self._observed_at:
@@ -93,15 +93,15 @@ class Assessment:
             return
         patience = timedelta(seconds=settings.NEVER_STARTED_SECONDS)
         if not (allocation.seen_at or self._readings):
-            if at - allocation.started_at < patience:
-                self._due.append(allocation.started_at + patience)
+            if at - allocation.timers_start < patience:
+                self._due.append(allocation.timers_start + patience)
             elif observation.complete:
                 yield problems.never_started(self._given, patience)
             elif self._given.uuids.isdisjoint(self._scene.computing):
                 self.undecided.add(key_of(Kind.NEVER_STARTED, allocation.id))
         window = timedelta(seconds=settings.IDLE_SECONDS)
         since = {
-            uuid: max(self._scene.idle_since.get(uuid, at), allocation.started_at)
+            uuid: max(self._scene.idle_since.get(uuid, at), allocation.timers_start)
             for uuid in self._given.uuids
         }
         self._due += [at + window - (at - each) % window for each in since.values()]
@@ -111,7 +111,7 @@ class Assessment:
     def _next_review(self) -> datetime | None:
         allocation = self._allocation
         if not self._observed_at:
-            return allocation.started_at
+            return allocation.timers_start
         if allocation.stopping_since and not self._scene.observed_after(allocation.stopping_since):
             return allocation.stopping_since
         if allocation.gone_since:

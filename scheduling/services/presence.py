@@ -18,7 +18,7 @@ from scheduling.services.scenes import Scene
 
 def has_left(scene: Scene, allocation: Allocation, workloads: Sequence[Workload]) -> bool:
     """Notes what the last poll shows. True if the allocation is now to end."""
-    observation, at = scene.observation, scene.observed_after(allocation.started_at)
+    observation, at = scene.observation, scene.observed_after(allocation.timers_start)
     if not (observation and at):
         return False
     if workloads:

@@ -3,6 +3,8 @@
 An operator's override decides only whether we place there: what is assigned is held either way.
 """
 
+from datetime import datetime
+
 from gpuledger_agent.observation import NOMAD, SCHEDULERS, Assignment, Observation, Watch
 from inventory.models import Node
 from inventory.services.watching import note_scheduler
@@ -14,8 +16,11 @@ from scheduling.services.teams import team_for
 GROUP = "main"
 
 
-def follow(node: Node, observation: Observation) -> None:
-    """Inside the write of a poll that showed something new, before the node is reviewed."""
+def follow(node: Node, observation: Observation, unseen_since: datetime | None = None) -> None:
+    """Inside the write of a poll that showed something new, before the node is reviewed.
+
+    `unseen_since` is its last poll before this one, if there was a gap between them.
+    """
     watches = {each.scheduler: each for each in observation.watches}
     if not (watches or node.scheduler):
         return
