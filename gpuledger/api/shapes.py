@@ -17,6 +17,7 @@ from inventory.watching import CordonAdvice, Watching, watching_of
 from scheduling import models as scheduling
 from scheduling.drift.types import Kind, Severity, Verdict
 from scheduling.engine.types import Explanation
+from scheduling.privacy import reason_for, shows_request
 
 NodeState = Annotated[str, one_of(inventory.Node.State)]
 
@@ -254,7 +255,7 @@ def job(
     reused: bool = False,
 ) -> Job:
     return Job(
-        *waits(why),
+        *waits(why and reason_for(row, why, viewer)),
         id=row.id,
         name=row.name,
         namespace=row.namespace,
@@ -269,7 +270,7 @@ def job(
         submitted_at=row.submitted_at,
         ended_at=row.ended_at,
         allocations=[allocation(each, row, viewer) for each in allocations],
-        warnings=warnings,
+        warnings=warnings if shows_request(row, viewer) else (),
     )
 
 

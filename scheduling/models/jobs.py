@@ -40,6 +40,9 @@ class Job(models.Model):
     in_queue = models.BooleanField(help_text="Some of it waits, or it awaits new nodes")
     source = models.TextField(help_text="As submitted. It may hold secrets.")
     variables = models.JSONField(default=dict, help_text="For its HCL. They may hold secrets.")
+    private = models.BooleanField(
+        default=False, help_text="What it asks for was worked out from its variables"
+    )
     spec_json = models.TextField()
     digest = models.CharField(max_length=64)
     submitted_at = models.DateTimeField()

@@ -16,6 +16,7 @@ from scheduling.selectors import allocations_with_jobs, polls_run_out_before
 from scheduling.services import judging, review, watching
 
 LIVE = Allocation.objects.filter(ended_at=None)
+_WITHHELD = "its GPUs break a rule that comes from its variables"
 
 
 def after_polls(
@@ -52,7 +53,7 @@ def _recheck_constraints(names: Sequence[str]) -> None:
     """Of our own allocations. Another scheduler's are judged once, on what was first seen."""
     ours = list(LIVE.filter(node__in=names, job__scheduler=""))
     nodes = Node.objects.with_fingerprints().in_bulk({each.node_id for each in ours})
-    jobs = Job.objects.only("spec_json").in_bulk({each.job_id for each in ours})
+    jobs = Job.objects.only("spec_json", "private").in_bulk({each.job_id for each in ours})
     changed = []
     for each in ours:
         violations = list(_violations(each, jobs[each.job_id], nodes[each.node_id]))
@@ -73,7 +74,9 @@ def _violations(allocation: Allocation, job: Job, node: Node) -> Iterator[str]:
         for task in group.tasks:
             for block, uuids in zip(task.devices, placement.gpus.get(task.name, ()), strict=False):
                 if sound.issuperset(uuids):
-                    yield from block_violations(block, description, uuids)
+                    found = list(block_violations(block, description, uuids))
+                    # Anyone reads them, in findings, alerts and the trail.
+                    yield from [_WITHHELD] if found and job.private else found
 
 
 def sweep() -> None:

@@ -10,6 +10,7 @@ from scheduling.asked import asked_by
 from scheduling.engine.types import Explanation, Placement
 from scheduling.events import AllocationEvent, JobEvent
 from scheduling.models import Allocation, Holding, Job, new_id
+from scheduling.privacy import reason_for
 from scheduling.spec.types import JobSpec
 
 
@@ -30,6 +31,7 @@ def new_job(spec: JobSpec, **fields: Any) -> Job:
         priority=spec.priority,
         spec_json=msgspec.json.encode(spec).decode(),
         digest=spec.digest,
+        private=spec.private,
         **own | fields,
     )
     job.spec = spec
@@ -45,6 +47,7 @@ def placed_job(spec: JobSpec, **fields: str) -> Job:
 
 def note_submitted(job: Job) -> None:
     groups = job.spec.demand.groups
+    asked = {group.name: {"count": group.count, "gpus": asked_by(group)} for group in groups}
     job.number = trail.record(
         JobEvent.SUBMITTED,
         f"Job {job.name} was submitted",
@@ -55,9 +58,7 @@ def note_submitted(job: Job) -> None:
             "name": job.name,
             "form": job.form,
             "priority": job.priority,
-            "asked": {
-                group.name: {"count": group.count, "gpus": asked_by(group)} for group in groups
-            },
+            "asked": {} if job.private else asked,
         },
     )
 
@@ -69,7 +70,7 @@ def note_waiting(job: Job, why: Explanation) -> None:
         actor=trail.SYSTEM,
         job=job.id,
         team=job.team,
-        reason=why.reason,
+        reason=reason_for(job, why, None).reason,
     )
 
 

@@ -1,7 +1,7 @@
 """One shape for a job, whichever form it was written in.
 
 A JobSpec is stored as JSON with its job, so every field added from now on needs a default.
-It holds only what bears on placement: never a job's environment or secrets.
+It holds only what bears on placement: never a job's environment.
 """
 
 from typing import Literal
@@ -102,3 +102,4 @@ class JobSpec(Struct, frozen=True):
     named_uuids: tuple[str, ...] = ()  # of the short form, which refuses unknown ones
     start_within: int | None = None  # seconds, from submission
     time_limit: int | None = None  # seconds, from its first allocation
+    private: bool = False  # a supplied variable, which may be a secret, went into it

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from accounts.roles import Actor
 from gpuledger.dashboard.selectors.gpus import Holder, all_holders
 from gpuledger_agent.observation import Workload
 from scheduling.asked import Asked, asked_by
 from scheduling.drift.readings import computed_on
 from scheduling.drift.types import ACCESS, POLLED, REPORT, REQUEST, USE, Kind
 from scheduling.models import Allocation, Evidence, Finding
+from scheduling.privacy import shows_request
 
 _SOURCES = (ACCESS, USE, REPORT, REQUEST)
 _MARKS: dict[str, str] = {
@@ -39,19 +41,20 @@ class Sighting(NamedTuple):
 
 class Comparison(NamedTuple):
     allocation: Allocation | None
-    asked: list[tuple[Asked, list[Entry]]]  # each device block, and the UUIDs that it names
+    # Each device block, and the UUIDs that it names. None if the viewer may not see them.
+    asked: list[tuple[Asked, list[Entry]]] | None
     allocated: list[tuple[str, list[Entry]]]  # by task
     seen: list[Sighting]
     workload: Workload | None = None
 
 
-def of_finding(finding: Finding, workload: Workload | None) -> Comparison | None:
+def of_finding(finding: Finding, workload: Workload | None, viewer: Actor) -> Comparison | None:
     if finding.workload:
         return _of_stray(finding, workload)
-    return of_allocation(finding.allocation, [finding]) if finding.allocation else None
+    return of_allocation(finding.allocation, [finding], viewer) if finding.allocation else None
 
 
-def of_allocation(allocation: Allocation, findings: Sequence[Finding]) -> Comparison:
+def of_allocation(allocation: Allocation, findings: Sequence[Finding], viewer: Actor) -> Comparison:
     """The GPUs that these findings name are marked."""
     wrong = {uuid: _MARKS[e.kind] for e in findings if e.kind in _MARKS for uuid in e.gpus}
     wrong |= {uuid: "missing" for e in findings if e.kind == Kind.MISMATCH for uuid in e.missing}
@@ -63,7 +66,8 @@ def of_allocation(allocation: Allocation, findings: Sequence[Finding]) -> Compar
         if group.name == allocation.placement.group
         for block in asked_by(group)
     ]
-    return Comparison(allocation, asked, allocated, _sightings(allocation, findings))
+    shown = asked if shows_request(allocation.job, viewer) else None
+    return Comparison(allocation, shown, allocated, _sightings(allocation, findings))
 
 
 def _named(block: Asked, rank: Mapping[str, int]) -> list[Entry]:

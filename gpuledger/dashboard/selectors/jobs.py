@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, Q, QuerySet
 
+from accounts.roles import Actor
 from audit.statements import KEYS, Statement
 from inventory.models import Node
 from scheduling.drift.types import REPORT, Verdict
 from scheduling.engine.types import Explanation, FunnelStep
 from scheduling.models import Allocation, Job
+from scheduling.privacy import reason_for
 from scheduling.selectors import with_verdict
 from scheduling.services.queue import explanations
 
@@ -99,9 +101,10 @@ def queued(jobs: QuerySet[Job]) -> QuerySet[Job]:
     return jobs.filter(in_queue=True).order_by("-priority", "number")
 
 
-def job_rows(jobs: Iterable[Job]) -> list[JobRow]:
+def job_rows(jobs: Iterable[Job], viewer: Actor | None = None) -> list[JobRow]:
     listed = list(jobs)
-    reasons = explanations(listed)
+    full = explanations(listed)
+    reasons = {job.id: reason_for(job, full[job.id], viewer) for job in listed if job.id in full}
     waiting = queued(Job.objects.all()).values_list("id", flat=True) if reasons else ()
     places = {id: place for place, id in enumerate(waiting, 1)}
     verdicts = {id: _verdicts(*counts) for id, *counts in _counts_by_job(e.id for e in listed)}

@@ -35,7 +35,7 @@ def show_allocation(request: Request, id: str) -> HttpResponse:
     seconds = allocation.seconds_by_verdict(timezone.now())
     context = {
         "allocation": allocation,
-        "comparison": comparisons.of_allocation(allocation, standing),
+        "comparison": comparisons.of_allocation(allocation, standing, request.user.actor),
         "seconds": {str(verdict): round(each) for verdict, each in seconds.items()},
         "actions": list(offers.for_allocation(allocation, request.user.actor)),
         "form": form,

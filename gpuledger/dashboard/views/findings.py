@@ -34,7 +34,7 @@ def show_finding(request: Request, id: str) -> HttpResponse:
     nearby = findings.worst_first().filter(findings.OPEN, node=finding.node_id)
     context = {
         "finding": finding,
-        "comparison": comparisons.of_finding(finding, workload),
+        "comparison": comparisons.of_finding(finding, workload, request.user.actor),
         "gpus": involved,
         "affected": findings.others_affected(finding, involved),
         "actions": list(offers.for_finding(finding, workload, involved, request.user.actor)),

@@ -1,6 +1,7 @@
 from django.http import HttpResponse
 from django.shortcuts import render
 
+from accounts.roles import Actor
 from audit.snapshots import snapshot
 from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.pictures import fleet_map, painting
@@ -19,7 +20,7 @@ MODELS_SHOWN = 10
 def overview(request: Request) -> HttpResponse:
     # First, since explaining the queue also serves it.
     queue = jobs.queued(jobs.without_text())
-    waiting = jobs.job_rows(queue[:QUEUE_SHOWN])
+    waiting = jobs.job_rows(queue[:QUEUE_SHOWN], request.user.actor)
     colour = request.GET.get("colour", "")
     colour = colour if colour in painting.PAINTERS else painting.BY_STATE
     with snapshot():
@@ -40,17 +41,17 @@ def overview(request: Request) -> HttpResponse:
         "queue_length": queue.count(),
     }
     stale = [tile.name for tile in tiles if tile.note == Node.State.STALE]
-    return render(request, "dashboard/home.html", context | _problems(stale))
+    return render(request, "dashboard/home.html", context | _problems(stale, request.user.actor))
 
 
-def _problems(stale: list[str]) -> dict[str, object]:
+def _problems(stale: list[str], viewer: Actor) -> dict[str, object]:
     pressing = list(findings.worst_first().filter(findings.NEEDS_ATTENTION)[:ROWS_SHOWN])
     lead = pressing[0] if pressing else None
     is_drift = lead and lead.allocation and lead.kind in ("mismatch", "constraint", "access_lost")
     return {
         "summary": findings.summary(),
         "findings": pressing,
-        "comparison": comparisons.of_finding(lead, None) if lead and is_drift else None,
+        "comparison": comparisons.of_finding(lead, None, viewer) if lead and is_drift else None,
         "stale": stale[:STALE_SHOWN],
         "stale_count": len(stale),
         "mirrors": troubled_mirrors(),

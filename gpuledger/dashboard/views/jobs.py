@@ -1,12 +1,16 @@
+from dataclasses import replace
+
 from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import render
 
 from gpuledger.dashboard.actions import offers
 from gpuledger.dashboard.http import Request, page
+from gpuledger.dashboard.listing import in_order
 from gpuledger.dashboard.lists import allocations
 from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.selectors import events, findings, jobs
 from scheduling.asked import asked_by
+from scheduling.privacy import shows_request
 from scheduling.selectors import get_job
 
 QUEUE_SHOWN = 5
@@ -14,27 +18,33 @@ QUEUE_SHOWN = 5
 
 @page
 def list_jobs(request: Request) -> HttpResponseBase:
+    actor = request.user.actor
+    listing = replace(
+        JOBS, rows=lambda ids: jobs.job_rows(in_order(jobs.without_text(), ids), actor)
+    )
     if any(request.GET.values()):
-        return JOBS.respond(request)
+        return listing.respond(request)
     queue = jobs.queued(jobs.without_text())
-    waiting = [row for row in jobs.job_rows(queue[:QUEUE_SHOWN]) if row.why]
-    return JOBS.respond(request, waiting=waiting, queue_length=queue.count())
+    waiting = [row for row in jobs.job_rows(queue[:QUEUE_SHOWN], actor) if row.why]
+    return listing.respond(request, waiting=waiting, queue_length=queue.count())
 
 
 @page
 def show_job(request: Request, id: str) -> HttpResponse:
     job, actor = get_job(id), request.user.actor
-    [row] = jobs.job_rows([job])
+    [row] = jobs.job_rows([job], actor)
     is_owner = actor.owns(submitter=job.submitter, team=job.team)
     unstarted = job.allocations.filter(ended_at=None, seen_at=None, stopping_since=None)
     may_start = is_owner and not (job.run_key or job.scheduler)
+    spec = job.spec if shows_request(job, actor) else None
     context = {
         "job": job,
         "row": row,
         "funnels": jobs.funnels(row.why.funnel if row.why else ()),
         "is_owner": is_owner,
         "actions": list(offers.for_job(job, actor)),
-        "groups": [(group, asked_by(group)) for group in job.spec.demand.groups],
+        "spec": spec,
+        "groups": [(group, asked_by(group)) for group in spec.demand.groups] if spec else (),
         "findings": findings.worst_first().filter(findings.OPEN, allocation__job=job)[:10],
         "allocations": allocations.excerpt(job=job.id),
         "to_start": unstarted.order_by("number")[:16] if may_start else (),

@@ -28,11 +28,19 @@ _KEYWORDS = {"true": True, "false": False, "null": None}
 _STEPS = ("get_attr_expr_term", "index_expr_term")
 
 
+@dataclass
+class SuppliedReads:
+    """How often a supplied value was read, whether directly or through other names."""
+
+    count: int = 0
+
+
 @dataclass(frozen=True)
 class Scope:
     budget: Budget
     # `var` and `local`. Their members are evaluated on first use, so unused ones are left alone.
     namespaces: Mapping[str, Callable[[str], Value]]
+    supplied_reads: SuppliedReads
     names: Mapping[str, Value] = field(default_factory=dict)
     open_nodes: list[Node] = field(default_factory=list)  # shared by all the scopes of a file
 

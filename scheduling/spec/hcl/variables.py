@@ -5,7 +5,7 @@ from decimal import Decimal
 
 from scheduling.spec.hcl import variable_types
 from scheduling.spec.hcl.errors import Budget, ExpressionError, Unsupported, at_line
-from scheduling.spec.hcl.expressions import Scope
+from scheduling.spec.hcl.expressions import Scope, SuppliedReads
 from scheduling.spec.hcl.sections import Section, located
 from scheduling.spec.hcl.syntax import Attribute, Block
 from scheduling.spec.hcl.templates import parsed
@@ -15,11 +15,12 @@ from scheduling.spec.types import SpecError
 
 
 def file_scope(file: Block, supplied: Mapping[str, str]) -> Scope:
-    variables = _Namespace("var", lambda block: _variable(block, supplied, scope))
+    reads = SuppliedReads()
+    variables = _Namespace("var", lambda block: _variable(block, supplied, scope), reads)
     local_values = _Namespace(
-        "local", lambda block: scope.evaluate(block.attributes["default"].expression)
+        "local", lambda block: scope.evaluate(block.attributes["default"].expression), reads
     )
-    scope = Scope(Budget(), {"var": variables.value, "local": local_values.value})
+    scope = Scope(Budget(), {"var": variables.value, "local": local_values.value}, reads)
     for block in file.blocks:
         if block.type == "variable":
             variables.declare(block)
@@ -33,16 +34,20 @@ def file_scope(file: Block, supplied: Mapping[str, str]) -> Scope:
             raise SpecError(f"The job declares no variable {quoted(name)}. {advice}")
     for name, block in variables.declared.items():
         _check_variable(block, variables, name in supplied, scope)
+    reads.count = 0  # checking a value is not using it
     return scope
 
 
 class _Namespace:
     """Members are evaluated once, on first use, so they may refer to each other in any order."""
 
-    def __init__(self, prefix: str, evaluate: Callable[[Block], Value]) -> None:
+    def __init__(
+        self, prefix: str, evaluate: Callable[[Block], Value], reads: SuppliedReads
+    ) -> None:
         self.declared: dict[str, Block] = {}
-        self._prefix, self._evaluate = prefix, evaluate
+        self._prefix, self._evaluate, self._reads = prefix, evaluate, reads
         self._values: dict[str, Value] = {}
+        self._from_supplied: set[str] = set()
         self._in_progress: set[str] = set()
 
     def declare(self, block: Block) -> None:
@@ -54,16 +59,20 @@ class _Namespace:
 
     def value(self, name: str) -> Value:
         if name in self._values:
+            self._reads.count += name in self._from_supplied
             return self._values[name]
         if name not in self.declared:
             raise Unsupported(f"{self._shown(name)} is not declared. {self._advice(name)}")
         if name in self._in_progress:
             raise Unsupported(f"{self._shown(name)} depends on itself. Break the cycle.")
         self._in_progress.add(name)
+        reads_before = self._reads.count
         try:
             self._values[name] = self._evaluate(self.declared[name])
         finally:
             self._in_progress.remove(name)
+        if self._reads.count > reads_before:
+            self._from_supplied.add(name)
         return self._values[name]
 
     def _shown(self, name: str) -> str:
@@ -81,6 +90,7 @@ def _variable(block: Block, supplied: Mapping[str, str], scope: Scope) -> Value:
     convert = variable_types.converter(declared_type.expression) if declared_type else None
     try:
         if name in supplied:
+            scope.supplied_reads.count += 1
             value = _read_supplied(supplied[name], declared_type, default, scope)
         else:
             value = scope.evaluate(block.attributes["default"].expression)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from scheduling.spec.digest import digest_of
 from scheduling.spec.hcl.errors import at_line
 from scheduling.spec.hcl.sections import Section, generated_type
@@ -45,8 +47,9 @@ def read_nomad_hcl(text: str, variables: Mapping[str, str]) -> JobSpec:
     file, section = parse_job(text, variables)
     builder = Builder()
     job = builder.job(section)
+    private = section.scope.supplied_reads.count > 0
     try:
-        return job_spec(job, digest_of([outline(file), dict(variables)]))
+        return replace(job_spec(job, digest_of([outline(file), dict(variables)])), private=private)
     except Refusal as refusal:
         block = builder.sources.get(id(refusal.part), section.block)
         raise at_line(_line_of(refusal.field, block), refusal) from None

@@ -12,7 +12,7 @@ _ATTRIBUTES = [name for target in DEVICE_TARGETS if (name := key_in("device.attr
 
 
 def rule_warnings(demand: Demand) -> Iterator[str]:
-    """They quote only targets: a value may have come from a secret variable."""
+    """They quote only targets, never a rule's value."""
     rules = dict.fromkeys(_rules(demand))
     for target in dict.fromkeys(target for rule in rules for target in targets_of(rule)):
         if target not in DEVICE_TARGETS and (name := key_in("device.attr", target)):
