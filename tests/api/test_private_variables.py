@@ -142,7 +142,7 @@ def test_jobs_that_were_stored_with_variables_become_private(api, owner):
     node.gpus = [replace(node.gpus[0], model="NVIDIA T4")]
     node.poll()
     assert SECRET in str(api.get("/findings"))
-    migration = import_module("scheduling.migrations.0002_private_jobs")
+    migration = import_module("scheduling.migrations.0005_private_jobs")
     migration.hide_requests(apps, connection.schema_editor())
     assert list(Job.objects.filter(private=True).values_list("id", flat=True)) == [job["id"]]
     assert SECRET not in str(api.get("/findings"))

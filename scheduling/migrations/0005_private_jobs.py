@@ -21,7 +21,7 @@ def hide_requests(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
 
 
 class Migration(migrations.Migration):
-    dependencies = [("scheduling", "0001_initial")]
+    dependencies = [("scheduling", "0004_timers_of_allocations")]
 
     operations = [
         migrations.AddField(
