@@ -217,7 +217,7 @@ def allocation(row: scheduling.Allocation, job: scheduling.Job, viewer: Actor) -
         job_name=job.name,
         scheduler=job.scheduler or None,
         binding=row.binding or None,
-        team=job.team,
+        team=row.team,
         node=row.node_id,
         group=row.placement.group,
         gpus=row.uuids,

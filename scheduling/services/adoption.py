@@ -84,7 +84,7 @@ def _allocate(
     if _is_taken(spec.name, actor):
         raise Conflict(f"You have a live job named {spec.name}. Give this one another name.")
     if team:
-        ensure_team(name=team, actor=actor)
+        team = ensure_team(name=team, actor=actor)
     job = records.placed_job(
         spec, source=source, submitter=actor.name, team=team, unix_user=workload.user
     )

@@ -42,7 +42,7 @@ def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> N
         return
     for each in allocations:
         each.verified_until, each.rests_on_polls = each.evidence_runs_out_at, False
-        each.ended_at = trail.now()
+        each.ended_at = max(trail.now(), each.started_at)
         # A poll that is on its way may yet show its container.
         each.review_at = trail.now() if each.node.observed_at else None
         trail.record(

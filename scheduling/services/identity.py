@@ -38,8 +38,8 @@ class Admission:
         earlier = self._by_content(submission) if by_content else self._named(submission)
         if earlier:
             return earlier
-        if job.team != submission.actor.team:
-            ensure_team(name=job.team, actor=submission.actor)
+        if job.team:
+            job.team = ensure_team(name=job.team, actor=submission.actor)
         job.submitted_at = trail.now()
         self.new.append(job)
         return job

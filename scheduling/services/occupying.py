@@ -73,7 +73,7 @@ def _problems(
     holders = scene.holders
     for workload in workloads:
         former = ended.get(workload.id)
-        if former and former.ended_at and not scene.observed_after(former.ended_at):
+        if former and former.review_at and not scene.observed_after(former.review_at):
             continue  # the poll is from when it still had its allocation
         if former and workload.processes:
             yield strays.leftover(former.given, workload, holders)

@@ -92,6 +92,7 @@ def new_allocation(job: Named, placement: Placement, *, actor: str) -> Allocatio
         id=id,
         number=number,
         job_id=job.id,
+        team=job.team,
         node_id=placement.node,
         placement_json=msgspec.json.encode(placement).decode(),
         started_at=trail.now(),
@@ -126,6 +127,6 @@ def conclude(job: Job) -> None:
         job.state, how = Job.State.STOPPED, "was stopped"
     else:
         job.state, how = Job.State.COMPLETE, "is complete"
-    job.ended_at = trail.now()
+    job.ended_at = max(trail.now(), job.submitted_at)
     summary = f"Job {job.name} {how}"
     trail.record(JobEvent[job.state.name], summary, actor=trail.SYSTEM, job=job.id, team=job.team)

@@ -3,6 +3,7 @@ from collections.abc import Sequence
 from django import forms
 from django.http import QueryDict
 
+from accounts.admin_forms import TeamField
 from accounts.roles import Actor
 from audit import bulk, trail
 from audit.refusals import Conflict, Invalid
@@ -66,7 +67,7 @@ class Adopt(FindingAction):
     name, label = "adopt", "Adopt"
     effect = "It becomes a job with an allocation, checked and released like any other."
 
-    team = forms.CharField(label="Team (optional)", required=False)
+    team = TeamField(label="Team (optional)")
 
     def run(self, target: str, actor: Actor) -> str:
         allocation = adoption.adopt(id=target, team=self.cleaned_data["team"], actor=actor)
