@@ -33,7 +33,6 @@ class ShownRoute(Struct):
 @about(needs=Role.ADMIN)
 def list_routes(request: Request) -> Reply[Page[ShownRoute]]:
     """List alert routes."""
-    request.auth.require(Role.ADMIN)
     return page(request, Route.objects.all(), "name", _shapes)
 
 
@@ -52,7 +51,6 @@ def add_route(request: Posted[NewRoute]) -> Reply[ShownRoute]:
 @about(needs=Role.ADMIN)
 def show_route(request: Request, name: str) -> Reply[ShownRoute]:
     """Show an alert route."""
-    request.auth.require(Role.ADMIN)
     return _reply(get_route(name))
 
 

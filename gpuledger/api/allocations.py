@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 from ninja import Router
 
 from accounts.roles import Role
+from audit.refusals import Invalid
 from gpuledger.api import auth, shapes
 from gpuledger.api.bodies import ContainerOutput, Finish, Progress, Reason
 from gpuledger.api.http import (
@@ -23,9 +24,10 @@ from gpuledger.api.http import (
 )
 from gpuledger.api.marks import about, says
 from gpuledger.api.report_urls import add_report_urls, reporter
+from gpuledger.api.selection import filters_of
+from gpuledger.dashboard.lists.allocations import ALLOCATIONS
 from gpuledger_agent.client.terms import Launch, Standing, difference
 from inventory.readers.report import MAX_REPORT_BYTES
-from inventory.selectors import canonical_uuid
 from scheduling.drift.types import Verdict
 from scheduling.models import Allocation
 from scheduling.selectors import allocations_to_show, get_allocation, live_at, verdicts_at
@@ -46,16 +48,16 @@ class FailedCheck(Report):
 
 
 @router.get("/allocations")
-def list_allocations(
-    request: Request, gpu: str = "", node: str = "", job: str = "", at: str = ""
-) -> Reply[Page[shapes.Allocation]]:
+@about(query=(filters_of(ALLOCATIONS.filter_parameters),))
+def list_allocations(request: Request, at: str = "") -> Reply[Page[shapes.Allocation]]:
     """List allocations.
 
     With `at`, those that were live then, with their verdict then.
     """
-    wanted = {"holdings__gpu": canonical_uuid(gpu), "node": node, "job": job}
-    rows = allocations_to_show().filter(**{key: value for key, value in wanted.items() if value})
     moment = parse_time("at", at) if at else None
+    if moment and request.GET.get("verdict"):
+        raise Invalid("verdict selects by the verdict now, so it cannot be given with at.")
+    rows = ALLOCATIONS.filtered(allocations_to_show(), request.GET)
     if moment:
         rows = live_at(rows, moment)
     return page(request, rows, "number", lambda found: _present(found, request, moment))
@@ -75,7 +77,7 @@ def report(request: Posted[ContainerOutput], id: str, task: str = "") -> Reply[R
 
 
 @router.post("/allocations/{id}/check", auth=[reporter, auth.reader])
-@about(needs=Role.SUBMITTER, errors={409: FailedCheck})
+@about(needs=Role.SUBMITTER, credentials=("key",), errors={409: FailedCheck})
 def check(request: Posted[ContainerOutput], id: str, task: str = "") -> Reply[Report]:
     """Report with the allocation's own key, or with a token.
 

@@ -6,16 +6,22 @@ from typing import Any
 
 from django.db.models import QuerySet
 from msgspec import Struct
-from ninja import Query, Router
+from ninja import Router
 
 from audit import bulk, models
 from audit.links import HASHED_FIELDS
-from audit.refusals import NotFound
+from audit.refusals import Invalid, NotFound
 from gpuledger.api import selection
 from gpuledger.api.http import Error, Page, Reply, Request, page, reply
 from gpuledger.api.marks import about
+from gpuledger.dashboard.forms import EventFilter
+from gpuledger.dashboard.listing import fields_of
+from gpuledger.dashboard.selectors.events import filtered
+from gpuledger.parameters import TEXT, check_value
 
 router = Router(tags=["Audit"])
+# The page's filters, and the range as exports take it.
+FILTERS = {**fields_of(EventFilter), "kind": TEXT, "from": TEXT, "to": TEXT, "tz": TEXT}
 
 
 class Event(Struct):
@@ -43,18 +49,16 @@ class Head(Struct):
 
 
 @router.get("/events")
-def list_events(
-    request: Request,
-    filters: Query[selection.Filters],
-    kind: str = "",
-    actor: str = "",
-    job: str = "",
-    allocation: str = "",
-) -> Reply[Page[Event]]:
+@about(query=(selection.filters_of(FILTERS),))
+def list_events(request: Request) -> Reply[Page[Event]]:
     """List the audit trail's events, oldest first."""
-    own = {"kind": kind, "actor": actor, "job": job, "allocation": allocation}
-    wanted = selection.select(request, filters, [*own, "limit", "after"])
-    rows = selection.events(wanted).filter(**{name: value for name, value in own.items() if value})
+    check_value("subject", request.GET.get("subject", ""), FILTERS["subject"])
+    given = {name: value for name, value in request.GET.dict().items() if value}
+    for ours, pages in (("from", "since"), ("to", "until")):
+        if pages in given and given.setdefault(ours, given[pages]) != given[pages]:
+            raise Invalid(f"{pages} is another name for {ours}. Give only one of them.")
+    wanted = selection.selected(selection.Filters.model_validate(given | {"gpu": ""}))
+    rows = filtered(models.Event.objects.between(wanted.start, wanted.end, whole=True), given)
     return page(request, plain(rows), "number", lambda found: present(found, wanted.zone))
 
 

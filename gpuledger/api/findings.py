@@ -7,6 +7,8 @@ from accounts.roles import Role
 from gpuledger.api import shapes
 from gpuledger.api.http import Page, Posted, Reply, Request, Whole, page, read_json, reply
 from gpuledger.api.marks import about, one_of, says
+from gpuledger.api.selection import filters_of
+from gpuledger.dashboard.lists.findings import FINDINGS
 from scheduling.drift.allowing import BUILT_IN
 from scheduling.models import AllowRule, Finding
 from scheduling.selectors import get_finding
@@ -38,12 +40,10 @@ class Allowed(Struct):
 
 
 @router.get("/findings")
-def list_findings(
-    request: Request, open: bool | None = None, node: str = "", kind: str = "", allocation: str = ""
-) -> Reply[Page[shapes.Finding]]:
+@about(query=(filters_of(FINDINGS.filter_parameters),))
+def list_findings(request: Request, open: bool | None = None) -> Reply[Page[shapes.Finding]]:
     """List findings."""
-    wanted = {"node": node, "kind": kind, "allocation": allocation}
-    rows = Finding.objects.filter(**{key: value for key, value in wanted.items() if value})
+    rows = FINDINGS.filtered(Finding.objects.all(), request.GET)
     if open is not None:
         rows = rows.filter(closed_at__isnull=open)
     return page(request, rows, "id", shapes.findings)

@@ -3,13 +3,13 @@ from typing import Annotated
 
 from django.utils import timezone
 from msgspec import Struct
-from ninja import Router
+from ninja import Field, Query, Router, Schema
 
 from accounts.roles import Role
+from audit.refusals import Invalid
 from gpuledger.api import shapes
 from gpuledger.api.bodies import Reason
 from gpuledger.api.http import (
-    From,
     Page,
     Posted,
     Reply,
@@ -21,8 +21,10 @@ from gpuledger.api.http import (
     reply,
 )
 from gpuledger.api.marks import Time, about, says
+from gpuledger.api.selection import filters_of
+from gpuledger.dashboard.lists.gpus import GPUS
 from inventory.models import Gpu
-from inventory.selectors import card_of, get_gpu, search_gpus
+from inventory.selectors import card_of, get_gpu
 from inventory.series import gpu_series, latest_reading
 from inventory.services import assets, cordons, faults
 
@@ -34,6 +36,11 @@ class Description(Struct, forbid_unknown_fields=True):
 
     asset_tag: str | None = None
     notes: str | None = None
+
+
+class Period(Schema):
+    start: str = Field("", alias="from")
+    to: str = ""
 
 
 class Readings(Struct, kw_only=True):
@@ -77,12 +84,14 @@ class Health(Struct):
 
 
 @router.get("/gpus")
-def list_gpus(request: Request, node: str = "", q: str = "") -> Reply[Page[shapes.Gpu]]:
+@about(query=(filters_of(GPUS.filter_parameters),))
+def list_gpus(request: Request) -> Reply[Page[shapes.Gpu]]:
     """List GPUs."""
-    gpus = Gpu.objects.filter(node=node) if node else Gpu.objects.all()
-    if text := q.strip():
+    filters, gpus = request.GET.dict(), Gpu.objects.all()
+    if text := filters.pop("q", ""):
         # Apart, or the rows would be read in the order of their UUIDs, which is all over the disk.
-        gpus = Gpu.objects.filter(pk__in=search_gpus(gpus, text).values("pk"))
+        gpus = gpus.filter(pk__in=GPUS.filtered(gpus, {"q": text}).values("pk"))
+    gpus = GPUS.filtered(gpus, filters)
     return page(request, shapes.gpu_rows(gpus), "uuid", shapes.gpus)
 
 
@@ -110,17 +119,18 @@ def clear_fault(request: Posted[Reason], uuid: str) -> Reply[shapes.Gpu]:
 
 
 @router.get("/gpus/{path:uuid}/readings")
-def list_readings(request: Request, uuid: str, start: From = "", to: str = "") -> Reply[Series]:
+def list_readings(request: Request, uuid: str, period: Query[Period]) -> Reply[Series]:
     """List a GPU's readings, oldest first.
 
     Without `from`, those of the last day.
     """
     gpu = get_gpu(uuid)
-    series = gpu_series(
-        gpu,
-        since=parse_time("from", start) if start else timezone.now() - timedelta(days=1),
-        until=parse_time("to", to) if to else None,
-    )
+    until = parse_time("to", period.to) if period.to else None
+    yesterday = timezone.now() - timedelta(days=1)
+    since = parse_time("from", period.start) if period.start else yesterday
+    if until and until < since:
+        raise Invalid("`to` is before `from`, which is a day ago unless it is given.")
+    series = gpu_series(gpu, since=since, until=until)
     now = latest_reading(gpu)
     latest = Latest(at=now[0], **vars(now[1])) if now else None
     return reply(Series([Mean(**mean._asdict()) for mean in series], None, latest))

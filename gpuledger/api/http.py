@@ -4,6 +4,7 @@ A view says what it takes and gives with `Posted[Shape]` and `Reply[Shape]`. myp
 that, and the OpenAPI description is made from it.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, tzinfo
 from typing import Annotated, Any, Generic, TypeVar
@@ -12,19 +13,17 @@ import msgspec
 from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponse
 from msgspec import Meta, Struct
-from ninja.params.functions import Query
 
 from accounts.roles import Actor
 from audit.refusals import Invalid
 from gpuledger.api.marks import says
-from inventory.readers.text import decode
+from inventory.readers.text import decode, without_duplicates
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Model)
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 MAX_SMALL_BODY = 2**20
-From = Annotated[str, Query(alias="from")]
 
 
 class Request(HttpRequest):
@@ -85,10 +84,21 @@ def _body(request: HttpRequest, max_bytes: int) -> str:
 
 
 def read_json(request: WithBody[T], shape: type[T]) -> T:
+    text = _body(request, MAX_SMALL_BODY).strip() or "{}"
     try:
-        return msgspec.json.decode(_body(request, MAX_SMALL_BODY).strip() or "{}", type=shape)
-    except (msgspec.MsgspecError, RecursionError) as error:
+        content = msgspec.json.decode(text, type=shape)
+        # msgspec lets the last of two equal keys win. Numbers stay text, as only keys matter here.
+        json.loads(text, object_pairs_hook=without_duplicates, parse_int=str)
+    except (msgspec.MsgspecError, json.JSONDecodeError, RecursionError) as error:
         raise Invalid(f"The body is not the JSON that this request takes: {error}.") from error
+    return content
+
+
+def refuse_body(request: HttpRequest) -> None:
+    """For a route that takes none. Many clients send an empty object with every write."""
+    has_one = request.META.get("CONTENT_LENGTH") or "HTTP_TRANSFER_ENCODING" in request.META
+    if has_one and "".join(_body(request, MAX_SMALL_BODY).split()) not in ("", "{}", "null"):
+        raise Invalid("This request takes no body. Its parameters, if it has any, go in the URL.")
 
 
 def parse_time(name: str, text: str, zone: tzinfo = UTC) -> datetime:
@@ -108,7 +118,10 @@ def page(
     key: str,
     present: Callable[[list[Any]], Sequence[T]],
 ) -> Reply[Page[T]]:
-    """One page, in the order of a unique column, so that no row is missed while others write."""
+    """One page, in the order of a unique column, so that no row is missed while others write.
+
+    `present` may stop short of the rows that it is given. The next page then starts there.
+    """
     limit = request.GET.get("limit") or str(DEFAULT_LIMIT)
     if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_LIMIT):
         raise Invalid(f"limit must be a whole number from 1 to {MAX_LIMIT:,}.")
@@ -118,10 +131,9 @@ def page(
         except ValueError as error:
             raise Invalid("after is not a position in this list. Follow `next`.") from error
     found = list(rows.order_by(key)[: int(limit) + 1])
-    following = None
-    if len(found) > int(limit):
-        del found[-1]
+    items, following = present(found[: int(limit)]), None
+    if len(items) < len(found):
         query = request.GET.copy()
-        query["after"] = str(getattr(found[-1], key))
+        query["after"] = str(getattr(found[len(items) - 1], key))
         following = request.build_absolute_uri(f"?{query.urlencode()}")
-    return reply(Page(present(found), following))
+    return reply(Page(items, following))

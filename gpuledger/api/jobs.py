@@ -13,6 +13,9 @@ from gpuledger.api.http import Page, Posted, Reply, Request, page, read_text, re
 from gpuledger.api.marks import about, says
 from gpuledger.api.plans import Plan, plan_shape, read_variables
 from gpuledger.api.report_urls import add_report_urls
+from gpuledger.api.selection import filters_of
+from gpuledger.dashboard.lists.jobs import JOBS
+from gpuledger.dashboard.selectors.jobs import without_text
 from scheduling.models import Job
 from scheduling.selectors import allocations_of, get_job
 from scheduling.services import jobs, queue, running, submission
@@ -81,22 +84,18 @@ def plan(request: Posted[JobText], node: str | None = None, team: str = "") -> R
 
 
 @router.get("/jobs")
+@about(query=(filters_of(JOBS.filter_parameters),))
 def list_jobs(
-    request: Request,
-    state: Job.State | None = None,
-    name: str = "",
-    live: bool = False,
-    mine: bool = False,
+    request: Request, name: str = "", live: bool | None = None, mine: bool | None = None
 ) -> Reply[Page[shapes.Job]]:
     """List jobs."""
-    wanted = {
-        "state": state,
-        "name": name,
-        "ended_at__isnull": live,
-        "submitter": mine and request.auth.name,
-    }
-    rows = Job.objects.filter(**{key: value for key, value in wanted.items() if value})
-    rows = rows.defer("source", "spec_json", "variables")
+    rows = JOBS.filtered(without_text(), request.GET)
+    if name:
+        rows = rows.filter(name=name)
+    if live is not None:
+        rows = rows.filter(ended_at__isnull=live)
+    if mine is not None:
+        rows = (rows.filter if mine else rows.exclude)(submitter=request.auth.name)
     return page(request, rows, "number", lambda found: _present(found, request))
 
 

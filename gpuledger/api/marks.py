@@ -1,4 +1,4 @@
-"""What the API's description needs beyond types and docstrings. No request pays for these."""
+"""What the API's checks and its description need beyond types and docstrings."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,9 +15,10 @@ Time = Annotated[datetime, Meta(tz=True)]
 
 @dataclass(frozen=True)
 class About:
-    # Services enforce the role, and a test compares the two. None is for any caller who is known.
+    # Checked before the view runs, and again by its service. None is for any known caller.
     needs: Role | None = Role.VIEWER
     query: tuple[type[Struct], ...] = ()  # parameters that the view reads for itself
+    credentials: tuple[str, ...] = ()  # parameters that its `auth` reads
     media: tuple[str, ...] = ()  # of a reply that is not JSON
     errors: Mapping[int, object] = field(default_factory=dict)  # unusual statuses, to their shapes
 

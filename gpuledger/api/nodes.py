@@ -18,6 +18,8 @@ from gpuledger.api.http import (
     reply,
 )
 from gpuledger.api.marks import about
+from gpuledger.api.selection import filters_of
+from gpuledger.dashboard.lists.nodes import NODES
 from inventory.models import Node
 from inventory.readers.fleet import MAX_FLEET_BYTES, read_fleet
 from inventory.readers.report import MAX_REPORT_BYTES
@@ -32,9 +34,11 @@ class ImportedNode(shapes.Node):
 
 
 @router.get("/nodes")
+@about(query=(filters_of(NODES.filter_parameters),))
 def list_nodes(request: Request) -> Reply[Page[shapes.Node]]:
     """List nodes."""
-    return page(request, Node.objects.with_hosts(), "name", shapes.nodes)
+    rows = NODES.filtered(Node.objects.with_hosts(), request.GET)
+    return page(request, rows, "name", shapes.nodes)
 
 
 @router.post("/nodes")
@@ -44,7 +48,6 @@ def declare(request: Posted[FleetText]) -> Reply[Whole[shapes.Node]]:
 
     409 for an agent's or a mirror's node, or for a UUID that is present on another live node.
     """
-    request.auth.require(Role.OPERATOR)  # before reading a body that may be large
     descriptions = read_fleet(read_text(request, MAX_FLEET_BYTES))
     declared = nodes.declare_nodes(descriptions=descriptions, actor=request.auth)
     return reply(Whole(shapes.nodes(declared), None))
@@ -70,7 +73,6 @@ def retire(request: Request, name: str, reason: str = "") -> Reply[shapes.Node]:
 @about(needs=Role.OPERATOR)
 def import_gpus(request: Posted[NodeOutput], name: str) -> Reply[ImportedNode]:
     """Declare a node's GPUs from a tool's output."""
-    request.auth.require(Role.OPERATOR)  # before reading a body that may be large
     text = read_text(request, MAX_REPORT_BYTES)
     node, warnings = importing.import_gpus(name=name, text=text, actor=request.auth)
     return reply(ImportedNode(**asdict(shapes.nodes([node])[0]), warnings=warnings))

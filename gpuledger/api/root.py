@@ -1,6 +1,8 @@
 from functools import cache
 from typing import Any
 
+from django.conf import settings
+from django.core.exceptions import TooManyFieldsSent
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.csrf import csrf_exempt
 from ninja import NinjaAPI
@@ -21,6 +23,7 @@ from gpuledger.api import (
     nodes,
     watching,
 )
+from gpuledger.api.checks import checked
 from gpuledger.api.http import Error, Reply, Request, reply
 from gpuledger.api.openapi.document import Document
 from gpuledger.api.openapi.glossary import INTRODUCTION
@@ -34,6 +37,7 @@ api = NinjaAPI(
     openapi_url=None,
     docs_url=None,
 )
+api.add_decorator(checked)
 for module in (
     jobs,
     allocations,
@@ -70,6 +74,12 @@ def refused(request: HttpRequest, error: Refusal) -> HttpResponse:
 def bad_parameter(request: HttpRequest, error: ValidationError) -> HttpResponse:
     causes = (f"{each['loc'][-1]}: {each['msg']}." for each in error.errors)
     return reply(Error(" ".join(causes)), 422)
+
+
+@api.exception_handler(TooManyFieldsSent)
+def too_many_parameters(request: HttpRequest, error: TooManyFieldsSent) -> HttpResponse:
+    limit = settings.DATA_UPLOAD_MAX_NUMBER_FIELDS
+    return reply(Error(f"The URL has over {limit:,} parameters."), 422)
 
 
 @api.exception_handler(AuthenticationError)

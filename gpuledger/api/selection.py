@@ -1,10 +1,11 @@
-"""The filters that exports and the list of events share, and the rows that they select."""
+"""The filters of lists and exports, and the rows that they select."""
 
 from collections.abc import Collection
 from datetime import UTC, datetime, tzinfo
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+import msgspec
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from ninja import Field, Schema
@@ -13,13 +14,13 @@ from accounts.models import Team
 from audit.models import Event
 from audit.refusals import Invalid
 from gpuledger.api.http import parse_time
+from gpuledger.api.marks import one_of
+from gpuledger.parameters import Parameters
 from gpuledger_agent.uuids import normalise_uuid
 from inventory.models import Gpu, Node
 from inventory.selectors import canonical_uuid, with_slices
 from scheduling.models import Allocation, Finding, Holding
 from scheduling.selectors import allocations_to_show
-
-FILTERS = ("from", "to", "tz", "team", "node", "gpu")
 
 
 class Filters(Schema):
@@ -40,14 +41,22 @@ class Selection(NamedTuple):
     gpus: frozenset[str]
 
 
+def filters_of(parameters: Parameters) -> type[msgspec.Struct]:
+    """A page's filters, as `about` takes them."""
+    fields = [
+        (name, Annotated[str, one_of(each.choices)] if each.choices else str, msgspec.UNSET)
+        for name, each in parameters.items()
+    ]
+    return msgspec.defstruct("Filters", fields)
+
+
 def select(request: HttpRequest, filters: Filters, others: Collection[str] = ()) -> Selection:
-    """A mistyped filter is refused: ignoring it would pass off everything as the part."""
-    known = [*FILTERS, *others]
-    for name, values in request.GET.lists():
-        if name not in known:
-            raise Invalid(f"There is no parameter {name} here. There are: {', '.join(known)}.")
-        if len(values) > 1:
-            raise Invalid(f"Give {name} only once.")
+    if "by" in request.GET and "by" not in others:
+        raise Invalid("There is no parameter by here. Only the table usage takes it.")
+    return selected(filters)
+
+
+def selected(filters: Filters) -> Selection:
     zone = _zone(filters.tz)
     start = parse_time("from", filters.start, zone) if filters.start else None
     end = parse_time("to", filters.to, zone) if filters.to else None

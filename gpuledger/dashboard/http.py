@@ -13,6 +13,7 @@ from django.views.decorators.cache import cache_control
 
 from accounts.models import User
 from audit.refusals import Refusal
+from gpuledger.parameters import Parameters, check_query
 
 View = Callable[..., HttpResponseBase]
 
@@ -22,16 +23,22 @@ class Request(HttpRequest):
 
 
 def page(view: View) -> View:
-    """For signed-in people only. A refusal that the view lets through becomes an error page."""
+    """For signed-in people only. A refusal that the view lets through becomes an error page.
+
+    A page takes no parameters but those that its line in urls.py gives as `takes`.
+    """
 
     @wraps(view)
-    def respond(request: HttpRequest, **parts: Any) -> HttpResponseBase:
+    def respond(
+        request: HttpRequest, takes: Parameters | None = None, **parts: Any
+    ) -> HttpResponseBase:
         if not request.user.is_authenticated:
             # htmx would follow a redirect, and put the sign-in page in place of what was typed.
             if is_from_htmx(request):
                 return HttpResponse(status=401)
             return redirect_to_login(request.get_full_path())
         try:
+            check_query(request.GET, takes or {})
             return view(request, **parts)
         except Refusal as refusal:
             template = {403: "403.html", 404: "404.html"}.get(refusal.status, "400.html")

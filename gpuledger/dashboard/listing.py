@@ -4,18 +4,22 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from django import forms
 from django.core.paginator import Page, Paginator
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import render
 from django.utils.text import slugify
 
 from audit import bulk
 from gpuledger.api.formats import as_csv
+from gpuledger.parameters import NUMBER, TEXT, Parameter, Parameters, check_value
 
 PAGE_SIZE = 50
+EXPORTING = {"format": Parameter(["csv"])}
 Rows = QuerySet[Any, Any]
 UUID_IN_TEXT = re.compile(
     r"\b(?:MIG-GPU|GPU|MIG)-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}(?:/\d+/\d+)?"
@@ -23,16 +27,31 @@ UUID_IN_TEXT = re.compile(
 
 
 class Filter(NamedTuple):
-    """With options it is a menu. Without, links set it, and it shows only while it is set."""
+    """With choices or a menu it is a menu on the page. Else links set it, and it shows if set."""
 
     name: str
     apply: Callable[[Rows, str], Rows]
-    options: Callable[[], Iterable[str]] | None = None
-    default: str = ""
+    choices: Sequence[str] = ()  # if there are any, no other value is taken
+    menu: Callable[[], Iterable[str]] | None = None  # the values that are stored now
+    default: str = ""  # on the page. The API's lists have every row unless they are filtered.
 
 
-def equal(name: str, column: str, options: Callable[[], Iterable[str]] | None = None) -> Filter:
-    return Filter(name, lambda rows, value: rows.filter(**{column: value}), options)
+def equal(name: str, column: str, **offered: Any) -> Filter:
+    return Filter(name, lambda rows, value: rows.filter(**{column: value}), **offered)
+
+
+def one_of(name: str, conditions: Mapping[str, Q], default: str = "") -> Filter:
+    return Filter(
+        name, lambda rows, value: rows.filter(conditions[value]), [*conditions], default=default
+    )
+
+
+def fields_of(form: type[forms.Form]) -> Parameters:
+    """The parameters of a form that is sent in the URL."""
+    return {
+        name: Parameter([value for value, _ in getattr(field, "choices", ()) if value])
+        for name, field in form.base_fields.items()
+    }
 
 
 def sought(typed: str) -> str:
@@ -63,16 +82,31 @@ class Listing:
     rows: Callable[[Sequence[Any]], Sequence[Any]]  # for these keys, in their order
     exported: Sequence[str]
 
+    @cached_property
+    def filter_parameters(self) -> Parameters:
+        """What the page and the API both take."""
+        return {"q": TEXT, **{each.name: Parameter(each.choices) for each in self.filters}}
+
+    @cached_property
+    def page_parameters(self) -> Parameters:
+        keys = [column.key for column in self.columns if column.sort]
+        sort = Parameter([*keys, *(f"-{key}" for key in keys)])
+        return {**self.filter_parameters, "sort": sort, "page": NUMBER, **EXPORTING}
+
     def chosen(self, query: Mapping[str, Any]) -> dict[str, str]:
         return {each.name: query.get(each.name) or each.default for each in self.filters}
 
-    def matching(self, query: Mapping[str, Any]) -> Rows:
-        rows, chosen = self.everything(), self.chosen(query)
+    def filtered(self, rows: Rows, query: Mapping[str, Any]) -> Rows:
         for each in self.filters:
-            if chosen[each.name]:
-                rows = each.apply(rows, chosen[each.name])
-        text = sought(query.get("q", ""))
-        return self._sorted(self.search(rows, text) if text else rows, query.get("sort", ""))
+            if value := query.get(each.name):
+                check_value(each.name, value, self.filter_parameters[each.name])
+                rows = each.apply(rows, value)
+        text = sought(query.get("q") or "")
+        return self.search(rows, text) if text else rows
+
+    def matching(self, query: Mapping[str, Any]) -> Rows:
+        rows = self.filtered(self.everything(), {"q": query.get("q"), **self.chosen(query)})
+        return self._sorted(rows, query.get("sort", ""))
 
     def _sorted(self, rows: Rows, sort: str) -> Rows:
         for column in self.columns:
@@ -109,10 +143,10 @@ class Listing:
 
 
 def _options(filter: Filter, chosen: Mapping[str, str]) -> list[str]:
-    if not filter.options:
-        return []
+    if not filter.menu:
+        return list(filter.choices)
     # One that the URL names stays on show, even if nothing has it.
-    return [each for each in dict.fromkeys([*filter.options(), chosen[filter.name]]) if each]
+    return [each for each in dict.fromkeys([*filter.menu(), chosen[filter.name]]) if each]
 
 
 def in_order(rows: Rows, keys: Sequence[Any]) -> list[Any]:

@@ -1,6 +1,15 @@
 from django.contrib.auth.views import LogoutView
-from django.urls import path
+from django.urls import URLPattern, path
 
+from gpuledger.dashboard.forms import EventFilter, HolderQuestion
+from gpuledger.dashboard.http import View
+from gpuledger.dashboard.listing import EXPORTING, fields_of
+from gpuledger.dashboard.lists.allocations import ALLOCATIONS
+from gpuledger.dashboard.lists.findings import FINDINGS
+from gpuledger.dashboard.lists.gpus import GPUS
+from gpuledger.dashboard.lists.jobs import JOBS
+from gpuledger.dashboard.lists.nodes import NODES
+from gpuledger.dashboard.pictures.painting import PAINTERS
 from gpuledger.dashboard.views import (
     account,
     actions,
@@ -16,27 +25,37 @@ from gpuledger.dashboard.views import (
     submit,
     usage,
 )
+from gpuledger.parameters import NUMBER, TEXT, Parameter, Parameters
+
+_MAP = {"colour": Parameter([*PAINTERS]), "around": TEXT}
+_TRAIL = {**fields_of(EventFilter), **fields_of(HolderQuestion), "before": NUMBER, **EXPORTING}
+_TARGETS = {"target": Parameter(repeats=True), "next": TEXT}
+
+
+def _page(route: str, view: View, name: str, takes: Parameters | None = None) -> URLPattern:
+    return path(route, view, {"takes": takes}, name)
+
 
 urlpatterns = [
     path("logout", LogoutView.as_view(), name="logout"),
-    path("password", account.change_password, name="password"),
-    path("", home.overview, name="home"),
-    path("nodes", nodes.list_nodes, name="nodes"),
-    path("add-node", add_node.add_node, name="add_node"),
-    path("import", nodes.import_node, name="import"),
-    path("nodes/<name>", nodes.show_node, name="node"),
-    path("gpus", gpus.list_gpus, name="gpus"),
+    _page("password", account.change_password, "password"),
+    _page("", home.overview, "home", _MAP),
+    _page("nodes", nodes.list_nodes, "nodes", NODES.page_parameters),
+    _page("add-node", add_node.add_node, "add_node"),
+    _page("import", nodes.import_node, "import", {"name": TEXT}),
+    _page("nodes/<name>", nodes.show_node, "node"),
+    _page("gpus", gpus.list_gpus, "gpus", GPUS.page_parameters),
     # Old MIG identifiers have slashes in them.
-    path("gpus/<path:uuid>", gpus.show_gpu, name="gpu"),
-    path("jobs", jobs.list_jobs, name="jobs"),
-    path("jobs/submit", submit.submit_job, name="submit"),
-    path("jobs/<id>", jobs.show_job, name="job"),
-    path("allocations", allocations.list_allocations, name="allocations"),
-    path("allocations/<id>", allocations.show_allocation, name="allocation"),
-    path("findings", findings.list_findings, name="findings"),
-    path("findings/<id>", findings.show_finding, name="finding"),
-    path("usage", usage.show_usage, name="usage"),
-    path("audit", audit.list_events, name="audit"),
-    path("search", search.search, name="search"),
-    path("actions/<name>", actions.act, name="action"),
+    _page("gpus/<path:uuid>", gpus.show_gpu, "gpu", {"span": Parameter([*gpus.SPANS])}),
+    _page("jobs", jobs.list_jobs, "jobs", JOBS.page_parameters),
+    _page("jobs/submit", submit.submit_job, "submit", {"paste": TEXT}),
+    _page("jobs/<id>", jobs.show_job, "job"),
+    _page("allocations", allocations.list_allocations, "allocations", ALLOCATIONS.page_parameters),
+    _page("allocations/<id>", allocations.show_allocation, "allocation"),
+    _page("findings", findings.list_findings, "findings", FINDINGS.page_parameters),
+    _page("findings/<id>", findings.show_finding, "finding"),
+    _page("usage", usage.show_usage, "usage", usage.PARAMETERS),
+    _page("audit", audit.list_events, "audit", _TRAIL),
+    _page("search", search.search, "search", {"q": TEXT}),
+    _page("actions/<name>", actions.act, "action", _TARGETS),
 ]

@@ -3,12 +3,12 @@
 import difflib
 import json
 import re
-from collections import Counter
 
 import msgspec
 from msgspec import Struct, field
 
 from inventory.readers.errors import ReadError, quoted
+from inventory.readers.text import without_duplicates
 
 
 class GpuEntry(Struct, forbid_unknown_fields=True):
@@ -75,7 +75,7 @@ def _json_alone(text: str) -> str:
 def decode_fleet(text: str) -> FleetFile:
     try:
         # msgspec's own parser would let the last of two equal keys win in silence.
-        document = json.loads(_json_alone(text), object_pairs_hook=_without_duplicates)
+        document = json.loads(_json_alone(text), object_pairs_hook=without_duplicates)
     except ReadError:
         raise
     except (ValueError, RecursionError) as error:
@@ -88,16 +88,6 @@ def decode_fleet(text: str) -> FleetFile:
         return msgspec.convert(document, FleetFile, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ReadError(_explain(str(error))) from None
-
-
-def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        owner = mapping.get("uuid") or mapping.get("name")
-        where = f"the entry for {quoted(owner)}" if isinstance(owner, str) else "one object"
-        raise ReadError(f"The key {quoted(key)} occurs twice in {where}. Keep one.")
-    return mapping
 
 
 def _explain(problem: str) -> str:

@@ -1,6 +1,8 @@
-"""Bytes to text, for request bodies and files alike."""
+"""Bytes to text, and text to JSON, for request bodies and files alike."""
 
-from inventory.readers.errors import ReadError
+from collections import Counter
+
+from inventory.readers.errors import ReadError, quoted
 
 
 def decode(content: bytes, name: str) -> str:
@@ -10,3 +12,14 @@ def decode(content: bytes, name: str) -> str:
         raise ReadError(
             f"{name} is not UTF-8 text, at byte {error.start}. Save it as UTF-8."
         ) from error
+
+
+def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """An `object_pairs_hook` for `json.loads`."""
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        owner = mapping.get("uuid") or mapping.get("name")
+        where = f"the entry for {quoted(owner)}" if isinstance(owner, str) else "one object"
+        raise ReadError(f"The key {quoted(key)} occurs twice in {where}. Keep one.")
+    return mapping

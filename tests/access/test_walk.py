@@ -1,5 +1,7 @@
 """Every route, for every role: API, pages and admin, against table.py."""
 
+import re
+
 import pytest
 from django.contrib import admin
 from django.urls import URLResolver, get_resolver, resolve, reverse
@@ -68,6 +70,61 @@ def faults_of(row, outcome, is_allowed, leaked):
         yield f"was shown the job's {sorted(leaked)}"
 
 
+def sent(walker, row, query="", body=None, caller="admin"):
+    """The row in a world of its own, with more in its query, or with another body."""
+    with undone():
+        world = walker.world()
+        url = world.fill(row.url) + ("&" if "?" in row.url else "?") + query
+        body = world.fill(row.body) if body is None else body
+        if row.url.endswith("/check-in"):
+            world.agent  # noqa: B018 (it must have enrolled)
+            walker.tokens["node"], caller = world.ticket, "node"
+        way = "token" if row.url.startswith(("/api/v1/", "/metrics")) else "session"
+        return walker.send(row.method, url, body, **{way: caller})
+
+
+def described(row):
+    return description()["paths"][operation_of(path_of(row))[0]][row.method.lower()]
+
+
+def test_each_route_of_the_api_takes_the_parameters_that_are_described_and_no_other(walker):
+    for row in API:
+        operation = described(row)
+        known = {each["name"] for each in operation["parameters"] if each["in"] == "query"}
+        known |= {"key"} if {"key": []} in operation["security"] else set()
+        outcome = sent(walker, row, "colour=red")
+        assert (outcome.status, outcome.changed) == (422, []), row
+        assert "no parameter colour" in outcome.text, row
+        taken = re.search(r"This request takes (.*?)\.", outcome.text)[1]
+        assert set(taken.split(", ")) == (known or {"none"}), row
+
+
+def test_each_route_of_the_api_refuses_a_body_or_a_key_that_it_would_drop(walker):
+    # Agents of a later version may send more than this server knows of.
+    for row in (each for each in API if "/agents/" not in each.url):
+        content = described(row).get("requestBody", {}).get("content", {})
+        if "text/plain" not in content:
+            body = (row.body or {}) | {"colour": "red"}
+            outcome = sent(walker, row, body=body)
+            assert (outcome.status, outcome.changed) == (422, []), row
+            assert ("`colour`" if content else "takes no body") in outcome.text, row
+
+
+def test_the_role_is_checked_before_the_body_is_read(walker):
+    for row in API:
+        if row.method != "GET" and row.allowed and "viewer" not in row.allowed:
+            assert sent(walker, row, body="{{", caller="viewer").status == 403, row
+
+
+def test_each_page_refuses_a_parameter_that_it_does_not_know(walker):
+    # Others build these addresses: a provider, a health probe, or Django with its `next`.
+    lenient = ("/login", "/logout", "/healthz", "/api/")
+    for row in (each for each in table.PAGES if not each.url.startswith(lenient)):
+        outcome = sent(walker, row, "flavour=red")
+        assert (outcome.status, outcome.changed) == (422, []), row
+        assert "flavour" in outcome.text, row
+
+
 def routes(patterns, prefix=""):
     for each in patterns:
         # As Django joins them for `ResolverMatch.route`.
@@ -85,13 +142,13 @@ def test_the_table_has_every_route():
 
 
 def test_the_table_has_every_method_of_the_api():
-    described = {
+    operations = {
         (method.upper(), path)
         for path, methods in description()["paths"].items()
         for method in methods
         if path.startswith("/api/")
     }
-    assert described == {(row.method, operation_of(path_of(row))[0]) for row in API}
+    assert operations == {(row.method, operation_of(path_of(row))[0]) for row in API}
 
 
 def test_the_table_has_every_action_of_the_pages():
@@ -118,5 +175,4 @@ def test_the_description_names_the_role_that_the_table_does():
         None: [table.KNOWN, table.NOBODY],
     }
     for row in API:
-        role = description()["paths"][operation_of(path_of(row))[0]][row.method.lower()]["x-role"]
-        assert "key=" in row.url or row.allowed in named[role], row
+        assert "key=" in row.url or row.allowed in named[described(row)["x-role"]], row

@@ -57,7 +57,7 @@ class Walker:
                 response = self.client.generic(method, url, content, headers=headers)
             text = response.getvalue().decode(errors="replace")
             is_refused = self._is_refusal(url, response)
-            after = _tables() if before and is_refused else before
+            after = _tables() if before and (is_refused or response.status_code == 422) else before
         changed = [table for table in before if before[table] != after[table]]
         return Outcome(response.status_code, is_refused, changed, f"{response.headers}{text}")
 

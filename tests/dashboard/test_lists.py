@@ -23,12 +23,16 @@ def test_every_sort_keeps_the_rows_and_every_filter_works(api, operator):
         path = f"/{each.name}?format=csv"
         keys = sorted(row[each.exported[0]] for row in exported(operator, path))
         assert keys
-        for column in each.columns:
+        for column in (column for column in each.columns if column.sort):
             rows = exported(operator, f"{path}&sort=-{column.key}")
             assert sorted(row[each.exported[0]] for row in rows) == keys, column
         for filter in each.filters:
-            assert exported(operator, f"{path}&{filter.name}=nonsense") == [], filter.name
-            options = filter.options() if filter.options else ()
+            nonsense = f"{path}&{filter.name}=nonsense"
+            if filter.choices:
+                assert operator.get(nonsense).status_code == 422, filter.name
+            else:
+                assert exported(operator, nonsense) == [], filter.name
+            options = filter.menu() if filter.menu else filter.choices
             counts = [each.matching({filter.name: option}).count() for option in options]
             assert not counts or any(counts), filter.name
 
@@ -159,18 +163,17 @@ def test_a_page_of_something_unknown_says_so(operator, path):
 
 
 @pytest.mark.parametrize(
-    "path",
+    ("path", "status"),
     [
-        "/gpus?page=x&status=x&sort=x",
-        "/usage?days=x",
-        "/?colour=x&around=x",
-        "/jobs?page=-1",
-        "/audit?since=x",
-        f"/audit?before={'9' * 30}",
+        ("/gpus?page=x&status=x&sort=x", 422),
+        ("/?around=x", 200),
+        ("/jobs?page=-1", 422),
+        ("/audit?since=x", 200),
+        (f"/audit?before={'9' * 30}", 422),
     ],
 )
-def test_nonsense_in_a_filter_is_no_server_error(operator, path):
-    assert operator.get(path).status_code == 200
+def test_nonsense_in_a_filter_is_no_server_error(operator, path, status):
+    assert operator.get(path).status_code == status
 
 
 @pytest.mark.parametrize("count", [49, 50, 51])

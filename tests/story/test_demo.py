@@ -93,7 +93,7 @@ def test_a_week_of_history_is_in_order(demo):
     assert times[-1] <= datetime.now(UTC)
     expected = {"gpu.replaced", "gpu.moved", "finding.closed", "allocation.adopted", "job.failed"}
     assert expected <= {each["kind"] for each in events}
-    readings = demo.api.items(f"/gpus/{A}/readings?from={times[0]:%Y-%m-%d}&limit=1000")
+    readings = demo.api.items(f"/gpus/{A}/readings?from={times[0]:%Y-%m-%d}")
     assert len(readings) > 6 * 24 + 200
     assert len({each["utilisation"] for each in readings}) > 5
 

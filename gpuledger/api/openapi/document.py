@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_args
 
 import msgspec
 from ninja import NinjaAPI
@@ -10,7 +10,8 @@ from ninja.openapi.schema import REF_TEMPLATE, OpenAPISchema
 from ninja.operation import Operation
 
 from gpuledger.api import agents, auth, report_urls
-from gpuledger.api.http import MAX_SMALL_BODY, Error, Page, Paging, Reply, WithBody
+from gpuledger.api.checks import Declared
+from gpuledger.api.http import MAX_SMALL_BODY, Error
 from gpuledger.api.marks import About, Raw
 from gpuledger.api.openapi import outside
 from gpuledger.api.openapi.glossary import PARAMETERS, SECURITY_SCHEMES, STATUSES
@@ -35,12 +36,9 @@ class Document(OpenAPISchema):
 
     def operation_details(self, operation: Operation) -> Json:
         view = operation.view_func
-        about = getattr(view, "about", About())
-        hints = get_type_hints(view, include_extras=True)
+        declared = Declared(view)
+        about, takes = declared.about, declared.takes
         summary, _, rest = (inspect.getdoc(view) or "").partition("\n\n")
-        gives = _argument_of(hints["return"], Reply)
-        queries = (*about.query, Paging) if get_origin(gives) is Page else about.query
-        takes = _argument_of(hints["request"], WithBody)
         role = f"Needs the `{about.needs}` role." if about.needs else ""
         return {
             "operationId": f"{view.__module__.rpartition('.')[2]}_{view.__name__}",
@@ -49,9 +47,9 @@ class Document(OpenAPISchema):
             "description": f"{rest}\n\n{role}".strip(),
             "x-role": about.needs and str(about.needs),
             "security": [{SCHEMES[each]: []} for each in operation.auth_callbacks],
-            "parameters": list(self._parameters(operation, queries)),
+            "parameters": list(self._parameters(operation, declared)),
             **({"requestBody": self._body(takes)} if takes else {}),
-            "responses": self._responses(operation, about, gives),
+            "responses": self._responses(operation, about, declared.gives),
         }
 
     def get_components(self) -> Json:
@@ -69,15 +67,14 @@ class Document(OpenAPISchema):
         self._wanted.append((shape, keywords))
         return keywords
 
-    def _parameters(self, operation: Operation, queries: tuple[Any, ...]) -> Iterator[Json]:
+    def _parameters(self, operation: Operation, declared: Declared) -> Iterator[Json]:
         by_hand = [
             {
                 "in": "query",
-                "name": field.name,
+                "name": field.encode_name,
                 "schema": self._schema(field.type, **_default(field)),
             }
-            for query in queries
-            for field in msgspec.structs.fields(query)
+            for field in declared.own_fields
         ]
         for parameter in (*self.operation_parameters(operation), *by_hand):
             _drop_null(parameter["schema"])
@@ -120,16 +117,8 @@ class Document(OpenAPISchema):
         }
 
 
-def _argument_of(hint: Any, generic: type) -> Any:
-    """The X of `generic[X]`, where `hint` is that or a subclass of it."""
-    for each in (hint, *getattr(hint, "__orig_bases__", ())):
-        if (origin := get_origin(each)) and issubclass(origin, generic):
-            return get_args(each)[0]
-    return None
-
-
 def _default(field: msgspec.structs.FieldInfo) -> Json:
-    return {} if field.default is msgspec.NODEFAULT else {"default": field.default}
+    return {} if field.default in (msgspec.NODEFAULT, msgspec.UNSET) else {"default": field.default}
 
 
 def _drop_null(schema: Json) -> None:

@@ -3,11 +3,12 @@
 _TIME = "An ISO 8601 date or time, such as `2027-01-31T09:30:00Z`. With no offset it is in UTC"
 
 PARAMETERS = {
-    "actor": "Who did it, such as `user:NAME` or `token:NAME`",
+    "actor": "Who did it, such as `user:NAME` or `token:NAME`, or a part of that name",
     "after": "Where the page starts. Follow `next` rather than set it.",
     "allocation": "An allocation's id",
     "at": f"As things stood at this time. {_TIME}.",
     "by": "For `usage`: split each team's row by `model`, `day` or `model,day`",
+    "datacenter": "Only those in this datacenter",
     "format": "CSV or JSON Lines",
     "from": f"The start of the range, which includes it. {_TIME}, or in `tz` where that is taken.",
     "gpu": "A GPU's UUID",
@@ -16,26 +17,35 @@ PARAMETERS = {
     "kind": "Only those of this kind",
     "launch": "Refuse the job unless `gpuledger run` can start it",
     "limit": "The most rows in one page",
-    "live": "Only those that have not ended",
-    "mine": "Only the caller's own",
+    "live": "Only those that have not ended if true, only those that have if false",
+    "mine": "Only the caller's own if true, only other people's if false",
+    "model": "Only this model, by its whole name",
     "name": "Its name",
     "node": "Only this node, by name",
     "open": "Only open ones if true, only closed ones if false",
     "poll": "Poll the allocation's node first",
-    "q": "Part of a UUID, a model or a node's name",
+    "pool": "Only those in this node pool",
+    "q": "Text to search for, as in the search box of the list's page",
     "reason": "Why, for the audit trail",
     "replace": "First stop a live job that has this name and other content",
     "run": "A random key of 16 to 64 letters and digits. The job is new, and held under a lease.",
+    "severity": "Only those of this severity",
+    "since": "The same as `from`, under the name that the page has for it",
+    "source": "Only those that came to be known in this way",
     "start_within": "How long it may wait to start, such as `30m`",
     "state": "Only those in this state",
+    "status": "Only those with this status. `counted` is all that are capacity.",
+    "subject": "Only those whose kind starts with this",
     "task": "Which task's container this is, if the allocation has several",
     "team": "A team's name",
     "time_limit": "How long it may run, such as `12h`",
     "to": f"The end of the range, which excludes it. {_TIME}, or in `tz` where that is taken.",
     "tz": "A time zone, such as `Europe/Berlin`",
     "unix_user": "Who runs it, as the client says. It grants nothing.",
+    "until": "The same as `to`, under the name that the page has for it",
     "uuid": "A GPU's UUID, in any letter case",
     "var": "`NAME=VALUE`, for a variable of an HCL job",
+    "verdict": "Only those that have this verdict now",
 }
 
 STATUSES = {
@@ -73,6 +83,8 @@ INTRODUCTION = """\
 A job gets exactly the GPUs it asked for, and anyone can see the proof.
 
 A body is read raw, as UTF-8, whatever its `Content-Type`. A signed-in browser may use any `GET`;
-other requests need a token. The roles `viewer`, `submitter`, `operator` and `admin` each include
+other requests need a token. A parameter that a route does not list is refused.
+
+The roles `viewer`, `submitter`, `operator` and `admin` each include
 those before them, and a submitter acts only on its own team's jobs. `admin` includes `agent`.
 """

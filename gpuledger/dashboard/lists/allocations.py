@@ -13,9 +13,10 @@ from gpuledger.dashboard.listing import (
     Rows,
     equal,
     in_order,
+    one_of,
     values_of,
 )
-from inventory.selectors import containing
+from inventory.selectors import canonical_uuid, containing
 from scheduling.drift.types import REPORT, Verdict
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_to_show, with_verdict
@@ -79,12 +80,12 @@ ALLOCATIONS = Listing(
     search=_search,
     hint="Id, job or node",
     filters=(
-        Filter("state", lambda rows, name: rows.filter(_STATES.get(name, Q(pk=""))), _STATES.keys),
-        Filter("verdict", _with_verdict, lambda: [*Verdict, OBSERVED, SELF_REPORTED, EVER_DRIFTED]),
-        equal("team", "job__team", values_of(Team.objects.all(), "name")),
+        one_of("state", _STATES),
+        Filter("verdict", _with_verdict, [*Verdict, OBSERVED, SELF_REPORTED, EVER_DRIFTED]),
+        equal("team", "job__team", menu=values_of(Team.objects.all(), "name")),
         equal("node", "node"),
         equal("job", "job"),
-        equal("gpu", "holdings__gpu"),
+        Filter("gpu", lambda rows, uuid: rows.filter(holdings__gpu=canonical_uuid(uuid))),
     ),
     columns=(
         Column("Allocation", "job__name"),

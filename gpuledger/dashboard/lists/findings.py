@@ -1,6 +1,6 @@
 from django.db.models import Q
 
-from gpuledger.dashboard.listing import Column, Filter, Listing, Rows, equal, in_order
+from gpuledger.dashboard.listing import Column, Listing, equal, in_order, one_of
 from gpuledger.dashboard.selectors.findings import (
     NEEDS_ATTENTION,
     OPEN,
@@ -22,20 +22,17 @@ _STATES = {
 }
 
 
-def _in_state(findings: Rows, state: str) -> Rows:
-    return findings.filter(_STATES.get(state, Q(pk=0)))
-
-
 FINDINGS = Listing(
     name="findings",
     everything=worst_first,
     search=lambda rows, q: rows.filter(containing(q, "summary", "gpus", "node__name", "note")),
     hint="UUID, job, image or node",
     filters=(
-        Filter("state", _in_state, _STATES.keys, default="open"),
-        equal("severity", "severity", lambda: list(Severity)),
-        equal("kind", "kind", lambda: list(Kind)),
+        one_of("state", _STATES, default="open"),
+        equal("severity", "severity", choices=list(Severity)),
+        equal("kind", "kind", choices=list(Kind)),
         equal("node", "node"),
+        equal("allocation", "allocation"),
     ),
     columns=(
         Column("Severity", severity_rank),

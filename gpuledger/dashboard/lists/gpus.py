@@ -34,9 +34,9 @@ GPUS = Listing(
     search=search_gpus,
     hint="UUID, serial, model or node",
     filters=(
-        Filter("status", _with_status, lambda: [*sorted(Status), COUNTED]),
-        equal("model", "model", values_of(GpuGroup.objects.all(), "model")),
-        Filter("team", _of_team, values_of(Team.objects.all(), "name")),
+        Filter("status", _with_status, [*sorted(Status), COUNTED]),
+        equal("model", "model", menu=values_of(GpuGroup.objects.all(), "model")),
+        Filter("team", _of_team, menu=values_of(Team.objects.all(), "name")),
         equal("node", "node"),
     ),
     columns=(

@@ -32,8 +32,8 @@ JOBS = Listing(
     search=search,
     hint="Name, id, user or team",
     filters=(
-        Filter("state", _in_state, lambda: [IN_QUEUE, *Job.State.values]),
-        equal("team", "team", values_of(Team.objects.all(), "name")),
+        Filter("state", _in_state, [IN_QUEUE, *Job.State.values]),
+        equal("team", "team", menu=values_of(Team.objects.all(), "name")),
     ),
     columns=(
         Column("Name", "name"),

@@ -99,9 +99,9 @@ NODES = Listing(
     search=search,
     hint="Name, datacenter or pool",
     filters=(
-        Filter("state", _in_state, lambda: [*Node.State.values, MAINTENANCE, *_FLAGS]),
-        equal("datacenter", "datacenter", values_of(Node.objects.all(), "datacenter")),
-        equal("source", "source", lambda: Node.Source.values),
+        Filter("state", _in_state, [*Node.State.values, MAINTENANCE, *_FLAGS]),
+        equal("datacenter", "datacenter", menu=values_of(Node.objects.all(), "datacenter")),
+        equal("source", "source", choices=Node.Source.values),
         equal("pool", "pool"),
     ),
     columns=(

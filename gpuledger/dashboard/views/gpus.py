@@ -58,7 +58,7 @@ def show_gpu(request: Request, uuid: str) -> HttpResponse:
 
 
 def _charts(gpu: Gpu, span: str | None) -> dict[str, object]:
-    span = span if span in SPANS else DEFAULT_SPAN
+    span = span or DEFAULT_SPAN
     now = timezone.now()
     window = charts.Window(now - timedelta(hours=SPANS[span]), now)
     means = series.gpu_series(gpu, since=window.start)

@@ -5,10 +5,11 @@ from django.http import HttpRequest, HttpResponse
 from django.views.decorators.gzip import gzip_page
 from django.views.decorators.http import require_GET
 
-from audit.refusals import Forbidden
+from audit.refusals import Refusal
 from gpuledger.api import auth
 from gpuledger.api.http import reply
 from gpuledger.integrations.metrics.gauges import Gauge, gauges
+from gpuledger.parameters import Parameter, check_query
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -17,16 +18,14 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 @gzip_page
 def metrics(request: HttpRequest) -> HttpResponse:
     try:
-        actor = auth.reader(request)
-    except Forbidden as refusal:
+        if not auth.reader(request):
+            refused = reply({"detail": auth.why_unknown(request)}, 401)
+            refused["WWW-Authenticate"] = "Bearer"
+            return refused
+        check_query(request.GET, {"gpus": Parameter(["true", "false"])})
+    except Refusal as refusal:
         return reply({"detail": str(refusal)}, refusal.status)
-    if not actor:
-        refused = reply({"detail": auth.why_unknown(request)}, 401)
-        refused["WWW-Authenticate"] = "Bearer"
-        return refused
-    if (each_gpu := request.GET.get("gpus", "true")) not in ("true", "false"):
-        return reply({"detail": "gpus must be true or false."}, 422)
-    found = gauges(each_gpu=each_gpu == "true")
+    found = gauges(each_gpu=request.GET.get("gpus") != "false")
     return HttpResponse(["".join(_lines(each)).encode() for each in found], CONTENT_TYPE)
 
 
