@@ -29,7 +29,7 @@ def after_polls(
         judging.note_expiry(allocation)
     latest = LastObservation.objects.select_related("node")
     for last in bulk.among(latest, "node", changed):
-        watching.follow(last.node, last.observation)
+        watching.follow(last.node, last.observation, lapsed.get(last.node_id))
     due = Allocation.objects.filter(review_at__lte=F("node__observed_at"))
     nodes = {*changed, *bulk.among(due.values_list("node", flat=True), "node", names)}
     review.review_nodes(nodes)

@@ -127,6 +127,7 @@ def conclude(job: Job) -> None:
         job.state, how = Job.State.STOPPED, "was stopped"
     else:
         job.state, how = Job.State.COMPLETE, "is complete"
-    job.ended_at = max(trail.now(), job.submitted_at)
+    # The queue passes a job of which it has set only a few fields.
+    job.ended_at = max(trail.now(), job.submitted_at or trail.now())
     summary = f"Job {job.name} {how}"
     trail.record(JobEvent[job.state.name], summary, actor=trail.SYSTEM, job=job.id, team=job.team)

@@ -1,5 +1,6 @@
 import pytest
 
+from accounts.models import Team
 from audit.models import Event
 from inventory.models import Gpu
 from scheduling.models import AllowRule, Finding, Job
@@ -45,6 +46,7 @@ def test_lost_access_is_marked_as_lost(api, node, operator):
 
 
 def test_a_stray_is_adopted_from_its_finding(node, operator):
+    Team.objects.create(name="ml")
     a = node.uuids[0]
     node.poll(container("notebook", access=[a], uses=[a], request="NVIDIA_VISIBLE_DEVICES=0"))
     page = page_of(operator, "unmanaged")
