@@ -9,8 +9,7 @@ from audit import bulk, trail
 from audit.refusals import Conflict, Refusal
 from scheduling.events import JobEvent
 from scheduling.models import Job
-from scheduling.services import jobs
-from scheduling.services.reuse import find_reusable
+from scheduling.services import jobs, records, reuse
 
 
 class Submission(NamedTuple):
@@ -46,16 +45,23 @@ class Admission:
 
     def _named(self, submission: Submission) -> Job | Refusal | None:
         job = submission.job
-        if earlier := self._by_name.get(_name_key(job)):
-            if (earlier.digest, earlier.team) == (job.digest, job.team):
+        earlier = self._by_name.get(_name_key(job))
+        # A run's key stands for that one run, however it fares.
+        if earlier and not job.run_key and reuse.has_finished(earlier):
+            records.conclude(earlier)
+            earlier.save(update_fields=["state", "ended_at"])
+        elif earlier:
+            is_same = (earlier.digest, earlier.team) == (job.digest, job.team)
+            if is_same and (job.run_key or not reuse.is_failing(earlier)):
                 return earlier
             if not submission.actor.owns(submitter=earlier.submitter, team=earlier.team):
                 return Conflict(
                     f"The live job {job.name} is of the team {earlier.team}. Rename yours."
                 )
             if not submission.replace:
+                trouble = "that is failing" if is_same else "with other content"
                 return Conflict(
-                    f"You have a live job named {job.name} ({earlier.id}) with other content. "
+                    f"You have a live job named {job.name} ({earlier.id}) {trouble}. "
                     "Rename this one, or replace that one (in the API, with ?replace=true)."
                 )
             jobs.end_job(earlier, reason=f"Replaced by {job.id}", actor=submission.actor)
@@ -71,7 +77,7 @@ class Admission:
         among = {"form": job.form, "digest": job.digest, "team": job.team}
         among |= {"scheduler": "", "run_key": ""}
         among |= {} if shares else {"submitter": job.submitter}
-        if earlier := find_reusable(Job.objects.filter(**among)):
+        if earlier := reuse.find_reusable(Job.objects.filter(**among)):
             trail.record(
                 JobEvent.REUSED,
                 f"Job {earlier.name} also serves the request {job.name}",

@@ -1,12 +1,40 @@
-"""Which earlier job an Arvados request is served by."""
+"""Which earlier job a request may be served by."""
 
-from django.db.models import Count, Max, Min, QuerySet
+from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet, Value
 
-from scheduling.models import Job
+from audit import trail
+from scheduling.drift.types import Kind
+from scheduling.models import Allocation, Finding, Job
+
+_ITS_OWN = Allocation.objects.filter(job=OuterRef("pk"))
+_CUT_SHORT = (Allocation.Ending.FORCED, Allocation.Ending.STOPPED)
+
+
+def is_failing(job: Job) -> bool:
+    return Job.objects.filter(_failing(), pk=job.pk).exists()
+
+
+def has_finished(job: Job) -> bool:
+    """Every instance has said that it is over, though some may hold GPUs until the next poll."""
+    return not (job.in_queue or job.allocations.filter(ended_at=None, stopping_since=None).exists())
+
+
+def _failing() -> Q:
+    """Live jobs that cannot be counted on to complete, though the ledger has yet to end them."""
+    failed = Q(exit_code__lt=0) | Q(exit_code__gt=0) | Q(ending__in=_CUT_SHORT)
+    over_time = Q(started_at__lte=Value(trail.now()) - OuterRef("time_limit"))
+    live = _ITS_OWN.filter(ended_at=None, stopping_since=None)
+    gone, there = live.filter(gone_since__isnull=False), live.filter(gone_since=None)
+    cut_off = Finding.objects.filter(kind=Kind.ACCESS_LOST, closed_at=None)
+    return (
+        Q(Exists(_ITS_OWN.filter(failed | over_time)))
+        | Q(Exists(gone), ~Exists(there), in_queue=False)
+        | Q(Exists(cut_off.filter(allocation__job=OuterRef("pk"))))
+    )
 
 
 def find_reusable(alike: QuerySet[Job]) -> Job | None:
-    """Complete, else running, else placed but unheard from (Arvados's Locked), else queued."""
+    """For Arvados: complete, else running, else placed but unheard from (Locked), else queued."""
     # The result of a run that ever drifted came from other hardware than was asked for.
     sound = alike.exclude(allocations__ever_drifted=True)
     # One that vanished, with no exit code, may have left no result.
@@ -14,7 +42,7 @@ def find_reusable(alike: QuerySet[Job]) -> Job | None:
     if complete := succeeded.order_by("ended_at", "number").first():
         return complete
     live = list(
-        sound.filter(ended_at=None).annotate(
+        sound.filter(~_failing(), ended_at=None).annotate(
             progress=Max("allocations__progress"),
             started_at=Min("allocations__started_at"),
             readings=Count("allocations__evidence"),
