@@ -60,7 +60,7 @@ def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> N
         own = Finding.objects.filter(allocation__in=chunk).exclude(kind=Kind.HARDWARE)
         findings.reconcile(own, [], actor=actor, why_closed="The allocation ended.")
     hardware.review_holders({each.node_id for each in allocations})
-    _conclude({each.job_id: each.job for each in allocations})
+    _settle({each.job_id: each.job for each in allocations})
 
 
 def _summary(allocation: Allocation) -> str:
@@ -69,11 +69,15 @@ def _summary(allocation: Allocation) -> str:
     return f"Job {allocation.job.name} {how}{code} on {allocation.node_id}"
 
 
-def _conclude(jobs: dict[str, Job]) -> None:
+def _settle(jobs: dict[str, Job]) -> None:
+    """A job that now holds nothing has ended or, if some of it is yet to be placed, waits."""
     running = Exists(Allocation.objects.filter(job=OuterRef("pk"), ended_at=None))
-    done = Job.objects.filter(~running, ended_at=None, in_queue=False).values_list("pk", flat=True)
+    empty = Job.objects.filter(~running, ended_at=None).values_list("pk", "in_queue")
     undecided = [id for id, job in jobs.items() if not job.ended_at]
-    concluded = [jobs[id] for id in bulk.among(done, "pk", undecided)]
-    for job in concluded:
-        records.conclude(job)
-    bulk.update(concluded, ["state", "ended_at"])
+    settled = dict(bulk.among(empty, "pk", undecided))
+    for id, in_queue in settled.items():
+        if in_queue:
+            jobs[id].state = Job.State.QUEUED
+        else:
+            records.conclude(jobs[id])
+    bulk.update([jobs[id] for id in settled], ["state", "ended_at"])
