@@ -30,8 +30,9 @@ from gpuledger_agent.client.terms import Launch, Standing, difference
 from inventory.readers.report import MAX_REPORT_BYTES
 from scheduling.drift.types import Verdict
 from scheduling.models import Allocation
-from scheduling.selectors import allocations_to_show, get_allocation, live_at, verdicts_at
+from scheduling.selectors import allocations_to_show, get_allocation, verdicts_at
 from scheduling.services import jobs, running, verdicts
+from scheduling.tenures import During
 
 router = Router(tags=["Allocations"])
 
@@ -52,14 +53,16 @@ class FailedCheck(Report):
 def list_allocations(request: Request, at: str = "") -> Reply[Page[shapes.Allocation]]:
     """List allocations.
 
-    With `at`, those that were live then, with their verdict then.
+    With `at`, those that were live then, with the verdict, team and node that they had.
     """
     moment = parse_time("at", at) if at else None
-    if moment and request.GET.get("verdict"):
-        raise Invalid("verdict selects by the verdict now, so it cannot be given with at.")
-    rows = ALLOCATIONS.filtered(allocations_to_show(), request.GET)
+    rows, filters = allocations_to_show(), request.GET.dict()
     if moment:
-        rows = live_at(rows, moment)
+        if filters.get("verdict"):
+            raise Invalid("verdict selects by the verdict now, so it cannot be given with at.")
+        then = During.instant(moment, team=filters.pop("team", ""), node=filters.pop("node", ""))
+        rows = rows.filter(then.allocations())
+    rows = ALLOCATIONS.filtered(rows, filters)
     return page(request, rows, "number", lambda found: _present(found, request, moment))
 
 
@@ -157,8 +160,9 @@ def _present(
     shown = [shapes.allocation(row, row.job, request.auth) for row in rows]
     add_report_urls(request, shown)
     if at:
-        then = verdicts_at(rows, at)
+        then, held = verdicts_at(rows, at), During.instant(at).held(rows)
         for each in shown:
             verdict, basis = then[each.id]
             each.verdict, each.basis = verdict, basis or None
+            each.team, each.node = held[each.id]
     return shown

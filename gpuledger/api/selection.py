@@ -10,7 +10,7 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from ninja import Field, Schema
 
-from accounts.models import Team
+from accounts.selectors import team_names_ever
 from audit.models import Event
 from audit.refusals import Invalid
 from gpuledger.api.http import parse_time
@@ -21,6 +21,7 @@ from inventory.models import Gpu, Node
 from inventory.selectors import canonical_uuid, with_slices
 from scheduling.models import Allocation, Finding, Holding
 from scheduling.selectors import allocations_to_show
+from scheduling.tenures import During
 
 
 class Filters(Schema):
@@ -39,6 +40,10 @@ class Selection(NamedTuple):
     team: str
     node: str
     gpus: frozenset[str]
+
+    @property
+    def during(self) -> During:
+        return During(self.start, self.end, self.team, self.node)
 
 
 def filters_of(parameters: Parameters) -> type[msgspec.Struct]:
@@ -62,11 +67,10 @@ def selected(filters: Filters) -> Selection:
     end = parse_time("to", filters.to, zone) if filters.to else None
     if start and end and end < start:
         raise Invalid("`to` is before `from`.")
-    for model, name in ((Team, filters.team), (Node, filters.node)):
-        if name and not model.objects.filter(name=name).exists():
-            raise Invalid(
-                f"There is no {model._meta.verbose_name} named {name}. Check its spelling."
-            )
+    if filters.team and filters.team not in team_names_ever():
+        raise Invalid(f"There is no team named {filters.team}. Check its spelling.")
+    if filters.node and not Node.objects.filter(name=filters.node).exists():
+        raise Invalid(f"There is no node named {filters.node}. Check its spelling.")
     return Selection(start, end, zone, filters.team, filters.node, _with_slices(filters.gpu))
 
 
@@ -93,17 +97,16 @@ def events(wanted: Selection) -> QuerySet[Event]:
 
 
 def allocations(wanted: Selection) -> QuerySet[Allocation]:
-    rows = allocations_to_show().filter(
-        _overlaps("started_at", "ended_at", wanted), _given(job__team=wanted.team, node=wanted.node)
-    )
+    rows = allocations_to_show().filter(wanted.during.allocations())
     holdings = Holding.objects.filter(gpu__in=wanted.gpus)
     return rows.filter(id__in=holdings.values("allocation")) if wanted.gpus else rows
 
 
 def findings(wanted: Selection) -> QuerySet[Finding]:
     return Finding.objects.filter(
-        _overlaps("opened_at", "closed_at", wanted),
-        _given(allocation__job__team=wanted.team, node=wanted.node),
+        _given(opened_at__lt=wanted.end, node=wanted.node),
+        Q(closed_at__gt=wanted.start) | Q(closed_at=None) if wanted.start else Q(),
+        wanted.during.findings(),
         _any("gpus__icontains", [f'"{uuid}"' for uuid in wanted.gpus]),
     )
 
@@ -112,11 +115,10 @@ def gpus(wanted: Selection) -> QuerySet[Gpu]:
     rows = Gpu.objects.filter(
         _given(first_seen_at__lt=wanted.end, node=wanted.node, uuid__in=wanted.gpus)
     )
-    held = Holding.objects.filter(
-        _overlaps("allocation__started_at", "allocation__ended_at", wanted),
-        allocation__job__team=wanted.team,
-    )
-    return rows.filter(uuid__in=held.values("gpu")) if wanted.team else rows
+    if not wanted.team:
+        return rows
+    theirs = Allocation.objects.filter(wanted.during._replace(node="").allocations())
+    return rows.filter(uuid__in=Holding.objects.filter(allocation__in=theirs).values("gpu"))
 
 
 def _given(**lookups: Any) -> Q:
@@ -125,10 +127,3 @@ def _given(**lookups: Any) -> Q:
 
 def _any(lookup: str, values: Collection[str]) -> Q:
     return Q(*((lookup, value) for value in values), _connector=Q.OR)
-
-
-def _overlaps(starts: str, ends: str, wanted: Selection) -> Q:
-    begun = _given(**{f"{starts}__lt": wanted.end})
-    if not wanted.start:
-        return begun
-    return begun & (Q(**{f"{ends}__gt": wanted.start}) | Q(**{ends: None}))

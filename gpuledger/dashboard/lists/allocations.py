@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 from django.db.models import Q
 
-from accounts.models import Team
+from accounts.selectors import team_names_ever
 from gpuledger.dashboard.listing import (
     Column,
     Filter,
@@ -14,7 +14,6 @@ from gpuledger.dashboard.listing import (
     equal,
     in_order,
     one_of,
-    values_of,
 )
 from inventory.selectors import canonical_uuid, containing
 from scheduling.drift.types import REPORT, Verdict
@@ -50,7 +49,7 @@ def _rows(ids: Sequence[str]) -> list[AllocationRow]:
     return [
         AllocationRow._make(
             (
-                *(each.id, each.job_id, each.job.name, each.job.team, each.node_id, each.uuids),
+                *(each.id, each.job_id, each.job.name, each.team, each.node_id, each.uuids),
                 *each.current_verdict,
                 *(getattr(each, name) for name in AllocationRow._fields[-6:]),
             )
@@ -82,7 +81,7 @@ ALLOCATIONS = Listing(
     filters=(
         one_of("state", _STATES),
         Filter("verdict", _with_verdict, [*Verdict, OBSERVED, SELF_REPORTED, EVER_DRIFTED]),
-        equal("team", "job__team", menu=values_of(Team.objects.all(), "name")),
+        equal("team", "team", menu=team_names_ever),
         equal("node", "node"),
         equal("job", "job"),
         Filter("gpu", lambda rows, uuid: rows.filter(holdings__gpu=canonical_uuid(uuid))),
@@ -90,7 +89,7 @@ ALLOCATIONS = Listing(
     columns=(
         Column("Allocation", "job__name"),
         Column("Verdict"),
-        Column("Team", "job__team", "optional"),
+        Column("Team", "team", "optional"),
         Column("Node", "node"),
         Column("GPUs", "", "optional"),
         Column("Started", "number", "optional"),

@@ -1,6 +1,6 @@
 from django.db.models import Q
 
-from accounts.models import Team
+from accounts.selectors import team_names_ever
 from gpuledger.dashboard.listing import (
     Column,
     Filter,
@@ -8,7 +8,6 @@ from gpuledger.dashboard.listing import (
     Rows,
     equal,
     in_order,
-    values_of,
 )
 from gpuledger.dashboard.selectors.jobs import JobRow, job_rows, queued, without_text
 from inventory.selectors import containing
@@ -33,7 +32,7 @@ JOBS = Listing(
     hint="Name, id, user or team",
     filters=(
         Filter("state", _in_state, [IN_QUEUE, *Job.State.values]),
-        equal("team", "team", menu=values_of(Team.objects.all(), "name")),
+        equal("team", "team", menu=team_names_ever),
     ),
     columns=(
         Column("Name", "name"),
