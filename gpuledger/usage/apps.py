@@ -5,8 +5,10 @@ class UsageConfig(AppConfig):
     name = "gpuledger.usage"
 
     def ready(self) -> None:
-        from gpuledger.usage.watches import on_nodes_changed, on_nodes_observed
-        from inventory.signals import nodes_changed, nodes_observed
+        from gpuledger.usage import shares, watches
+        from inventory.signals import gpus_changing, nodes_changed, nodes_observed
 
-        nodes_changed.connect(on_nodes_changed)
-        nodes_observed.connect(on_nodes_observed)
+        gpus_changing.connect(shares.on_gpus_changing)
+        gpus_changing.connect(watches.on_gpus_changing)
+        nodes_changed.connect(watches.on_nodes_changed)
+        nodes_observed.connect(watches.on_nodes_observed)

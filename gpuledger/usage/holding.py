@@ -1,13 +1,13 @@
 """Who held each GPU when, with a GPU that had several holders divided among them."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
-
-from django.db.models import Q
 
 from gpuledger.usage.scope import Scope
 from scheduling.models import Allocation, Holding
 from scheduling.models.allocations import read_placement
+from scheduling.tenures import During
 
 
 class Stretch(NamedTuple):
@@ -19,27 +19,53 @@ class Stretch(NamedTuple):
     start: float
     end: float
     part: float = 1.0
+    allocation: str = ""
+    known_since: float = 0  # before this, no poll or reading was of it
+
+
+class _Former(NamedTuple):
+    team: str
+    node: str
+    until: float
 
 
 def stretches(scope: Scope) -> Iterator[Stretch]:
-    return divided(_holds(scope))
+    """Each with the team and the node of its time."""
+    former = defaultdict(list)
+    tenures = During(scope.start).tenures().order_by("until")
+    for id, team, node, until in tenures.values_list("allocation", "team", "node", "until"):
+        former[id].append(_Former(team, node, until.timestamp()))
+    for stretch in divided(_holds(scope)):
+        if stretch.allocation in former:
+            parts = _by_tenure(stretch, former[stretch.allocation])
+            yield from (each for each in parts if scope.node in ("", each.node))
+        else:
+            yield stretch
+
+
+def _by_tenure(stretch: Stretch, tenures: Sequence[_Former]) -> Iterator[Stretch]:
+    start = stretch.start
+    for team, node, until in (*tenures, _Former(stretch.team, stretch.node, stretch.end)):
+        if start < (end := min(until, stretch.end)):
+            yield stretch._replace(team=team, node=node, start=start, end=end)
+            start = end
 
 
 def _holds(scope: Scope) -> Iterator[Stretch]:
     """Clipped to the range, in the order that they started."""
-    rows = Allocation.objects.filter(Q(ended_at=None) | Q(ended_at__gt=scope.start))
-    rows = rows.filter(started_at__lt=scope.end, **({"node": scope.node} if scope.node else {}))
+    rows = Allocation.objects.filter(During(scope.start, scope.end, node=scope.node).allocations())
     if scope.gpus:
         rows = rows.filter(id__in=Holding.objects.filter(gpu__in=scope.gpus).values("allocation"))
-    columns = ("node", "job__team", "started_at", "ended_at", "placement_json")
+    columns = ("id", "node", "team", "started_at", "noticed_at", "ended_at", "placement_json")
     first, last = scope.start.timestamp(), scope.end.timestamp()
     found = rows.order_by("started_at").values_list(*columns).iterator()
-    for node, team, started_at, ended_at, placement in found:
+    for id, node, team, started_at, noticed_at, ended_at, placement in found:
         start = max(first, started_at.timestamp())
         end = min(last, ended_at.timestamp()) if ended_at else last
+        known_since = noticed_at.timestamp() if noticed_at else 0
         for uuid in dict.fromkeys(read_placement(placement).uuids):
             if start < end and scope.has(uuid):
-                yield Stretch(uuid, node, team, start, end)
+                yield Stretch(uuid, node, team, start, end, 1.0, id, known_since)
 
 
 def divided(holds: Iterable[Stretch]) -> Iterator[Stretch]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuledger.usage import holding, watches
 from gpuledger.usage.holding import Stretch
 from gpuledger.usage.scope import Scope
-from gpuledger.usage.shares import Shares
+from gpuledger.usage.shares import Share, Shares
 from inventory.models import ReadingSpan
 from inventory.models.telemetry import COARSE, FINE, UTILISATION, Means
 
@@ -25,18 +25,20 @@ class Measure(NamedTuple):
 
 def from_readings(scope: Scope, shares: Shares) -> Iterator[Measure]:
     """One for each holder of a GPU in each hour, for as far back as readings are kept."""
-    held: dict[str, list[Stretch]] = defaultdict(list)
+    held: dict[str, list[tuple[Stretch, Share]]] = defaultdict(list)
+    nodes = set()
     observed, _ = watches.coverage(scope)
     for stretch in holding.stretches(scope):
         # A mean may be of a few polls only, and says nothing of the rest of its step.
         for first, last in observed.get(stretch.node, ()):
-            start, end = max(first, stretch.start), min(last, stretch.end)
+            start, end = max(first, stretch.start, stretch.known_since), min(last, stretch.end)
             if start < end:
-                held[stretch.uuid].append(stretch._replace(start=start, end=end))
-    for span in _spans(scope, {each.node for stretches in held.values() for each in stretches}):
+                nodes.add(stretch.node)
+                for since, until, share in shares.over(stretch.uuid, start, end):
+                    held[stretch.uuid].append((stretch._replace(start=since, end=until), share))
+    for span in _spans(scope, nodes):
         for uuid, steps in span.unpacked().items():
-            model, fraction = shares[uuid]
-            for stretch in held.get(uuid, ()):
+            for stretch, (model, fraction) in held.get(uuid, ()):
                 weight = fraction * stretch.part
                 for start, end, measured, used in _by_hour(span, steps, stretch):
                     yield Measure(start, end, stretch.team, model, measured * weight, used * weight)

@@ -21,11 +21,20 @@ class Watch(models.Model):
         ]
 
 
+class FormerShare(models.Model):
+    """What a GPU counted as before it, or its card, was described anew."""
+
+    uuid = models.CharField(max_length=200)
+    until = models.DateTimeField(db_index=True)
+    model = models.CharField(max_length=200)
+    fraction = models.FloatField()
+
+
 class MeasuredHour(models.Model):
     """What readings showed of the GPUs that a team held. It outlives those readings."""
 
     start = models.BigIntegerField(db_index=True, help_text="Unix time")
-    end = models.BigIntegerField(help_text="An hour later, unless the hour is under way")
+    end = models.BigIntegerField(help_text="An hour later, unless the hour is under way or is cut")
     team = models.CharField(max_length=200, blank=True)
     model = models.CharField(max_length=200)
     measured = models.FloatField(help_text="GPU-seconds that have a reading")

@@ -22,7 +22,7 @@ _Gaps = Mapping[str, Sequence[Gap]]
 def usage(scope: Scope, *, by: Collection[str] = (), zone: tzinfo = UTC) -> list[Usage]:
     if scope.end <= scope.start:
         return []
-    tally, sizes = Tally(scope, by, zone), shares.load()
+    tally, sizes = Tally(scope, by, zone), shares.load(scope.start)
     observed, gaps = watches.coverage(scope)
     _add_gaps(tally, scope, sizes, gaps)
     _add_held(tally, scope, sizes, observed, gaps)
@@ -35,21 +35,24 @@ def usage(scope: Scope, *, by: Collection[str] = (), zone: tzinfo = UTC) -> list
 
 def _add_gaps(tally: Tally, scope: Scope, sizes: Shares, gaps: _Gaps) -> None:
     for gap in (each for of_node in gaps.values() for each in of_node):
-        for model, fraction in (sizes[uuid] for uuid in gap.gpus if scope.has(uuid)):
-            tally.add(Figure.UNOBSERVED, NO_TEAM, model, gap.start, gap.end, fraction)
+        for uuid in filter(scope.has, gap.gpus):
+            for start, end, (model, fraction) in sizes.over(uuid, gap.start, gap.end):
+                tally.add(Figure.UNOBSERVED, NO_TEAM, model, start, end, fraction)
 
 
 def _add_held(tally: Tally, scope: Scope, sizes: Shares, observed: _Observed, gaps: _Gaps) -> None:
-    for uuid, node, team, start, end, part in holding.stretches(scope):
-        model, fraction = sizes[uuid]
-        gpus = fraction * part
-        tally.add(Figure.HELD, team, model, start, end, gpus)
-        for first, last in _outside(observed.get(node, ()), start, end):
-            tally.add(Figure.UNOBSERVED, team, model, first, last, gpus)
-            # What a team held of a gap is that team's, so it comes off the rest.
-            for gap in (each for each in gaps.get(node, ()) if uuid in each.gpus):
-                overlap = max(first, gap.start), min(last, gap.end)
-                tally.add(Figure.UNOBSERVED, NO_TEAM, model, *overlap, -gpus)
+    for uuid, node, team, since, until, part, _, known_since in holding.stretches(scope):
+        for start, end, (model, fraction) in sizes.over(uuid, since, until):
+            gpus = fraction * part
+            tally.add(Figure.HELD, team, model, start, end, gpus)
+            if start < known_since:  # late evidence only adds, so the gaps stay as they were
+                tally.add(Figure.UNOBSERVED, team, model, start, min(known_since, end), gpus)
+            for first, last in _outside(observed.get(node, ()), max(start, known_since), end):
+                tally.add(Figure.UNOBSERVED, team, model, first, last, gpus)
+                # What a team held of a gap is that team's, so it comes off the rest.
+                for gap in (each for each in gaps.get(node, ()) if uuid in each.gpus):
+                    overlap = max(first, gap.start), min(last, gap.end)
+                    tally.add(Figure.UNOBSERVED, NO_TEAM, model, *overlap, -gpus)
 
 
 def _outside(spans: Iterable[Span], start: float, end: float) -> Iterator[tuple[float, float]]:
@@ -70,11 +73,11 @@ def _add_unmanaged(tally: Tally, scope: Scope, sizes: Shares, observed: _Observe
         Q(ended_at=None) | Q(ended_at__gt=scope.start), started_at__lt=scope.end
     ).values_list("gpu", "node", "started_at", "ended_at")
     for uuid, node, started_at, ended_at in rows.iterator():
-        model, fraction = sizes[uuid]
         start, end = started_at.timestamp(), (ended_at or scope.end).timestamp()
         for span in observed.get(node, ()) if scope.has(uuid) else ():
             overlap = max(start, span.start), min(end, span.end)
-            tally.add(Figure.UNMANAGED, NO_TEAM, model, *overlap, fraction)
+            for first, last, (model, fraction) in sizes.over(uuid, *overlap):
+                tally.add(Figure.UNMANAGED, NO_TEAM, model, first, last, fraction)
 
 
 def _measures(scope: Scope, sizes: Shares) -> Iterable[Measure]:

@@ -1,11 +1,16 @@
-"""How much of a card each GPU is."""
+"""How much of a card each GPU is, and was."""
 
 import re
-from collections import Counter
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
 
+from audit import bulk, trail
+from gpuledger.usage.models import FormerShare
 from gpuledger_agent.uuids import is_slice
 from inventory.models import Gpu
+from scheduling.models.allocations import Allocation, read_placement
 
 # 3g.20gb has three of its card's compute slices, and 1c.3g.20gb one of those three.
 _PROFILE = re.compile(r"\bMIG[ -]([1-7])[cg]\b", re.IGNORECASE)
@@ -19,31 +24,96 @@ class Share(NamedTuple):
     fraction: float
 
 
-class Shares(dict[str, Share]):
-    """By UUID, for any GPU: another scheduler may hand out one that we have never seen."""
+class _Facts(NamedTuple):
+    """All that a share depends on, of the GPU itself, its card and its card's other slices."""
 
-    def __missing__(self, uuid: str) -> Share:
-        return Share(UNKNOWN_MODEL, 1 / COMPUTE_SLICES if is_slice(uuid) else 1.0)
+    uuid: str
+    model: str
+    parent: str | None
+    memory_mib: int | None
+    present: bool
 
 
-def load() -> Shares:
-    models = Gpu.objects.values_list("uuid", "model")
-    shares = Shares((uuid, Share(model, 1.0)) for uuid, model in models)
-    slices = Gpu.objects.filter(uuid__startswith="MIG-")
-    cards = Gpu.objects.filter(uuid__in=slices.values("parent"))
-    memory = dict(cards.values_list("uuid", "memory_mib"))
-    rows = list(slices.values_list("uuid", "model", "parent", "memory_mib", "present"))
-    siblings = Counter(parent for _, _, parent, _, present in rows if parent and present)
-    for uuid, model, parent, mib, _ in rows:
-        card, whole = shares[parent or ""].model, memory.get(parent or "")
-        if profile := _PROFILE.search(model):
-            fraction = int(profile[1]) / _compute_slices(f"{card} {model}")
-        elif mib and whole:
-            fraction = mib / whole
+class Shares:
+    """For any GPU: another scheduler may hand out one that we have never seen."""
+
+    def __init__(self, gpus: Iterable[_Facts], former: Iterable[FormerShare] = ()) -> None:
+        self._gpus = {gpu.uuid: gpu for gpu in gpus}
+        self._slices = Counter(g.parent for g in self._gpus.values() if g.parent and g.present)
+        self._now: dict[str, Share] = {}
+        self._former: dict[str, list[tuple[float, Share]]] = defaultdict(list)
+        for each in former:
+            share = Share(each.model, each.fraction)
+            self._former[each.uuid].append((each.until.timestamp(), share))
+
+    def now(self, uuid: str) -> Share:
+        if uuid not in self._now:
+            self._now[uuid] = self._work_out(uuid)
+        return self._now[uuid]
+
+    def over(self, uuid: str, start: float, end: float) -> list[tuple[float, float, Share]]:
+        """That time, cut wherever the GPU's share changed."""
+        parts = []
+        for until, share in self._former.get(uuid, ()):
+            if start < min(until, end):
+                parts.append((start, min(until, end), share))
+                start = until
+        if start < end:
+            parts.append((start, end, self.now(uuid)))
+        return parts
+
+    def _work_out(self, uuid: str) -> Share:
+        if not (gpu := self._gpus.get(uuid)):
+            return Share(UNKNOWN_MODEL, 1 / COMPUTE_SLICES if is_slice(uuid) else 1.0)
+        if not is_slice(uuid):
+            return Share(gpu.model, 1.0)
+        card = self._gpus.get(gpu.parent or "")
+        if profile := _PROFILE.search(gpu.model):
+            fraction = int(profile[1]) / _compute_slices(f"{card and card.model} {gpu.model}")
+        elif gpu.memory_mib and card and card.memory_mib:
+            fraction = gpu.memory_mib / card.memory_mib
         else:
-            fraction = 1 / (siblings[parent or ""] or COMPUTE_SLICES)
-        shares[uuid] = Share(model, min(fraction, 1.0))
-    return shares
+            fraction = 1 / (self._slices[gpu.parent or ""] or COMPUTE_SLICES)
+        return Share(gpu.model, min(fraction, 1.0))
+
+
+def load(since: datetime) -> Shares:
+    former = FormerShare.objects.filter(until__gt=since).order_by("until", "pk")
+    return Shares(map(_Facts._make, Gpu.objects.values_list(*_Facts._fields)), former)
+
+
+def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal: Any) -> None:
+    """Keeps the shares that these rows are about to change."""
+    changed = {row.uuid: _facts(row) for row in rows}
+    had = {uuid: _facts(stored[uuid]) for uuid in changed.keys() & stored.keys()}
+    changed = {uuid: each for uuid, each in changed.items() if had.get(uuid) != each}
+    # A new card bears on no stored GPU, and a fleet file may have thousands of them.
+    revised = [had[uuid] for uuid in changed.keys() & had.keys()]
+    cards = {each.parent or each.uuid for each in revised}
+    cards |= {each.parent for each in changed.values() if each.parent}
+    found = Gpu.objects.values_list(*_Facts._fields)
+    family = [*bulk.among(found, "uuid", cards), *bulk.among(found, "parent", cards)]
+    gpus = {row[0]: _Facts._make(row) for row in family}
+    before, after = Shares(gpus.values()), Shares((gpus | changed).values())
+    bulk.insert(
+        [
+            FormerShare(uuid=uuid, until=trail.now(), **before.now(uuid)._asdict())
+            for uuid in {*gpus, *_held_unknown([row for row in rows if row.uuid not in stored])}
+            if before.now(uuid) != after.now(uuid)
+        ]
+    )
+
+
+def _facts(gpu: Gpu) -> _Facts:
+    return _Facts._make(getattr(gpu, name) for name in _Facts._fields)
+
+
+def _held_unknown(new: Sequence[Gpu]) -> set[str]:
+    """Those of them that another scheduler has handed out already."""
+    theirs = Allocation.objects.exclude(binding="").values_list("placement_json", flat=True)
+    placements = bulk.among(theirs.distinct(), "node", {gpu.node_id for gpu in new})
+    held = {uuid for each in placements for uuid in read_placement(each).uuids}
+    return held.intersection(gpu.uuid for gpu in new)
 
 
 def _compute_slices(model: str) -> int:

@@ -11,8 +11,9 @@ from django.db.models import Q
 from audit import bulk, trail
 from gpuledger.usage.models import Watch
 from gpuledger.usage.scope import Scope
-from inventory.models import Node
+from inventory.models import Gpu, Node
 from inventory.selectors import groups_of
+from scheduling.selectors import polls_run_out_before
 
 
 class Span(NamedTuple):
@@ -33,8 +34,16 @@ def on_nodes_observed(
     current = list(bulk.among(Watch.objects.filter(ended_at=None), "node", changed))
     _end([(each, lapsed[each.node_id]) for each in current if each.node_id in lapsed])
     unbroken = {each.node_id for each in current if not each.ended_at}
-    new = _capacity(name for name in changed if name not in unbroken).items()
-    bulk.insert([Watch(node_id=n, started_at=trail.now(), gpus=" ".join(gpus)) for n, gpus in new])
+    _begin({*changed} - unbroken)
+
+
+def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal: Any) -> None:
+    """A gap under way is cut here, so that its past keeps the GPUs that the node had."""
+    nodes = {each.node_id for row in rows for each in (row, stored.get(row.uuid, row))}
+    silent = Watch.objects.filter(ended_at=None, node__observed_at__lt=polls_run_out_before())
+    gaps = list(bulk.among(silent.select_related("node"), "node", nodes))
+    _end([(each, each.node.observed_at) for each in gaps])
+    _begin(each.node_id for each in gaps)
 
 
 def on_nodes_changed(*, names: Sequence[str], **signal: Any) -> None:
@@ -43,17 +52,24 @@ def on_nodes_changed(*, names: Sequence[str], **signal: Any) -> None:
     _end([(each, each.node.observed_at) for each in rows])
 
 
+def _begin(nodes: Iterable[str]) -> None:
+    bulk.insert([Watch(node_id=name, started_at=trail.now()) for name in nodes])
+
+
 def _end(ended: Sequence[tuple[Watch, datetime | None]]) -> None:
     """Takes each with the time of its last poll."""
     gpus = _capacity(watch.node_id for watch, _ in ended)
     for watch, last in ended:
-        watch.ended_at, watch.lapsed_at = trail.now(), _lapse(last, trail.now())
-        watch.gpus = " ".join(gpus[watch.node_id]) or watch.gpus  # a retired node has none
+        watch.ended_at = trail.now()
+        watch.lapsed_at = watch.lapsed_at or _lapse(watch.started_at, last, trail.now())
+        watch.gpus = " ".join(gpus[watch.node_id])
     bulk.update([watch for watch, _ in ended], ["lapsed_at", "ended_at", "gpus"])
 
 
-def _lapse(last_poll: datetime | None, now: datetime) -> datetime:
-    return min(last_poll + timedelta(seconds=settings.EVIDENCE_SECONDS), now) if last_poll else now
+def _lapse(started_at: datetime, last_poll: datetime | None, now: datetime) -> datetime:
+    """One that carries on a gap has had no poll, and lapses as it starts."""
+    runs_out = last_poll + timedelta(seconds=settings.EVIDENCE_SECONDS) if last_poll else now
+    return min(max(runs_out, started_at), now)
 
 
 def _capacity(nodes: Iterable[str]) -> dict[str, list[str]]:
@@ -74,11 +90,11 @@ def coverage(scope: Scope) -> tuple[dict[str, list[Span]], dict[str, list[Gap]]]
     gaps: dict[str, list[Gap]] = defaultdict(list)
     silent: dict[str, float] = {}
     for node, started_at, lapsed_at, ended_at, gpus, last_poll in found.order_by("started_at"):
-        lapsed = (lapsed_at or _lapse(last_poll, scope.end)).timestamp()
+        lapsed = (lapsed_at or _lapse(started_at, last_poll, scope.end)).timestamp()
         observed[node].append(Span(started_at.timestamp(), lapsed))
         if ended_at:
             gaps[node].append(Gap(lapsed, ended_at.timestamp(), gpus.split()))
-        elif not ended_at and lapsed < scope.end.timestamp():
+        elif lapsed < scope.end.timestamp():
             silent[node] = lapsed
     for node, uuids in _capacity(silent).items():
         gaps[node].append(Gap(silent[node], scope.end.timestamp(), uuids))

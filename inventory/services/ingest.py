@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import asdict, replace
 from hashlib import blake2b
 
@@ -12,6 +13,7 @@ from gpuledger_agent import wire
 from inventory.events import NodeEvent
 from inventory.models import Gpu, GpuGroup, LastFingerprint, Node
 from inventory.services import gpu_events
+from inventory.signals import gpus_changing
 
 
 def owners_elsewhere(fingerprints: Mapping[str, wire.Fingerprint]) -> dict[str, str]:
@@ -41,15 +43,18 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
         for gpu, as_reported in zip(node.fingerprint.gpus, reported.gpus, strict=True):
             rows[gpu.uuid] = _row(node, gpu, as_reported.fault, groups)
         gpu_events.note_new([rows[g.uuid] for g in reported.gpus if g.uuid not in stored], actor)
+    new = [row for row in rows.values() if row.uuid not in stored]
     changed = [row for row in rows.values() if _differs(stored.get(row.uuid), row, actor)]
     arrived = [row for row in rows.values() if not _was_there(stored.get(row.uuid), row)]
     _note_slices(stored, rows, actor)
     gone = _note_gone(stored, rows, actor)
 
+    if new or changed or gone:
+        gpus_changing.send(Gpu, stored=stored, rows=[*new, *changed, *gone])
     bulk.put([node.last_fingerprint for node in fingerprints])
     known_groups = GpuGroup.objects.in_bulk(list(groups))
     bulk.insert([group for key, group in groups.items() if key not in known_groups])
-    bulk.insert([row for row in rows.values() if row.uuid not in stored])
+    bulk.insert(new)
     fields = ["node", "group", "present", "reported_fault", "replaced_by", *Gpu.MEASURED]
     bulk.update([*changed, *gone], fields)
     _note_replacements(arrived, actor)
@@ -143,7 +148,7 @@ def _note_host(node: Node, host: wire.Host, actor: str) -> None:
 
 
 def _note_gone(stored: Mapping[str, Gpu], rows: Mapping[str, Gpu], actor: str) -> list[Gpu]:
-    gone = [gpu for gpu in stored.values() if gpu.present and gpu.uuid not in rows]
+    gone = [copy(gpu) for gpu in stored.values() if gpu.present and gpu.uuid not in rows]
     for gpu in gone:
         gpu.present = False
         gpu_events.note_gone(gpu, card_is_there=gpu.parent in rows, actor=actor)

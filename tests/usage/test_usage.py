@@ -1,11 +1,9 @@
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, timedelta
 
 import pytest
-from django.utils import timezone
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accounts.roles import COMMAND_LINE
 from audit import trail
 from gpuledger.usage import holding, rollup
 from gpuledger.usage.models import MeasuredHour
@@ -13,46 +11,10 @@ from gpuledger.usage.selectors import daily_usage
 from inventory.models import ReadingSpan
 from inventory.services import history
 from scheduling.engine.types import Placement
-from scheduling.services import external, jobs
-from tests.api_client import Api, gpu_uuid, listing
+from scheduling.services import external
+from tests.api_client import gpu_uuid, listing
 from tests.polled import PolledNode, container, process
-
-START = datetime(2031, 1, 31, 22, tzinfo=UTC)
-
-
-@pytest.fixture(autouse=True)
-def wait(monkeypatch, settings):
-    """A clock that stands still, so that hours are exact. Evidence lasts ten minutes."""
-    now = [START]
-    monkeypatch.setattr(timezone, "now", lambda: now[0])
-    settings.EVIDENCE_SECONDS = 600
-    return lambda **span: now.__setitem__(0, now[0] + timedelta(**span))
-
-
-@pytest.fixture
-def vision(db):
-    return Api("pipeline", "submitter", "vision")
-
-
-@pytest.fixture
-def usage(api):
-    def figure(query="", column="gpu_hours"):
-        rows = api.export(f"usage.jsonl?{query}")
-        keys = [" ".join(row[k] for k in ("team", "model", "day") if k in row) for row in rows]
-        assert len(set(keys)) == len(rows)
-        return pytest.approx({key: row[column] for key, row in zip(keys, rows, strict=True)})
-
-    return figure
-
-
-@pytest.fixture
-def keep_polling(wait):
-    def poll(node, minutes, *workloads, **fields):
-        for _ in range(minutes // 5):
-            node.poll(*workloads, **fields)
-            wait(minutes=5)
-
-    return poll
+from tests.usage.conftest import START
 
 
 @trail.writing()
@@ -199,22 +161,6 @@ def test_real_use_comes_from_readings_and_outlives_them(api, vision, wait, usage
     assert MeasuredHour.objects.count() == 4
     assert usage("team=vision", "used_gpu_hours") == {"vision": 1.8}
     assert usage("team=vision&node=n1", "used_gpu_hours") == {"vision": None}
-
-
-def test_a_job_that_changes_team_takes_its_hours_along(vision, wait, usage, keep_polling):
-    node = PolledNode()
-    job = vision.submit("train", uuids=node.uuids[:1])
-    keep_polling(node, 120, container("train", job, node.uuids[:1], node.uuids[:1]))
-    node.poll()
-    wait(hours=3)
-    rollup.roll_up()
-    jobs.revise_job(id=job["id"], priority=job["priority"], team="speech", actor=COMMAND_LINE)
-    used = (45 + 23 * 90) / 100 / 12  # of 24 steps, the first has the idle poll of joining too
-    for _ in range(2):
-        rollup.roll_up()
-        assert usage(column="used_gpu_hours") == {"": None, "speech": used}
-        [day] = daily_usage(date(2031, 1, 31), date(2031, 2, 1)).rows
-        assert (day.team, day.gpu_hours, day.used_gpu_hours) == ("speech", 2, used)
 
 
 def test_charts_agree_with_the_export_however_far_the_roll_up_is(api, vision, wait, usage):
