@@ -52,6 +52,8 @@ class User(AbstractUser):
     # Only these two together identify someone at a provider. Names and addresses change hands.
     oidc_issuer = models.TextField("issuer", blank=True, editable=False)
     oidc_subject = models.TextField("subject", blank=True, editable=False)
+    # A session counts only while this is what it was at the sign-in.
+    session_epoch = models.PositiveIntegerField(default=0, editable=False)
 
     class Meta:
         constraints = [
@@ -72,7 +74,18 @@ class User(AbstractUser):
             self.role = Role.ADMIN
         self.is_superuser = self.actor.can(Role.ADMIN)
         self.is_staff = self.actor.can(Role.OPERATOR)
+        if not (self._state.adding or options.get("update_fields")):
+            self.refresh_from_db(fields=["session_epoch"])  # an older copy would revive sessions
         super().save(**options)
+        if not self.is_active:
+            self.end_sessions()
+
+    def end_sessions(self) -> None:
+        User.objects.filter(pk=self.pk).update(session_epoch=models.F("session_epoch") + 1)
+        self.refresh_from_db(fields=["session_epoch"])
+
+    def get_session_auth_hash(self) -> str:
+        return f"{super().get_session_auth_hash()}{self.session_epoch or ''}"
 
 
 class Token(models.Model):

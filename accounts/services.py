@@ -209,9 +209,9 @@ def unlink_user(*, user: User, actor: Actor) -> None:
     if not user.oidc_subject:
         raise Conflict(f"{user.username} is not linked to anyone at the provider.")
     user.oidc_issuer = user.oidc_subject = ""
-    if not user.has_usable_password():
-        user.set_unusable_password()  # a new value, which ends their sessions
     save_user(user=user, actor=actor)
+    if not user.has_usable_password():
+        user.end_sessions()
 
 
 def change_password(*, user: User, password: str) -> None:

@@ -80,14 +80,20 @@ def _claims(request: HttpRequest, provider: Provider, flow: Mapping[str, str]) -
     claims = token["userinfo"] = client.parse_id_token(token, flow["nonce"], expected)
     if not claims:
         raise ValueError("It sent no ID token.")
+    if claims["sub"] in ("", None):
+        raise ValueError("Its ID token names no subject.")
     # Some providers keep everything but the subject out of the ID token.
     lacks_groups = provider.admission.uses_groups and _groups(claims, provider) is None
     is_thin = lacks_groups or "email_verified" not in claims
     if is_thin and "userinfo_endpoint" in client.server_metadata:
         more = client.userinfo(token=token)
+        # Only the ID token is signed for this sign-in (OpenID Connect Core, 5.3.2).
+        if "sub" not in more or str(more["sub"]) != str(claims["sub"]):
+            raise ValueError("Its user info is about another subject than its ID token.")
         # An address and the word that it is verified must come from one place.
-        email = {name: more.get(name) for name in ("email", "email_verified")}
-        return {**more, **claims, **({} if "email_verified" in claims else email)}
+        source = claims if "email_verified" in claims else more
+        email = {name: source.get(name) for name in ("email", "email_verified")}
+        return {**more, **claims, **email}
     return dict(claims)
 
 
