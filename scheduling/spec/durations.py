@@ -7,6 +7,7 @@ from scheduling.spec.messages import quoted
 from scheduling.spec.types import SpecError
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_WORDS = re.compile(r"(?<![a-z])(sec|second|min|minute|hr|hour|day)s?(?![a-z])")
 _PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(ms|[smhd]) ?"
 _MAX_DAYS = 3650
 
@@ -16,6 +17,7 @@ def seconds_in(value: object, what: str) -> int | None:
     if value == "":
         return None
     text = str(value).strip().lower() + ("s" if type(value) is int else "")
+    text = _WORDS.sub(lambda word: word[0][0], text)
     if not re.fullmatch(f"(?:{_PART}){{1,5}}", text):
         raise SpecError(
             f"{what}: {quoted(str(value))} is not a length of time. "

@@ -34,6 +34,10 @@ def is_collection(type_expression: Node) -> bool:
     return _inner(type_expression).data == "function_call"
 
 
+def name_of(simple_type: Node) -> str:
+    return word(_inner(simple_type))
+
+
 def _inner(node: Node) -> Node:
     return branches(node)[0] if node.data == "expr_term" else node
 

@@ -11,6 +11,7 @@ from scheduling.spec.hcl.syntax import Attribute, Block
 from scheduling.spec.hcl.templates import parsed
 from scheduling.spec.hcl.values import Value, as_bool, as_number, as_text
 from scheduling.spec.messages import quoted, suggestion
+from scheduling.spec.supplied import unquoted
 from scheduling.spec.types import SpecError
 
 
@@ -108,9 +109,11 @@ def _read_supplied(
         declared_type and variable_types.is_collection(declared_type.expression)
     ):
         return scope.evaluate(parsed(text, scope.budget))
-    if isinstance(like, bool):
-        return as_bool(text)
-    return as_number(text) if isinstance(like, Decimal) else text
+    simple_type = variable_types.name_of(declared_type.expression) if declared_type else ""
+    if isinstance(like, bool) or simple_type == "bool":
+        return as_bool(unquoted(text).lower())
+    is_number = isinstance(like, Decimal) or simple_type == "number"
+    return as_number(unquoted(text)) if is_number else text
 
 
 def _check_variable(block: Block, variables: _Namespace, is_supplied: bool, scope: Scope) -> None:

@@ -1,6 +1,8 @@
 """A Nomad job file -> the api.Job that its JSON would give, and so to the one validator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from itertools import product
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -9,11 +11,11 @@ from scheduling.spec.digest import digest_of
 from scheduling.spec.hcl.errors import at_line
 from scheduling.spec.hcl.sections import Section, generated_type
 from scheduling.spec.hcl.syntax import Block, outline, parse_file
-from scheduling.spec.hcl.values import as_bool, as_text, as_texts, as_whole
+from scheduling.spec.hcl.values import Value, as_bool, as_map, as_text, as_texts, as_whole
 from scheduling.spec.hcl.variables import file_scope
 from scheduling.spec.limits import MAX_JOB_BYTES
 from scheduling.spec.messages import quoted
-from scheduling.spec.nomad import api
+from scheduling.spec.nomad import api, unasked_gpus
 from scheduling.spec.nomad.grammar import kind_of
 from scheduling.spec.nomad.job import job_spec
 from scheduling.spec.nomad.refusal import Refusal
@@ -48,6 +50,8 @@ def read_nomad_hcl(text: str, variables: Mapping[str, str]) -> JobSpec:
     builder = Builder()
     job = builder.job(section)
     private = section.scope.supplied_reads.count > 0
+    for task, written in builder.tasks_without_gpus:
+        _add_ways_to_gpus(task, written)
     try:
         return replace(job_spec(job, digest_of([outline(file), dict(variables)])), private=private)
     except Refusal as refusal:
@@ -103,6 +107,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.sources: dict[int, Block] = {}
+        self.tasks_without_gpus: list[tuple[api.Task, Section]] = []
 
     def job(self, section: Section) -> api.Job:
         lone_tasks = self._each(section, "task", self._task)
@@ -138,7 +143,7 @@ class Builder:
         )
 
     def _task(self, section: Section) -> api.Task:
-        return api.Task(
+        task = api.Task(
             name=section.label,
             driver=section.read("driver", as_text),
             resources=self._one(section, "resources", self._resources),
@@ -146,6 +151,9 @@ class Builder:
             log_config=_logs(section),
             **self._rules(section),
         )
+        if not (task.resources and task.resources.devices):
+            self.tasks_without_gpus.append((task, section))
+        return task
 
     def _resources(self, section: Section) -> api.Resources:
         amounts = ("cpu", "cores", "memory_mb", "memory_max_mb", "secrets_mb")
@@ -235,6 +243,34 @@ def _logs(task: Section) -> api.Logs | None:
         return api.Logs(logs.read("max_files", as_whole), logs.read("max_file_size", as_whole))
     except SpecError:  # likewise, so assume the smallest
         return api.Logs(1, 1)
+
+
+def _add_ways_to_gpus(task: api.Task, section: Section) -> None:
+    """Only for a warning, so what has no value is no reason to refuse the job."""
+    task.env = _some_of(section, "env", unasked_gpus.VARIABLES)
+    task.config, task.templates = _some_of(section, "config", unasked_gpus.CONFIG), []
+    with suppress(SpecError):
+        for template in section.children("template"):
+            with suppress(SpecError):
+                if template.read("env", as_bool):
+                    data = template.read("data", as_text)
+                    task.templates.append({"Envvars": True, "EmbeddedTmpl": data})
+
+
+def _some_of(task: Section, name: str, keys: Iterable[str]) -> dict[str, Value]:
+    """Of a map that is written as an attribute or as blocks. A key with no value gets "?"."""
+    found: dict[str, Value] = {}
+    with suppress(SpecError):
+        found |= task.read(name, as_map) or {}
+    with suppress(SpecError):
+        for block, key in product(task.children(name), keys):
+            if key in block.block.attributes:
+                found[key] = "?"
+                with suppress(SpecError):
+                    found[key] = block.read(key, lambda value: value)
+            elif key == "devices" and (devices := block.children(key)):
+                found[key] = [each.read("host_path", as_text) for each in devices]
+    return found
 
 
 def _port(section: Section) -> api.Port:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from scheduling.spec.nomad import api
 from scheduling.spec.nomad.facilities import facility_warnings
 from scheduling.spec.nomad.ports import port_warnings
+from scheduling.spec.nomad.unasked_gpus import unasked_gpu_warnings
 from scheduling.spec.units import MHZ_PER_CORE
 
 _AT_ONCE = "the job is placed once, and at once"
@@ -17,6 +18,7 @@ def job_warnings(job: api.Job) -> Iterator[str]:
     for group in job.task_groups or ():
         yield from facility_warnings(group)
         for task in group.tasks or ():
+            yield from unasked_gpu_warnings(task)
             if task.resources:
                 yield from _of_cpus(task.resources)
 

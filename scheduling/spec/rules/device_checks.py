@@ -7,7 +7,7 @@ from gpuledger_agent.uuids import normalise_uuid
 from scheduling.spec.rules.attributes import DEVICE_TARGETS, UNIT_OF, VERSION_TARGETS
 from scheduling.spec.rules.operators import COMPARISONS, ORDERINGS, SETS
 from scheduling.spec.rules.targets import IDS, is_about_ids, is_target, targets_of
-from scheduling.spec.rules.units import UNITS, parse_quantity, split_unit
+from scheduling.spec.rules.units import UNITS, parse_quantity, split_unit, units_like
 from scheduling.spec.rules.versions import parse_version
 from scheduling.spec.types import Rule, SpecError
 
@@ -92,14 +92,17 @@ def _checked_quantity(target: str, text: str) -> str:
     if quantity and quantity.kind == kind:
         return text
     number, unit = split_unit(text)
+    meant = units_like(unit, kind)
+    may_be_bits = bool(re.fullmatch("[a-z]b/s", unit, re.IGNORECASE)) and "b" in unit
     if parse_quantity(number) is None:
         problem, number = "this is not a number with a unit", "16"
+    elif len(meant) == 1 and not may_be_bits:
+        return f"{number} {meant[0]}"
     elif unit in UNITS:
         problem = f"{unit} is a unit of {UNITS[unit].kind}"
     else:
         problem = f"{unit} is not a unit" if unit else "the value has no unit"
-    same_letters = [u for u in UNITS if u.lower() == unit.lower() and UNITS[u].kind == kind]
-    examples = " or ".join(f'"{number} {u}"' for u in same_letters or _USUAL_UNITS[kind])
+    examples = " or ".join(f'"{number} {u}"' for u in meant or _USUAL_UNITS[kind])
     raise SpecError(f"{target} is a {kind}, and {problem}; write it like {examples}")
 
 

@@ -38,6 +38,16 @@ UNITS = {
 }
 
 
+def units_like(written: str, kind: str) -> list[str]:
+    """Those of a kind that it may stand for, in another case or as Kubernetes has them: Gi."""
+    spellings = (written.lower(), f"{written.lower()}b" if written[-1:] in ("i", "I") else "")
+    alike = (unit for unit in UNITS if unit.lower() in spellings and UNITS[unit].kind == kind)
+    by_scale: dict[Quantity, str] = {}
+    for unit in alike:
+        by_scale.setdefault(UNITS[unit], unit)
+    return list(by_scale.values())
+
+
 def split_unit(text: str) -> tuple[str, str]:
     """`40 GiB` as `40` and `GiB`, whether or not that unit exists."""
     number = text.rstrip(ascii_letters + "/")

@@ -109,7 +109,6 @@ def test_a_bad_node_rule_is_refused_with_the_fix(rule, advice):
         ((MEMORY, ">=", "8192"), 'no unit; write it like "8192 MiB"'),
         (("8192", "<", MEMORY), "no unit"),
         ((MEMORY, ">=", "8 G"), '"8 GiB" or "8 GB"'),
-        ((MEMORY, ">=", "8 gib"), 'write it like "8 GiB"'),
         ((MEMORY, "!=", "1 MHz"), "MHz is a unit of frequency"),
         ((MEMORY, ">", "1e-999999999 GiB"), "not a number with a unit"),
         ((MEMORY, ">", "${device.attr.power}"), "size cannot be compared with power"),

@@ -1,0 +1,62 @@
+"""Tasks that get at GPUs through their driver or environment, with no device block."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gpuledger_agent.client.terms import VISIBLE_VARIABLE
+from scheduling.spec.messages import quoted
+from scheduling.spec.nomad import api
+
+VARIABLES = (
+    VISIBLE_VARIABLE,
+    "CUDA_VISIBLE_DEVICES",
+    "AMD_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+)
+_DEVICE = re.compile(r"/dev/nvidia|/dev/kfd|(?:nvidia|amd)\.com/gpu")
+# A key of `config` -> what its value has if it hands GPUs over.
+CONFIG = {
+    "runtime": re.compile("nvidia"),
+    "devices": _DEVICE,
+    "volumes": _DEVICE,
+    "args": re.compile(r"\A(?=.*\brun[ '\"]).*--(?:gpus|runtime\W{1,5}nvidia)\b"),
+}
+_NONE = ("", "void", "none", "-1")
+_ASSIGNMENT = re.compile(rf"^[ \t]*({'|'.join(VARIABLES)})[ \t]*=(.*)", re.MULTILINE)
+_MAX_SEARCHED = 10_000
+
+
+def unasked_gpu_warnings(task: api.Task) -> Iterator[str]:
+    """They name settings, never their values."""
+    if task.resources and task.resources.devices:
+        return
+    env, config = _environment(task), _map(task.config)
+    settings = [name for name in VARIABLES if env.get(name, "") not in _NONE]
+    if env.get(VISIBLE_VARIABLE) in _NONE:
+        config.pop("runtime", None)  # NVIDIA's runtime then hands over nothing
+    settings += [
+        f"config.{key}"
+        for key, pattern in CONFIG.items()
+        if key in config and pattern.search(str(config[key])[:_MAX_SEARCHED])
+    ]
+    if ways := " and ".join(settings):
+        yield (
+            f"The task {quoted(task.name or '')} reaches for GPUs through {ways}, "
+            "but has no device block, so it is given none and may use another job's. "
+            'Add device "nvidia/gpu" to its resources.'
+        )
+
+
+def _environment(task: api.Task) -> dict[str, str]:
+    env = _map(task.env)
+    for template in map(_map, task.templates if isinstance(task.templates, list) else ()):
+        if template.get("Envvars"):
+            env |= _ASSIGNMENT.findall(str(template.get("EmbeddedTmpl")))
+    return {name: str(env[name]).strip("\"' \r") for name in VARIABLES if name in env}
+
+
+def _map(value: Any) -> dict[str, Any]:
+    """Nothing has checked these parts of a job, so they may be of any shape."""
+    return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
