@@ -1,16 +1,15 @@
 """A fleet file, read into the descriptions that agents would have given."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpuledger_agent.uuids import normalise_uuid
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
 from inventory.readers.errors import ReadError
-from inventory.readers.fleet_schema import GpuEntry, NodeEntry, decode_fleet
+from inventory.readers.fleet_schema import GpuEntry, NodeEntry, read_entries
 from inventory.readers.validation import check_fingerprint, check_labels, check_node_name
 
 MAX_FLEET_BYTES = 64 * 2**20
-MAX_NODES = 20_000
 # Jobs constrain ${attr.nomad.version}; this is the release whose rules placement follows.
 NOMAD_VERSION = "1.11.3"
 DECLARED_FAULT = "declared unhealthy"
@@ -19,12 +18,7 @@ DECLARED_FAULT = "declared unhealthy"
 def read_fleet(text: str) -> list[NodeDescription]:
     if len(text) > MAX_FLEET_BYTES:
         raise ReadError(f"The fleet is over {MAX_FLEET_BYTES >> 20} MiB. Send it in parts.")
-    entries = decode_fleet(text).nodes
-    if len(entries) > MAX_NODES:
-        raise ReadError(f"The fleet has over {MAX_NODES:,} nodes. Send it in parts.")
-    nodes = [_node(entry) for entry in entries]
-    _check_unique(nodes)
-    return nodes
+    return list(_unique(map(_node, read_entries(text))))
 
 
 def default_node(name: str) -> NodeDescription:
@@ -118,7 +112,7 @@ def _identifier(text: str) -> str:
     return normalise_uuid(text) or text
 
 
-def _check_unique(nodes: Sequence[NodeDescription]) -> None:
+def _unique(nodes: Iterable[NodeDescription]) -> Iterator[NodeDescription]:
     names: set[str] = set()
     homes: dict[str, str] = {}
     for node in nodes:
@@ -129,3 +123,4 @@ def _check_unique(nodes: Sequence[NodeDescription]) -> None:
             home = homes.setdefault(gpu.uuid.lower(), node.name)
             if home != node.name:
                 raise ReadError(f"{gpu.uuid} is on both {home} and {node.name}. Keep one.")
+        yield node

@@ -1,14 +1,28 @@
-"""The keys, types and defaults of a fleet file."""
+"""The keys, types and defaults of a fleet file, and reading its JSON a node at a time.
+
+Parsed whole, 64 MiB of small values would take gigabytes before the first of them was checked.
+"""
 
 import difflib
 import json
 import re
+from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from inventory.readers.errors import ReadError, quoted
 from inventory.readers.text import without_duplicates
+
+MAX_NODES = 20_000
+MAX_NODE_BYTES = 4 * 2**20
+# A real fleet reaches the limit in bytes first.
+MAX_VALUES = 4_000_000
+MAX_CONTAINERS = 1_000_000
+_MAX_ABOVE = 2**16  # characters of prompts and fences
+
+T = TypeVar("T")
 
 
 class GpuEntry(Struct, forbid_unknown_fields=True):
@@ -54,40 +68,87 @@ class FleetFile(Struct, forbid_unknown_fields=True):
     nodes: tuple[NodeEntry, ...]
 
 
+class _Outline(Struct, Generic[T], forbid_unknown_fields=True):
+    nodes: list[T]
+
+
+class _Skipped(Struct, gc=False):
+    """Any object, with nothing in it kept."""
+
+
 _SHAPE = '{"nodes": [{"name": "...", "gpus": [{"uuid": "...", "model": "..."}]}]}'
 _UNKNOWN_KEY = re.compile(r"Object contains unknown field `(.*?)`(?: - at `(\$[^`]*)`)?", re.DOTALL)
 # A prompt or a code fence is a line that starts as no line of JSON does.
 _ABOVE = re.compile(r'(?:[ \t]*+(?:[^\s{\["][^\n]*|\[\w+@[^\n]*|\r)?\n)*+')
-_LAST_COMMA = re.compile(r",\s*+[}\]]")
+_AT_BYTE = re.compile(r"JSON is malformed: (.*) \(byte (\d+)\)", re.DOTALL)
 _BELOW = re.compile(r"\s*(?:```\s*)?(?:[^\n{}]*[$#%>]\s*)?")
+
+
+def read_entries(text: str) -> Iterator[NodeEntry]:
+    for at, raw in enumerate(_split(text)):
+        place = f"$.nodes[{at}]"
+        if len(raw) > MAX_NODE_BYTES:
+            raise ReadError(f"The node at `{place}` is over {MAX_NODE_BYTES >> 20} MiB.")
+        try:
+            # msgspec's own parser would let the last of two equal keys win in silence.
+            entry = json.loads(bytes(raw), object_pairs_hook=without_duplicates)
+            yield msgspec.convert(entry, NodeEntry, strict=False)
+        except ReadError:
+            raise
+        except (msgspec.ValidationError, UnicodeError) as error:
+            cause, _, path = str(error).partition(" - at `$")
+            raise ReadError(_explain(f"{cause} - at `{place}{path or '`'}")) from None
+        except (ValueError, RecursionError) as error:
+            raise ReadError(f"The node at `{place}` is not valid JSON ({error}).") from None
+
+
+def _split(text: str) -> list[Raw]:
+    """Each node's text. Every step bounds the memory that the next can take."""
+    if text.count(",") >= MAX_VALUES:
+        raise ReadError(f"The fleet has over {MAX_VALUES:,} values. Send it in parts.")
+    if text.count("{") + text.count("[") > MAX_CONTAINERS:
+        raise ReadError(
+            f"The fleet has over {MAX_CONTAINERS:,} objects and lists. Send it in parts."
+        )
+    content = _json_alone(text).encode(errors="surrogatepass")
+    try:
+        msgspec.json.decode(content, type=Raw)  # a slip in the syntax comes before one in the shape
+        if len(msgspec.json.decode(content, type=_Outline[_Skipped]).nodes) > MAX_NODES:
+            raise ReadError(f"The fleet has over {MAX_NODES:,} nodes. Send it in parts.")
+        nodes = msgspec.json.decode(content, type=_Outline[Raw]).nodes
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ReadError(_explain(str(error))) from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ReadError(_explain_syntax(str(error), content)) from None
+    if content.count(b'"nodes"') > 1 + sum(bytes(each).count(b'"nodes"') for each in nodes):
+        raise ReadError("The key 'nodes' occurs twice. Put every node in one list.")
+    return nodes
 
 
 def _json_alone(text: str) -> str:
     """With its line numbers unchanged."""
-    if not text.strip():
+    if not text or text.isspace():
         raise ReadError(f"The fleet is empty. Write it as {_SHAPE}.")
-    above = found[0] if (found := _ABOVE.match(text)) else ""
-    body, brace, below = text[len(above) :].rpartition("}")
-    is_outside = brace and len(below) < 500 and _BELOW.fullmatch(below)
-    return "\n" * above.count("\n") + body + brace + ("" if is_outside else below)
+    start = found.end() if (found := _ABOVE.match(text, 0, _MAX_ABOVE)) else 0
+    end = text.rfind("}", start) + 1
+    if not (end and len(text) - end < 500 and _BELOW.fullmatch(text, end)):
+        end = len(text)
+    return "\n" * text.count("\n", 0, start) + text[start:end]
 
 
-def decode_fleet(text: str) -> FleetFile:
-    try:
-        # msgspec's own parser would let the last of two equal keys win in silence.
-        document = json.loads(_json_alone(text), object_pairs_hook=without_duplicates)
-    except ReadError:
-        raise
-    except (ValueError, RecursionError) as error:
-        if _LAST_COMMA.search(text):
-            raise ReadError(
-                f"The fleet is not valid JSON ({error}). Put no comma before a closing bracket."
-            ) from None
-        raise ReadError(f"The fleet is not valid JSON ({error}). Write it as {_SHAPE}.") from None
-    try:
-        return msgspec.convert(document, FleetFile, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise ReadError(_explain(str(error))) from None
+def _explain_syntax(problem: str, content: bytes) -> str:
+    if found := _AT_BYTE.fullmatch(problem):
+        at = int(found[2])
+        line, column = content.count(b"\n", 0, at) + 1, at - content.rfind(b"\n", 0, at)
+        problem = f"{found[1]}: line {line}, column {column}"
+    advice = f"Write it as {_SHAPE}"
+    if problem.startswith("trailing comma"):
+        advice = "Put no comma before a closing bracket"
+    elif "hex escape" in problem:
+        advice = "Give each \\u four hex digits, and each surrogate its pair"
+    elif "truncated" in problem:
+        advice = "Check that all of it was copied"
+    return f"The fleet is not valid JSON ({problem}). {advice}."
 
 
 def _explain(problem: str) -> str:

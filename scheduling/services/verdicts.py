@@ -13,7 +13,6 @@ from scheduling.drift.readings import with_reading
 from scheduling.drift.types import REPORT, REQUEST, Judgement, Reading
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation
-from scheduling.selectors import get_allocation
 from scheduling.services import judging, review
 from scheduling.services.jobs import live_allocation
 
@@ -27,7 +26,7 @@ class Reported(NamedTuple):
 
 def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Reported:
     """`text` is what the container printed. With no task, it speaks for all that have GPUs."""
-    report = read_report(text, node=get_allocation(id).node_id)
+    report = read_report(text, node=live_allocation(id, actor).node_id)
     seen = compare.usable_gpus(report.gpus)
     with trail.writing():
         allocation = live_allocation(id, actor)

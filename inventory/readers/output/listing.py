@@ -18,6 +18,7 @@ from inventory.readers.validation import MAX_NAME
 # Patterns see text whose every run of white space is one space or one line break.
 _CARD = r"GPU\s(?P<card>[0-9]{1,3})\s?:(?!\d)"
 _SLICE = r"MIG\s(?:(?P<profile>[\w.+-]{1,30})\s)?Device\s(?P<slice>[0-9]{1,3})\s?:"
+MAX_LISTED = 20_000  # in all, since a log may repeat its listing
 HEADING = r"GPU [0-9]{1,3} ?:(?!\d)|MIG (?:[\w.+-]{1,30} )?Device [0-9]"
 _ENTRY = re.compile(
     rf"(?:{_CARD}(?P<model>(?:(?!{HEADING}|UUID).){{1,{MAX_NAME}}}?)|{_SLICE}\s?)"
@@ -42,9 +43,11 @@ def read(text: str) -> Iterator[Report]:
 
 
 def _entries(text: str) -> list[Gpu]:
-    gpus = []
+    gpus: list[Gpu] = []
     card = None
     for entry in _ENTRY.finditer(text):
+        if len(gpus) == MAX_LISTED:
+            raise refusal(f"The text has over {MAX_LISTED:,} entries of `nvidia-smi -L`.")
         if entry["card"] is not None:
             card = values.card(uuid=entry["uuid"], name=entry["model"], index=entry["card"])
             gpus.append(card)

@@ -12,6 +12,7 @@ from inventory.readers.output import pasted, query, values
 from inventory.readers.output.types import Report, refusal
 
 MAX_DEPTH = 32
+MAX_TAGS = 200_000  # two on each of the most lines that a report may have
 
 _ROOT = "<nvidia_smi_log>"
 _CARD = re.compile(r"(?=<gpu[ >])")
@@ -59,6 +60,8 @@ def read(text: str) -> Iterator[Report]:
         return
     if "<!ENTITY" in text:
         raise refusal("The XML declares entities, which nvidia-smi never does.")
+    if text.count("<") > MAX_TAGS:
+        raise refusal(f"The XML has over {MAX_TAGS:,} tags.")
     before, *logs = pasted.without_prefixes(text).split(_ROOT)
     if "<gpu id=" in before:
         yield _log(before, has_start=False)
