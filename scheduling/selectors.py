@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 from django.conf import settings
-from django.db.models import Model, Q, QuerySet
+from django.db.models import Count, F, Model, Q, QuerySet
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
@@ -102,6 +102,19 @@ def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:
     for allocation in bulk.among(rows, "job", jobs):
         found[allocation.job_id].append(allocation)
     return found
+
+
+def allocation_counts(jobs: Sequence[str]) -> dict[str, int]:
+    counted = Allocation.objects.values_list("job").annotate(count=Count("*"))
+    return dict.fromkeys(jobs, 0) | dict(bulk.among(counted, "job", jobs))
+
+
+def some_allocations_of(job: str, count: int) -> list[Allocation]:
+    """Live ones before the last to end, and in the order that they started."""
+    its = Allocation.objects.filter(job=job).order_by(
+        F("ended_at").desc(nulls_first=True), "number"
+    )
+    return list(_with_observed_at().filter(pk__in=its.values("pk")[:count]).order_by("number"))
 
 
 def live_at(allocations: QuerySet[Allocation], at: datetime) -> QuerySet[Allocation]:

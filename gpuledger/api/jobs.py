@@ -1,33 +1,53 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict
 from ninja import Router
 
 from accounts.roles import Role
 from audit.refusals import Invalid
 from gpuledger.api import shapes
 from gpuledger.api.bodies import JobText
-from gpuledger.api.http import Page, Posted, Reply, Request, page, read_text, reply
+from gpuledger.api.http import MAX_LIMIT, Page, Posted, Reply, Request, page, read_text, reply
 from gpuledger.api.marks import about, says
 from gpuledger.api.plans import Plan, plan_shape, read_variables
 from gpuledger.api.report_urls import add_report_urls
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.selectors.jobs import without_text
-from scheduling.models import Job
-from scheduling.selectors import allocations_of, get_job
+from scheduling.models import Allocation, Job
+from scheduling.selectors import allocation_counts, allocations_of, get_job, some_allocations_of
 from scheduling.services import jobs, queue, running, submission
 from scheduling.services.leases import renewal_seconds
 from scheduling.services.terms import Terms
 from scheduling.spec.limits import MAX_JOB_BYTES
+
+# Of allocations in a list, so that no job makes it slow for everyone.
+MAX_OF_JOB = 256
+MAX_ON_PAGE = 5000
 
 router = Router(tags=["Jobs"])
 
 
 class Variables(Struct):
     var: list[str] = []
+
+
+class AllAllocations(Struct):
+    count: int
+    url: Annotated[str, says("The list that has them all")]
+
+
+class ListedJob(shapes.Job):
+    all_allocations: Annotated[
+        AllAllocations | UnsetType,
+        says(
+            f"Only if it has over {MAX_OF_JOB}. `allocations` then has that many, live ones first."
+        ),
+    ] = UNSET
 
 
 class Renewal(Struct):
@@ -87,8 +107,11 @@ def plan(request: Posted[JobText], node: str | None = None, team: str = "") -> R
 @about(query=(filters_of(JOBS.filter_parameters),))
 def list_jobs(
     request: Request, name: str = "", live: bool | None = None, mine: bool | None = None
-) -> Reply[Page[shapes.Job]]:
-    """List jobs."""
+) -> Reply[Page[ListedJob]]:
+    """List jobs.
+
+    A very large job comes with some of its allocations, and a page of large jobs ends early.
+    """
     rows = JOBS.filtered(without_text(), request.GET)
     if name:
         rows = rows.filter(name=name)
@@ -96,13 +119,13 @@ def list_jobs(
         rows = rows.filter(ended_at__isnull=live)
     if mine is not None:
         rows = (rows.filter if mine else rows.exclude)(submitter=request.auth.name)
-    return page(request, rows, "number", lambda found: _present(found, request))
+    return page(request, rows, "number", lambda found: _listed(found, request))
 
 
 @router.get("/jobs/{id}")
 def show_job(request: Request, id: str) -> Reply[shapes.Job]:
     """Show a job."""
-    return reply(_present([get_job(id)], request)[0])
+    return reply(_whole(get_job(id), request))
 
 
 @router.post("/jobs/{id}/renew")
@@ -110,7 +133,7 @@ def show_job(request: Request, id: str) -> Reply[shapes.Job]:
 def renew(request: Request, id: str) -> Reply[Renewal]:
     """Renew a waiting job's lease."""
     job = running.renew_job(id=id, actor=request.auth)
-    shown = _present([job], request)[0]
+    shown = _whole(job, request)
     return reply(Renewal(shown, running.why_ended(job), renewal_seconds()))
 
 
@@ -122,13 +145,39 @@ def stop(request: Request, id: str, reason: str = "") -> Reply[shapes.Job]:
     Where an agent has seen its container, the GPUs stay held until a poll shows that gone.
     """
     job = jobs.stop_job(id=id, reason=reason, actor=request.auth)
-    return reply(_present([job], request)[0])
+    return reply(_whole(job, request))
 
 
-def _present(rows: Sequence[Job], request: Request) -> list[shapes.Job]:
+def _whole(job: Job, request: Request) -> shapes.Job:
+    return _present([job], request, allocations_of)[0]
+
+
+def _listed(rows: Sequence[Job], request: Request) -> list[ListedJob]:
+    counts = allocation_counts([row.id for row in rows])
+    totals = accumulate(min(counts[row.id], MAX_OF_JOB) for row in rows)
+    rows = [row for row, total in zip(rows, totals, strict=True) if total <= MAX_ON_PAGE]
+    large = {row.id for row in rows if counts[row.id] > MAX_OF_JOB}
+
+    def load(ids: Sequence[str]) -> Mapping[str, Sequence[Allocation]]:
+        whole = allocations_of([id for id in ids if id not in large])
+        return whole | {id: some_allocations_of(id, MAX_OF_JOB) for id in large}
+
+    listed = [ListedJob(**asdict(job)) for job in _present(rows, request, load)]
+    for job in listed:
+        if job.id in large:
+            url = request.build_absolute_uri(f"allocations?job={job.id}&limit={MAX_LIMIT}")
+            job.all_allocations = AllAllocations(counts[job.id], url)
+    return listed
+
+
+def _present(
+    rows: Sequence[Job],
+    request: Request,
+    load: Callable[[Sequence[str]], Mapping[str, Sequence[Allocation]]],
+) -> list[shapes.Job]:
     viewer = request.auth
     reasons = queue.explanations(rows)
-    allocations = allocations_of([row.id for row in rows])
+    allocations = load([row.id for row in rows])
     warnings = shapes.warnings_of([row.id for row in rows])
     shown = [
         shapes.job(row, allocations[row.id], reasons.get(row.id), warnings.get(row.id, ()), viewer)

@@ -8,6 +8,8 @@ from gpuledger_agent.client import console
 from gpuledger_agent.client.cli import NO, YES
 from gpuledger_agent.client.server import Json, Server, at, configured_server, this_node
 
+_VERDICTS = ("drift", "unverified", "verified")  # the worst first
+
 
 def main(arguments: list[str]) -> int:
     parser = console.parser_for(
@@ -27,21 +29,36 @@ def main(arguments: list[str]) -> int:
     if options.json:
         console.show_json({"node": this_node(), "gpus": gpus, "jobs": jobs})
     else:
-        _show_gpus(gpus, jobs)
-        _show_jobs(jobs)
+        _show_gpus(gpus, _holders(server, jobs))
+        _show_jobs(server, jobs)
     return YES
 
 
 def _find(server: Server, text: str) -> Json:
     named = list(server.items("/jobs", name=text))
-    return named[-1] if named else server.call("GET", at("jobs", text))
+    if named and not _is_cut(named[-1]):
+        return named[-1]
+    return server.call("GET", at("jobs", named[-1]["id"] if named else text))
 
 
-def _show_gpus(gpus: list[Json], jobs: list[Json]) -> None:
+def _is_cut(job: Json) -> bool:
+    """A list has only some of a very large job's allocations."""
+    return "all_allocations" in job
+
+
+def _holders(server: Server, jobs: list[Json]) -> dict[str, Json]:
+    """The job of each allocation, by the allocation's id."""
+    allocations = [each for job in jobs for each in job["allocations"]]
+    if any(map(_is_cut, jobs)):
+        allocations = list(server.items("/allocations", node=this_node(), state="live"))
+    by_id = {job["id"]: job for job in jobs}
+    return {each["id"]: by_id[each["job"]] for each in allocations if each["job"] in by_id}
+
+
+def _show_gpus(gpus: list[Json], holders: dict[str, Json]) -> None:
     if not gpus:
         console.show(f"The server knows of no GPU on a node named {this_node()}.")
     else:
-        holders = {each["id"]: job for job in jobs for each in job["allocations"]}
         gpus = sorted(gpus, key=lambda gpu: (gpu["parent"] is not None, gpu["index"] or 0))
         console.show_table(
             ("GPU", "MODEL", "UUID", f"ON {this_node()}"),
@@ -62,23 +79,33 @@ def _use(gpu: Json, holders: dict[str, Json]) -> str:
     return ", ".join(note for note, applies in notes.items() if applies) or "not held"
 
 
-def _show_jobs(jobs: list[Json]) -> None:
+def _show_jobs(server: Server, jobs: list[Json]) -> None:
     if not jobs:
         console.show("There are no live jobs.")
         return
     headings = ("JOB", "NAME", "USER", "TEAM", "STATE", "NODE", "GPUS", "VERDICT")
-    console.show_table(headings, map(_job_row, jobs))
+    console.show_table(headings, (_job_row(server, job) for job in jobs))
     for job in jobs:
         if job["reason"]:
             console.show(f"{job['id']} waits: {job['reason']}")
 
 
-def _job_row(job: Json) -> Sequence[object]:
+def _job_row(server: Server, job: Json) -> Sequence[object]:
     live = [each for each in job["allocations"] if not each["ended_at"]]
     nodes = {each["node"] for each in live}
     where = f"{len(nodes)} nodes" if len(nodes) > 1 else "".join(nodes)
-    gpus = sum(len(each["gpus"]) for each in live)
-    return job["id"], job["name"], _user(job), job["team"], job["state"], where, gpus, _verdict(job)
+    gpus, verdict = str(sum(len(each["gpus"]) for each in live)), _verdict(job)
+    if _is_cut(job):
+        verdict = next((each for each in _VERDICTS if _has(server, job, each)), verdict)
+        if len(live) == len(job["allocations"]):  # live ones come first, so there may be more
+            where, gpus = f"{len(nodes)}+ nodes" if len(nodes) > 1 else f"{where}+", f"{gpus}+"
+    return job["id"], job["name"], _user(job), job["team"], job["state"], where, gpus, verdict
+
+
+def _has(server: Server, job: Json, verdict: str) -> bool:
+    return bool(
+        server.call("GET", "/allocations", job=job["id"], verdict=verdict, limit=1)["items"]
+    )
 
 
 def _user(job: Json) -> str:
@@ -88,4 +115,4 @@ def _user(job: Json) -> str:
 def _verdict(job: Json) -> str:
     """The worst of its allocations'."""
     verdicts = {each["verdict"] for each in job["allocations"]}
-    return next((each for each in ("drift", "unverified", "verified") if each in verdicts), "")
+    return next((each for each in _VERDICTS if each in verdicts), "")
