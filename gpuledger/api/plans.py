@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from scheduling.engine import types as engine
-from scheduling.spec.types import SpecError
+from scheduling.spec.supplied import read_assignment
 
 
 class Proposal(Struct):
@@ -42,10 +42,4 @@ def plan_shape(plan: engine.Plan, why: engine.Explanation | None, warnings: Sequ
 
 def read_variables(pairs: Iterable[str]) -> dict[str, str]:
     """Values for a job's HCL variables, each given as NAME=VALUE."""
-    variables = {}
-    for pair in pairs:
-        name, equals, value = pair.partition("=")
-        if not equals:
-            raise SpecError(f"Give the variable {name} a value, as {name}=VALUE.")
-        variables[name] = value
-    return variables
+    return dict(map(read_assignment, pairs))
