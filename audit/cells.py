@@ -1,12 +1,29 @@
-"""Keeping text in a CSV cell from being run as a formula, in a way that can be undone exactly."""
+"""Keeping a CSV cell from being run as a formula or driving a terminal, in a way that is exactly
+undone."""
+
+from contextlib import suppress
+
+import msgspec
+
+from gpuledger_agent.terminal import CONTROL, escaped
 
 # A spreadsheet may trim white space first. A leading ' is guarded so that undoing is exact.
 GUARDED = frozenset("=+-@\t\r\n '\uff1d\uff0b\uff0d\uff20")
 
 
 def guard(text: str) -> str:
+    """Text with a control character becomes ' and a JSON string. No other cell starts like that."""
+    if CONTROL.search(text):
+        return f"'{escaped(msgspec.json.encode(text).decode())}"
     return f"'{text}" if text[:1] in GUARDED else text
 
 
 def unguard(cell: str) -> str:
-    return cell[1:] if cell[:1] == "'" and cell[1:2] in GUARDED else cell
+    if cell[:1] != "'":
+        return cell
+    if cell[1:2] == '"':
+        with suppress(msgspec.DecodeError):
+            # Only what `guard` wrote, so that a cell cannot be dressed up and still verify.
+            if guard(text := msgspec.json.decode(cell[1:], type=str)) == cell:
+                return text
+    return cell[1:] if cell[1:2] in GUARDED else cell

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from audit import files, links
 from audit.links import BrokenChain, Walk
+from gpuledger_agent.terminal import escaped
 
 HELP = "Check that no event of the audit trail was altered or removed, or print its head hash."
 BROKEN, UNREADABLE, PARTIAL = 1, 2, 3
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.action != "verify":
         parser.error("head takes no file: `gpuledger audit verify FILE` prints a file's last hash")
     status, message = check_file(options.file, options.head or "", options.after or "")
-    print(message, file=sys.stderr if status else sys.stdout)
+    print(escaped(message), file=sys.stderr if status else sys.stdout)
     return status
 
 

@@ -9,6 +9,7 @@ import msgspec
 from gpuledger.api.plans import Plan, plan_shape, read_variables
 from gpuledger_agent.client.cli import REFUSED
 from gpuledger_agent.client.plan import parse, show_plan
+from gpuledger_agent.terminal import escaped
 from inventory.readers.errors import ReadError
 from inventory.readers.fleet import read_fleet
 from inventory.readers.text import decode
@@ -26,7 +27,7 @@ def main(argv: list[str]) -> int:
     try:
         preview = _preview(options)
     except (ReadError, SpecError) as error:
-        print(f"gpuledger plan: {error}", file=sys.stderr)
+        print(escaped(f"gpuledger plan: {error}"), file=sys.stderr)
         return REFUSED
     return show_plan(msgspec.to_builtins(preview), options)
 

@@ -20,6 +20,7 @@ from gpuledger_agent.fingerprint import Fingerprinter
 from gpuledger_agent.nvml.reader import NvmlReader
 from gpuledger_agent.options import DEFAULT_PORT, Options
 from gpuledger_agent.state import State, default_state_dir
+from gpuledger_agent.terminal import escaped
 from gpuledger_agent.wire import Labels, PollReply
 
 
@@ -43,7 +44,7 @@ def run_command(
     try:
         run(arguments)
     except (AgentError, OSError) as error:
-        print(f"{parser.prog}: {error}", file=sys.stderr)
+        print(escaped(f"{parser.prog}: {error}"), file=sys.stderr)
         return 1
     return 0
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from audit.cells import GUARDED, guard
+from gpuledger_agent.terminal import escaped, escaped_json
 
 Batches = Iterable[Sequence[Any]]  # of objects that have the columns as attributes
 Writer = Callable[[Sequence[str], Batches, tzinfo], Iterator[str | bytes]]
@@ -27,7 +28,8 @@ def as_jsonl(columns: Sequence[str], batches: Batches, zone: tzinfo) -> Iterator
     encoder = msgspec.json.Encoder()
     for batch in batches:
         rows = _converted(columns, batch, _local, zone)
-        yield encoder.encode_lines([dict(zip(columns, row, strict=True)) for row in rows])
+        objects = [dict(zip(columns, row, strict=True)) for row in rows]
+        yield escaped_json(encoder.encode_lines(objects))
 
 
 def _converted(
@@ -56,9 +58,13 @@ def _cells(column: _Column, zone: tzinfo) -> _Column:
     types = set(map(type, column)) - {NoneType}
     if types <= {int}:
         return column
-    if types == {str} and GUARDED.isdisjoint([text[0] for text in set(column) if text]):
+    if types == {str} and _is_plain(list(filter(None, set(column)))):
         return column
     return [_cell(value) for value in _local(column, zone)]
+
+
+def _is_plain(texts: Sequence[str]) -> bool:
+    return GUARDED.isdisjoint([text[0] for text in texts]) and "".join(texts).isprintable()
 
 
 def _cell(value: object) -> object:
@@ -72,7 +78,7 @@ def _cell(value: object) -> object:
         return msgspec.to_builtins(value)
     if isinstance(value, list):
         return guard(" ".join(value))
-    return msgspec.json.encode(value).decode()
+    return escaped(msgspec.json.encode(value).decode())
 
 
 WRITERS: dict[str, tuple[Writer, str]] = {

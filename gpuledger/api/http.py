@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from accounts.roles import Actor
 from audit.refusals import Invalid
 from gpuledger.api.marks import says
+from gpuledger_agent.terminal import escaped_json
 from inventory.readers.text import decode, without_duplicates
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class Paging(Struct):
 
 
 def reply(content: T, status: int = 200) -> Reply[T]:
-    return Reply(msgspec.json.encode(content), "application/json", status)
+    return Reply(escaped_json(msgspec.json.encode(content)), "application/json", status)
 
 
 def read_text(request: WithBody[str], max_bytes: int) -> str:

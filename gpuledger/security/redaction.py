@@ -1,10 +1,12 @@
-"""Keeps secrets out of logs, whichever library writes the line and whichever handler prints it."""
+"""Keeps secrets and control characters out of logs, whichever library or handler writes them."""
 
 import logging
 import re
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+from gpuledger_agent.terminal import escaped
 
 HIDDEN = "[hidden]"
 # Hiding a password such as "postgres" wherever it occurs would garble the log, and give it away.
@@ -27,7 +29,7 @@ class Redactor:
         self._pattern = re.compile("|".join([*known, *_SHAPES]))
 
     def __call__(self, text: str) -> str:
-        return self._pattern.sub(_hide, text)
+        return escaped(self._pattern.sub(_hide, text))
 
     def clean(self, record: logging.LogRecord) -> None:
         with suppress(Exception):  # logging never fails its caller; the handler will report it

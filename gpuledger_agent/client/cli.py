@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 
 from gpuledger_agent.errors import AgentError, UnreachableError
+from gpuledger_agent.terminal import escaped
 
 COMMANDS = {
     "run": "run a command or a container here, on GPUs of its own",
@@ -26,7 +27,7 @@ def main(command: str, arguments: list[str]) -> int:
         status = import_module(f"gpuledger_agent.client.{command}").main(arguments)
         sys.stdout.flush()
     except AgentError as error:
-        print(f"gpuledger {command}: {error}", file=sys.stderr)
+        print(escaped(f"gpuledger {command}: {error}"), file=sys.stderr)
         return UNREACHABLE if isinstance(error, UnreachableError) else REFUSED
     except KeyboardInterrupt:
         return die_of(signal.SIGINT)

@@ -10,6 +10,7 @@ from gpuledger.api import auth
 from gpuledger.api.http import reply
 from gpuledger.integrations.metrics.gauges import Gauge, gauges
 from gpuledger.parameters import Parameter, check_query
+from gpuledger_agent.terminal import escaped
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -37,10 +38,10 @@ def _lines(gauge: Gauge) -> Iterator[str]:
     line = f"{name}{{{labels}}} %s\n" if labels else f"{name} %s\n"
     for values, number in gauge.samples:
         text = "".join(values)
-        if "\\" in text or "\n" in text or '"' in text:
+        if "\\" in text or '"' in text or not text.isprintable():
             values = [*map(_escaped, values)]
         yield line % (*values, "+Inf" if number == math.inf else number)
 
 
 def _escaped(text: str) -> str:
-    return text.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+    return escaped(text).replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")

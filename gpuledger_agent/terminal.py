@@ -1,0 +1,20 @@
+"""Keeping anybody's text from driving the terminal that it is printed on."""
+
+from __future__ import annotations
+
+import re
+
+# Control characters other than a tab and a line's end, line separators, and direction overrides.
+CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069](?<!\r(?=\n))")
+
+
+def escaped(text: str) -> str:
+    r"""With each as \uXXXX. JSON that is escaped like this still reads back the same."""
+    return CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def escaped_json(content: bytes) -> bytes:
+    """An encoder has escaped those below a space, so most JSON needs no search."""
+    if content.isascii() and b"\x7f" not in content:
+        return content
+    return escaped(content.decode()).encode()
