@@ -71,6 +71,7 @@ class Assignment:
     user: str = ""
     shared: bool = False  # others may be given the same cards by design, as in time-slicing
     stopping: bool = False  # it has been told to stop, and its GPUs may be another's already
+    started: int = 0  # Unix time, by its scheduler's clock; 0 if that is unknown
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from django.db.models import Q, QuerySet
+from django.db.models.functions import Lower
 
+from audit import bulk
 from audit.models import Event
 from audit.refusals import NotFound
 from audit.statements import KEYS, NOW, Statement
@@ -28,6 +30,14 @@ def get_node(name: str) -> Node:
     if node := Node.objects.filter(name=name).first():
         return node
     raise NotFound(f"There is no node named {name}.")
+
+
+def stored_spellings(names: Collection[str]) -> dict[str, str]:
+    """Of those names that differ from a node's only in case: that node's. Names are ASCII."""
+    rows = Node.objects.alias(folded=Lower("name")).order_by("name").values_list("name", flat=True)
+    stored = list(bulk.among(rows, "folded", {name.lower() for name in names}))
+    folded = {name.lower(): name for name in stored}
+    return {name: folded[name.lower()] for name in {*names} - {*stored} if name.lower() in folded}
 
 
 def get_gpu(uuid: str) -> Gpu:

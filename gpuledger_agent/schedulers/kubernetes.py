@@ -59,7 +59,10 @@ class Kubernetes:
         if not (live or ours & offered.keys() or claimants is not None):
             return None
         names = _pod_names(daemon, work) if live else {}
-        return replace(_assigned(live, gpus, work, names, claimants or set()), node_name=name)
+        watch = _assigned(live, gpus, work, names, claimants or set())
+        starts = _pod_starts(daemon, work) if live else {}
+        dated = (replace(each, started=starts.get(each.id, 0)) for each in watch.assignments or ())
+        return replace(watch, assignments=tuple(dated), node_name=name)
 
 
 def _read_checkpoint(daemon: Daemon, folder: str) -> tuple[list[Entry], dict[str, list[str]]]:
@@ -141,6 +144,19 @@ def _pod_names(daemon: Daemon, work: Sequence[Workload]) -> Names:
     with suppress(OSError):
         known += [folder.split("_") for folder in os.listdir(daemon.file(POD_LOGS))]
     return {parts[2]: (parts[0], parts[1]) for parts in known if len(parts) == 3}
+
+
+def _pod_starts(daemon: Daemon, work: Sequence[Workload]) -> dict[str, int]:
+    """When the oldest of each pod's running containers started. The kubelet's files do not say."""
+    try:
+        booted = int(
+            re.findall(r"^btime (\d+)", (daemon.root / "proc/stat").read_text(), re.MULTILINE)[0]
+        )
+    except (OSError, IndexError):
+        return {}
+    ticks = os.sysconf("SC_CLK_TCK")
+    oldest_last = sorted((each for each in work if each.started), key=lambda each: -each.started)
+    return {each.scheduler_id: booted + each.started // ticks for each in oldest_last}
 
 
 def _dra_claimants(daemon: Daemon, folder: str, pods: set[str]) -> set[str] | None:

@@ -81,9 +81,8 @@ def _assignment(state: Bolt, id: str) -> Assignment | None:
     tasks = sorted(allocation["AllocatedResources"]["Tasks"].items())
     gpus = {task: uuids for task, resources in tasks if (uuids := _uuids(resources))}
     name, namespace = allocation["JobID"], allocation["Namespace"]
-    return Assignment(
-        NOMAD, id, name, gpus, namespace, stopping=allocation["DesiredStatus"] != "run"
-    )
+    stopping, started = allocation["DesiredStatus"] != "run", allocation.get("CreateTime", 0)
+    return Assignment(NOMAD, id, name, gpus, namespace, stopping=stopping, started=started // 10**9)
 
 
 def _uuids(resources: dict[str, Any]) -> tuple[str, ...]:

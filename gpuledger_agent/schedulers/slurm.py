@@ -124,7 +124,7 @@ def _scontrol(id: str, daemon: Daemon, conf: str) -> str:
     try:
         done = subprocess.run(
             [program, "--details", "show", "job", id],
-            env={**os.environ, "SLURM_CONF": conf},
+            env={**os.environ, "SLURM_CONF": conf, "SLURM_TIME_FORMAT": "%s"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=ASK_SECONDS,

@@ -46,6 +46,7 @@ def read_job(id: str, text: str, numbering: Numbering) -> Assignment | None:
         if re.search(r"(?:^|,)(?:gpu|shard|mps)\b", gres):
             raise UnknownGpus(f"Slurm does not say which GPUs job {id} has.")
         return None
+    starts = _found(r"   StartTime=([0-9]{1,11}) ", text)
     return Assignment(
         SLURM,
         id,
@@ -54,6 +55,7 @@ def read_job(id: str, text: str, numbering: Numbering) -> Assignment | None:
         account=_only(id, _found(r"   Priority=.*? Account=(\S*)", text)).replace("(null)", ""),
         user=_only(id, _found(r"   UserId=([^(\n]*)", text)),
         shared=all(kind != "gpu" for kind, _ in given),
+        started=int(starts[0]) if len(starts) == 1 else 0,
     )
 
 

@@ -6,6 +6,7 @@ from inventory.models.nodes import Node
 
 CAPACITY = models.Q(present=True, mig_enabled=False)  # of a split card, only its slices count
 FAULTY = ~models.Q(fault="")
+MISSING = models.Q(present=False, replaced_by=None, written_off=False)
 
 
 class GpuGroup(models.Model):
@@ -60,6 +61,9 @@ class Gpu(models.Model):
     xid_recorded_at = models.DateTimeField(null=True)
     present = models.BooleanField(default=True)
     replaced_by = models.CharField(max_length=200, null=True)
+    written_off = models.BooleanField(
+        default=False, help_text="It left with a retired node, so that name's next one never had it"
+    )
     contested_at = models.DateTimeField(null=True, help_text="When another node began to claim it")
     asset_tag = models.CharField(max_length=200, blank=True)
     notes = models.TextField(blank=True)

@@ -17,9 +17,10 @@ from inventory.authority import authority
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 from inventory.readers.validation import check_labels, check_node_name
+from inventory.selectors import stored_spellings
 from inventory.services import callbacks
 from inventory.services.credentials import agent_for_ticket, new_identity, ticket_digest
-from inventory.services.nodes import set_labels
+from inventory.services.nodes import set_labels, start_afresh
 from inventory.signals import nodes_changed
 
 TICKET_SALT = "gpuledger.enrol"
@@ -31,7 +32,7 @@ HAND_OVER = timedelta(seconds=30)
 def issue_credentials(*, request: Join, actor: Actor) -> wire.Credentials:
     actor.require(Role.AGENT)
     check_node_name(request.name)
-    _refuse_taken_name(request.name)
+    _refuse_taken_name(_as_stored(request.name))
     identity = new_identity()
     life = certificates.NODE_LIFE if request.renews else certificates.UNRENEWED_LIFE
     certificate, key = authority().issue_node(identity, life)
@@ -50,12 +51,13 @@ def enrol_node(*, request: Enrol, peer_address: str, actor: Actor) -> str:
         callbacks.follow(known, claim, actor=actor.name, was_told=True)
         return known.node_id
     name, identity = _read_ticket(request.ticket)
+    name = _as_stored(name)
     _refuse_spent_identity(name, identity)
     callbacks.call_back(name, identity, claim)
     agent = Agent(node_id=name, identity=identity, ticket_digest=ticket_digest(request.ticket))
     agent.address, agent.port, agent.machine = claim.address, claim.port, claim.machine
     _enrol(agent, request, actor)
-    return name
+    return agent.node_id
 
 
 @trail.writing()
@@ -71,6 +73,11 @@ def _read_ticket(ticket: str) -> tuple[str, str]:
     except signing.BadSignature as error:
         raise Gone("This server did not issue that ticket. Join again.") from error
     return name, identity
+
+
+def _as_stored(name: str) -> str:
+    """A host's name is the same in any case."""
+    return stored_spellings([name]).get(name, name)
 
 
 def _refuse_taken_name(name: str) -> None:
@@ -95,13 +102,14 @@ def _refuse_spent_identity(name: str, identity: str) -> None:
 
 @trail.writing()
 def _enrol(agent: Agent, request: Enrol, actor: Actor) -> None:
-    name = agent.node_id
+    name = agent.node_id = _as_stored(agent.node_id)
     if Agent.objects.filter(identity=agent.identity).exists():
         return  # by an earlier try, whose answer was lost
     _refuse_spent_identity(name, agent.identity)
     _refuse_taken_name(name)
     replaced = Agent.objects.filter(node=name).values("identity", "address", "port").first()
     node = Node.objects.filter(name=name).first() or Node(name=name, created_at=trail.now())
+    start_afresh([node], actor=actor.name)
     # Nothing is placed on it until its first poll.
     node.source, node.state, node.fresh_until = Node.Source.AGENT, Node.State.STALE, None
     if not replaced:

@@ -29,7 +29,7 @@ def import_gpus(*, name: str, text: str, actor: Actor) -> Imported:
     report = read_report(text, node=name)
     _refuse_non_inventory(report)
     with trail.writing():
-        if stored := Node.objects.filter(name=name).first():
+        if stored := Node.objects.filter(name=name).exclude(state=Node.State.RETIRED).first():
             known = ingest.as_reported(stored) or description.fingerprint
             description = wire.NodeDescription(name, stored.labels, known)
         gpus = _with_history(overlay(description.fingerprint.gpus, report))

@@ -12,6 +12,7 @@ from audit import bulk, trail
 from gpuledger_agent import wire
 from inventory.events import NodeEvent
 from inventory.models import Gpu, GpuGroup, LastFingerprint, Node
+from inventory.models.gpus import MISSING
 from inventory.services import gpu_events
 from inventory.signals import gpus_changing
 
@@ -55,8 +56,8 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
     known_groups = GpuGroup.objects.in_bulk(list(groups))
     bulk.insert([group for key, group in groups.items() if key not in known_groups])
     bulk.insert(new)
-    fields = ["node", "group", "present", "reported_fault", "replaced_by", *Gpu.MEASURED]
-    bulk.update([*changed, *gone], fields)
+    fields = ["node", "group", "present", "reported_fault", "replaced_by", "written_off"]
+    bulk.update([*changed, *gone], [*fields, *Gpu.MEASURED])
     _note_replacements(arrived, actor)
     return affected
 
@@ -175,7 +176,7 @@ def _note_replacements(arrived: Sequence[Gpu], actor: str) -> None:
     slots = {
         (gpu.node_id, gpu.pci_bus_id): gpu for gpu in arrived if gpu.pci_bus_id and not gpu.parent
     }
-    absent = Gpu.objects.filter(present=False, parent=None, replaced_by=None)
+    absent = Gpu.objects.filter(MISSING, parent=None)
     replaced = []
     for old in bulk.among(absent, "node", {node for node, _ in slots}):
         if new := slots.get((old.node_id, old.pci_bus_id or "")):

@@ -8,14 +8,18 @@ from audit import bulk, trail
 from audit.refusals import Conflict
 from gpuledger_agent import wire
 from inventory.events import NodeEvent
-from inventory.models import Agent, Node
+from inventory.models import Agent, Gpu, LastFingerprint, LastObservation, Node, Telemetry
 from inventory.readers.validation import check_labels
-from inventory.selectors import get_node
+from inventory.selectors import get_node, stored_spellings
 from inventory.services import ingest
 from inventory.signals import nodes_changed
 
 NEW_AT_ONCE = 200
 LABEL_FIELDS = ("datacenter", "pool", "node_class", "meta")
+STANDING_FIELDS = (
+    *("scheduler", "watch_override", "cordoned", "cordon_reason"),
+    *("maintenance_until", "maintenance_reason"),
+)
 
 
 @trail.writing()
@@ -24,6 +28,8 @@ def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor)
     actor.require(Role.OPERATOR)
     stored = Node.objects.with_fingerprints().in_bulk([each.name for each in descriptions])
     _refuse_conflicts(descriptions, stored)
+    _refuse_lookalikes([each.name for each in descriptions if each.name not in stored])
+    start_afresh(list(stored.values()), actor=actor.name)
     nodes: list[Node] = []
     changed: dict[Node, wire.Fingerprint] = {}
     for description in descriptions:
@@ -54,6 +60,42 @@ def _refuse_conflicts(
         raise Conflict(
             f"{uuid} is present on {owner}. Retire that node, or take the GPU off it, first."
         )
+
+
+def _refuse_lookalikes(new: Sequence[str]) -> None:
+    stored = stored_spellings(new)
+    first: dict[str, str] = {}
+    for name in new:
+        if (other := stored.get(name) or first.setdefault(name.lower(), name)) != name:
+            raise Conflict(
+                f"The names {name} and {other} differ only in case. Write {other} if that node "
+                "is meant, or else choose another name."
+            )
+
+
+def start_afresh(nodes: Sequence[Node], *, actor: str) -> None:
+    """Of nodes that are being described anew: those that are retired inherit nothing.
+
+    Their history stays, and so do the faults, cordons and notes of the cards, which go with a card.
+    """
+    retired = [node for node in nodes if node.state == Node.State.RETIRED]
+    for node in retired:
+        blank = Node()
+        sides = ({name: getattr(each, name) for name in STANDING_FIELDS} for each in (node, blank))
+        before, after = trail.differences(*sides)
+        if after:
+            summary = f"{node} was retired, and starts afresh"
+            trail.record(
+                NodeEvent.CHANGED, summary, actor=actor, node=node.name, before=before, after=after
+            )
+        for name in after:
+            setattr(node, name, after[name])
+        node.observed_at = node.fingerprint = None
+    bulk.update(retired, [*STANDING_FIELDS, "observed_at"])
+    for some in bulk.chunks(retired):
+        for model in LastFingerprint, LastObservation, Telemetry:
+            model.objects.filter(node__in=some).delete()
+        Gpu.objects.filter(node__in=some, present=False).update(written_off=True)
 
 
 def _declare(node: Node, description: wire.NodeDescription, actor: Actor) -> bool:

@@ -18,7 +18,7 @@ from scheduling.drift.readings import binding
 from scheduling.engine.types import Placement
 from scheduling.models import Allocation, Finding, Job
 from scheduling.selectors import allocations_with_jobs
-from scheduling.services import ending, records
+from scheduling.services import backdating, ending, records
 from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Task
 
 MAX_NAME = 200
@@ -38,9 +38,10 @@ class ExternalAllocation(Struct, frozen=True):
     job: ExternalJob
     id: str  # as in Workload.scheduler_id
     placement: Placement
-    started_at: datetime  # evidence from before this is not held against it
+    started_at: datetime  # when we first saw it: earlier evidence is not held against it
     shared: bool = False
     violations: Sequence[str] = ()
+    claim: backdating.Claim | None = None
 
 
 def live(scheduler: str, nodes: Sequence[str]) -> dict[tuple[str, str], Allocation]:
@@ -63,6 +64,8 @@ def start(assigned: Sequence[ExternalAllocation], *, actor: str) -> list[Allocat
         allocation.started_at = min(each.started_at, trail.now())
         allocation.shared, allocation.violations = each.shared, list(each.violations)
         allocations.append(allocation)
+    claims = [(row, e.claim) for row, e in zip(allocations, assigned, strict=True) if e.claim]
+    backdating.backdate(claims, actor=actor)
     uuids = {uuid for each in allocations for uuid in each.uuids}
     known = bulk.among(Gpu.objects.values_list("uuid", flat=True), "uuid", uuids)
     records.insert_allocations(allocations, ours=False, unknown=uuids.difference(known))

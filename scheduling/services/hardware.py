@@ -8,7 +8,7 @@ from django.db.models import F, Q, QuerySet
 from audit import bulk, trail
 from audit.refusals import Conflict
 from inventory.models import Agent, Gpu, Node
-from inventory.models.gpus import FAULTY
+from inventory.models.gpus import FAULTY, MISSING
 from scheduling.drift import hardware as problems
 from scheduling.drift.types import Kind, Problem
 from scheduling.models import Allocation, Finding, Holding
@@ -89,7 +89,7 @@ def _gpu_problems(names: Sequence[str]) -> Iterator[Problem]:
         yield problems.out_of_service(trouble, allocation=first.allocation_id, holders=jobs)
     # People know of what they declared or cordoned, and slices come and go by design.
     polled = Gpu.objects.filter(node__in=names, node__agent__isnull=False, cordoned=False)
-    unusable = Q(present=False, replaced_by=None) | Q(present=True) & FAULTY
+    unusable = MISSING | Q(present=True) & FAULTY
     for gpu in polled.filter(unusable).exclude(uuid__startswith="MIG-"):
         if (gpu.node_id, gpu.uuid) not in holders:
             yield problems.out_of_service(_trouble(gpu, gpu, gpu.node_id))

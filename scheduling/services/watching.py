@@ -10,7 +10,7 @@ from inventory.models import Node
 from inventory.services.watching import note_scheduler
 from scheduling.engine.types import Placement
 from scheduling.models import Allocation
-from scheduling.services import external
+from scheduling.services import backdating, external
 from scheduling.services.teams import team_for
 
 GROUP = "main"
@@ -24,18 +24,26 @@ def follow(node: Node, observation: Observation, unseen_since: datetime | None =
     watches = {each.scheduler: each for each in observation.watches}
     if not (watches or node.scheduler):
         return
+    # Work that is new to us began after the last poll, unless that was not yet watching.
+    not_before = (unseen_since or node.observed_at) if node.scheduler else None
     present = []
     for scheduler in SCHEDULERS:
         watch = watches.get(scheduler)
         is_mirrored = scheduler == NOMAD and node.mirror
-        has_work = not is_mirrored and _follow(node, scheduler, watch, observation)
+        has_work = not is_mirrored and _follow(node, scheduler, watch, observation, not_before)
         if watch or has_work:
             present.append(scheduler)
     if node.scheduler not in present:
         note_scheduler(node, present[0] if present else "")
 
 
-def _follow(node: Node, scheduler: str, watch: Watch | None, observation: Observation) -> bool:
+def _follow(
+    node: Node,
+    scheduler: str,
+    watch: Watch | None,
+    observation: Observation,
+    not_before: datetime | None,
+) -> bool:
     """Returns whether any of its allocations stay."""
     actor = f"agent:{node}"
     live = {id: row for (_, id), row in external.live(scheduler, [node.name]).items()}
@@ -47,7 +55,11 @@ def _follow(node: Node, scheduler: str, watch: Watch | None, observation: Observ
         if (_is_same(row, assigned[id]) if id in assigned else _may_live(id, watch, observation))
     }
     external.end([row for id, row in live.items() if id not in staying], actor=actor)
-    new = [_allocation(node, scheduler, each) for id, each in assigned.items() if id not in staying]
+    new = [
+        _allocation(node, scheduler, each, not_before)
+        for id, each in assigned.items()
+        if id not in staying
+    ]
     if new:
         started = external.start(new, actor=actor)
         live |= {each.id: row for each, row in zip(new, started, strict=True)}
@@ -70,7 +82,9 @@ def _may_live(id: str, watch: Watch | None, observation: Observation) -> bool:
     return watch.assignments is None or bool(is_blind) or not running.isdisjoint(watch.excused)
 
 
-def _allocation(node: Node, scheduler: str, assigned: Assignment) -> external.ExternalAllocation:
+def _allocation(
+    node: Node, scheduler: str, assigned: Assignment, not_before: datetime | None
+) -> external.ExternalAllocation:
     assert node.observed_at
     job = external.ExternalJob(
         scheduler,
@@ -85,6 +99,7 @@ def _allocation(node: Node, scheduler: str, assigned: Assignment) -> external.Ex
         task: (uuids,) for task, uuids in assigned.gpus.items()
     }
     placement = Placement(GROUP, 0, node.name, gpus)
+    claim = backdating.Claim(assigned.started, not_before=not_before)
     return external.ExternalAllocation(
-        job, assigned.id, placement, node.observed_at, assigned.shared
+        job, assigned.id, placement, node.observed_at, assigned.shared, claim=claim
     )

@@ -1,6 +1,9 @@
 """A real server and a real agent beside a real scheduler, used with curl as the manual does."""
 
 import json
+import sqlite3
+import time
+from contextlib import closing
 
 from tests.api_client import Api
 from tests.nvml_stub import stub
@@ -62,3 +65,11 @@ class Site(Api):
 
     def findings(self):
         return self.items("/findings?open=true")
+
+    def ages(self):
+        """Seconds since each assignment began, as the agent last told it. The API omits that."""
+        [file] = (self.box.folder / "ledger").glob("*.sqlite3")
+        with closing(sqlite3.connect(f"file:{file}?mode=ro", uri=True)) as database:
+            [(text,)] = database.execute("SELECT observation_json FROM inventory_lastobservation")
+        [watch] = json.loads(text)["watches"]
+        return [time.time() - each["started"] for each in watch["assignments"]]

@@ -21,6 +21,7 @@ def test_pods_become_allocations_that_are_checked():
             node.run_pod(name, container("main", gpu_shared=1))
         live = site.wait_for(train="verified", one="verified", two="verified")
         assert (set(live["train"]["gpus"]), live["train"]["team"]) == ({A, B}, "eyes")
+        assert 0 <= min(site.ages()) <= max(site.ages()) < 600
         assert (live["one"]["gpus"], live["two"]["gpus"], site.findings()) == ([D], [D], [])
 
         node.box.stop(node.kubelet)

@@ -12,6 +12,7 @@ def test_tasks_become_allocations_that_are_checked():
         given = placed["AllocatedResources"]["Tasks"]["main"]["Devices"][0]["DeviceIDs"]
         train = site.wait_for(train="verified")["train"]
         assert (train["tasks"], site.findings()) == ({"main": sorted(given)}, [])
+        assert 0 <= min(site.ages()) <= max(site.ages()) < 600
 
         cluster.box.stop(cluster.client)
         site.restart_agent()

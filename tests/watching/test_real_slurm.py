@@ -33,6 +33,7 @@ def test_a_job_becomes_an_allocation_that_is_checked_through_restarts(cluster, s
     cluster.submit("--job-name=nogpu")
     train = site.wait_for(train="verified")["train"]
     assert (set(train["gpus"]), train["basis"], train["team"]) == ({B, D}, "access", "vision")
+    assert 0 <= min(site.ages()) <= max(site.ages()) < 600
     assert site.findings() == []
 
     cluster.box.stop(cluster.slurmd)

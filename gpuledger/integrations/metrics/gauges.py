@@ -16,6 +16,7 @@ from gpuledger.integrations.alerts.models import Route
 from gpuledger.integrations.alerts.selectors import backlogs
 from gpuledger.integrations.nomad.models import Mirror
 from inventory.models import Agent, Gpu, Node
+from inventory.models.gpus import MISSING
 from inventory.selectors import in_state
 from scheduling.drift.types import Kind, Severity, Verdict
 from scheduling.models import Allocation, Finding, Job
@@ -44,7 +45,7 @@ def gauges(*, each_gpu: bool) -> Iterator[Gauge]:
 def _gpus(each_gpu: bool) -> Iterator[Gauge]:
     # Slices come and go by design, and the old ones would pile up.
     listed = Gpu.objects.exclude(node__state=Node.State.RETIRED).filter(
-        Q(present=True) | Q(parent=None, replaced_by=None)
+        Q(present=True) | Q(MISSING, parent=None)
     )
     rows = bulk.plain(listed.values_list("uuid", "node", "model", gpu_status()))
     counts = Counter(row[2:] for row in rows)

@@ -14,6 +14,7 @@ from scheduling.spec.nomad.api import json_key
 
 Id = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_-]{0,63}\Z")]
 Index = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Nanoseconds = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]  # of Unix time
 Name = Annotated[str, Meta(min_length=1, max_length=200, pattern=r"\A[^\x00-\x1f\x7f]*\Z")]
 GPU = "gpu"
 ENDED = ("complete", "failed", "lost")
@@ -133,6 +134,8 @@ class Allocation(Identified):
     eval_id: str = ""
     job_version: Index = 0
     create_index: Index = 0
+    create_time: Nanoseconds = 0
+    modify_time: Nanoseconds = 0
     allocated_resources: AllocatedResources | None = None
 
     @property

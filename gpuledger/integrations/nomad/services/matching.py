@@ -6,9 +6,10 @@ from audit import trail
 from gpuledger.integrations.nomad.models import Mirror, MirroredNode
 from inventory.events import NodeEvent
 from inventory.models import Node
+from inventory.selectors import stored_spellings
 from inventory.services import ingest
 from inventory.services.merging import is_same_machine, uuids_of
-from inventory.services.nodes import set_labels
+from inventory.services.nodes import set_labels, start_afresh
 
 
 class Matcher:
@@ -21,6 +22,7 @@ class Matcher:
         self._nodes = Node.objects.with_fingerprints().in_bulk(
             sorted({*names, *self._homes.values()})
         )
+        self._taken = {name.lower() for name in stored_spellings(names)}  # in another case
         self._founders: dict[str, MirroredNode] = {}
         self.new: list[Node] = []
         self.changed: list[Node] = []
@@ -63,6 +65,8 @@ class Matcher:
         to_store = self.changed if name in self._nodes else self.new
         node = self._nodes.setdefault(name, Node(name=name, created_at=trail.now()))
         to_store.append(node)
+        self._taken.add(name.lower())
+        start_afresh([node], actor=self._mirror.actor)
         node.source = Node.Source.NOMAD
         node.state = Node.State.READY if row.is_up else Node.State.STALE
         set_labels(node, row.description.labels)
@@ -72,7 +76,9 @@ class Matcher:
         return node
 
     def _is_free(self, name: str) -> bool:
-        return name not in self._nodes or self._nodes[name].state == Node.State.RETIRED
+        if node := self._nodes.get(name):
+            return node.state == Node.State.RETIRED
+        return name.lower() not in self._taken
 
     def _claim(self, node: Node, row: MirroredNode) -> None:
         node.mirror = self._mirror.name

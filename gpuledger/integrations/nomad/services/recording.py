@@ -17,7 +17,7 @@ from inventory.models import Gpu, Node
 from inventory.signals import nodes_changed
 from scheduling.engine.types import Placement
 from scheduling.models import Allocation
-from scheduling.services import external, review
+from scheduling.services import backdating, external, review
 from scheduling.services.teams import team_for
 from scheduling.spec.types import JobSpec
 
@@ -101,6 +101,7 @@ def _pass_through(mirror: Mirror, brief: Sequence[external.ExternalAllocation], 
     for each in started.values():
         each.ending = ""
     _end(mirror, started, news)
+    backdating.end_as_claimed([(started[each.id], each.claim) for each in brief if each.claim])
 
 
 def _assignments(
@@ -124,9 +125,21 @@ def _assignments(
         violations = judging.violations(spec, each, _as_placed(row, each, memory))
         job = _job(mirror, each, spec)
         assigned.append(
-            external.ExternalAllocation(job, each.id, placement, trail.now(), violations=violations)
+            external.ExternalAllocation(
+                job, each.id, placement, trail.now(), False, violations, _claim(mirror, each)
+            )
         )
     return assigned
+
+
+def _claim(mirror: Mirror, allocation: replies.Allocation) -> backdating.Claim:
+    """Nomad holds the GPUs from when it creates the allocation. An ended one seldom changes."""
+    is_new = mirror.listed_index is not None and allocation.create_index > mirror.listed_index
+    return backdating.Claim(
+        allocation.create_time / 1e9,
+        allocation.modify_time / 1e9 if allocation.has_ended else None,
+        not_before=mirror.synced_at if is_new else None,
+    )
 
 
 def _job(mirror: Mirror, allocation: replies.Allocation, spec: JobSpec) -> external.ExternalJob:
