@@ -8,11 +8,17 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import dj_database_url
 
 EMBEDDED_BROKER = "memory://"
+BROKER_TLS_FILES = ("ssl_ca_certs", "ssl_ca_path", "ssl_certfile", "ssl_keyfile")
+BROKER_TLS_OPTIONS = (
+    *BROKER_TLS_FILES,
+    *("ssl_ca_data", "ssl_cert_reqs", "ssl_check_hostname", "ssl_ciphers", "ssl_password"),
+)
+CERT_REQS = ("required", "optional", "none", "CERT_REQUIRED", "CERT_OPTIONAL", "CERT_NONE")
 SQLITE = "django.db.backends.sqlite3"
 SQLITE_OPTIONS = {
     "transaction_mode": "IMMEDIATE",
@@ -96,7 +102,26 @@ def broker_url() -> str:
             "GPULEDGER_BROKER_URL must look like redis://HOST:6379/0, with special characters in "
             "a password percent-encoded. Unset it to run the tasks inside `gpuledger up`."
         )
-    return url
+    return _with_tls_checked(url)
+
+
+def _with_tls_checked(url: str) -> str:
+    """kombu checks no certificate unless it is asked to."""
+    parts = urlsplit(url)
+    options = dict(parse_qsl(parts.query))
+    tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
+    if parts.scheme != "rediss" and not tls:
+        return url
+    for name, value in tls.items():
+        if name not in BROKER_TLS_OPTIONS:
+            known = ", ".join(BROKER_TLS_OPTIONS)
+            raise SystemExit(f"GPULEDGER_BROKER_URL has {name}=. Its TLS options are {known}.")
+        if name == "ssl_cert_reqs" and value not in CERT_REQS:
+            raise SystemExit(f"In GPULEDGER_BROKER_URL, {name} must be required or none.")
+        if name in BROKER_TLS_FILES and not os.access(value, os.R_OK):
+            raise SystemExit(f"{value}, the {name} of GPULEDGER_BROKER_URL, cannot be read.")
+    checks = {"ssl_cert_reqs": "required", "ssl_check_hostname": "true"}
+    return parts._replace(query=urlencode(checks | options)).geturl()
 
 
 def _keeps_its_password(url: str) -> bool:
