@@ -22,6 +22,9 @@ class Hook(ThreadingHTTPServer):
     def titles(self):
         return [each["title"].removeprefix("[gpuledger] ") for each in self.bodies]
 
+    def status_for(self, body):
+        return self.status
+
     def handle_error(self, request, client_address):
         """A sender that gave up, or was killed."""
 
@@ -33,9 +36,10 @@ class Hook(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(body)
         self.server.gate.wait()
-        self.send_response(self.server.status)
+        self.send_response(self.server.status_for(body))
         self.send_header("Location", self.server.location)
         self.send_header("Content-Length", "2")
         self.end_headers()

@@ -1,11 +1,13 @@
 """What mail, Slack and PagerDuty are sent. The last two are local stand-ins."""
 
+import ssl
 from email import message_from_bytes, policy
 
 import pytest
 from aiosmtpd.controller import Controller
 from apprise.plugins import N_MGR, pagerduty
 
+from inventory.certificates import Authority
 from scheduling.models import Finding
 from tests.api_client import listing
 from tests.polled import PolledNode
@@ -30,6 +32,12 @@ def hostile_finding(api, wait):
 class Mailbox(list):
     answer = "250 OK"
 
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if address.startswith("left@"):
+            return "550 No such user"
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
+
     async def handle_DATA(self, server, session, envelope):
         self.append(envelope)
         return self.answer
@@ -40,7 +48,8 @@ def mailbox(add_route):
     box = Mailbox()
     server = Controller(box, hostname="127.0.0.1", port=free_port(), ready_timeout=60)
     server.start()
-    add_route(f"mailto://127.0.0.1:{server.port}?from=gpus@example.org&to=ops@example.org")
+    box.url = f"mailto://127.0.0.1:{server.port}?from=gpus@example.org&to=ops@example.org"
+    add_route(box.url)
     yield box
     server.stop()
 
@@ -58,6 +67,44 @@ def test_mail_is_plain_text_to_its_recipients_alone(mailbox, hostile_finding):
 def test_refused_mail_is_a_failed_test(root, mailbox):
     mailbox.answer = "554 No"
     assert "The mail server" in root.post("/alert-routes/ops/test", status=409)["detail"]
+
+
+@pytest.mark.parametrize(("answer", "waiting"), [("552 Too big", 0), ("451 Try later", 1)])
+def test_mail_is_retried_unless_it_was_refused_for_good(root, mailbox, wait, answer, waiting):
+    mailbox.answer = answer
+    PolledNode().fail()
+    wait(60)
+    route = root.get("/alert-routes/ops")
+    assert route["waiting"] == waiting
+    assert answer[:3] in route["error"]
+
+
+@pytest.mark.parametrize("more", [",left@example.org", "&cc=left@example.org"])
+def test_a_recipient_who_has_left_causes_no_repeats_for_the_others(root, mailbox, wait, more):
+    root.call("PATCH", "/alert-routes/ops", {"url": mailbox.url + more})
+    PolledNode().fail()
+    wait(60)
+    wait(60)
+    assert [each.rcpt_tos for each in mailbox] == [["ops@example.org"]]
+    assert "Only some" in root.get("/alert-routes/ops")["error"]
+
+
+@pytest.mark.parametrize("named", ["127.0.0.1", "mail.example.org"])
+def test_mail_over_tls_needs_a_trusted_certificate_for_that_host(
+    root, add_route, tmp_path, monkeypatch, request, named
+):
+    authority, context = Authority.open(tmp_path), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(*authority.web_certificate([named]))
+    server = Controller(
+        Mailbox(), hostname="127.0.0.1", port=free_port(), tls_context=context, ready_timeout=60
+    )
+    server.start()
+    request.addfinalizer(server.stop)
+    add_route(f"mailtos://127.0.0.1:{server.port}?from=gpus@example.org&to=ops@example.org")
+    assert "not trusted" in root.post("/alert-routes/ops/test", status=409)["detail"]
+    (tmp_path / "trusted.pem").write_text(authority.certificate_pem)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "trusted.pem"))
+    root.post("/alert-routes/ops/test", status=200 if named == "127.0.0.1" else 409)
 
 
 def test_slack_gets_no_mention_tag_or_labelled_link(add_route, hook, hostile_finding, monkeypatch):

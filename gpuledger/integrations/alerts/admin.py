@@ -89,15 +89,18 @@ class RouteAdmin(ServiceAdmin[Route]):
             request,
             rows,
             words=("Remove", "Removed"),
-            effect="Its waiting messages are not sent, and its PagerDuty incidents stay open.",
+            effect="Its messages are kept, but no more are sent. PagerDuty incidents stay open.",
             service=lambda row, why: routes.remove_route(name=row.pk, reason=why, actor=actor),
         )
 
 
 @admin.register(Message)
 class MessageAdmin(ServiceAdmin[Message]):
-    list_display = ["title", "route", "created_at", "state", "tries", "error"]
+    list_display = ["title", "sent_through", "created_at", "state", "tries", "error"]
     list_filter = ["state"]
-    list_select_related = ["route"]
-    fields = ["title", "body", "created_at", "state", "tries", "error"]
+    fields = ["title", "body", "sent_through", "created_at", "state", "tries", "error"]
     ordering = ["-id"]
+
+    @admin.display(description="route", ordering="route")
+    def sent_through(self, message: Message) -> str:
+        return message.route_id or f"{message.removed_route} (removed)"

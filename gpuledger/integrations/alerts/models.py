@@ -66,6 +66,7 @@ class Alert(models.Model):
     changed_at = models.DateTimeField(help_text="When it last opened or closed")
     flaps = models.IntegerField(default=0, help_text="How often it has come back lately")
     told = models.CharField(max_length=20, blank=True, help_text="The severity; empty if closed")
+    # Empty while `told` is not, if that message was dropped.
     incident = models.CharField(max_length=64, blank=True, help_text="Of the message that told")
     ready_at = models.DateTimeField(null=True, help_text="From when its news may be sent")
 
@@ -89,7 +90,8 @@ class Message(models.Model):
         SENT = "sent"
         DROPPED = "dropped"
 
-    route = models.ForeignKey(Route, related_name="messages", on_delete=models.CASCADE)
+    route = models.ForeignKey(Route, null=True, related_name="messages", on_delete=models.SET_NULL)
+    removed_route = models.CharField(max_length=200, blank=True, help_text="Its name, once removed")
     title = models.TextField()
     body = models.TextField()
     link = models.TextField()

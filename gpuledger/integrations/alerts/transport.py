@@ -2,12 +2,14 @@
 
 import logging
 import re
-from typing import Any
+from bisect import bisect_left
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from audit.refusals import Invalid
 from gpuledger.integrations.alerts.models import Message
 
-SEND_SECONDS = 30
+SEND_SECONDS = 45
 MAX_URL = 4000
 MAIL, PAGERDUTY, WEBHOOK = "mail", "PagerDuty", "webhook"
 # A list of what is allowed: apprise also has schemes for desktops, syslog, printers and programs.
@@ -31,12 +33,28 @@ CAUSES = {
     r"(?i)certificate.verify": "Its TLS certificate is not trusted.",
     r"SSL|STARTTLS": "TLS could not be set up. Check the scheme and the port.",
     r"Exception: \(([45]\d\d), ": "The mail server answered with code {}.",
-    r"Sending email to": "The mail server refused the sender, a recipient or the message.",
+    r"Exception: \{.*?: \(([45]\d\d), ": "A recipient was refused with code {}.",
     r"Connection refused": "The connection was refused.",
     r"Name or service|name resolution|NameResolution": "Its host name could not be resolved.",
     r"(?i)timed out": "It did not answer in time.",
     r"(?i)connection error": "It could not be reached.",
 }
+UNKNOWN_CAUSE = "The service did not take the message. Check the URL's tokens and recipients."
+SOME_GOT_IT = "Only some of its recipients got the message."
+CUT_SHORT = "…\n\nThis was cut short. The link has the rest."
+MARKUP_ALLOWANCE = 100  # bytes that Apprise may put round the title, or add for `ping=`
+
+
+class Result(Enum):
+    DELIVERED = auto()  # to one recipient at least
+    UNAVAILABLE = auto()  # no message would have got through just then
+    REFUSED = auto()  # for what it says or for its size, so it would be again
+    UNCLEAR = auto()  # the answer may be about the route, or about this message
+
+
+class Outcome(NamedTuple):
+    result: Result
+    error: str = ""
 
 
 def load() -> None:
@@ -50,12 +68,13 @@ def service_of(url: str) -> str:
     return SERVICES[options["schema"]]
 
 
-def send(url: str, message: Message) -> str:
-    """Why it failed, or nothing if it was delivered."""
+def send(url: str, message: Message) -> Outcome:
     options = _parse(url)
     service = SERVICES[options["schema"]]
     title, body = message.title, message.body
     if service == PAGERDUTY:
+        if not message.incident:  # it was written before the route led to PagerDuty
+            return Outcome(Result.REFUSED, "PagerDuty has no incident that it could close.")
         action = "trigger" if message.severity else "resolve"
         details = {**options["details"], "details": body}
         options |= {"action": action, "dedup": message.incident, "details": details}
@@ -63,29 +82,67 @@ def send(url: str, message: Message) -> str:
         title, body = "", title
     elif service not in (MAIL, WEBHOOK):
         title, body = _inert(title), _inert(body)
-    return _notify(options, title, body, TYPES[message.severity])
+    # Apprise would give up after seconds, on a receiver that has the message and is slow to say so.
+    options.setdefault("cto" if service == MAIL else "rto", SEND_SECONDS)
+    plugin = _instantiate({**options, "overflow": "truncate"})  # so that it is never a file
+    return _notify(plugin, title, _cut_to_fit(plugin, title, body), TYPES[message.severity])
 
 
-def _notify(options: dict[str, Any], title: str, body: str, type: str) -> str:
-    sender = _apprise().Apprise(_instantiate(options), asset=_asset())
+def _cut_to_fit(plugin: Any, title: str, body: str) -> str:
+    """Measured once escaped, and in bytes, which are never fewer than what a service counts."""
+    convert, markup = _apprise().conversion.convert_between, plugin.resolve_format("text")
+
+    def is_too_long(text: str) -> bool:
+        size = len(convert("text", markup, f"{title}\n{text}").encode())
+        return bool(size > plugin.body_maxlen - MARKUP_ALLOWANCE)
+
+    if not is_too_long(body):
+        return body
+    over = bisect_left(range(len(body)), True, key=lambda end: is_too_long(body[:end] + CUT_SHORT))
+    return body[: max(0, over - 1)] + CUT_SHORT
+
+
+def _notify(plugin: Any, title: str, body: str, type: str) -> Outcome:
+    sender = _apprise().Apprise(plugin, asset=_asset())
     with sender.notify(body, title, type, body_format="text", log_level=logging.DEBUG) as result:
         if result:
-            return ""
+            return Outcome(Result.DELIVERED)
         if result.timeout_count:
-            return f"It did not finish in {SEND_SECONDS} seconds."
-        causes = [each.message for each in result.logs()]
-    unknown = "The service did not take the message. Check the URL's tokens and recipients."
-    return causes[-1] if causes else unknown  # the details follow the warning
+            return Outcome(Result.UNAVAILABLE, f"It did not finish in {SEND_SECONDS} seconds.")
+        said = [each.message for each in result.logs()]
+    causes = [each for each in said if each != SOME_GOT_IT]
+    cause = causes[-1] if causes else UNKNOWN_CAUSE  # the details follow the warning
+    # Another try would only repeat it to those who have it.
+    if SOME_GOT_IT in said and _result_of(cause) != Result.UNAVAILABLE:
+        return Outcome(Result.DELIVERED, f"{SOME_GOT_IT} {cause}")
+    return Outcome(_result_of(cause), cause)
+
+
+def _result_of(cause: str) -> Result:
+    if re.search(r"status (400|413|422)|answered with code 55[024]", cause):
+        return Result.REFUSED
+    if cause == UNKNOWN_CAUSE or re.search(r"status (?!408|429|50[234])|code 5", cause):
+        return Result.UNCLEAR
+    return Result.UNAVAILABLE
 
 
 def _reword(record: logging.LogRecord) -> bool:
     """Apprise's log lines quote URLs. Each becomes one of our sentences, or is dropped."""
+    if not (sentence := _sentence_for(record)):
+        return False
+    record.msg, record.args, record.exc_info = sentence, (), None
+    return True
+
+
+def _sentence_for(record: logging.LogRecord) -> str:
+    # Of a mail's copies, it names only those that were refused while others were taken.
+    if str(record.msg).startswith(("Sent ", "SMTP recipient")):
+        return SOME_GOT_IT
     if record.levelno >= logging.WARNING or str(record.msg).startswith("Socket Exception"):
         for pattern, cause in CAUSES.items():
             if found := re.search(pattern, record.getMessage()):
-                record.msg, record.args, record.exc_info = cause.format(*found.groups()), (), None
-                return True
-    return False
+                return cause.format(*found.groups())
+    return ""
 
 
 def _inert(text: str) -> str:

@@ -78,7 +78,7 @@ def _place(alert: Alert) -> str:
 def _standing(alert: Alert) -> str:
     if alert.is_over:
         return f"{alert.severity.capitalize()}, and over already"
-    if alert.told:
+    if alert.told and alert.told != alert.severity:
         return f"Now {alert.severity}, was {alert.told}"
     return alert.severity.capitalize() + (", and back again" if alert.flaps else "")
 

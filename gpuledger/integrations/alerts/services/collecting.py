@@ -70,7 +70,9 @@ def _changes(events: Sequence[Event]) -> Iterator[Change]:
     findings = Finding.objects.in_bulk({int(each["finding"]) for each in told.values()})
     holders = _teams_holding({uuid for each in events for uuid in each.gpus.split()})
     muted = _muted([each for each in findings.values() if each.closed_at])
+    now = timezone.now()
     for event in events:
+        event.at = min(event.at, now)  # the clock may have been put back since
         if after := told.get(event.number):
             finding = findings[int(after["finding"])]
             change = _of_finding(event, finding, after["severity"], holders)
@@ -109,6 +111,7 @@ def _muted(findings: Sequence[Finding]) -> set[int]:
     ended = Event.objects.filter(kind=MAINTENANCE_ENDED, node__in=nodes, at__gte=since)
     # In this order, so that maintenance which ends between the two is in the second.
     until = dict.fromkeys(in_maintenance.values_list("name", flat=True), timezone.now())
+    ended = ended.filter(at__lte=timezone.now())
     until = dict(ended.values_list("node").annotate(Max("at"))) | until
     return {
         each.pk
@@ -163,7 +166,7 @@ def _open(alert: Alert, change: Change, *, is_wanted: bool, is_looping: bool) ->
         alert.is_open, alert.changed_at, alert.ready_at = True, change.at, None
     alert.finding_id, alert.severity, alert.note = change.finding, change.severity, change.note
     alert.is_over = False
-    if is_wanted and is_worse(alert.severity, than=alert.told):
+    if is_wanted and (is_worse(alert.severity, than=alert.told) or not alert.incident):
         ready_at = change.at + (timing.LOOP_HOLD if is_looping else timing.before_opening(alert))
         alert.ready_at = min(ready_at, alert.ready_at or ready_at)
     else:

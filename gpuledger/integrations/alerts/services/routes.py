@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from django.utils import timezone
 from msgspec import Struct
 
 from accounts.models import Team
@@ -65,7 +64,7 @@ def edit_route(*, name: str, settings: RouteSettings, site: str, actor: Actor) -
         before, after = trail.differences(was, public_settings(route := get_route(name)))
         if destination:
             after["url"] = "replaced"
-            _retry_now(route)
+            sending.retry_now(route)
         if after:
             summary = f"The alert route {name} was edited: {', '.join(after)}"
             trail.record(RouteEvent.EDITED, summary, actor=actor.name, before=before, after=after)
@@ -83,6 +82,9 @@ def remove_route(*, name: str, reason: str = "", actor: Actor) -> Route:
         before=public_settings(route),
         reason=trail.checked_reason(reason),
     )
+    waiting = waiting_messages().filter(route=route)
+    waiting.update(state=Message.State.DROPPED, error="Its route was removed.")
+    route.messages.update(route=None, removed_route=name)
     Route.objects.filter(name=name).delete()
     return route
 
@@ -93,13 +95,14 @@ def send_test(*, name: str, actor: Actor) -> Route:
     route = get_route(name)
     words = wording.trial(route, actor.name)._asdict()
     incident = composing.new_incident()
-    error = sending.deliver(route, Message(**words, severity=Severity.NOTICE, incident=incident))
+    trial = Message(**words, severity=Severity.NOTICE, incident=incident)
+    error = sending.deliver(route, trial).error
     if route.service == transport.PAGERDUTY and not error:
-        error = sending.deliver(route, Message(**words, incident=incident))
+        error = sending.deliver(route, Message(**words, incident=incident)).error
     with trail.writing():
         sending.note_outcome(route, error)
         if not error:
-            _retry_now(route)
+            sending.retry_now(route)
         summary = f"A test of the alert route {name} {'failed' if error else 'was delivered'}"
         trail.record(RouteEvent.TESTED, summary, actor=actor.name, reason=error)
     if error:
@@ -111,13 +114,10 @@ def public_settings(route: Route) -> dict[str, Any]:
     return {name: getattr(route, name) for name in ("service", "severity", "kinds", "teams")}
 
 
-def _retry_now(route: Route) -> None:
-    # One that is on its way has no error, and keeps its claim.
-    waiting_messages().filter(route=route).exclude(error="").update(next_try_at=timezone.now())
-
-
-def _destination(url: str) -> dict[str, str]:
-    return {"service": transport.service_of(url.strip()), "sealed_url": seal(url.strip())}
+def _destination(url: str) -> dict[str, object]:
+    """How another URL fared says nothing of this one."""
+    service, untried = transport.service_of(url.strip()), {"error": "", "failing_since": None}
+    return {"service": service, "sealed_url": seal(url.strip()), **untried}
 
 
 def _filters(settings: RouteSettings) -> dict[str, object]:

@@ -1,9 +1,11 @@
 """Emptying the outbox. A message is delivered at least once, with no lock held meanwhile."""
 
-from datetime import timedelta
+import threading
+from contextlib import ExitStack
+from datetime import datetime, timedelta
 
 from cryptography.fernet import InvalidToken
-from django.db.models import Count, F, Min
+from django.db.models import Count, F, Min, QuerySet
 from django.utils import timezone
 
 from audit import trail
@@ -12,32 +14,83 @@ from gpuledger.integrations.alerts import timing, transport
 from gpuledger.integrations.alerts.events import RouteEvent
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.alerts.selectors import waiting_messages
+from gpuledger.integrations.alerts.transport import Outcome, Result
 from gpuledger.integrations.nomad.sealing import unseal
 
 # How long a sender that was killed holds up its route.
-CLAIM = timedelta(seconds=2 * transport.SEND_SECONDS)
+CLAIM = timedelta(seconds=transport.SEND_SECONDS + 15)
+
+# A receiver that hangs holds one of the worker's 12 threads, which polls need too. Routes that are
+# failing get only some of these, so that the others still have a turn.
+_senders, _retriers = threading.BoundedSemaphore(6), threading.BoundedSemaphore(3)
 
 
 def due_messages() -> list[int]:
     """The first of each route, if its time has come. So a closing never overtakes its opening."""
     firsts = waiting_messages().values("route").annotate(first=Min("id")).values("first")
     due = Message.objects.filter(id__in=firsts, next_try_at__lte=timezone.now())
-    return list(due.values_list("id", flat=True))
+    return list(due.order_by("next_try_at", "id").values_list("id", flat=True))
 
 
 def send_message(id: int) -> None:
-    if not (message := _claim(id)):
-        return
-    error = deliver(message.route, message)
+    """If no thread can be spared, the message is still due at the next tick."""
+    is_failing = Route.objects.filter(messages=id).exclude(error="").exists()
+    with ExitStack() as held:
+        for slots in (_retriers, _senders) if is_failing else (_senders,):
+            if not slots.acquire(blocking=False):
+                return
+            held.callback(slots.release)
+        if message := _claim(id):
+            _send_or_give_way(message)
+
+
+def _send_or_give_way(message: Message) -> None:
+    """Only the next message can show whether this one is at fault, or the route."""
+    if _send(message) == Result.UNCLEAR and message.tries >= timing.TRIES_BEFORE_GIVING_WAY:
+        later = waiting_messages().filter(route=message.route_id, id__gt=message.pk)
+        if (first := later.order_by("id").first()) and (following := _claim(first.pk)):
+            _send(following)
+
+
+def _send(message: Message) -> Result:
+    route = message.route
+    assert route  # a removed route has no waiting messages
+    result, error = deliver(route, message)
     with trail.writing():
-        claimed = waiting_messages().filter(id=id, tries=message.tries)
-        if error:
-            claimed.update(
-                error=error, next_try_at=trail.now() + timing.before_retry(message.tries)
-            )
+        this, now = Message.objects.filter(id=message.pk), trail.now()
+        claimed = this.filter(state=Message.State.WAITING, tries=message.tries)
+        if result == Result.DELIVERED:
+            this.update(state=Message.State.SENT, error=error)
+            for passed in waiting_messages().filter(route=route, id__lt=message.pk):
+                _drop_refused(passed)
+        elif not _with_same_url(route).exists():
+            claimed.update(next_try_at=now)
         else:
-            claimed.update(state=Message.State.SENT)
-        note_outcome(message.route, error)
+            next_try_at = now + timing.before_retry(message.tries)
+            if claimed.update(error=error, next_try_at=next_try_at) and result == Result.REFUSED:
+                _drop_refused(this.get())
+        note_outcome(route, error)
+    return result
+
+
+def _drop_refused(message: Message) -> None:
+    summary = f"The alert route {message.route_id} gave up on a message that was refused"
+    trail.record(RouteEvent.DROPPED, summary, actor=trail.SYSTEM, reason=message.error)
+    _drop(Message.objects.filter(id=message.pk), retell_at=trail.now() + timing.RETELL_AFTER)
+
+
+def _drop(messages: QuerySet[Message], *, retell_at: datetime) -> None:
+    """What still stands was never heard of, so it is news again."""
+    unheard = messages.exclude(severity="").values("incident")
+    Alert.objects.filter(is_open=True, incident__in=unheard).update(incident="", ready_at=retell_at)
+    messages.update(state=Message.State.DROPPED)
+
+
+def retry_now(route: Route) -> None:
+    # One that is on its way has no error, and keeps its claim.
+    waiting_messages().filter(route=route).exclude(error="").update(next_try_at=trail.now())
+    unheard = route.alerts.filter(is_open=True, incident="", ready_at__gt=trail.now())
+    unheard.exclude(told="").update(ready_at=trail.now())
 
 
 @trail.writing()
@@ -48,19 +101,24 @@ def _claim(id: int) -> Message | None:
     return Message.objects.select_related("route").get(id=id)
 
 
-def deliver(route: Route, message: Message) -> str:
-    """Why it failed, or nothing."""
+def deliver(route: Route, message: Message) -> Outcome:
     try:
         return transport.send(unseal(route.sealed_url), message)
     except InvalidToken:
-        return "The server's secret key has changed, so the URL cannot be read. Give it again."
+        cause = "The server's secret key has changed, so the URL cannot be read. Give it again."
     except Invalid as refusal:
-        return str(refusal)
+        cause = str(refusal)
+    return Outcome(Result.UNAVAILABLE, cause)
+
+
+def _with_same_url(route: Route) -> QuerySet[Route]:
+    """It may have been edited or removed while a message was on its way."""
+    return Route.objects.filter(pk=route.pk, sealed_url=route.sealed_url)
 
 
 def note_outcome(route: Route, error: str) -> None:
     """The trail has when a route starts and stops failing, not every try."""
-    same = Route.objects.filter(pk=route.pk, sealed_url=route.sealed_url)
+    same = _with_same_url(route)
     if error and same.filter(error="").update(failing_since=trail.now()):
         summary = f"The alert route {route} cannot deliver"
         trail.record(RouteEvent.FAILED, summary, actor=trail.SYSTEM, reason=error)
@@ -76,12 +134,7 @@ def prune() -> None:
     for route, count in list(overdue.values_list("route").annotate(Count("id"))):
         summary = f"The alert route {route} gave up on {count:,} of its messages after a day"
         trail.record(RouteEvent.DROPPED, summary, actor=trail.SYSTEM)
-    # What still stands was never heard of, so it is news again.
-    unheard = overdue.exclude(severity="").values("incident")
-    Alert.objects.filter(is_open=True, incident__in=unheard).update(
-        told="", incident="", ready_at=now
-    )
-    overdue.update(state=Message.State.DROPPED)
+    _drop(overdue, retell_at=now)
     Message.objects.filter(created_at__lte=now - timing.KEPT_FOR).delete()
     settled = Alert.objects.filter(is_open=False, told="")
     settled.filter(changed_at__lte=now - timing.FLAPS_FORGOTTEN_AFTER).delete()
