@@ -63,9 +63,7 @@ def admit(*, identity: Identity, admission: Admission) -> User:
             raise Forbidden("Your account here signs in with a password.")
         if user.sign_in == SignIn.PROVIDER or admission.role_of(identity):
             return _brought_in_line(user, identity, admission)
-        # Sessions are tied to this field, so those that began while they had a role end now.
-        user.set_unusable_password()
-        user.save(update_fields=["password"])
+        user.end_sessions()  # those that began while they had a role
     raise _no_access(identity)
 
 
