@@ -17,11 +17,13 @@ import pytest
 from tests.alerts.receivers import Hook
 from tests.story.clients import Browser
 from tests.story.installation import CHECKOUT, Installation
+from tests.story.processes import until
 
 COMMIT = "6977ab7de7ea5e407d6f9b8172a8f0eb9f4084b3"
 # As in the demo, since the age at which evidence lapses follows from it.
 SETTINGS = {"GPULEDGER_POLL_SECONDS": "10"}
-NODE, ROUTE, MIRROR = "gpu-1", "hook", "cluster"
+NODE, ROUTE, LEAVER = "gpu-1", "hook", "leaver"
+USERS = "/admin/accounts/user/"
 
 
 class Release(NamedTuple):
@@ -29,6 +31,7 @@ class Release(NamedTuple):
     backup: Path
     token: str
     browser: Browser
+    leaver: Browser  # signed in as a user who was then deactivated
     hook: Hook
     answers: dict[str, list[dict]]  # by question
 
@@ -42,13 +45,15 @@ def released(folder, nvml):
         closing(Installation(folder / "site", program, **SETTINGS, **client)) as site,
     ):
         _copy_the_demo(site)
-        site.up()
+        site.up(GPULEDGER_POLL_SECONDS="1", GPULEDGER_ALERT_HOLD_SECONDS="0.1")  # alerts come soon
         api, browser = site.api("released", "admin"), site.browser()
         _use_what_the_demo_does_not(site, api, hook, nvml)
+        leaver = _sign_in_and_deactivate(site, browser)
+        until(lambda: api.get(f"/alert-routes/{ROUTE}")["sent_at"])
         answers = {question: ask(api, question) for question in _closed_questions()}
         assert site.server.stop() == 0
         site.run("backup", folder / "backup.zip")
-        yield Release(site, folder / "backup.zip", api.token, browser, hook, answers)
+        yield Release(site, folder / "backup.zip", api.token, browser, leaver, hook, answers)
 
 
 def ask(api, question):
@@ -79,12 +84,27 @@ def _copy_the_demo(site):
 
 def _use_what_the_demo_does_not(site, api, hook, nvml):
     api.post("/alert-routes", {"name": ROUTE, "url": hook.url})
-    api.post("/mirrors", {"name": MIRROR, "url": hook.address, "token": "sealed"})
+    api.post("/mirrors", {"name": "failing", "url": hook.address, "token": "sealed"})
     site.run("login", site.url, "--token", api.token)
     agent = site.join(NODE, api.token, **nvml).wait_for("with 8 GPUs")
     api.wait_for_node(NODE, "ready")
     api.post(f"/nodes/{NODE}/poll")
     agent.stop()
+
+
+def _sign_in_and_deactivate(site, admin):
+    password = site.password
+    fields = {"username": LEAVER, "role": "viewer", "new_password": password, "is_active": "on"}
+    admin.submit(admin.open(f"{USERS}add/"), **fields)
+    leaver = Browser(site.url).sign_in(LEAVER, password)
+    set_leaver_active(admin, False)
+    return leaver
+
+
+def set_leaver_active(admin, is_active):
+    page = admin.open(f"{USERS}2/change/")
+    saved = admin.submit(page, role="viewer", is_active="on" if is_active else None)
+    assert saved.url.path == USERS, saved.text
 
 
 def _closed_questions():

@@ -8,11 +8,13 @@ import pytest
 
 from gpuledger.schema import Schema
 from tests.operations.test_backup import manifest, rows
-from tests.released.release import NODE, ROUTE, SETTINGS, ask
+from tests.released.release import NODE, ROUTE, SETTINGS, ask, set_leaver_active
 from tests.story.clients import Browser, HttpApi
 
 # A restore adds an event.
 MOVES_ON = {"audit_head"}
+# Columns that held no fact, only how far some work had come.
+DROPPED = {"usage_progress": {"moved_through"}}
 # These go on while an allocation or a finding is open, whichever period is asked for.
 OF_NOW = ("seconds_", "verdict", "basis", "seen", "missing", "unexpected", "checked_at", "summary")
 
@@ -63,7 +65,8 @@ def check_every_row_is_kept(old, new):
             key = itemgetter(*(field.column for field in model._meta.pk_fields))
             today = {key(row): row for row in rows(new, table)}
             for row in rows(old, table):
-                assert narrowed(today.get(key(row)), row) == row, table
+                kept = {name: row[name] for name in row.keys() - DROPPED.get(table, set())}
+                assert narrowed(today.get(key(row)), kept) == kept, table
 
 
 def check_the_past_has_the_same_answers(release, api):
@@ -86,6 +89,9 @@ def check_secrets_still_work(release, site, api):
     browser = Browser(site.url).sign_in("admin", release.site.password)
     for page in ("/jobs", "/allocations", "/findings", "/usage", "/nodes/h100-1", "/admin/"):
         browser.open(page)
+    set_leaver_active(browser, True)
+    leaver = Browser(site.url, cookies=dict(release.leaver.client.cookies))
+    assert leaver.open("/jobs").url.path == "/login"
 
 
 def narrowed(new, old):
@@ -109,14 +115,25 @@ def test_the_released_agent_and_client_work_with_todays_server(release, install,
     api = HttpApi(site.url, release.token)
 
     old.agent(**nvml).wait_for("with 8 GPUs")
-    assert api.post(f"/nodes/{NODE}/poll")["state"] == "ready"
+    node = api.post(f"/nodes/{NODE}/poll")
+    assert node["state"] == "ready"
 
-    (old.folder / "job.json").write_text(json.dumps({"name": "mine", "gpus": 1, "model": "L4"}))
+    card = node["groups"][0]["uuids"][0]
+    (old.folder / "job.json").write_text(json.dumps({"name": "mine", "uuids": [card]}))
     assert "The whole job fits" in old.run("plan", "job.json")
-    job = json.loads(old.run("submit", "job.json", "--json"))
-    assert job["allocations"][0]["gpus"][0] in old.run("status", "mine")
+    assert json.loads(old.run("submit", "job.json", "--json"))["state"] == "placed"
+    assert card in old.run("status", "mine")
     assert "stopped" in old.run("stop", "mine")
     assert NODE in old.run("status")
     said = old.run("run", "--gpus", 1, "--", "sh", "-c", 'echo "got $NVIDIA_VISIBLE_DEVICES"')
     assert "got GPU-" in said
+    report = 'echo "GPU 0: H100 (UUID: $NVIDIA_VISIBLE_DEVICES)" | "$@" report'
+    assert (
+        "verified"
+        in old.run("run", "--gpus", 1, "--", "sh", "-c", report, "-", *old.program).lower()
+    )
+
+    joining = ["--server", site.url, "--token", release.token, "--name", "bare", "--port", 0]
+    old.agent(*joining, "--state-dir", "another").wait_for("answers polls")
+    assert api.post("/nodes/bare/poll")["source"] == "agent"
     assert "Traceback" not in site.server.output
