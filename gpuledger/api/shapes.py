@@ -140,6 +140,9 @@ class Finding(Struct):
     note: str
     opened_at: Time
     closed_at: Time | None
+    count: Annotated[int, says("How often it has happened")]
+    quiet_since: Annotated[Time | None, says("Its cause is gone, but it has kept coming back")]
+    joins: Annotated[str | None, says("The allocation that adopting would join it to")]
 
 
 def nodes(rows: Sequence[inventory.Node]) -> list[Node]:
@@ -294,6 +297,9 @@ def findings(rows: Sequence[scheduling.Finding]) -> list[Finding]:
             note=row.note,
             opened_at=row.opened_at,
             closed_at=row.closed_at,
+            count=row.count,
+            quiet_since=row.quiet_since,
+            joins=row.joins or None,
         )
         for row in rows
     ]

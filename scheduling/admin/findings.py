@@ -16,7 +16,7 @@ class AdoptForm(forms.Form):
 
 @admin.register(Finding)
 class FindingAdmin(ServiceAdmin[Finding]):
-    list_display = ("id", "state", "severity", "kind", "node", "summary", "opened_at")
+    list_display = ("id", "state", "severity", "kind", "node", "summary", "count", "opened_at")
     fields = [
         *list_display,
         *("closed_at", "allocation", "lacks", "has_besides", "seen", "next_step"),
@@ -51,6 +51,9 @@ class FindingAdmin(ServiceAdmin[Finding]):
     def seen(self, finding: Finding) -> str:
         return "\n".join(finding.evidence)
 
+    def named(self, row: Finding) -> str:
+        return f"{row} {'' if row.closed_at else adoption.joining_notice(row)}".strip()
+
     def actions_for(self, row: Finding) -> list[str]:
         return [] if row.closed_at else ["acknowledge", *(["adopt"] if row.workload else [])]
 
@@ -73,7 +76,7 @@ class FindingAdmin(ServiceAdmin[Finding]):
             rows,
             words=("Adopt", "Adopted"),
             effect="A container or process with no allocation becomes a job that has one, and is "
-            "checked and released like any other.",
+            "checked and released like any other, unless its line below says that it joins a job.",
             service=lambda row, given: adoption.adopt(id=str(row.pk), **given, actor=actor),
             form_class=AdoptForm,
         )

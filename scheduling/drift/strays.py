@@ -3,7 +3,7 @@
 Each workload comes with only what the allow-list leaves of it.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Set
 from dataclasses import replace
 
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, Observation, Workload
@@ -31,6 +31,21 @@ def beyond_doubt(workload: Workload, held: Container[str]) -> Workload:
     if not workload.is_opaque:
         return workload
     return replace(workload, processes=tuple(e for e in workload.processes if e.gpu not in held))
+
+
+def gpus_to_adopt(workload: Workload, every: Set[str], held: Container[str]) -> set[str]:
+    """All that it can reach; but only what it uses, if it sees every card or others' cards."""
+    used, reached = computed_on(workload), set(workload.access or ())
+    sees_all = len(reached) > 1 and reached >= every
+    sees_others = any(uuid in held for uuid in reached - used)
+    return set(used) if used and (sees_all or sees_others) else reached | used
+
+
+def what_joining_does(given: Given) -> str:
+    return (
+        f"Adopting joins it to the job {given.job} of {given.owner}, whose allocation {given.id} "
+        "holds these GPUs and has shown no sign of life. That allocation then ends when this does."
+    )
 
 
 def unmanaged(node: str, workload: Workload, holders: Mapping[str, str]) -> Problem | None:

@@ -92,4 +92,8 @@ class Problem(Struct, frozen=True):
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
     evidence: tuple[str, ...] = ()  # sentences: what was seen, and by what
-    workload: str = ""
+    # Of strays.
+    workload: str = ""  # the one that it names
+    workloads: tuple[str, ...] = ()  # that one and its like
+    likeness: str = ""  # what they have in common
+    joins: str = ""  # the allocation that adopting would join it to

@@ -6,7 +6,7 @@ from scheduling.models.allocations import Allocation
 
 
 class Finding(models.Model):
-    """One problem. It opens once, is updated in place, and closes when its cause is gone."""
+    """One problem. It is updated in place, closes when its cause is gone, and may reopen."""
 
     key = models.CharField(max_length=500, help_text="What it is about; unique while open")
     kind = models.CharField(max_length=20)
@@ -24,6 +24,16 @@ class Finding(models.Model):
     next_step = models.TextField()
     evidence = models.JSONField(default=list, help_text="Sentences: what was seen, and by what")
     workload = models.CharField(max_length=500, blank=True, help_text="The id of what it is about")
+    workloads = models.JSONField(default=list, help_text="The ids of that one and its like")
+    likeness = models.TextField(default="", help_text="What they have in common")
+    joins = models.CharField(
+        max_length=40, default="", help_text="The allocation that adopting would join it to"
+    )
+    count = models.PositiveBigIntegerField(default=1, help_text="How often it has happened")
+    reopenings = models.PositiveIntegerField(default=0)
+    quiet_since = models.DateTimeField(
+        null=True, help_text="Its cause is gone, but has come back too often to close it yet"
+    )
     acknowledged_at = models.DateTimeField(null=True)
     acknowledged_by = models.CharField(max_length=220, blank=True)
     note = models.TextField(blank=True)

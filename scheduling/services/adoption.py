@@ -10,25 +10,36 @@ from audit import trail
 from audit.refusals import Conflict
 from gpuledger_agent.observation import Workload
 from inventory.models import Node
-from inventory.models.gpus import CAPACITY
-from scheduling.drift.readings import ADOPTED, binding, computed_on
+from scheduling.drift.readings import ADOPTED, binding
+from scheduling.drift.strays import what_joining_does
 from scheduling.drift.wording import called, listed, with_holder
 from scheduling.engine.types import Placement
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Finding, Job, new_id
 from scheduling.selectors import get_allocation, holders_of
-from scheduling.services import records, review, triage
+from scheduling.services import occupying, records, review, scenes, triage
 from scheduling.spec.reader import read_job
+
+NO_ALLOCATION = "none"
 
 
 @trail.writing()
-def adopt(*, id: str, name: str = "", team: str = "", actor: Actor) -> Allocation:
-    """Gives the workload of a finding an allocation, which ends once the workload has gone."""
+def adopt(*, id: str, name: str = "", team: str = "", join: str = "", actor: Actor) -> Allocation:
+    """Gives the workload of a finding an allocation, which ends once the workload has gone.
+
+    It joins an allocation only if the operator was told of that one: by the finding, or as `join`
+    says. A page passes what it showed, which may be NO_ALLOCATION.
+    """
     actor.require(Role.OPERATOR)
     finding = triage.open_finding(id)
     workload = _adoptable(finding)
-    uuids = _gpus_for(workload, finding.node)
-    allocation = _waiting_for(uuids) or _allocate(finding.node, workload, uuids, name, team, actor)
+    [scene] = scenes.load([finding.node_id])
+    uuids = sorted(occupying.gpus_to_adopt(scene, workload))
+    if allocation := occupying.joinable(scene, workload):
+        _check_joining(allocation, join or finding.joins, name, team)
+    else:
+        _check_free(uuids, join)
+        allocation = _allocate(finding.node, workload, uuids, name, team, actor)
     allocation.binding, allocation.seen_at = binding(ADOPTED, workload.id), trail.now()
     allocation.review_at = trail.now()
     allocation.save(update_fields=["binding", "seen_at", "review_at"])
@@ -43,6 +54,11 @@ def adopt(*, id: str, name: str = "", team: str = "", actor: Actor) -> Allocatio
     return get_allocation(allocation.id)
 
 
+def joining_notice(finding: Finding) -> str:
+    """For a page that asks before adopting. Empty if it would become a job of its own."""
+    return what_joining_does(get_allocation(finding.joins).given) if finding.joins else ""
+
+
 def _adoptable(finding: Finding) -> Workload:
     node = finding.node
     if not (workload := triage.workload_of(finding)):
@@ -52,27 +68,25 @@ def _adoptable(finding: Finding) -> Workload:
     return workload
 
 
-def _gpus_for(workload: Workload, node: Node) -> list[str]:
-    """All that it can reach; but only what it uses, if it sees every card or others' cards."""
-    used, reached = computed_on(workload), set(workload.access or ())
-    every = set(node.gpus.filter(CAPACITY).values_list("uuid", flat=True))
-    sees_all = len(reached) > 1 and reached >= every
-    return sorted(used if used and (sees_all or holders_of(reached - used)) else used | reached)
+def _check_joining(allocation: Allocation, agreed: str, name: str, team: str) -> None:
+    job, effect = allocation.job, what_joining_does(allocation.given)
+    if agreed != allocation.id:
+        raise Conflict(
+            f"{effect} To do that, adopt it again after the node's next poll "
+            f'(in the API, at once with "join": "{allocation.id}").'
+        )
+    if name not in ("", job.name) or team.lower() not in ("", job.team.lower()):
+        raise Conflict(f"{effect} The job keeps its name and team, so leave those out.")
 
 
-def _waiting_for(uuids: Sequence[str]) -> Allocation | None:
-    """The allocation that it was evidently started for, though without our variable."""
-    if not (holders := holders_of(uuids)):
-        return None
-    allocation = get_allocation(next(iter(holders.values())).allocation)
-    is_free = not (allocation.seen_at or allocation.binding or allocation.stopping_since)
-    if is_free and set(uuids) <= set(allocation.uuids):
-        return allocation
-    names = {uuid: holder.job_name for uuid, holder in holders.items()}
-    raise Conflict(
-        f"It cannot be given {listed(with_holder(uuid, names) for uuid in sorted(names))}. "
-        "Stop one of the two, or allow-list this one."
-    )
+def _check_free(uuids: Sequence[str], agreed: str) -> None:
+    if holders := {uuid: holder.job_name for uuid, holder in holders_of(uuids).items()}:
+        raise Conflict(
+            f"It cannot be given {listed(with_holder(uuid, holders) for uuid in sorted(holders))}. "
+            "Stop one of the two, or allow-list this one."
+        )
+    if agreed not in ("", NO_ALLOCATION):
+        raise Conflict(f"It can no longer join {agreed}. Adopt it again to make it a job.")
 
 
 def _allocate(

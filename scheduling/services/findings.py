@@ -1,15 +1,26 @@
 """Keeping open findings in line with the problems that there are."""
 
 from collections.abc import Container, Iterable
+from datetime import timedelta
 from typing import Any
 
 import msgspec
 from django.db.models import QuerySet
+from django.utils import timezone
 
 from audit import trail
+from inventory.models import Node
+from scheduling.drift.repeats import Known
 from scheduling.drift.types import Problem, Severity
 from scheduling.events import FindingEvent
 from scheduling.models import Finding
+
+# A problem that is back within this time reopens its finding.
+REOPENS_WITHIN = timedelta(hours=1)
+# A stray's finding that has reopened this often closes only once it has been quiet so long.
+RESTLESS_AFTER, QUIET_FOR = 2, timedelta(minutes=10)
+_KNOWN = ("key", "kind", "likeness", "workload", "count")
+_UNSEEN = {"acknowledged_at": None, "acknowledged_by": ""}
 
 
 def reconcile(
@@ -28,34 +39,78 @@ def reconcile(
     for problem in problems:
         fields = msgspec.json.decode(msgspec.json.encode(problem))
         fields |= {"node_id": fields.pop("node"), "allocation_id": fields.pop("allocation")}
-        finding = stale.pop(problem.key, None)
-        if not finding:
-            record(
-                FindingEvent.OPENED, Finding.objects.create(opened_at=trail.now(), **fields), actor
-            )
-        else:
+        if finding := stale.pop(problem.key, None):
             _update(finding, fields, actor)
+        else:
+            _open(fields, actor)
     for finding in (each for key, each in stale.items() if key not in kept):
-        finding.closed_at = trail.now()
-        finding.save(update_fields=["closed_at"])
-        record(FindingEvent.CLOSED, finding, actor, why_closed)
+        if actor != trail.SYSTEM or not _lingers(finding):
+            finding.closed_at, finding.quiet_since = trail.now(), None
+            finding.save(update_fields=["closed_at", "quiet_since"])
+            record(FindingEvent.CLOSED, finding, actor, why_closed)
+
+
+def about_strays(node: str) -> list[Known]:
+    """Those that a new stray may be a repeat of. The open ones come last."""
+    closed, live = (
+        rows.exclude(workload="").order_by("pk").values_list(*_KNOWN)
+        for rows in (_lately_closed(node), Finding.objects.filter(node=node, closed_at=None))
+    )
+    return [Known._make((*row, rows is live)) for rows in (closed, live) for row in rows]
+
+
+def quiet_for_long_enough() -> QuerySet[Finding]:
+    return Finding.objects.filter(closed_at=None, quiet_since__lte=timezone.now() - QUIET_FOR)
+
+
+def _lately_closed(node: str) -> QuerySet[Finding]:
+    return Finding.objects.filter(node=node, closed_at__gt=trail.now() - REOPENS_WITHIN)
+
+
+def _lingers(finding: Finding) -> bool:
+    """Each opening and closing is an event, so strays that come and go would flood the trail."""
+    is_restless = finding.workload and finding.reopenings >= RESTLESS_AFTER
+    if not is_restless or finding.node.state == Node.State.RETIRED:
+        return False
+    if not finding.quiet_since:
+        finding.quiet_since = trail.now()
+        finding.save(update_fields=["quiet_since"])
+    # After the clock is put back, it lies in the future.
+    return timedelta() <= trail.now() - finding.quiet_since < QUIET_FOR
+
+
+def _open(fields: dict[str, Any], actor: str) -> None:
+    count = len(fields["workloads"]) or 1
+    if finding := _lately_closed(fields["node_id"]).filter(key=fields["key"]).order_by("pk").last():
+        again = {"count": finding.count + count, "reopenings": finding.reopenings + 1}
+        _set(finding, fields | again | _UNSEEN | {"closed_at": None})
+    else:
+        finding = Finding.objects.create(opened_at=trail.now(), count=count, **fields)
+    record(FindingEvent.OPENED, finding, actor)
 
 
 def _update(finding: Finding, fields: dict[str, Any], actor: str) -> None:
+    there_before = () if finding.quiet_since else (finding.workload, *finding.workloads)
+    newcomers = len(set(fields["workloads"]).difference(there_before))
+    fields |= {"count": finding.count + newcomers, "quiet_since": None}
     changed = {name: value for name, value in fields.items() if getattr(finding, name) != value}
     if not changed:
         return
     order = list(Severity)
     is_worse = order.index(fields["severity"]) < order.index(Severity(finding.severity))
     if is_worse or set(fields["gpus"]) - set(finding.gpus):
-        changed |= {"acknowledged_at": None, "acknowledged_by": ""}  # nobody has seen this yet
+        changed |= _UNSEEN
     before = {"severity": finding.severity} if "severity" in changed else None
-    for name, value in changed.items():
-        setattr(finding, name, value)
-    finding.save(update_fields=changed)
-    # Pids and hours come and go, and would flood the trail.
+    _set(finding, changed)
+    # Pids, hours and repeats come and go, and would flood the trail.
     if changed.keys() & {"severity", "gpus", "missing", "unexpected", "allocation_id"}:
         record(FindingEvent.UPDATED, finding, actor, before=before)
+
+
+def _set(finding: Finding, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        setattr(finding, name, value)
+    finding.save(update_fields=fields)
 
 
 def record(
@@ -78,6 +133,7 @@ def record(
         before=before,
         after={
             "finding": str(finding.pk),
+            "count": finding.count,
             **{
                 name: getattr(finding, name)
                 for name in ("kind", "severity", "missing", "unexpected")

@@ -13,7 +13,7 @@ from scheduling.drift.types import REPORT, Verdict
 from scheduling.engine.checker import block_violations
 from scheduling.models import Allocation, Job, Occupation
 from scheduling.selectors import allocations_with_jobs, polls_run_out_before
-from scheduling.services import judging, review, watching
+from scheduling.services import findings, judging, review, watching
 
 LIVE = Allocation.objects.filter(ended_at=None)
 _WITHHELD = "its GPUs break a rule that comes from its variables"
@@ -80,12 +80,13 @@ def _violations(allocation: Allocation, job: Job, node: Node) -> Iterator[str]:
 
 
 def sweep() -> None:
-    """Expires old evidence, and keeps up to date the other holders that a reported drift names."""
+    """Expires evidence and quiet findings, and updates the holders that a report's drift names."""
     unseen = Node.objects.filter(observed_at__lte=polls_run_out_before())
     due = (
         LIVE.filter(verified_until__lte=timezone.now()),
         LIVE.filter(node__in=unseen, rests_on_polls=True),
         LIVE.filter(verdict=Verdict.DRIFT, basis=REPORT),
+        findings.quiet_for_long_enough(),
     )
     names = {name for rows in due for name in rows.values_list("node", flat=True)}
     for chunk in bulk.chunks(sorted(names), review.NODES_AT_ONCE):

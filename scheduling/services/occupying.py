@@ -1,18 +1,21 @@
 """What is on GPUs that it does not hold: its findings, and keeping those GPUs off offer."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from django.db.models import Q
+from msgspec.structs import replace
 
 from audit import bulk, trail
 from gpuledger_agent.observation import CONTAINER, NOMAD, Workload
 from inventory.events import GpuEvent
-from scheduling.drift import strays
+from scheduling.drift import repeats, strays
 from scheduling.drift.readings import bindings, computed_on
 from scheduling.drift.types import Problem, Severity
 from scheduling.drift.wording import called
 from scheduling.models import Allocation, Finding, Occupation
 from scheduling.selectors import allocations_with_jobs
+from scheduling.services import findings
 from scheduling.services.scenes import Scene
 
 
@@ -23,27 +26,50 @@ def review(scene: Scene) -> list[Problem]:
     left = [each for each in left if each.processes or each.access]
     ended = _ended_allocations(scene, left)
     accused = [each for each in left if each.id in ended or not _is_excused(scene, each)]
+    each_alone = list(_problems(scene, accused, ended))
+    known = findings.about_strays(scene.node.name) if each_alone else ()
+    problems, sorts = repeats.gather(each_alone, {each.id: each for each in accused}, known)
+    occupants: dict[str, list[str]] = defaultdict(list)
     # Where nothing is placed, what is excused must not count as unmanaged use either.
-    occupants = {
-        uuid: called(workload)
-        for workload in reversed(accused if scene.node.watched_by else left)
-        for uuid in computed_on(workload)
-    }
+    for workload in accused if scene.node.watched_by else left:
+        for uuid in computed_on(workload):
+            occupants[uuid] += filter(None, (sorts.get(workload.id), called(workload)))
     for allocation in scene.allocations:
         own = {*allocation.uuids, *(scene.parents.get(uuid) for uuid in allocation.uuids)}
         for workload in bound.get(allocation.id, ()):
             for uuid in computed_on(workload) - own:
-                occupants[uuid] = f"{called(workload)}, of {allocation.job.name}"
+                occupants[uuid] = [f"{called(workload)}, of {allocation.job.name}"]
     _set_occupants(scene, occupants)
-    return list(_problems(scene, accused, ended))
+    return problems
 
 
-def undecided(scene: Scene, findings: Iterable[Finding]) -> Iterator[str]:
+def gpus_to_adopt(scene: Scene, workload: Workload) -> set[str]:
+    return strays.gpus_to_adopt(workload, scene.present - scene.split, scene.holders)
+
+
+def joinable(scene: Scene, workload: Workload) -> Allocation | None:
+    """The allocation that it may have been started for, though without our variable."""
+    unstarted = [each for each in scene.allocations if not _shows_life(scene, each)]
+    if workload.allocation or not unstarted or not (uuids := gpus_to_adopt(scene, workload)):
+        return None
+    holder = next((each for each in unstarted if uuids.issubset(each.uuids)), None)
+    return holder if holder and not _ended_allocations(scene, [workload]) else None
+
+
+def _shows_life(scene: Scene, allocation: Allocation) -> bool:
+    is_seen = allocation.seen_at or allocation.binding or allocation.ever_drifted
+    has_spoken = scene.evidence[allocation.id] or allocation.progress is not None
+    # `gpuledger run` and other schedulers start their own work, and mark it.
+    is_tended = allocation.job.run_key or allocation.job.scheduler
+    return bool(is_seen or has_spoken or is_tended or allocation.stopping_since)
+
+
+def undecided(scene: Scene, open_ones: Iterable[Finding]) -> Iterator[str]:
     """The keys of those whose cause this poll could not look for."""
     workloads = scene.observation.workloads if scene.observation else ()
     unread = {each.id for each in workloads if each.kind == CONTAINER and each.access is None}
     in_doubt = scene.in_doubt
-    for finding in findings:
+    for finding in open_ones:
         is_of_access = finding.workload in unread and finding.severity == Severity.NOTICE
         if is_of_access or (finding.workload and in_doubt.intersection(finding.gpus)):
             yield finding.key
@@ -78,10 +104,14 @@ def _problems(
         if former and workload.processes:
             yield strays.leftover(former.given, workload, holders)
         elif problem := strays.unmanaged(scene.node.name, workload, holders):
+            if holder := joinable(scene, workload):
+                next_step = f"{problem.next_step} {strays.what_joining_does(holder.given)}"
+                problem = replace(problem, joins=holder.id, next_step=next_step)
             yield problem
 
 
-def _set_occupants(scene: Scene, occupants: Mapping[str, str]) -> None:
+def _set_occupants(scene: Scene, occupants: Mapping[str, Sequence[str]]) -> None:
+    """A GPU keeps the name of its occupant for as long as that is among those that fit."""
     name = scene.node.name
     unlisted = scene.observation.unlisted if scene.observation else {}
     for uuid, old in scene.occupations.items():
@@ -92,9 +122,9 @@ def _set_occupants(scene: Scene, occupants: Mapping[str, str]) -> None:
             trail.record(GpuEvent.VACATED, summary, actor=trail.SYSTEM, node=name, gpus=[uuid])
     for uuid in sorted(occupants.keys() & scene.present):
         row = scene.occupations.get(uuid)
-        if not row or row.occupant != occupants[uuid]:
+        if not row or row.occupant not in occupants[uuid]:
             row = row or Occupation(gpu_id=uuid, node_id=name, started_at=trail.now())
-            row.occupant = occupants[uuid]
+            row.occupant = occupants[uuid][0]
             row.save()
             summary = f"{uuid} is in use by {row.occupant}, which does not hold it"
             trail.record(GpuEvent.OCCUPIED, summary, actor=trail.SYSTEM, node=name, gpus=[uuid])

@@ -22,7 +22,7 @@ class Action(forms.Form):
 
     name: ClassVar[str]
     label: ClassVar[str]
-    effect: ClassVar[str] = ""
+    effect = ""
     role: ClassVar[Role] = Role.OPERATOR
     is_dangerous: ClassVar[bool] = False
 

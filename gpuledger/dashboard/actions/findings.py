@@ -22,7 +22,11 @@ ACKNOWLEDGED_AT_ONCE = 100
 class FindingAction(Action):
     def describe(self, targets: Sequence[str]) -> Sequence[str]:
         ids = [each for each in targets if each.isascii() and each.isdecimal() and len(each) < 18]
-        return list(bulk.among(Finding.objects.values_list("summary", flat=True), "pk", ids))
+        rows = bulk.among(Finding.objects.only("summary", "joins"), "pk", ids)
+        return [self.described(each) for each in rows]
+
+    def described(self, finding: Finding) -> str:
+        return finding.summary
 
 
 class Acknowledge(FindingAction):
@@ -68,10 +72,24 @@ class Adopt(FindingAction):
     effect = "It becomes a job with an allocation, checked and released like any other."
 
     team = TeamField(label="Team (optional)")
+    join = forms.CharField(widget=forms.HiddenInput, required=False)
+
+    @classmethod
+    def of(cls, finding: Finding) -> "Adopt":
+        if not finding.joins:
+            return cls(target=[finding.pk], join=adoption.NO_ALLOCATION)
+        form = cls(target=[finding.pk], join=finding.joins)
+        form.effect = adoption.joining_notice(finding)
+        del form.fields["team"]
+        return form
 
     def run(self, target: str, actor: Actor) -> str:
-        allocation = adoption.adopt(id=target, team=self.cleaned_data["team"], actor=actor)
+        team, join = self.cleaned_data["team"], self.cleaned_data["join"]
+        allocation = adoption.adopt(id=target, team=team, join=join, actor=actor)
         return f"It is now the job {allocation.job.name}."
+
+    def described(self, finding: Finding) -> str:
+        return f"{finding.summary} {adoption.joining_notice(finding)}".strip()
 
 
 class Allow(FindingAction):

@@ -21,7 +21,7 @@ def for_finding(
         if not finding.acknowledged_at:
             yield findings.Acknowledge(target=[finding.pk])
         if workload:
-            yield findings.Adopt(target=[finding.pk])
+            yield findings.Adopt.of(finding)
             yield findings.Allow.of(finding, workload)
         if finding.kind == Kind.HARDWARE:
             yield from _for_hardware(finding)

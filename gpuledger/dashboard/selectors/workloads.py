@@ -25,6 +25,7 @@ def workload_rows(
     rows = live.values_list("id", "binding", "job__name")
     allocations = {key: (id, name) for id, binding, name in rows for key in (id, binding)}
     about = {each.workload or each.allocation_id: each for each in reversed(findings)}
+    about |= {id: each for each in findings for id in each.workloads}
     every = {gpu.uuid for gpu in gpus if gpu.present and gpu.status != "split"}
     found = []
     for each in last.observation.workloads:
