@@ -12,56 +12,13 @@ from django.http import HttpRequest, HttpResponse
 from accounts import services
 from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import EditForm
-from accounts.models import SignIn, Team, User
+from accounts.models import SignIn, User
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.admin_base import by_presence
 
 # Roles decide everything, so Django's groups would only mislead.
 admin.site.unregister(Group)
 IDENTITY = ("oidc_issuer", "oidc_subject")
-
-
-class TeamForm(EditForm[Team]):
-    pass
-
-
-class QuotaForm(forms.Form):
-    gpus = forms.IntegerField(
-        label="GPU quota", min_value=0, required=False, help_text="Empty means no limit."
-    )
-
-
-@admin.register(Team)
-class TeamAdmin(ServiceAdmin[Team]):
-    can_add = can_edit = True
-    form = TeamForm
-    fields = ["name", "gpu_quota"]
-    list_display = ["name", "gpu_quota"]
-    list_filter = [by_presence("gpu_quota", "quota", empty="No limit", filled="Limited")]
-    search_fields = ["name"]
-    ordering = ["name"]
-    actions = ["set_quota"]
-    history_filter = "team"
-
-    def get_readonly_fields(self, request: HttpRequest, obj: Team | None = None) -> list[str]:
-        return ["name"] if obj else []
-
-    def save_through_services(self, row: Team, form: forms.BaseForm, actor: Actor) -> None:
-        services.set_quota(team=row.name, gpus=row.gpu_quota, actor=actor)
-
-    @admin.action(description="Set the quota of selected teams", permissions=["change"])
-    def set_quota(self, request: HttpRequest, teams: QuerySet[Team]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.ask(
-            request,
-            teams,
-            words=("Set the quota of", "Set the quota of"),
-            button="Set",
-            effect="Jobs that run keep their GPUs. New ones wait while the team is over its quota.",
-            service=lambda team, given: services.set_quota(team=team.name, **given, actor=actor),
-            form_class=QuotaForm,
-        )
 
 
 class UserForm(EditForm[User]):

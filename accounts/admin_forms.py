@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 from django import forms
 from django.db.models import Model
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 
 from accounts.selectors import team_names
 from audit.trail import MAX_REASON
@@ -48,10 +50,22 @@ class ReasonForm(forms.Form):
 class TeamField(forms.ChoiceField):
     """A choice, so that a slip of the hand founds no team."""
 
-    def __init__(
-        self, *, empty: str = "No team", names: Callable[[], list[str]] = team_names, **options: Any
-    ) -> None:
+    def __init__(self, *, required: bool = False, **options: Any) -> None:
         def choices() -> list[tuple[str, str]]:
-            return [("", empty), *((name, name) for name in names())]
+            return [("", "" if required else "No team"), *((name, name) for name in team_names())]
 
-        super().__init__(choices=choices, **{"required": False, **options})
+        super().__init__(choices=choices, required=required, **options)
+
+
+class TeamInput(forms.TextInput):
+    """Offers the teams, where another name may be typed too."""
+
+    def __init__(self, names: Callable[[], list[str]] = team_names) -> None:
+        super().__init__({"autocomplete": "off"})
+        self._names = names
+
+    def render(self, name: str, value: Any, attrs: Any = None, renderer: Any = None) -> SafeString:
+        id = f"{(attrs or {}).get('id', name)}_list"
+        field = super().render(name, value, {**(attrs or {}), "list": id}, renderer)
+        options = format_html_join("", '<option value="{}">', zip(self._names()))
+        return format_html('{}<datalist id="{}">{}</datalist>', field, id, options)

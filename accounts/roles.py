@@ -1,9 +1,11 @@
 """Who is acting, and what they may do. Services check this, so every way in agrees."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from django.db import models
 
+from audit import bulk
 from audit.refusals import Forbidden
 
 
@@ -36,8 +38,17 @@ class Actor:
 
     def owns(self, *, submitter: str, team: str) -> bool:
         """Whether this actor may change such a job and see its source and environment."""
-        is_theirs = team == self.team if team else submitter == self.name
-        return self.can(Role.OPERATOR) or (self.can(Role.SUBMITTER) and is_theirs)
+        if self.role != Role.SUBMITTER:
+            return self.can(Role.OPERATOR)
+        if not team:
+            return submitter == self.name
+        return team == self.team or team in self._former_teams
+
+    @cached_property
+    def _former_teams(self) -> set[str]:
+        """Jobs that had ended keep the name that a team had before it was renamed or merged."""
+        names = "SELECT name FROM accounts_formerteam WHERE team_id = %s"
+        return {name for (name,) in bulk.fetch(names, self.team)} if self.team else set()
 
 
 # Whoever can run commands on the server's data folder.

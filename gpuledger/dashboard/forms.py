@@ -6,6 +6,8 @@ from django import forms
 from django.db.models import Q
 from django.utils import timezone
 
+from accounts.admin_forms import TeamInput
+from accounts.selectors import team_names_ever
 from gpuledger.api.plans import read_variables
 from gpuledger.dashboard.listing import sought
 from inventory.models import Gpu
@@ -30,7 +32,9 @@ class PastedText(forms.CharField):
 class JobForm(forms.Form):
     """What the two ways to describe a job share."""
 
-    team = forms.CharField(required=False, help_text="Empty: the job's own team, or else yours.")
+    team = forms.CharField(
+        required=False, widget=TeamInput, help_text="Empty: the job's own team, or else yours."
+    )
     replace = forms.BooleanField(required=False, label="Replace my live job of the same name")
 
     def job_source(self) -> str:
@@ -139,7 +143,7 @@ class EventFilter(forms.Form):
     actor = forms.CharField(label="Who", required=False)
     node = forms.CharField(required=False)
     gpu = forms.CharField(label="GPU", required=False)
-    team = forms.CharField(required=False)
+    team = forms.CharField(required=False, widget=TeamInput(team_names_ever))
     since = Moment(label="From (UTC)", required=False)
     until = Moment(label="To (UTC)", required=False)
     job = forms.CharField(required=False, widget=forms.HiddenInput)

@@ -8,8 +8,8 @@ from django.utils.html import format_html
 
 from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import EditForm, TeamField
-from accounts.models import Team
 from accounts.roles import Actor
+from accounts.selectors import team_names_ever
 from audit import trail
 from audit.admin_base import by_value
 from gpuledger_agent.observation import SCHEDULERS
@@ -19,7 +19,7 @@ from scheduling.services import jobs
 from scheduling.spec.types import Form
 
 PRIORITY = "From 0 to 100. It orders the queue, highest first, and takes no GPU from anyone."
-TEAM = "Usage and quota count all of a job under the team that it has now."
+TEAM = "Usage and quota count it under its new team from now on. Its past stays as it was."
 
 
 class JobForm(EditForm[Job]):
@@ -50,7 +50,7 @@ class JobAdmin(ServiceAdmin[Job]):
     list_filter = [
         "state",
         "in_queue",
-        by_value("team", lambda: Team.objects.order_by("name").values_list("name", flat=True)),
+        by_value("team", team_names_ever),
         by_value("form", lambda: sorted({*get_args(Form), *SCHEDULERS})),
     ]
     search_fields = ["name", "id", "submitter", "team"]

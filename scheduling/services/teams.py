@@ -63,6 +63,13 @@ def set_team_rule(
     return rule
 
 
+def move_team_rules(*, old: str, new: str, actor: Actor) -> None:
+    """Inside writing(), when a team is renamed or merged."""
+    for key in TeamRule.objects.filter(team=old).values("scheduler", "field", "pattern"):
+        set_team_rule(**key, team=new, actor=actor)
+    _rules_and_teams.cache_clear()
+
+
 @trail.writing()
 def remove_team_rule(*, id: int, reason: str = "", actor: Actor) -> TeamRule:
     actor.require(Role.OPERATOR)

@@ -1,5 +1,6 @@
 from django import forms
 
+from accounts.admin_forms import TeamField
 from accounts.roles import Actor, Role
 from gpuledger.dashboard.actions.base import Action, reason
 from scheduling.services import jobs
@@ -21,10 +22,10 @@ class StopJob(Action):
 
 class ReviseJob(Action):
     name, label = "revise", "Change priority or team"
-    effect = "Usage and quota count all of a job under the team that it has now."
+    effect = "Usage and quota count it under its new team from now on. Its past stays as it was."
 
     priority = forms.FloatField(min_value=0, max_value=100)
-    team = forms.CharField(required=False)
+    team = TeamField()
 
     def run(self, target: str, actor: Actor) -> str:
         priority, team = self.cleaned_data["priority"], self.cleaned_data["team"]
