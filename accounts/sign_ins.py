@@ -109,7 +109,7 @@ def _brought_in_line(user: User, identity: Identity, admission: Admission) -> Us
         if admission.teams:
             user.team_id = admission.team_of(identity) or None
         if user.team_id:
-            ensure_team(name=user.team_id, actor=PROVIDER)
+            user.team_id = ensure_team(name=user.team_id, actor=PROVIDER)
     user.save()
     record_user(user=user, stored=stored, actor=PROVIDER)
     return user
