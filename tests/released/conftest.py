@@ -7,9 +7,9 @@ from tests.story.conftest import install, postgresql_server, postgresql_url  # n
 
 @pytest.fixture(scope="module")
 def nvml(tmp_path_factory):
-    """Eight cards that the demo does not have."""
+    """nvml(NAME) is the variables with which an agent finds the cards of that sample node."""
     library = stub.build(tmp_path_factory.mktemp("nvml"))
-    return stub.environment(library, stub.NODES / "h100-x8-nvlink.ini")
+    return lambda name: stub.environment(library, stub.NODES / f"{name}.ini")
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ COMMIT = "6977ab7de7ea5e407d6f9b8172a8f0eb9f4084b3"
 # As in the demo, since the age at which evidence lapses follows from it.
 SETTINGS = {"GPULEDGER_POLL_SECONDS": "10"}
 NODE, ROUTE, LEAVER = "gpu-1", "hook", "leaver"
+CARDS = "h100-x8-nvlink"  # the demo has none of these UUIDs
 USERS = "/admin/accounts/user/"
 
 
@@ -86,7 +87,7 @@ def _use_what_the_demo_does_not(site, api, hook, nvml):
     api.post("/alert-routes", {"name": ROUTE, "url": hook.url})
     api.post("/mirrors", {"name": "failing", "url": hook.address, "token": "sealed"})
     site.run("login", site.url, "--token", api.token)
-    agent = site.join(NODE, api.token, **nvml).wait_for("with 8 GPUs")
+    agent = site.join(NODE, api.token, **nvml(CARDS)).wait_for("with 8 GPUs")
     api.wait_for_node(NODE, "ready")
     api.post(f"/nodes/{NODE}/poll")
     agent.stop()

@@ -8,7 +8,7 @@ import pytest
 
 from gpuledger.schema import Schema
 from tests.operations.test_backup import manifest, rows
-from tests.released.release import NODE, ROUTE, SETTINGS, ask, set_leaver_active
+from tests.released.release import CARDS, NODE, ROUTE, SETTINGS, ask, set_leaver_active
 from tests.story.clients import Browser, HttpApi
 
 # A restore adds an event.
@@ -114,7 +114,7 @@ def test_the_released_agent_and_client_work_with_todays_server(release, install,
     site.up(port=old.port)
     api = HttpApi(site.url, release.token)
 
-    old.agent(**nvml).wait_for("with 8 GPUs")
+    old.agent(**nvml(CARDS)).wait_for("with 8 GPUs")
     node = api.post(f"/nodes/{NODE}/poll")
     assert node["state"] == "ready"
 
@@ -133,7 +133,7 @@ def test_the_released_agent_and_client_work_with_todays_server(release, install,
         in old.run("run", "--gpus", 1, "--", "sh", "-c", report, "-", *old.program).lower()
     )
 
-    joining = ["--server", site.url, "--token", release.token, "--name", "bare", "--port", 0]
-    old.agent(*joining, "--state-dir", "another").wait_for("answers polls")
-    assert api.post("/nodes/bare/poll")["source"] == "agent"
+    joining = ["--server", site.url, "--token", release.token, "--name", "gpu-2", "--port", 0]
+    old.agent(*joining, "--state-dir", "another", **nvml("a100-x3-mig")).wait_for("answers polls")
+    assert api.post("/nodes/gpu-2/poll")["state"] == "ready"
     assert "Traceback" not in site.server.output
