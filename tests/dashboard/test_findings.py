@@ -66,7 +66,7 @@ def test_a_notice_is_not_dressed_as_a_warning_banner(node, operator):
 
 
 def test_allowing_one_image_closes_every_finding_of_it(node, operator):
-    node.poll(*(container(f"c{at}", access=node.uuids, image="logs:1") for at in range(3)))
+    node.poll(*(container(f"c{at}", access=node.uuids, image=f"logs{at}") for at in range(3)))
     act(operator, "allow", open_ids()[0], field="image")
     assert (str(AllowRule.objects.get()), open_ids()) == ("image logs:1", [])
 
@@ -78,7 +78,7 @@ def test_a_star_in_a_programs_name_does_not_become_a_wildcard(node, operator):
 
 
 def test_acknowledging_all_takes_only_what_the_list_matched_when_it_was_drawn(node, operator):
-    strays = [container(f"c{at}", access=node.uuids, image="logs:1") for at in range(120)]
+    strays = [container(f"c{at}", access=node.uuids, image=f"logs{at}") for at in range(120)]
     strays.append(container("other", access=node.uuids, image="web:1"))
     node.poll(*strays)
     [form] = operator.get("/findings?q=logs").context["actions"]
