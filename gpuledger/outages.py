@@ -50,12 +50,16 @@ def _refusal(request: HttpRequest, cause: str) -> HttpResponse:
         f"{cause} Try again shortly. A change may have been stored all the same; a job or a "
         "stop is safe to send twice. The server's log has more."
     )
+    return try_again(request, detail, 503)
+
+
+def try_again(request: HttpRequest, detail: str, status: int) -> HttpResponse:
     headers = {"Retry-After": str(RETRY_SECONDS)}
     if request.path.startswith(("/api/", "/healthz")):
-        return JsonResponse({"detail": detail}, status=503, headers=headers)
+        return JsonResponse({"detail": detail}, status=status, headers=headers)
     # With no request, as the signed-in user would be looked up in the database.
-    page = render_to_string("500.html", {"message": detail})
-    return HttpResponse(page, status=503, headers=headers)
+    page = render_to_string("500.html" if status >= 500 else "400.html", {"message": detail})
+    return HttpResponse(page, status=status, headers=headers)
 
 
 def log_outage(error: BaseException) -> None:

@@ -3,12 +3,14 @@
 import socket
 import ssl
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 # With this cookie, Django reads the body of a sign-in form to find the token that goes with it.
 SIGN_IN_FORM = {
     "Cookie": f"csrftoken={'a' * 32}",
     "Content-Type": "application/x-www-form-urlencoded",
+    "Referer": "https://127.0.0.1/",
 }
 
 
@@ -52,6 +54,10 @@ def unread_downloads(url, count, path, headers):
 
 
 def is_dropped(connection):
-    """Whether the server has closed it. This reads nothing, since that would be progress."""
-    tcp_established = 1
-    return connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != tcp_established
+    """Whether the server's end is closed. To read would be progress, so this asks the kernel."""
+    try:
+        ours, theirs = connection.getsockname()[1], connection.getpeername()[1]
+    except OSError:
+        return True
+    established = f":{theirs:04X} 0100007F:{ours:04X} 01 "
+    return established not in Path("/proc/net/tcp").read_text()

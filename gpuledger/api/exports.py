@@ -1,6 +1,5 @@
 """Whole tables as CSV or JSON Lines, each streamed from one snapshot of the database."""
 
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
@@ -16,7 +15,7 @@ from ninja import Query, Router
 
 from accounts.roles import Actor, Role
 from audit.links import EXPORTED_FIELDS
-from audit.refusals import Invalid, Refusal
+from audit.refusals import Invalid
 from audit.snapshots import snapshot
 from gpuledger.api import events, formats, selection, shapes
 from gpuledger.api.http import Error, Request
@@ -29,8 +28,6 @@ from scheduling.drift.types import Verdict
 from scheduling.models import Allocation
 
 BATCH = 1000
-# Each has a thread of the web server for as long as its client takes.
-MAX_AT_ONCE = 8
 # Exports never hold a job's environment, whoever asks.
 AUDITOR = Actor("export", Role.VIEWER)
 EPOCH = datetime.fromtimestamp(0, UTC)
@@ -42,12 +39,7 @@ SECONDS = {
 
 router = Router(tags=["Audit"])
 router.add_router("", events.router)
-_slots = threading.BoundedSemaphore(MAX_AT_ONCE)
 _Batches = Generator[Sequence[Any], None, None]
-
-
-class Busy(Refusal):
-    status = 429
 
 
 class Asked(NamedTuple):
@@ -137,7 +129,6 @@ def export(
     columns = [column for column in table.columns if column not in unsplit]
 
     body = _stream(table, wanted, splits, lambda batches: write(columns, batches, wanted.zone))
-    next(body)  # takes a slot, or refuses
     return StreamingHttpResponse(
         body,
         content_type=content_type,
@@ -151,12 +142,6 @@ def _stream(
     by: frozenset[str],
     write: Callable[[_Batches], Iterator[str | bytes]],
 ) -> Iterator[str | bytes]:
-    """The server closes it if the client leaves, which frees the cursor, snapshot and slot."""
-    if not _slots.acquire(blocking=False):
-        raise Busy(f"{MAX_AT_ONCE} exports are under way. Try again when one has finished.")
-    try:
-        yield ""
-        with snapshot(), closing(table.batches(Asked(wanted, by, timezone.now()))) as batches:
-            yield from write(batches)
-    finally:
-        _slots.release()
+    """The server closes it if the client leaves or stalls, which frees the cursor and snapshot."""
+    with snapshot(), closing(table.batches(Asked(wanted, by, timezone.now()))) as batches:
+        yield from write(batches)

@@ -1,5 +1,6 @@
 """granian, with its one worker as a thread of this process."""
 
+import gc
 import os
 import socket
 from collections.abc import Callable
@@ -7,18 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from django.conf import settings
-from django.db import connection
+from django.core.handlers.wsgi import WSGIHandler
+from django.urls import get_resolver
 from granian._granian import ListenerSpec
 from granian.constants import HTTPModes, Interfaces, SSLProtocols
+from granian.http import HTTP1Settings
 from granian.log import LogLevels
 from granian.server import MTServer
 
+from gpuledger import outages
 from gpuledger.up.address import Address
+from gpuledger.up.gateway import Gateway
+from inventory.pool import open_files
 
-# Submissions that wait together are committed together. Each thread has a database connection,
-# and PostgreSQL allows 100 by default.
-THREADS = {"sqlite": 32, "postgresql": 16}
 GRACE_SECONDS = 3.0
+BUFFER_BYTES = 2**16  # for each connection, in each direction; a request's headers must fit
 
 
 class WebServer(MTServer):
@@ -33,12 +37,14 @@ class WebServer(MTServer):
     def __init__(self, address: Address, certificate: tuple[Path, Path] | None) -> None:
         chain, key = certificate or (None, None)
         super().__init__(
-            "gpuledger.wsgi:application",
+            "gpuledger",
             address=str(address.ip),
             port=address.port,
-            interface=Interfaces.WSGI,
+            interface=Interfaces.RSGI,
             http=HTTPModes.http1,
-            blocking_threads=THREADS[connection.vendor],
+            http1_settings=HTTP1Settings(max_buffer_size=BUFFER_BYTES),
+            # granian's limit on requests is first come, first served. The gateway's is by caller.
+            backpressure=open_files(),
             websockets=False,
             ssl_cert=chain,
             ssl_key=key,
@@ -50,16 +56,16 @@ class WebServer(MTServer):
     def start(self, holder: socket.socket) -> None:
         """Takes the port over from its holder, and returns once connections are accepted."""
         self._holder = holder
-        self.serve(target_loader=_application, wrap_loader=False)
+        self.serve(target_loader=_django, wrap_loader=False)
 
     def _serve(self, spawn_target: Callable[..., None], target_loader: Callable[[], Any]) -> None:
-        application = target_loader()
+        self._spawn, self._django = spawn_target, target_loader()
         self._holder.close()
         self._shd = listener = ListenerSpec(self.bind_addr, self.bind_port, self.backlog).build()
         with socket.fromfd(listener.get_fd(), self._holder.family, socket.SOCK_STREAM) as copy:
+            _drop_stalled_readers(copy)
             copy.listen(self.backlog)
-        self._worker = spawn_target, application
-        self._spawn_workers(*self._worker)
+        self._spawn_workers(self._spawn, Gateway(self._django))
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether the worker has died."""
@@ -69,7 +75,7 @@ class WebServer(MTServer):
         """A new worker reads the certificate again, and the old one finishes its requests."""
         # A worker closes its descriptor when it ends, so the new one gets its own.
         self._shd = type(self._shd)(os.dup(self._shd.get_fd()), False, self.backlog)
-        self._respawn_workers([0], *self._worker)
+        self._respawn_workers([0], self._spawn, Gateway(self._django))
 
     def stop(self) -> None:
         """Accepts nothing more, and gives requests under way a moment to finish."""
@@ -78,10 +84,20 @@ class WebServer(MTServer):
             worker.join(GRACE_SECONDS)
 
 
-def _application() -> Any:
-    from django.urls import get_resolver
+def _drop_stalled_readers(listener: socket.socket) -> None:
+    """granian has no limit on a write, but Linux has, and connections inherit it from here."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        milliseconds = min(int(settings.STALL_SECONDS * 1000), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        # Or the kernel would take megabytes for each, and hide a slow reader's progress.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, BUFFER_BYTES)
 
-    from gpuledger.wsgi import application
 
+def _django() -> WSGIHandler:
+    django = WSGIHandler()
     get_resolver().check()  # imports every view now, so that the first request is not slow
-    return application
+    outages.bound_waits()
+    # Nearly all garbage is freed at once by reference counts. At the default threshold, a large
+    # reply sets off full collections, and each walks the whole snapshot of the fleet.
+    gc.set_threshold(20_000)
+    return django

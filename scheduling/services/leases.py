@@ -1,16 +1,13 @@
 """The leases of `gpuledger run`.
 
 The first half of one is by the clock. The second is counted by web processes, a tick at a time,
-so it stands still whenever a holder could not have renewed for want of one or of the database.
+so it stands still whenever a holder could not have renewed: for want of one, of a thread in it, or
+of the database.
 """
 
-import logging
-import threading
-import time
 from datetime import timedelta
 
 from django.conf import settings
-from django.db import close_old_connections
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.utils import timezone
 
@@ -21,8 +18,6 @@ from scheduling.models import Allocation, Job
 _SEEN = Exists(Allocation.objects.filter(job=OuterRef("pk"), seen_at__isnull=False))
 _LEASED = Job.objects.filter(ended_at=None, renew_by__isnull=False)
 _MAY_BE_OVERDUE = "SELECT 1 FROM scheduling_job WHERE ended_at IS NULL AND renew_by <= %s LIMIT 1"
-
-log = logging.getLogger(__name__)
 
 
 def half_a_lease() -> timedelta:
@@ -61,23 +56,6 @@ def count_a_tick() -> None:
                 overdue_seconds=F("overdue_seconds") + settings.TICK_SECONDS,
                 renew_by=trail.now() + timedelta(seconds=settings.TICK_SECONDS),
             )
-
-
-def start_counting() -> None:
-    """For as long as this process lives. Only one that takes renewals may call it."""
-    threading.Thread(target=_keep_counting, name="leases", daemon=True).start()
-
-
-def _keep_counting() -> None:
-    while True:
-        time.sleep(settings.TICK_SECONDS)
-        try:
-            close_old_connections()
-            count_a_tick()
-        except trail.OUTAGES:
-            pass  # requests and tasks report it
-        except Exception:
-            log.exception("Leases could not be counted.")
 
 
 def _overdue() -> QuerySet[Job]:

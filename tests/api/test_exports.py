@@ -144,7 +144,7 @@ def test_a_client_that_leaves_ends_the_snapshot(transactional_db, monkeypatch):
     monkeypatch.setattr(exports, "BATCH", 1)
     api = Api("ops", "operator")
     a, *_ = api.add_node()
-    response, *unread = (api.client.get("/api/v1/export/events.csv") for _ in range(8))
+    response, *unread = (api.client.get("/api/v1/export/events.csv") for _ in range(4))
     assert "under way" in api.get("/export/gpus.csv", status=429)["detail"]
     assert len(list(islice(response.streaming_content, 2))) == 2
     monkeypatch.setattr(connection, "close_if_unusable_or_obsolete", lambda: None)

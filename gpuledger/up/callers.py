@@ -1,0 +1,70 @@
+"""Whose request it is, known before it has a thread. This only shares the server out: each view
+checks credentials for itself, so a name that is out of date lets nobody in.
+"""
+
+import io
+from contextlib import suppress
+from typing import Any
+
+from django.conf import settings
+from django.contrib.auth.middleware import AuthenticationMiddleware
+from django.contrib.sessions.middleware import SessionMiddleware
+from django.core.handlers.wsgi import WSGIRequest
+from django.db import close_old_connections
+from django.http import HttpRequest, HttpResponse
+from django.urls import Resolver404, resolve
+
+from accounts.roles import Actor
+from audit.refusals import Refusal
+from audit.trail import OUTAGES
+from gpuledger.api import auth
+from gpuledger.api.report_urls import reporter
+from gpuledger.outages import RefuseInOutage
+from gpuledger.security.throttle import network_of
+
+Environ = dict[str, Any]
+
+
+def credentials(environ: Environ) -> int | None:
+    """The same for requests that have the same caller. None if it has nothing to be known by."""
+    token, cookies = environ.get("HTTP_AUTHORIZATION"), environ.get("HTTP_COOKIE", "")
+    session = cookies if f"{settings.SESSION_COOKIE_NAME}=" in cookies else None
+    query = environ["QUERY_STRING"]
+    report_url = (environ["PATH_INFO"], query) if "key=" in query else None
+    return hash((token, session, report_url)) if token or session or report_url else None
+
+
+def stranger(environ: Environ) -> str:
+    request = HttpRequest()
+    request.META = environ
+    return f"address:{network_of(request)}"
+
+
+def identify(environ: Environ) -> HttpResponse:
+    """A 200 with the caller's name, which is empty if it is unknown; or an outage's refusal."""
+    close_old_connections()
+    request = WSGIRequest({**environ, "REQUEST_METHOD": "GET", "wsgi.input": io.BytesIO()})
+    response = _in_outage(request)
+    assert isinstance(response, HttpResponse)
+    return response
+
+
+def _name(request: HttpRequest) -> HttpResponse:
+    try:
+        actor = _actor(request)
+    except OUTAGES as error:
+        return _in_outage.process_exception(request, error) or HttpResponse()
+    return HttpResponse(actor.name if actor else "")
+
+
+def _actor(request: HttpRequest) -> Actor | None:
+    with suppress(Resolver404, KeyError, Refusal):  # it is no report URL
+        request.resolver_match = resolve(request.path_info)
+        if actor := reporter(request):
+            return actor
+    SessionMiddleware(_name).process_request(request)
+    AuthenticationMiddleware(_name).process_request(request)
+    return auth.anyone(request)
+
+
+_in_outage = RefuseInOutage(_name)

@@ -1,0 +1,109 @@
+"""Receiving bodies and sending replies on the event loop, where a slow client costs no thread."""
+
+import asyncio
+import io
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import RequestDataTooBig
+from django.http import HttpResponseBase
+from granian.rsgi import RSGIReadError
+
+from audit.refusals import Invalid
+from gpuledger.shares import Turns
+from inventory.readers.fleet import MAX_FLEET_BYTES
+
+SMALL_BODY = 2**16  # the most that is kept for a caller who is not known
+MAX_BODY = MAX_FLEET_BYTES  # no route takes more
+MAX_ARRIVING = 1000
+PART = 2**16
+Protocol = Any  # granian does not export the type that it passes
+Headers = list[tuple[str, str]]
+
+
+class Unfinished(Exception):
+    """The body stopped arriving, or its client left."""
+
+
+class TooLarge(Invalid, RequestDataTooBig):
+    """The API shows it as any refusal, and Django has a page for it."""
+
+
+class Discarded(io.BytesIO):
+    """Refuses only when it is read, so that a wrong token or path is still what is reported."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        raise TooLarge(
+            f"The body is too large. No request may have over {MAX_BODY:,} bytes, most have a "
+            f"lower limit, and one with no token or sign-in may have {SMALL_BODY:,}."
+        )
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._memory = Turns(4 * MAX_BODY)
+        self._arriving: dict[asyncio.Timeout, None] = {}  # the stalest first
+
+    @asynccontextmanager
+    async def received(
+        self, protocol: Protocol, length: int | None, caller: str | None
+    ) -> AsyncIterator[io.BytesIO]:
+        """`length` is None if it comes in chunks. A large one waits for room, unread."""
+        reader, body = protocol.reader(), io.BytesIO()
+        if await self._read(reader, length, SMALL_BODY, body):
+            yield body
+        elif caller is None or (length or 0) > MAX_BODY:
+            # Most clients send it all before they read an answer.
+            await self._read(reader, None, MAX_BODY, None)
+            yield Discarded()
+        else:
+            async with self._memory.turn(caller, length or MAX_BODY):
+                is_whole = await self._read(reader, length, MAX_BODY, body)
+                yield body if is_whole else Discarded()
+
+    async def _read(
+        self, reader: Any, length: int | None, limit: int, body: io.BytesIO | None
+    ) -> bool:
+        """Whether it ended within about the limit. If so, `body` is rewound."""
+        size, is_over = body.tell() if body else 0, False
+        while not is_over and size <= limit:
+            part, is_over = await self._next_part(reader)
+            size += body.write(part) if body else len(part)
+            is_over = is_over or size == length
+        if is_over and body:
+            body.seek(0)
+        return is_over
+
+    async def _next_part(self, reader: Any) -> tuple[bytes, bool]:
+        if len(self._arriving) >= MAX_ARRIVING:
+            del self._arriving[stalest := next(iter(self._arriving))]
+            if not stalest.expired():
+                stalest.reschedule(0)
+        try:
+            async with asyncio.timeout(settings.STALL_SECONDS) as patience:
+                self._arriving[patience] = None
+                part: tuple[bytes, bool] = await reader.read()
+                return part
+        except (TimeoutError, RSGIReadError):
+            raise Unfinished from None
+        finally:
+            self._arriving.pop(patience, None)
+
+
+def headers_of(response: HttpResponseBase) -> Headers:
+    cookies = (("Set-Cookie", each.OutputString()) for each in response.cookies.values())
+    return [*response.items(), *cookies]
+
+
+async def send(writer: Any, content: bytes) -> None:
+    """The kernel drops a reader that takes nothing. This drops one that takes next to nothing."""
+    for start in range(0, len(content), PART):
+        async with asyncio.timeout(2 * settings.STALL_SECONDS):
+            await writer.write_bytes(content[start : start + PART])
+
+
+def send_from_thread(writer: Any, parts: Iterable[bytes], loop: asyncio.AbstractEventLoop) -> None:
+    for part in parts:
+        asyncio.run_coroutine_threadsafe(send(writer, part), loop).result()

@@ -1,0 +1,48 @@
+import asyncio
+
+import pytest
+
+from gpuledger import shares
+from gpuledger.shares import Crowded, Shares, Turns
+
+
+def test_each_greedy_caller_leaves_room_for_the_next():
+    slots = Shares(8)
+    for caller in "abcde":
+        while slots.has_room(caller):
+            slots.take(caller)
+    assert [slots.held(caller) for caller in "abcde"] == [4, 2, 1, 1, 0]
+
+
+def test_a_newcomer_does_not_wait_behind_anothers_backlog():
+    turns, served = Turns(1), []
+
+    async def request(caller):
+        async with turns.turn(caller):
+            served.append(caller)
+            await asyncio.sleep(0)
+
+    async def crowd():
+        await asyncio.gather(*map(request, "aaaaab"))
+
+    asyncio.run(crowd())
+    assert "".join(served) == "aabaaa"
+
+
+def test_waiting_is_bounded_in_number_and_time_and_loses_no_share(monkeypatch):
+    monkeypatch.setattr(shares, "MAX_WAITING", 2)
+    monkeypatch.setattr(shares, "WAIT_SECONDS", 0.01)
+
+    async def crowd():
+        turns = Turns(2)
+        async with turns.turn("a"):
+            waiting = [asyncio.create_task(turns.acquire("a")) for _ in range(3)]
+            await asyncio.sleep(0)
+            assert [each.done() for each in waiting] == [False, False, True]
+            for each in waiting:
+                with pytest.raises(Crowded):
+                    await each
+        await turns.acquire("a", 2)
+        return turns.held("a")
+
+    assert asyncio.run(crowd()) == 2
