@@ -13,7 +13,10 @@ from redis import RedisError
 from gpuledger.celery import app
 
 RESTART_SECONDS = 1.0
-BROKER_FIX = "Check GPULEDGER_BROKER_URL, and that Redis is running."
+BROKER_FIX = (
+    "Check GPULEDGER_BROKER_URL, and that Redis is running. If its certificate is from a private "
+    "authority, add ?ssl_ca_certs=FILE."
+)
 
 log = logging.getLogger(__name__)
 
