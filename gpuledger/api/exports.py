@@ -26,6 +26,7 @@ from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS, Usage
 from scheduling.drift.types import Verdict
 from scheduling.models import Allocation
+from scheduling.tenures import During, Held
 
 BATCH = 1000
 # Exports never hold a job's environment, whoever asks.
@@ -73,12 +74,18 @@ def _findings(asked: Asked) -> _Batches:
 
 
 def _allocations(asked: Asked) -> _Batches:
-    rows = selection.allocations(asked.wanted).order_by("number")
-    return _read(rows, lambda batch: [_allocation(row, asked.now) for row in batch])
+    wanted = asked.wanted
+
+    def present(batch: list[Allocation]) -> list[SimpleNamespace]:
+        held = During(wanted.start, wanted.end, wanted.team, wanted.node).held(batch)
+        return [_allocation(row, held[row.id], asked.now) for row in batch]
+
+    return _read(selection.allocations(wanted).order_by("number"), present)
 
 
-def _allocation(row: Allocation, now: datetime) -> SimpleNamespace:
+def _allocation(row: Allocation, held: Held, now: datetime) -> SimpleNamespace:
     shown, seconds = shapes.allocation(row, row.job, AUDITOR), row.seconds_by_verdict(now)
+    shown.team, shown.node = held
     verdict, basis = row.verdict_as_of(now)
     shown.verdict, shown.basis = verdict, basis or None
     return SimpleNamespace(
@@ -120,7 +127,9 @@ def export(
     by: str = "",
 ) -> StreamingHttpResponse:
     """Stream a table, as it was at one instant."""
-    wanted = selection.select(request, filters, ["by"] if name == "usage" else [])
+    if by and name != "usage":
+        raise Invalid(f"There is no parameter by for {name}. Only usage takes it.")
+    wanted = selection.selected(filters)
     splits = frozenset(by.replace(",", " ").split()) - {"team"}
     if not splits.issubset(SPLITS):
         raise Invalid("by takes model, day, or both: by=model,day.")

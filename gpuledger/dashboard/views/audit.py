@@ -1,6 +1,5 @@
 from urllib.parse import urlencode
 
-from django.db.models import Q
 from django.http import HttpResponseBase
 from django.shortcuts import render
 from django.utils import timezone
@@ -9,10 +8,7 @@ from audit.chain import HASHED_FIELDS
 from gpuledger.dashboard.forms import EventFilter, HolderQuestion
 from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.listing import PAGE_SIZE, csv_file, wants_csv
-from gpuledger.dashboard.selectors import events
-from inventory.models import Gpu
-from scheduling.models import Allocation, Occupation
-from scheduling.selectors import live_at
+from gpuledger.dashboard.selectors import events, holders
 
 EXPORTS = ("events", "allocations", "findings", "gpus")
 
@@ -24,8 +20,7 @@ def list_events(request: Request) -> HttpResponseBase:
     matches = events.matching(form.cleaned_data) if form.is_valid() else events.matching({}).none()
     if wants_csv(request) and form.is_valid():
         return csv_file("events", (*HASHED_FIELDS, "hash"), events.in_batches(matches))
-    before = request.GET.get("before", "")
-    if before.isascii() and before.isdecimal() and len(before) < 19:
+    if before := request.GET.get("before"):
         matches = matches.filter(number__lt=before)
     found = list(matches[: PAGE_SIZE + 1])
     bounds = {"from": form.cleaned_data.get("since"), "to": form.cleaned_data.get("until")}
@@ -44,14 +39,4 @@ def _who_had_it(request: Request) -> dict[str, object]:
     if not question.is_valid():
         return {"question": question}
     gpu, at = question.cleaned_data["holder_of"], question.cleaned_data["at"] or timezone.now()
-    # Whoever has a slice has a part of its card, and whoever has a card has all of its slices.
-    family = Gpu.objects.filter(Q(pk__in=[gpu.pk, gpu.parent]) | Q(parent=gpu.pk))
-    live = live_at(Allocation.objects.filter(holdings__gpu__in=family), at)
-    held = sorted(set(live.values_list("holdings__gpu", flat=True)))
-    holders = [(uuid, *each) for uuid in held for each in events.holders_at(uuid, at)]
-    occupations = Occupation.objects.filter(gpu__in=family, started_at__lte=at)
-    answer = {"gpu": gpu, "at": at, "holders": holders}
-    return {
-        "question": question,
-        "answer": answer | {"occupations": occupations.exclude(ended_at__lte=at)},
-    }
+    return {"question": question, "answer": holders.who_had(gpu, at)}
