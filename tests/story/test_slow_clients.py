@@ -1,7 +1,5 @@
 """Clients that stall or crowd a real server, and the others whom it must still serve."""
 
-import csv
-import io
 import json
 import os
 import resource
@@ -43,7 +41,8 @@ def cookies(browser):
 
 def add_long_history(api):
     """Several times more than the buffers between the server and a client hold."""
-    api.post("/nodes", {"nodes": [node(f"n{number}", 8) for number in range(500)]})
+    meta = {f"note{number}": "x" * 2000 for number in range(50)}
+    api.post("/nodes", {"nodes": [node(f"n{number}", 8, meta=meta) for number in range(100)]})
 
 
 def answer(connection):
@@ -182,7 +181,7 @@ def test_unread_downloads_hold_up_nobody_and_leave_exports_for_others(site):
             for each in cleanup.enter_context(unread_downloads(site.url, 40, path, headers)):
                 assert each.recv(12) in (b"HTTP/1.1 200", b"HTTP/1.1 429")
         assert_serves(site, api, "meanwhile")
-        assert len(api.events()) > 1000
+        assert len(api.client.get(EVENTS).content) > 8 * MIB
         assert "under way" in reader.get("/export/gpus.csv", 429)["detail"]
 
 
@@ -214,8 +213,8 @@ def test_a_slow_reader_gets_the_whole_export(site):
         for _ in range(25):  # for longer than any limit
             parts.append(response.read(20_000))
             time.sleep(0.2)
-        text = b"".join([*parts, response.read()]).decode()
-    assert list(csv.DictReader(io.StringIO(text, newline=""))) == api.events()
+        parts.append(response.read())
+    assert b"".join(parts) == api.client.get(EVENTS).content
 
 
 def test_an_export_that_fails_partway_breaks_off(site):
