@@ -59,5 +59,4 @@ class Progress(models.Model):
 
     settled = models.BigIntegerField(help_text="Unix time before which hours are final")
     event = models.BigIntegerField(default=0, help_text="The number of the last that it saw")
-    moved_through = models.BigIntegerField(default=0, help_text="The same, for changes of team")
     as_of = models.DateTimeField(null=True)
