@@ -48,10 +48,10 @@ def parse_document(text: str) -> Document:
     return document
 
 
-def shaped(document: object, shape: type[Shape], root: str = "") -> Shape:
-    """`root` is the path of `document`, for messages."""
+def shaped(document: object, shape: type[Shape], root: str = "", *, strict: bool = True) -> Shape:
+    """`root` is the path of `document`, for messages. Unless `strict`, "2" and 2.0 are 2."""
     try:
-        return msgspec.convert(document, shape)
+        return msgspec.convert(document, shape, strict=strict)
     except msgspec.ValidationError as error:
         cause, at, path = str(error).rpartition(" - at `$")
         cause, path = (cause, path.rstrip("`")) if at else (path, "")

@@ -59,7 +59,8 @@ def read_short(document: Document) -> JobSpec:
 
 
 def short_job(document: Document) -> ShortJob:
-    return shaped({key: value for key, value in document.items() if value is not None}, ShortJob)
+    given = {key: value for key, value in document.items() if value is not None}
+    return shaped(given, ShortJob, strict=False)
 
 
 def _uuids(texts: list[str], key: str) -> list[str]:

@@ -4,7 +4,6 @@ from contextlib import suppress
 
 import msgspec
 
-from scheduling.spec.messages import quoted
 from scheduling.spec.types import SpecError
 
 
@@ -12,7 +11,7 @@ def read_assignment(typed: str) -> tuple[str, str]:
     """NAME=VALUE keeps its value to the letter. NAME = VALUE is read as in a variables file."""
     name, equals, value = typed.partition("=")
     if not equals:
-        raise SpecError(f"The variable {quoted(name.strip())} has no value. Write NAME=VALUE.")
+        raise SpecError(f"Give the variable {name} a value, as {name}=VALUE.")
     return name.strip(), unquoted(value) if name[-1:].isspace() else value
 
 

@@ -66,7 +66,7 @@ def test_a_notice_is_not_dressed_as_a_warning_banner(node, operator):
 
 
 def test_allowing_one_image_closes_every_finding_of_it(node, operator):
-    node.poll(*(container(f"c{at}", access=node.uuids, image=f"logs{at}") for at in range(3)))
+    node.poll(*(container(f"c{at}", access=node.uuids[at:], image="logs:1") for at in range(3)))
     act(operator, "allow", open_ids()[0], field="image")
     assert (str(AllowRule.objects.get()), open_ids()) == ("image logs:1", [])
 

@@ -124,7 +124,7 @@ def test_a_job_is_previewed_as_it_is_typed_and_then_submitted_and_stopped(api, p
 
 def test_a_refresh_keeps_scroll_focus_typing_ticks_and_open_details(api, page):
     node = PolledNode()
-    strays = [container(f"web-{at}", access=node.uuids) for at in range(40)]
+    strays = [container(f"web-{at}", access=node.uuids, image=f"web{at}") for at in range(40)]
     node.poll(*strays)
     page.goto("/findings")
     page.get_by_label("Filter by").press_sequentially("web-")

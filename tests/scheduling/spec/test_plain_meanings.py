@@ -79,3 +79,8 @@ def test_a_boolean_in_any_case(declared):
 )
 def test_a_variable_as_typed(typed, value):
     assert read_assignment(typed) == ("v", value)
+
+
+@pytest.mark.parametrize("gpus", ["2", 2.0])
+def test_a_whole_number_in_the_short_form(gpus):
+    assert only_device({"name": "a", "gpus": gpus}).count == 2
