@@ -124,10 +124,19 @@ def test_a_flapping_node_stops_paging_and_closes_once_it_is_steady(node, routed,
     assert routed.titles[3:] == ["closed: hardware on n1"]
 
 
-def test_a_stray_container_in_a_crash_loop_stops_paging_until_it_stays(node, routed, wait):
+def test_strays_of_one_image_that_come_and_go_are_one_alert(node, routed, wait):
+    for at in range(8):
+        node.poll(container(f"try-{at}", access=node.uuids[:1], uses=node.uuids[:1]))
+        wait(140)
+        node.poll()
+        wait(70)
+    assert [each.split(":")[0] for each in routed.titles] == ["warning", "closed", "warning"]
+
+
+def test_unlike_strays_that_come_and_go_stop_paging_until_one_stays(node, routed, wait):
     def stray(name):
         for _ in range(2):
-            node.poll(container(name, access=node.uuids[:1], uses=node.uuids[:1]))
+            node.poll(container(name, access=node.uuids[:1], uses=node.uuids[:1], image=name))
             wait(70)
 
     for at in range(8):

@@ -9,7 +9,7 @@ from scheduling.drift.types import Severity
 
 LONGEST_SETTLING = timedelta(hours=1)
 FLAPS_FORGOTTEN_AFTER = timedelta(hours=6)
-# A container in a crash loop is a new finding each time.
+# Strays that are not alike are a new finding each time.
 LOOP_AFTER, LOOP_WINDOW, LOOP_HOLD = 3, timedelta(hours=1), timedelta(minutes=15)
 FIRST_RETRY, LONGEST_RETRY = timedelta(seconds=5), timedelta(minutes=5)
 TRIES_BEFORE_GIVING_WAY = 5
