@@ -10,6 +10,7 @@ from typing import NamedTuple
 import msgspec
 from django.conf import settings
 from django.db import InterfaceError, InternalError, OperationalError, connection, transaction
+from django.dispatch import Signal
 from django.utils import timezone
 
 from audit import bulk, chain
@@ -21,6 +22,8 @@ SYSTEM = "system"
 MAX_REASON = 2000
 # The database is away, full or stalled, through no fault of what was asked of it.
 OUTAGES = (InterfaceError, InternalError, OperationalError)
+
+write_begun = Signal()  # sent inside each write, before anything else is done in it
 
 
 class Position(NamedTuple):
@@ -54,6 +57,7 @@ def writing() -> Iterator[None]:
     with _in_turn():
         _current.write = _Write(_lock_head(), timezone.now())
         try:
+            write_begun.send(None)
             yield
             position()
         finally:

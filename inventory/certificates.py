@@ -23,6 +23,7 @@ NODE_LIFE = timedelta(days=90)
 UNRENEWED_LIFE = timedelta(days=10 * 365)  # for an agent too old to renew
 SERVER_LIFE = timedelta(days=365)  # browsers refuse more than 398 days
 CLOCK_SKEW = timedelta(days=2)  # covers a node whose clock is set to the wrong time zone
+_NO_CHECK_TIME = 0x200000  # OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which Python does not name
 
 Key = ec.EllipticCurvePrivateKey
 
@@ -35,6 +36,7 @@ class Authority:
         self.certificate_pem = _certificate_pem(certificate)
         self.pin = certificate.fingerprint(hashes.SHA256()).hex()
         self._polling: tuple[bytes, ssl.SSLContext] | None = None
+        self._undated: tuple[bytes, ssl.SSLContext] | None = None
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -60,14 +62,24 @@ class Authority:
         """
         if self._polling and not is_due(self._polling[0], SERVER_LIFE):
             return self._polling[1]
+        self._polling = self._new_polling_context()
+        return self._polling[1]
+
+    def undated_polling_context(self) -> ssl.SSLContext:
+        """For a certificate that is not yet valid: we issued it, so our clock has been put back."""
+        if not self._undated or is_due(self._undated[0], SERVER_LIFE):
+            self._undated = self._new_polling_context()
+            self._undated[1].verify_flags |= _NO_CHECK_TIME
+        return self._undated[1]
+
+    def _new_polling_context(self) -> tuple[bytes, ssl.SSLContext]:
         names = [x509.DNSName(SERVER_IDENTITY)]
         path = self._current("polling.pem", names, ExtendedKeyUsageOID.CLIENT_AUTH)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         context.load_verify_locations(cadata=self.certificate_pem)
         context.load_cert_chain(path)
-        self._polling = path.read_bytes(), context
-        return context
+        return path.read_bytes(), context
 
     def web_certificate(self, names: Sequence[str]) -> tuple[Path, Path]:
         """The files of a certificate chain and its key, for HTTPS at these names and addresses."""

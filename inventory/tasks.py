@@ -6,6 +6,7 @@ from inventory.services import history, maintenance, turns
 @shared_task
 def dispatch_polls() -> None:
     maintenance.expire_maintenance()
+    turns.recall_distant_turns()
     for _ in range(turns.workers_wanted()):
         # One that has waited this long has a successor in the queue.
         poll_due_nodes.apply_async(expires=5)

@@ -23,6 +23,7 @@ WAVE_SIZE = 50  # so that applying one never holds the write lock for long
 STALL_SECONDS = 2.0  # what the timeout has to spare
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _CLOCK_ALERTS = ("SSLV3_ALERT_BAD_CERTIFICATE", "SSLV3_ALERT_CERTIFICATE_EXPIRED")
+_NOT_YET_VALID = 9  # OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID
 _FAILURES = (OSError, BadReply, UnicodeError)  # the last, of a name that DNS cannot hold
 
 
@@ -151,6 +152,9 @@ class _Network:
                 connection = await Connection.open(poll.address, poll.port, poll.identity, context)
                 return await self._fetch(poll, self._pool.lease(connection, terms), keeps)
         except _FAILURES as error:
+            if getattr(error, "verify_code", 0) == _NOT_YET_VALID:
+                undated = authority().undated_polling_context()
+                return await self._ask_anew(poll, undated, terms, keeps)
             self._take_pulse()
             is_ours = self._stalled_for > excused_from or getattr(error, "errno", 0) in _SHORTAGES
             text = f"The agent at {poll.address}:{poll.port} {_cause(error, bool(connection))}."

@@ -18,6 +18,7 @@ from gpuledger.demo.agents import Agents
 from gpuledger.demo.load import Duty
 from gpuledger.demo.machine import Machine
 from gpuledger.demo.world import Script, World
+from gpuledger.operations.clock import steps
 from gpuledger.usage import rollup
 from inventory.models.telemetry import COARSE, FINE, Means
 from inventory.services import history, polling
@@ -46,6 +47,7 @@ def set_back() -> Iterator[Clock]:
     clock = Clock()
     with (
         patch.object(timezone, "now", lambda: clock.now),
+        patch.object(steps, "follow"),  # a replay is no step of the clock
         patch.object(settings, "EVIDENCE_SECONDS", 2 * WEEK.total_seconds()),
     ):
         yield clock

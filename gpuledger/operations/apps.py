@@ -11,6 +11,10 @@ class OperationsConfig(AppConfig):
     name = "gpuledger.operations"
 
     def ready(self) -> None:
+        from audit.trail import write_begun
+        from gpuledger.operations.clock.steps import on_write_begun
+
+        write_begun.connect(on_write_begun)
         signals.celeryd_init.connect(_prepare_worker)
 
 

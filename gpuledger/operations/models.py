@@ -1,3 +1,5 @@
+from datetime import datetime, timedelta
+
 from django.db import models
 
 
@@ -7,3 +9,34 @@ class Installation(models.Model):
     secret_key_digest = models.CharField(max_length=64)
     authority_pin = models.CharField(max_length=64)
     pulse_at = models.DateTimeField(null=True, help_text="When a worker last ran beat's pulse")
+
+
+class Clock(models.Model):
+    """A machine's clock, from one boot. Its zero moves only when it is stepped."""
+
+    boot = models.CharField(primary_key=True, max_length=64)
+    zero = models.FloatField(help_text="Its Unix time less the machine's uptime")
+    ledger_zero = models.FloatField(help_text="The same, by the clock that the ledger follows")
+    read_at = models.DateTimeField()
+
+
+class ClockStep(models.Model):
+    """A recent step, with what is needed if another puts it right."""
+
+    number = models.BigIntegerField(primary_key=True, help_text="Of its event")
+    seconds = models.FloatField(help_text="Below zero for a step back")
+    landed_at = models.DateTimeField(help_text="What the clock read just after it")
+    noticed_at = models.DateTimeField(help_text="The same moment, by today's clock")
+    notes = models.JSONField(null=True, help_text="Empty if it undid another, or was undone")
+
+    @property
+    def length(self) -> timedelta:
+        return timedelta(seconds=self.seconds)
+
+    @property
+    def left_at(self) -> datetime:
+        return self.landed_at - self.length
+
+    def __str__(self) -> str:
+        way = "forward" if self.seconds > 0 else "back"
+        return f"The server's clock was stepped {way} by {abs(self.seconds):,.0f} s"

@@ -4,6 +4,7 @@ from celery import shared_task
 from django.contrib.sessions.backends.db import SessionStore
 
 from audit import trail
+from gpuledger.operations.clock import steps
 from gpuledger.operations.models import Installation
 
 
@@ -11,6 +12,7 @@ from gpuledger.operations.models import Installation
 def pulse() -> None:
     """Shows `doctor` that beat, the broker, a worker and the write lock all work."""
     with trail.writing():
+        steps.follow()  # to note the time, and in case another machine has moved the ledger
         Installation.objects.update(pulse_at=trail.now())
 
 

@@ -1,14 +1,17 @@
 """Past readings: by five minutes for a day, then by the hour for four weeks."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from django.db.models import QuerySet
 from django.utils import timezone
 
 from audit import bulk, trail
+from audit.events import ClockEvent
+from audit.models import Event
 from inventory.models import ReadingSpan
 from inventory.models.telemetry import COARSE, FINE, Grain, Means
 
@@ -41,6 +44,11 @@ def store(grain: Grain, points: Iterable[Point]) -> None:
 
 def thin_history() -> None:
     now = timezone.now()
+    if not (_aged(FINE, now).exists() or _aged(COARSE, now).exists()):
+        return
+    with trail.writing():  # which records a step, if there has just been one
+        now = trail.now()
+    now -= _skipped_lately(now)
     while (aged := _aged(FINE, now)).exists():
         with trail.writing():
             spans = list(aged[:SPANS_AT_ONCE])
@@ -49,6 +57,13 @@ def thin_history() -> None:
     while (aged := _aged(COARSE, now)).exists():
         with trail.writing():
             ReadingSpan.objects.filter(pk__in=aged.values("pk")[:SPANS_AT_ONCE]).delete()
+
+
+def _skipped_lately(now: datetime) -> timedelta:
+    """A step forward may be a mistake, so for a day no readings are dropped on its account."""
+    steps = Event.objects.filter(at__gt=now - timedelta(days=1), kind=ClockEvent.STEPPED)
+    lengths = (json.loads(after)["seconds"] for after in steps.values_list("after", flat=True))
+    return timedelta(seconds=sum(max(0, each) for each in lengths))
 
 
 def _aged(grain: Grain, now: datetime) -> QuerySet[ReadingSpan]:

@@ -18,6 +18,7 @@ from inventory import transport
 from inventory.models import Agent
 from inventory.pool import open_files
 from inventory.services import polling
+from inventory.services.enrolment import HAND_OVER
 
 MOST_WORKERS = 32
 BRISK_SECONDS = 0.05  # the wait for a wave while more nodes are due
@@ -34,6 +35,18 @@ def poll_soon(names: Iterable[str]) -> None:
     """Inside writing(): ahead of their turns. A revoked agent is never polled."""
     for chunk in bulk.chunks(sorted(names)):
         Agent.objects.filter(node__in=chunk, revoked_at=None).update(next_poll_at=trail.now())
+
+
+def recall_distant_turns() -> None:
+    """Only a wrong clock books a turn so far off."""
+    if _distant().exists():
+        with trail.writing():
+            _distant().update(next_poll_at=trail.now())
+
+
+def _distant() -> QuerySet[Agent]:
+    latest = timezone.now() + timedelta(seconds=2 * settings.POLL_SECONDS) + HAND_OVER
+    return Agent.objects.filter(next_poll_at__gt=latest, revoked_at=None)
 
 
 def workers_wanted() -> int:

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from django.db.models import Exists, OuterRef, Q, QuerySet, Value
+from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from accounts.roles import Actor, Role
@@ -77,7 +78,8 @@ def _unstarted() -> QuerySet[Job]:
 
 
 def _over_time() -> QuerySet[Job]:
-    old = _ALLOCATIONS.filter(started_at__lte=Value(timezone.now()) - OuterRef("time_limit"))
+    timed = _ALLOCATIONS.alias(since=Coalesce("timed_from", "started_at"))
+    old = timed.filter(since__lte=Value(timezone.now()) - OuterRef("time_limit"))
     return _LIVE.filter(Exists(old), time_limit__isnull=False)
 
 

@@ -160,7 +160,8 @@ def test_a_period_has_its_events_though_the_clock_went_back(
 
     def between(first, last):
         period = (start + timedelta(hours=each) for each in (first, last))
-        return sorted(each.number for each in Event.objects.between(*period, whole=whole))
+        found = Event.objects.filter(kind=Trial.HAPPENED).between(*period, whole=whole)
+        return sorted(each.number for each in found)
 
     assert between(2, 4) == [numbers[0], *numbers[3:]]
     assert between(5, 6) == []

@@ -10,7 +10,8 @@ from audit import bulk, chain, triggers
 from audit.models import Event
 from gpuledger import database
 from gpuledger.operations import keys
-from gpuledger.operations.doctor.problems import Problem
+from gpuledger.operations.clock import steps
+from gpuledger.operations.doctor.problems import SHOWN, Problem
 from gpuledger.schema import Schema
 
 MAX_SKEW = timedelta(seconds=2)
@@ -75,6 +76,11 @@ def same_keys() -> Iterator[Problem]:
 
 
 def clock() -> Iterator[Problem]:
+    for step in steps.recent_steps()[-SHOWN:]:
+        yield Problem(
+            f"{step}, to {step.landed_at:%Y-%m-%d %H:%M:%S} UTC (event {step.number}).",
+            f"Polls and deadlines have followed it, and this shows for a day. {SET_THE_CLOCKS}",
+        )
     last = Event.objects.order_by("-number").values_list("at", flat=True).first()
     if last and (ahead := last - timezone.now()) > MAX_SKEW:
         what = f"The last event is dated {ahead.total_seconds():,.0f} s in the future."

@@ -1,0 +1,149 @@
+"""Noticing that the clock was stepped, before any write acts on it.
+
+A machine's uptime is never stepped, so the time less the uptime shows a step, and its exact size,
+to every process of one boot. Across boots only a step back shows: one forward looks like an outage.
+"""
+
+import hashlib
+import logging
+import secrets
+import time
+from datetime import datetime, timedelta
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from django.db import transaction
+from django.db.models import F
+from django.utils import timezone
+
+from audit import trail
+from audit.events import ClockEvent
+from audit.models import Event
+from gpuledger.operations.clock import times
+from gpuledger.operations.models import Clock, ClockStep
+
+LEAST_STEP = 0.9  # seconds; a leap second counts
+LEAST_SKEW = 5.0  # between two machines, or they would take turns to move the ledger
+REMEMBERED_FOR = timedelta(days=1)
+BOOTS_KEPT_FOR = timedelta(days=30)
+_UPTIME = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # the first runs while suspended
+
+log = logging.getLogger(__name__)
+
+
+class _Zeros(NamedTuple):
+    """The time less the uptime. Django's differs where a past is replayed."""
+
+    system: float
+    django: float
+
+
+_followed = _Zeros(0, 0)  # as they were when this process last found the ledger in step
+
+
+def on_write_begun(**signal: Any) -> None:
+    """It asks nothing of the database unless the clock has moved."""
+    if _has_moved(_read_zeros()):
+        follow()
+
+
+def follow() -> None:
+    """Inside writing(): brings the ledger in step with this machine's clock."""
+    zeros, now = _read_zeros(), trail.now()
+    known = Clock.objects.filter(boot=_boot()).first()
+    clock = known or Clock(_boot(), zeros.system, zeros.system)
+    seconds = _step_of(clock, zeros.system, now) if known else _step_across_boots(now)
+    if seconds:
+        _take_step(seconds, now)
+        Clock.objects.update(ledger_zero=F("ledger_zero") + seconds)
+        clock.zero = clock.ledger_zero = zeros.system
+        transaction.on_commit(partial(_remember, zeros))  # the write may yet be refused
+    else:
+        clock.zero = zeros.system
+        _remember(zeros)
+    clock.read_at = now
+    clock.save()
+    if not known:
+        Clock.objects.filter(read_at__lt=now - BOOTS_KEPT_FOR).delete()
+
+
+def recent_steps() -> list[ClockStep]:
+    since = timezone.now() - REMEMBERED_FOR
+    return list(ClockStep.objects.filter(noticed_at__gt=since).defer("notes").order_by("number"))
+
+
+def _step_of(clock: Clock, zero: float, now: datetime) -> float:
+    own, against_ledger = zero - clock.zero, zero - clock.ledger_zero
+    if abs(against_ledger) > (LEAST_STEP if abs(own) > LEAST_STEP else LEAST_SKEW):
+        return against_ledger
+    return _if_back((now - clock.read_at).total_seconds() - own)
+
+
+def _step_across_boots(now: datetime) -> float:
+    last = _last_step()
+    if last and last.seconds < 0 and last.left_at <= now < last.left_at + REMEMBERED_FOR:
+        return -last.seconds  # the boot has set it right
+    marks = [
+        *Event.objects.order_by("-number").values_list("at", flat=True)[:1],
+        *(e.read_at + timedelta(seconds=e.ledger_zero - e.zero) for e in Clock.objects.all()),
+    ]
+    return _if_back((now - max(marks, default=now)).total_seconds())
+
+
+def _if_back(seconds: float) -> float:
+    return seconds if seconds < -LEAST_STEP else 0
+
+
+def _take_step(seconds: float, now: datetime) -> None:
+    step = ClockStep(seconds=seconds, landed_at=now, noticed_at=now)
+    ClockStep.objects.filter(noticed_at__lte=step.left_at - REMEMBERED_FOR).delete()
+    last = _last_step()
+    # A clock that is set by hand comes only near to where it was.
+    undone = last if last and abs(last.seconds + seconds) <= abs(seconds) / 10 else None
+    step.number = trail.record(
+        ClockEvent.STEPPED,
+        f"{step}, which undoes event {undone.number}" if undone else str(step),
+        actor=trail.SYSTEM,
+        before={"time": step.left_at},
+        after={"time": now, "seconds": round(seconds, 3)},
+    )
+    if undone:
+        times.undo(undone, step)
+        ClockStep.objects.filter(number=undone.number).update(notes=None)
+    else:
+        step.notes = times.take_notes(step)
+    times.move(step)
+    step.save()
+    transaction.on_commit(lambda: log.warning("%s.", step))
+
+
+def _last_step() -> ClockStep | None:
+    """Of those that stand."""
+    return ClockStep.objects.filter(notes__isnull=False).order_by("-number").first()
+
+
+def _read_zeros() -> _Zeros:
+    while True:  # a pause between the readings would pass for a step
+        uptime = time.clock_gettime(_UPTIME)
+        zeros = _Zeros(time.time() - uptime, timezone.now().timestamp() - uptime)
+        if time.clock_gettime(_UPTIME) - uptime < LEAST_STEP / 20:
+            return zeros
+
+
+def _has_moved(zeros: _Zeros) -> bool:
+    moves = (zeros.system - _followed.system, zeros.django - _followed.django)
+    return max(map(abs, moves)) > LEAST_STEP
+
+
+def _remember(zeros: _Zeros) -> None:
+    global _followed
+    _followed = zeros
+
+
+@cache
+def _boot() -> str:
+    """The same for all processes that share an uptime. Without Linux, each stands alone."""
+    paths = map(Path, ("/proc/sys/kernel/random/boot_id", "/proc/self/timens_offsets"))
+    found = b"".join(path.read_bytes() for path in paths if path.exists())
+    return hashlib.sha256(found).hexdigest() if found else secrets.token_hex()

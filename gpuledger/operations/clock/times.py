@@ -1,0 +1,207 @@
+"""What a step of the clock does to each stored time. A test checks that none is left out.
+
+Timers move with the clock, so each has as long to run as it had. History stays as it was dated,
+except that nothing under way may start in the future, and that what a wrong clock dated is put
+right along with that clock.
+"""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple, TypedDict
+
+from axes.models import AccessAttempt
+from django.conf import settings
+from django.contrib.sessions.models import Session
+from django.db.models import F, Max, Model, OuterRef, Q, QuerySet, Subquery
+from django.db.models.functions import Coalesce, Greatest
+
+from accounts.models import Token
+from audit import bulk
+from gpuledger.integrations.alerts.models import Alert, Message, Route
+from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.operations.models import ClockStep
+from gpuledger.usage.models import FormerShare, Progress, Watch
+from inventory.models import Agent, Gpu, Node, Telemetry
+from inventory.models.telemetry import FINE
+from scheduling.models import Allocation, Evidence, Finding, Job, Occupation, Tenure
+
+Rows = QuerySet[Any, Any]
+_OF_A_TIMED_JOB = Q(job__in=Job.objects.filter(ended_at=None, time_limit__isnull=False))
+
+
+class Timers(NamedTuple):
+    model: type[Model]
+    columns: tuple[str, ...]
+    running: Q = Q()
+
+
+class History(NamedTuple):
+    model: type[Model]
+    columns: tuple[str, ...]
+    is_open: Q = Q(ended_at=None)
+    order: str = "pk"  # grows with each new row
+    timers: tuple[str, ...] = ()  # which run until it closes, and are then part of it
+
+    @property
+    def rows(self) -> Rows:
+        return self.model._default_manager.all()
+
+
+TIMERS = (
+    Timers(Node, ("fresh_until", "observed_at", "maintenance_until")),
+    Timers(Agent, ("read_at", "renewed_at", "readmitted_until")),
+    Timers(Agent, ("next_poll_at",), Q(revoked_at=None)),
+    Timers(Gpu, ("xid_recorded_at", "contested_at")),
+    Timers(Telemetry, ("taken_at",)),
+    Timers(Job, ("start_by", "renew_by"), Q(ended_at=None)),
+    Timers(Allocation, ("review_at",)),
+    Timers(Allocation, ("timed_from",), Q(ended_at=None) | _OF_A_TIMED_JOB),
+    Timers(Evidence, ("taken_at",), Q(allocation__ended_at=None)),
+    Timers(Finding, ("quiet_since",), Q(closed_at=None)),
+    Timers(Mirror, ("edited_at", "synced_at", "reread_at", "nodes_fresh_until")),
+    Timers(Alert, ("changed_at", "ready_at")),
+    Timers(Message, ("created_at", "next_try_at"), Q(state=Message.State.WAITING)),
+    Timers(Token, ("expires_at",), Q(revoked_at=None)),
+    Timers(Session, ("expire_date",)),
+    Timers(AccessAttempt, ("attempt_time",)),
+    Timers(ClockStep, ("noticed_at",)),
+)
+HISTORY = (
+    History(
+        Allocation,
+        ("started_at", "noticed_at", "seen_at", "ended_at"),
+        order="number",
+        timers=("gone_since", "stopping_since", "verdict_since", "verified_until"),
+    ),
+    History(Tenure, ("since", "until"), Q(allocation__ended_at=None)),
+    History(Job, ("submitted_at", "ended_at"), order="number"),
+    History(Finding, ("opened_at", "acknowledged_at", "closed_at"), Q(closed_at=None)),
+    History(Occupation, ("started_at", "ended_at")),
+    History(Watch, ("started_at", "lapsed_at", "ended_at")),
+    History(FormerShare, ("until",), Q(pk__in=[])),
+    History(Route, ("created_at",), Q(), order=""),  # it takes only findings that opened later
+)
+
+
+class _Noted(TypedDict):
+    """Of one table, at a step."""
+
+    last: int  # in its order
+    open: list[Any]  # keys
+    unset: dict[str, list[Any]]  # by column, the keys of open rows with nothing in it
+    ahead: dict[str, list[tuple[Any, str]]]  # by column, those that lay in the future, with values
+
+
+class Notes(TypedDict):
+    tables: dict[str, _Noted]
+    settled: int | None
+
+
+def take_notes(step: ClockStep) -> Notes:
+    """What `undo` needs. Call it before `move`."""
+    _part_timers_from_history(step.left_at)
+    tables = {each.model._meta.label: _note(each, step.landed_at) for each in HISTORY}
+    return Notes(tables=tables, settled=Progress.objects.values_list("settled", flat=True).first())
+
+
+def move(step: ClockStep) -> None:
+    now = step.landed_at
+    for model, columns, running in TIMERS:
+        _shift(model._default_manager.filter(running), columns, step.length)
+    for table in HISTORY:
+        _shift(table.rows.filter(table.is_open), table.timers, step.length)
+        for column in table.columns:
+            table.rows.filter(table.is_open, **{f"{column}__gt": now}).update(**{column: now})
+    _shift_idle_times(step.seconds)
+    _restart_work_under_way(now)
+    Progress.objects.filter(as_of__gt=now).update(as_of=now)
+    Progress.objects.filter(settled__gt=now.timestamp()).update(settled=FINE.span_of(now))
+
+
+def undo(wrong: ClockStep, step: ClockStep) -> None:
+    """Redates what happened between the two steps, and nothing earlier. Call it before `move`."""
+    _part_timers_from_history(step.left_at)
+    notes: Any = wrong.notes
+    for table in HISTORY:
+        if noted := notes["tables"].get(table.model._meta.label):
+            _undo_in(table, noted, wrong, step)
+    _rejoin_tenures(after=notes["tables"][Tenure._meta.label]["last"])
+    settled = notes["settled"] or FINE.span_of(wrong.left_at)
+    Progress.objects.update(settled=settled, event=0)  # every day's chart is worked out again
+
+
+def _note(table: History, now: datetime) -> _Noted:
+    rows = list(table.rows.filter(table.is_open).values("pk", *table.columns))
+    return _Noted(
+        last=(table.order and table.rows.aggregate(last=Max(table.order))["last"]) or 0,
+        open=[row["pk"] for row in rows],
+        unset={name: [row["pk"] for row in rows if not row[name]] for name in table.columns},
+        ahead={
+            name: [(row["pk"], row[name].isoformat()) for row in rows if (row[name] or now) > now]
+            for name in table.columns
+        },
+    )
+
+
+def _undo_in(table: History, noted: _Noted, wrong: ClockStep, step: ClockStep) -> None:
+    def new_or_among(keys: list[Any]) -> Iterator[Rows]:
+        if table.order:
+            yield table.rows.filter(**{f"{table.order}__gt": noted["last"]})
+        yield from (table.rows.filter(pk__in=chunk) for chunk in bulk.chunks(keys))
+
+    # The steps may differ a little, and yet nothing may land before the first or after the second.
+    earliest = min(wrong.left_at, step.landed_at) - step.length
+    for column in table.columns:
+        for rows in new_or_among(noted["unset"].get(column, [])):
+            # What is dated before the wrong clock's time came from another scheduler's.
+            misdated = rows.filter(**{f"{column}__gte": min(wrong.landed_at, earliest)})
+            misdated.filter(**{f"{column}__lt": earliest}).update(**{column: earliest})
+            misdated.filter(**{f"{column}__gt": step.left_at}).update(**{column: step.left_at})
+            _shift(misdated, (column,), step.length)
+        ahead = noted["ahead"].get(column, [])
+        restored = [table.model(pk=pk, **{column: datetime.fromisoformat(at)}) for pk, at in ahead]
+        bulk.update(restored, [column])
+    for rows in new_or_among(noted["open"]):
+        _shift(rows.exclude(table.is_open), table.timers, step.length)
+
+
+def _rejoin_tenures(after: int) -> None:
+    """Each starts at a copy of an earlier time, which may have been redated in another way."""
+    earlier = Tenure.objects.filter(allocation=OuterRef("allocation"), pk__lt=OuterRef("pk"))
+    start = Allocation.objects.filter(pk=OuterRef("allocation")).values("started_at")
+    since = Coalesce(Subquery(earlier.order_by("-pk").values("until")[:1]), Subquery(start))
+    Tenure.objects.filter(pk__gt=after).update(since=since)
+
+
+def _shift(rows: Rows, columns: tuple[str, ...], by: timedelta) -> None:
+    for column in columns:
+        rows.filter(**{f"{column}__isnull": False}).update(**{column: F(column) + by})
+
+
+def _part_timers_from_history(now: datetime) -> None:
+    """Until a step, one time can serve as both."""
+    # A job's time limit counts from its first allocation, even if that has ended.
+    timed = Allocation.objects.filter(Q(ended_at=None) | _OF_A_TIMED_JOB, timed_from=None)
+    timed.update(timed_from=Coalesce("noticed_at", "started_at"))
+    # A gap in usage starts from its node's last poll.
+    lifetime = timedelta(seconds=settings.EVIDENCE_SECONDS)
+    lapse = Node.objects.filter(pk=OuterRef("node")).values(at=F("observed_at") + lifetime)
+    dark = Watch.objects.filter(ended_at=None, node__observed_at__lte=now - lifetime)
+    dark.filter(lapsed_at=None).update(lapsed_at=Greatest(Subquery(lapse), "started_at"))
+
+
+def _shift_idle_times(seconds: float) -> None:
+    rows = [row for row in Telemetry.objects.all() if row.idle_since]
+    for row in rows:
+        for gpu in row.gpus.values():
+            gpu.idle_since = gpu.idle_since and gpu.idle_since + seconds
+        row.pack()
+    bulk.update(rows, ["packed"])
+
+
+def _restart_work_under_way(now: datetime) -> None:
+    """Polls and syncs that began before the step would store times by the old clock."""
+    unanswered = Agent.objects.filter(polls_sent__gt=F("poll_applied"))
+    unanswered.filter(revoked_at=None).update(next_poll_at=now)
+    unanswered.update(poll_applied=F("polls_sent"))
+    Mirror.objects.update(lease="", lease_until=None, next_turn_at=now)
