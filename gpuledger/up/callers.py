@@ -9,18 +9,19 @@ from typing import Any
 from django.conf import settings
 from django.contrib.auth.middleware import AuthenticationMiddleware
 from django.contrib.sessions.middleware import SessionMiddleware
+from django.core.exceptions import SuspiciousOperation
 from django.core.handlers.wsgi import WSGIRequest
 from django.db import close_old_connections
 from django.http import HttpRequest, HttpResponse
 from django.urls import Resolver404, resolve
 
-from accounts.roles import Actor
 from audit.refusals import Refusal
 from audit.trail import OUTAGES
 from gpuledger.api import auth
 from gpuledger.api.report_urls import reporter
 from gpuledger.outages import RefuseInOutage
 from gpuledger.security.throttle import network_of
+from scheduling.selectors import get_allocation
 
 Environ = dict[str, Any]
 
@@ -49,22 +50,26 @@ def identify(environ: Environ) -> HttpResponse:
     return response
 
 
-def _name(request: HttpRequest) -> HttpResponse:
+def _answer(request: HttpRequest) -> HttpResponse:
     try:
-        actor = _actor(request)
+        return HttpResponse(_holder_of_report_url(request) or _signed_in(request))
     except OUTAGES as error:
         return _in_outage.process_exception(request, error) or HttpResponse()
-    return HttpResponse(actor.name if actor else "")
 
 
-def _actor(request: HttpRequest) -> Actor | None:
-    with suppress(Resolver404, KeyError, Refusal):  # it is no report URL
-        request.resolver_match = resolve(request.path_info)
-        if actor := reporter(request):
-            return actor
-    SessionMiddleware(_name).process_request(request)
-    AuthenticationMiddleware(_name).process_request(request)
-    return auth.anyone(request)
+def _holder_of_report_url(request: HttpRequest) -> str:
+    """All of one submitter's containers are one caller."""
+    with suppress(Resolver404, KeyError, Refusal, SuspiciousOperation):
+        request.resolver_match = match = resolve(request.path_info)
+        if reporter(request):
+            return f"{get_allocation(match.kwargs['id']).job.submitter} reporting"
+    return ""
 
 
-_in_outage = RefuseInOutage(_name)
+def _signed_in(request: HttpRequest) -> str:
+    SessionMiddleware(_answer).process_request(request)
+    AuthenticationMiddleware(_answer).process_request(request)
+    return actor.name if (actor := auth.anyone(request)) else ""
+
+
+_in_outage = RefuseInOutage(_answer)

@@ -14,10 +14,12 @@ from granian.rsgi import RSGIReadError
 from audit.refusals import Invalid
 from gpuledger.shares import Turns
 from inventory.readers.fleet import MAX_FLEET_BYTES
+from inventory.readers.report import MAX_REPORT_BYTES
 
 SMALL_BODY = 2**16  # the most that is kept for a caller who is not known
 MAX_BODY = MAX_FLEET_BYTES  # no route takes more
 MAX_ARRIVING = 1000
+LAST_LOOK_SECONDS = 1.0
 PART = 2**16
 Protocol = Any  # granian does not export the type that it passes
 Headers = list[tuple[str, str]]
@@ -52,11 +54,13 @@ class Bodies:
     ) -> AsyncIterator[io.BytesIO]:
         """`length` is None if it comes in chunks. A large one waits for room, unread."""
         reader, body = protocol.reader(), io.BytesIO()
-        if await self._read(reader, length, SMALL_BODY, body):
+        if length and length > MAX_BODY:
+            yield Discarded()
+        elif await self._read(reader, length, SMALL_BODY, body):
             yield body
-        elif caller is None or (length or 0) > MAX_BODY:
-            # Most clients send it all before they read an answer.
-            await self._read(reader, None, MAX_BODY, None)
+        elif caller is None:
+            # A client whose token has expired sends it all before it reads why.
+            await self._read(reader, None, MAX_REPORT_BYTES, None)
             yield Discarded()
         else:
             async with self._memory.turn(caller, length or MAX_BODY):
@@ -79,17 +83,25 @@ class Bodies:
     async def _next_part(self, reader: Any) -> tuple[bytes, bool]:
         if len(self._arriving) >= MAX_ARRIVING:
             del self._arriving[stalest := next(iter(self._arriving))]
-            if not stalest.expired():
-                stalest.reschedule(0)
+            _expire(stalest, 0)
+        # In two steps, so that a server that was itself frozen first looks at what has come since.
+        patience, loop = asyncio.timeout(None), asyncio.get_running_loop()
+        timer = loop.call_later(settings.STALL_SECONDS, _expire, patience, LAST_LOOK_SECONDS)
         try:
-            async with asyncio.timeout(settings.STALL_SECONDS) as patience:
+            async with patience:
                 self._arriving[patience] = None
                 part: tuple[bytes, bool] = await reader.read()
                 return part
         except (TimeoutError, RSGIReadError):
             raise Unfinished from None
         finally:
+            timer.cancel()
             self._arriving.pop(patience, None)
+
+
+def _expire(patience: asyncio.Timeout, seconds: float) -> None:
+    if not patience.expired():
+        patience.reschedule(asyncio.get_running_loop().time() + seconds)
 
 
 def headers_of(response: HttpResponseBase) -> Headers:

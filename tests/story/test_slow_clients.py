@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import signal
 import sqlite3
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -110,6 +111,20 @@ def test_a_body_that_stops_is_dropped_and_one_that_trickles_is_taken(site):
         until(lambda: is_dropped(stopped))
 
 
+def test_a_body_is_not_dropped_for_time_in_which_the_server_was_frozen(site):
+    site.up(**SOON)
+    api, job = site.api(), b'{"name": "punctual"}'
+    start = head("POST", "/api/v1/jobs", bearer(api) | {"Content-Length": len(job)})
+    with stalled(site.url, 20, start) as connections:
+        api.get("/jobs")  # by now it waits for each of the bodies
+        os.kill(site.server.pid, signal.SIGSTOP)
+        for each in connections:
+            each.sendall(job)
+        time.sleep(3.5)
+        os.kill(site.server.pid, signal.SIGCONT)
+        assert {answer(each).status for each in connections} == {200}
+
+
 def test_a_body_that_is_cut_short_is_never_acted_on(site):
     site.up()
     api = site.api()
@@ -145,7 +160,7 @@ def test_large_unfinished_bodies_take_bounded_memory(site, signed_in):
     with stalled(site.url, 12, head("POST", "/api/v1/nodes", headers)) as connections:
         for connection in connections:
             connection.settimeout(0.5)
-            with suppress(TimeoutError):  # the server takes no more from this one for now
+            with suppress(OSError):  # the server takes no more from this one
                 connection.sendall(b" " * (50 * MIB))
         other.post("/nodes", json.dumps({"nodes": [node("n1")]}) + " " * MIB)
         assert memory_mib(site) - before < (200 if signed_in else 50)
@@ -162,6 +177,7 @@ def test_a_large_body_is_taken_from_anyone_who_is_known_and_refused_clearly_othe
     form = browser.open("/import")
     assert "no GPU" in browser.submit(form, name="n2", text=f"rubbish{padding}.").text
     assert "unknown" in HttpApi(site.url, "wrong").post("/jobs", padding, 401)["detail"]
+    assert http_client("").post(report_url + "&a=1" * 2000).status_code in (400, 422)
     assert "too large" in api.post("/nodes", " " * (64 * MIB + 1), 422)["detail"]
 
 
@@ -215,6 +231,23 @@ def test_a_slow_reader_gets_the_whole_export(site):
             time.sleep(0.2)
         parts.append(response.read())
     assert b"".join(parts) == api.client.get(EVENTS).content
+
+
+def test_an_export_outlasts_a_change_of_certificate(site):
+    site.up("--tls-name", "localhost")
+    api = HttpApi(site.url, site.token("ops", "operator"), verify=False)
+    add_long_history(api)
+
+    def certificate():
+        with closing(connect(site.url)) as connection:
+            return connection.getpeercert(binary_form=True)
+
+    with unread_downloads(site.url, 1, EVENTS, bearer(api)) as [connection]:
+        response, first = answer(connection), certificate()
+        (site.data / "served.pem").resolve().unlink()
+        until(lambda: certificate() != first)
+        assert response.read() == api.client.get(EVENTS).content
+    assert "Traceback" not in site.server.output
 
 
 def test_an_export_that_fails_partway_breaks_off(site):
