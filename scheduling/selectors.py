@@ -117,10 +117,6 @@ def some_allocations_of(job: str, count: int) -> list[Allocation]:
     return list(_with_observed_at().filter(pk__in=its.values("pk")[:count]).order_by("number"))
 
 
-def live_at(allocations: QuerySet[Allocation], at: datetime) -> QuerySet[Allocation]:
-    return allocations.filter(Q(ended_at=None) | Q(ended_at__gt=at), started_at__lte=at)
-
-
 def polls_run_out_before() -> datetime:
     return timezone.now() - timedelta(seconds=settings.EVIDENCE_SECONDS)
 

@@ -24,6 +24,9 @@ class Note(Struct, forbid_unknown_fields=True):
 class Adoption(Struct, forbid_unknown_fields=True):
     name: str = ""
     team: str = ""
+    join: Annotated[
+        str, says('The allocation to join, or "none". By default, that in `joins`.')
+    ] = ""
 
 
 class NewAllowed(Struct, forbid_unknown_fields=True):
@@ -68,7 +71,9 @@ def acknowledge(request: Posted[Note], id: str) -> Reply[shapes.Finding]:
 def adopt(request: Posted[Adoption], id: str) -> Reply[shapes.Allocation]:
     """Record the unmanaged work of a finding as a job."""
     body = read_json(request, Adoption)
-    allocation = adoption.adopt(id=id, name=body.name, team=body.team, actor=request.auth)
+    allocation = adoption.adopt(
+        id=id, name=body.name, team=body.team, join=body.join, actor=request.auth
+    )
     return reply(shapes.allocation(allocation, allocation.job, request.auth))
 
 

@@ -64,7 +64,7 @@ def show_node(request: Request, name: str) -> Reply[shapes.Node]:
 def retire(request: Request, name: str, reason: str = "") -> Reply[shapes.Node]:
     """Retire a node, and keep its history.
 
-    409 while it has allocations. Declaring it again revives it.
+    409 while it has allocations. A node that is declared under its name starts afresh.
     """
     return _reply(nodes.retire_node(name=name, reason=reason, actor=request.auth))
 

@@ -7,7 +7,6 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgspec
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest
 from ninja import Field, Schema
 
 from accounts.selectors import team_names_ever
@@ -53,12 +52,6 @@ def filters_of(parameters: Parameters) -> type[msgspec.Struct]:
         for name, each in parameters.items()
     ]
     return msgspec.defstruct("Filters", fields)
-
-
-def select(request: HttpRequest, filters: Filters, others: Collection[str] = ()) -> Selection:
-    if "by" in request.GET and "by" not in others:
-        raise Invalid("There is no parameter by here. Only the table usage takes it.")
-    return selected(filters)
 
 
 def selected(filters: Filters) -> Selection:

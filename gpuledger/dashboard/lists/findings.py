@@ -44,6 +44,6 @@ FINDINGS = Listing(
     rows=lambda ids: in_order(Finding.objects.defer("evidence", "next_step"), ids),
     exported=(
         *("id", "kind", "severity", "node_id", "allocation_id", "gpus", "summary", "opened_at"),
-        *("closed_at", "acknowledged_at", "acknowledged_by", "note"),
+        *("closed_at", "acknowledged_at", "acknowledged_by", "note", "count"),
     ),
 )

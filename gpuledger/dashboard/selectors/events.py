@@ -1,6 +1,5 @@
 import re
 from collections.abc import Iterator, Mapping
-from datetime import datetime
 from typing import Any
 
 from django.db.models import QuerySet
@@ -11,8 +10,6 @@ from audit.trail import SYSTEM
 from gpuledger_agent.uuids import normalise_uuid
 from inventory.models import Gpu
 from inventory.selectors import containing, with_slices
-from scheduling.models import Allocation
-from scheduling.selectors import allocations_to_show, live_at, verdicts_at
 
 RECENT = 10
 BATCH = 1000
@@ -63,10 +60,3 @@ def in_batches(newest_first: QuerySet[Event]) -> Iterator[list[Event]]:
     while batch:
         yield batch
         batch = list(newest_first.filter(number__lt=batch[-1].number)[:BATCH])
-
-
-def holders_at(uuid: str, at: datetime) -> list[tuple[Allocation, tuple[str, str]]]:
-    """Each with its verdict and basis at that time."""
-    held = list(live_at(allocations_to_show().filter(holdings__gpu=uuid), at))
-    verdicts = verdicts_at(held, at)
-    return [(each, verdicts[each.id]) for each in held]
