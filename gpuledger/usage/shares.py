@@ -105,7 +105,7 @@ def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal
 
 
 def _facts(gpu: Gpu) -> _Facts:
-    return _Facts._make(getattr(gpu, name) for name in _Facts._fields)
+    return _Facts(gpu.uuid, gpu.model, gpu.parent, gpu.memory_mib, gpu.present)
 
 
 def _held_unknown(new: Sequence[Gpu]) -> set[str]:
