@@ -87,12 +87,13 @@ def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal
     changed = {row.uuid: _facts(row) for row in rows}
     had = {uuid: _facts(stored[uuid]) for uuid in changed.keys() & stored.keys()}
     changed = {uuid: each for uuid, each in changed.items() if had.get(uuid) != each}
-    # A new card bears on no stored GPU, and a fleet file may have thousands of them.
     revised = [had[uuid] for uuid in changed.keys() & had.keys()]
     cards = {each.parent or each.uuid for each in revised}
     cards |= {each.parent for each in changed.values() if each.parent}
     found = Gpu.objects.values_list(*_Facts._fields)
-    family = [*bulk.among(found, "uuid", cards), *bulk.among(found, "parent", cards)]
+    # A card that is new may have stored slices, as Nomad hides one that is split.
+    slices = bulk.among(found, "parent", cards | changed.keys())
+    family = [*revised, *bulk.among(found, "uuid", cards), *slices]
     gpus = {row[0]: _Facts._make(row) for row in family}
     before, after = Shares(gpus.values()), Shares((gpus | changed).values())
     bulk.insert(

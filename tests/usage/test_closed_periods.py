@@ -162,6 +162,16 @@ def test_a_slice_keeps_the_share_that_it_had(api, vision, wait, unchanged_by, be
     unchanged_by(lambda: api.post("/nodes", split_card(**after)), f"gpu={CARD}")
 
 
+def test_a_card_that_is_declared_after_its_slices_leaves_their_past(
+    api, vision, wait, unchanged_by
+):
+    whole = split_card(card={"model": "A30"}, piece={"model": "MIG 2g"})
+    api.post("/nodes", {"nodes": [{"name": "n1", "gpus": whole["nodes"][0]["gpus"][1:]}]})
+    vision.submit("train", uuids=[SLICE])
+    wait(hours=3)
+    unchanged_by(lambda: api.post("/nodes", whole))
+
+
 def test_retiring_a_node_keeps_its_slices_shares(api, vision, wait, unchanged_by):
     api.post("/nodes", split_card())
     job = vision.submit("train", uuids=[SLICE])
