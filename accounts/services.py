@@ -114,12 +114,12 @@ def team_meant(name: str) -> str:
 
 
 def ensure_team(*, name: str, actor: Actor) -> str:
-    """Inside writing(). Makes the team unless the name stands for one, and returns its name."""
+    """Makes the team unless the name stands for one, and returns its name."""
     check_name(name, "team")
     if found := find_team(name):
         return found
-    _create_team(name, actor)
-    return name
+    with trail.writing():
+        return find_team(name) or _create_team(name, actor)
 
 
 @trail.writing()
@@ -141,9 +141,10 @@ def claim_team_name(name: str, *, renaming: str = "") -> None:
     FormerTeam.objects.filter(name=name).delete()
 
 
-def _create_team(name: str, actor: Actor) -> None:
+def _create_team(name: str, actor: Actor) -> str:
     Team.objects.create(name=name)
     trail.record(TeamEvent.CREATED, f"Team {name} was created", actor=actor.name, team=name)
+    return name
 
 
 @trail.writing()

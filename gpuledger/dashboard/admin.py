@@ -67,9 +67,6 @@ class TeamAdmin(ServiceAdmin[Team]):
             services.add_team(name=row.name, actor=actor)
         services.set_quota(team=row.name, gpus=row.gpu_quota, actor=actor)
 
-    def has_merge_permission(self, request: HttpRequest) -> bool:
-        return self.has_view_permission(request) and actor_of(request).can(Role.ADMIN)
-
     def actions_for(self, row: Team) -> list[str]:
         return ["rename", "merge"]
 
@@ -99,9 +96,11 @@ class TeamAdmin(ServiceAdmin[Team]):
             most=1,
         )
 
-    @admin.action(description="Merge selected teams into another", permissions=["merge"])
+    @admin.action(description="Merge selected teams into another (admins)", permissions=["change"])
     def merge(self, request: HttpRequest, rows: QuerySet[Team]) -> HttpResponse | None:
         actor = actor_of(request)
+        if not actor.can(Role.ADMIN):
+            raise PermissionDenied
         return self.ask(
             request,
             rows,
