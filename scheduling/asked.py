@@ -1,9 +1,8 @@
 """What a job asked of its GPUs, for people to read beside what it got."""
 
-from functools import lru_cache
-
 from msgspec import Struct
 
+from scheduling.caching import cached
 from scheduling.spec.rules.devices import listed_uuids
 from scheduling.spec.types import DeviceRequest, Group
 
@@ -17,7 +16,7 @@ class Asked(Struct, frozen=True):
     uuids: tuple[str, ...] | None  # what the allow-lists leave, if it has any
 
 
-@lru_cache(maxsize=256)
+@cached(8)
 def asked_by(group: Group) -> tuple[Asked, ...]:
     return tuple(_block(task.name, device) for task in group.tasks for device in task.devices)
 

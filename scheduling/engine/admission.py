@@ -20,8 +20,17 @@ MAX_DEVICE_PATTERNS = 100  # of one group; more would be compiled again for ever
 
 
 def check_admissible(fleet: Fleet, spec: JobSpec) -> None:
-    _check_rules(spec.demand)
-    _check_patterns(spec.demand)
+    check_effort(spec.demand)
+    check_against(fleet, spec)
+
+
+def check_effort(demand: Demand) -> None:
+    """The slow half, which needs no fleet and so no lock."""
+    _check_rules(demand)
+    _check_patterns(demand)
+
+
+def check_against(fleet: Fleet, spec: JobSpec) -> None:
     _check_instances(spec.demand, len(fleet.roster.slots))
     pool = spec.demand.pool
     if pool not in BUILT_IN_POOLS and pool not in fleet.roster.pools:

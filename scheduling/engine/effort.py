@@ -1,11 +1,13 @@
 """What judging a rule may cost, beyond the little that every rule does. About microseconds."""
 
 import re
-from functools import lru_cache
 
 import re2
 
+from scheduling.caching import cached
+from scheduling.engine import allowance
 from scheduling.spec.rules.operators import VERSIONS
+from scheduling.spec.rules.patterns import MAX_PATTERN_MEMORY
 from scheduling.spec.rules.targets import is_target
 from scheduling.spec.types import Rule
 
@@ -29,9 +31,11 @@ def pattern_steps(rule: Rule) -> int:
     return max(0, size - FREE_STEPS)
 
 
-@lru_cache(maxsize=4096)
+@cached(8)
 def _program_size(pattern: str) -> int:
+    allowance.check()
     options = re2.Options()
+    options.max_mem = MAX_PATTERN_MEMORY  # re2 has a cache of its own
     options.log_errors, options.never_capture = False, True
     try:
         return int(re2.compile(pattern.encode(errors="replace"), options).programsize)

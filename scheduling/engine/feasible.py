@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import bitset
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
@@ -17,6 +18,7 @@ def eligible(fleet: Fleet, only_node: str | None) -> int:
 
 def candidates(fleet: Fleet, view: View, need: Need, nodes: int) -> tuple[int, bool]:
     """Also, whether some nodes were left unexamined. The cheapest checks come first."""
+    allowance.check()
     nodes = view.gpus.at_least(listing_its_gpus(fleet, need, nodes) & view.open, need.gpus.count)
     if not nodes:
         return 0, False
@@ -44,10 +46,5 @@ def _with_amounts(view: View, need: Need, nodes: int) -> int:
 
 
 def has_amounts(room: Room, need: Need) -> bool:
-    # Asking for none is fine even on a node that holds more than it has.
-    return (
-        need.gpus.count <= room.cards.free.bit_count()
-        and (need.cpu_mhz <= room.cpu_mhz or not need.cpu_mhz)
-        and (need.memory_mib <= room.memory_mib or not need.memory_mib)
-        and (need.disk_mib <= room.disk_mib or not need.disk_mib)
-    )
+    has_cards = need.gpus.count <= room.cards.free.bit_count()
+    return has_cards and room.has(need.cpu_mhz, need.memory_mib, need.disk_mib)

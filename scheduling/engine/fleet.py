@@ -1,7 +1,9 @@
 """The snapshot that the engine reads: nodes and holds, updated in place."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
 
+from scheduling.caching import MIB, size_of
 from scheduling.engine.ranking import Rankings
 from scheduling.engine.snapshot.attributes import Attributes
 from scheduling.engine.snapshot.holdings import NOTHING, Holdings, Usage
@@ -11,7 +13,10 @@ from scheduling.engine.snapshot.roster import Roster
 from scheduling.engine.snapshot.view import Cards, Room, View
 from scheduling.engine.types import Hold, Node, Reservation
 
-REMEMBERED_ANSWERS = 32
+T = TypeVar("T")
+
+REMEMBERED_ANSWERS = 128 * MIB
+SIZE_OF_AN_INSTANCE = 600  # in a draft or a reservation
 
 
 class Fleet:
@@ -22,7 +27,9 @@ class Fleet:
         self.holdings = Holdings()
         self.attributes = Attributes(self.roster)
         self.rankings = Rankings(self.roster)
-        self.until_nodes_change = Memo(REMEMBERED_ANSWERS)
+        self._until_nodes_change: Memo[Hashable, Any] = Memo(
+            REMEMBERED_ANSWERS, lambda _, kept: kept[1]
+        )
         self._reservation: Reservation | None = None
         self._reserved = Usage()
         self._now = View(self._room_now, counts_holds=True)
@@ -82,12 +89,23 @@ class Fleet:
         """All the hardware, in service or not."""
         return self._installed.refreshed()
 
+    def until_nodes_change(self, key: Hashable, instances: int, work_out: Callable[[], T]) -> T:
+        """Remembers an answer about so many instances, which no hold bears on."""
+
+        def with_weight(_: Hashable) -> tuple[T, int]:
+            return work_out(), size_of(key) + SIZE_OF_AN_INSTANCE * (
+                instances + len(self.roster.slots)
+            )
+
+        answer: T = self._until_nodes_change.recall(key, with_weight)[0]
+        return answer
+
     def slots_of(self, usage: Usage) -> set[int]:
         return self._slots_of(usage.uuids, usage.amounts)
 
     def _node_changed(self, slot: int, affected: set[int]) -> None:
         self.attributes.reread(slot)
-        self.until_nodes_change.clear()
+        self._until_nodes_change.clear()
         for view in (self._now, self._unreserved, self._drained, self._idle, self._installed):
             view.outdate(affected)
 

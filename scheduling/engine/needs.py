@@ -1,10 +1,10 @@
 """What one instance of each group needs, with the job's and its tasks' rules folded in."""
 
-from functools import lru_cache
-
 from msgspec import Struct
 from msgspec.structs import replace
 
+from scheduling.caching import ENTRY, cached, size_of
+from scheduling.engine import allowance
 from scheduling.engine.cards.blocks import GpuNeed, gpu_need_of
 from scheduling.engine.horizon import MAX_LOOKED_UP, Horizon, horizon_of, is_lookup
 from scheduling.engine.node_tests import HasDriver, InDatacenter, InPool, MeetsRule, NodeTest
@@ -39,7 +39,13 @@ class Need(Struct, frozen=True):
     horizon: Horizon = Horizon(0, 0)  # set once the whole job is known
 
 
-@lru_cache(maxsize=16_384)
+def _size_of_needs(demand: Demand) -> int:
+    """The job's own rules are shared by its groups, but each group has a test for each."""
+    shared = len(demand.constraints) + len(demand.affinities) + len(demand.spreads)
+    return size_of(demand) + len(demand.groups) * (ENTRY + 64 * shared)
+
+
+@cached(64, _size_of_needs)
 def needs_of(demand: Demand) -> tuple[Need, ...]:
     needs = [_need_of(demand, group) for group in demand.groups if group.count]
     if len({test.target for need in needs for test in need.lookups}) > MAX_LOOKED_UP:
@@ -51,6 +57,7 @@ def needs_of(demand: Demand) -> tuple[Need, ...]:
 
 
 def _need_of(demand: Demand, group: Group) -> Need:
+    allowance.check()
     tasks = group.tasks
     distinct = [*_distinct(demand.constraints, True), *_distinct(group.constraints, False)]
     tests = dict.fromkeys(_tests(demand, group, distinct))

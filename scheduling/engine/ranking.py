@@ -1,5 +1,7 @@
 """How well the cards of each node serve one need, remembered until the node changes."""
 
+from scheduling.caching import ENTRY, MIB
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import Tiers, bitset, members, without
 from scheduling.engine.cards.blocks import GpuNeed, anonymous
 from scheduling.engine.cards.choice import Choice, Miss, choose
@@ -10,7 +12,8 @@ from scheduling.engine.snapshot.memory import Recent
 from scheduling.engine.snapshot.roster import Roster
 from scheduling.engine.snapshot.view import Cards, View
 
-REMEMBERED_NEEDS = 2048  # the most groups that a job may have, in each of four views
+REMEMBERED_NEEDS = 64 * MIB
+SETS_IN_A_RANKING = 16  # about, counting its tiers
 
 
 class Ranking:
@@ -55,11 +58,14 @@ class Rankings:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._remembered: Recent[tuple[View, GpuNeed], _Remembered] = Recent(
-            REMEMBERED_NEEDS, lambda key: _Remembered(key[0].journal.revision)
+            REMEMBERED_NEEDS,
+            lambda key: _Remembered(key[0].journal.revision),
+            lambda key: 4 * ENTRY + key[1].size + SETS_IN_A_RANKING * roster.size_of_a_set,
         )
 
     def rank(self, view: View, need: Need, nodes: int) -> Ranking:
         """The caller's own copy. Its tiers may list nodes beyond those that it says are served."""
+        allowance.check()
         gpus = need.gpus
         apart = self.singled_out(gpus, nodes)
         examined = self._within_horizon(view, nodes, apart, need.horizon.solutions)
@@ -122,4 +128,5 @@ def offer_of(need: GpuNeed, machine: Machine) -> Offer:
 
 
 def choose_from(offer: Offer, cards: Cards) -> Choice | Miss:
+    allowance.check()
     return choose(offer, cards.free, cards.busy)

@@ -22,6 +22,11 @@ class Remains(Struct, frozen=True):
         request = self.request
         return request.demand, request.only_node, msgpack.encode((self.live, request.finished))
 
+    @property
+    def count(self) -> int:
+        """Of the whole job's instances."""
+        return sum(need.group.count for need in self.needs)
+
     def instances(self, need: Need) -> list[int] | range:
         """Of a job that is not a system job."""
         numbers = range(need.group.count)

@@ -61,7 +61,7 @@ def _on_idle_fleet(fleet: Fleet, remains: Remains) -> tuple[Placement, ...]:
         hopeless = is_ruled_out(fleet, view, remains, orders, None)
         return () if hopeless else _fitted(fleet, view, remains, orders, None)
 
-    return fleet.until_nodes_change.recall(("reservation", remains.key), work_out)
+    return fleet.until_nodes_change(("reservation", remains.key), remains.count, work_out)
 
 
 def _fitted(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import Gauge, union, without
 from scheduling.engine.draft import Draft
 from scheduling.engine.needs import Need
@@ -28,6 +29,7 @@ class Standings:
             for alike, regret in spreader.first_regrets():
                 self.regret.add(alike, regret)
         for slot in draft.slots_of(need):
+            allowance.check()
             self._count_preferences(slot)
 
     @property

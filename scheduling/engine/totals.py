@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
+from scheduling.engine import allowance
 from scheduling.engine.attempt import Attempt, Ceiling
 from scheduling.engine.bitsets import members, union
 from scheduling.engine.cards.offer import Offer
@@ -94,6 +95,7 @@ def _places_in(room: Room, need: Need) -> int:
 
 
 def _places_among(free: int, offer: Offer) -> int:
+    allowance.check()
     wants = [block.want for block in offer.blocks]
     each = (sum((pool & free).bit_count() // want.count for pool in want.pools) for want in wants)
     return min(each, default=sys.maxsize)

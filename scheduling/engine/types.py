@@ -92,6 +92,6 @@ class FunnelStep(Struct, frozen=True):
 class Explanation(Struct, frozen=True):
     """Why some of a job waits."""
 
-    outlook: Literal["never", "capacity"]
+    outlook: Literal["never", "capacity"] | None  # None: it was not worked out
     reason: str
     funnel: tuple[FunnelStep, ...] = ()

@@ -74,7 +74,7 @@ class Group(Struct, frozen=True, omit_defaults=True):
     spreads: tuple[Spread, ...] = ()
 
 
-class Demand(Struct, frozen=True, omit_defaults=True):
+class Demand(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """All that the engine reads. Jobs with equal demands share its cached work."""
 
     groups: tuple[Group, ...]

@@ -1,13 +1,14 @@
 """Device blocks, arranged so that most of their rules are judged once for each kind of GPU."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuledger_agent.uuids import is_slice
 from gpuledger_agent.wire import Gpu
+from scheduling.caching import cached, size_of
+from scheduling.engine import allowance
 from scheduling.engine.snapshot.layout import Kind
 from scheduling.spec.rules.devices import gpu_satisfies, listed_uuids, required_uuids
 from scheduling.spec.rules.operators import PRESENCE
@@ -23,6 +24,7 @@ class KindFilter(Struct, frozen=True, cache_hash=True):
     model: str
     takes_slices: bool
     rules: tuple[Rule, ...]
+    size: int = 0  # in bytes, for the caches that keep it
 
     def has_name_of(self, gpu: Gpu) -> bool:
         parts = (self.vendor, gpu.vendor), (self.type, "gpu"), (self.model, gpu.model)
@@ -48,6 +50,7 @@ class GpuNeed(Struct, frozen=True, cache_hash=True):
     allow_lists: tuple[frozenset[str], ...]
     # The GPUs that a rule may tell from others of their kind. None: any of them.
     singled_out: frozenset[str] | None
+    size: int = 0  # in bytes, for the caches that keep it
 
 
 def gpu_need_of(devices: Iterable[DeviceRequest]) -> GpuNeed:
@@ -57,6 +60,7 @@ def gpu_need_of(devices: Iterable[DeviceRequest]) -> GpuNeed:
         count=sum(block.count for block in blocks),
         allow_lists=tuple(block.allowed for block in blocks if block.allowed is not None),
         singled_out=_singled_out(blocks),
+        size=size_of(blocks),
     )
 
 
@@ -64,7 +68,8 @@ def anonymous(need: GpuNeed) -> GpuNeed:
     """The same need wherever none of its named GPUs is, and equal for jobs that name others."""
     if not need.singled_out:
         return need
-    return GpuNeed(tuple(map(_anonymous, need.blocks)), need.count, (), frozenset())
+    blocks = tuple(map(_anonymous, need.blocks))
+    return GpuNeed(blocks, need.count, (), frozenset(), size_of(blocks))
 
 
 def _anonymous(block: Block) -> Block:
@@ -79,9 +84,10 @@ def _naming_nothing(rule: Rule) -> Rule:
     return replace(rule, right="")
 
 
-@lru_cache(maxsize=16_384)
+@cached(16, lambda kinds, kind: kinds.size)
 def first_failure(kinds: KindFilter, kind: Kind) -> int | None:
     """The number of the first of its steps that turns this kind away."""
+    allowance.check()
     gpu = kind.example
     if not kinds.has_name_of(gpu):
         return NAME_STEP
@@ -97,11 +103,12 @@ def _block_of(device: DeviceRequest) -> Block:
     allowed = _allowed(rules, required, device.count)
     takes_slices = device.slices == "any" or (device.slices == "named" and allowed is not None)
     kind_rules = tuple(rule for rule in rules if not is_about_ids(rule))
+    names = device.vendor, device.type, device.model
     named_exactly = allowed is not None and len(allowed) == device.count
     return Block(
         count=device.count,
         one_model=device.one_model and not named_exactly,
-        kinds=KindFilter(device.vendor, device.type, device.model, takes_slices, kind_rules),
+        kinds=KindFilter(*names, takes_slices, kind_rules, size_of(names, kind_rules)),
         allowed=allowed,
         required=required,
         id_rules=tuple(r for r in rules if is_about_ids(r) and listed_uuids(r) is None),

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
-from functools import lru_cache
 from itertools import combinations
 from math import comb
 
 from msgspec import Struct
 
+from scheduling.caching import ENTRY, cached
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import bitset, members, union
 from scheduling.engine.cards.matching import Search, SearchLimitError, Want
 from scheduling.engine.cards.offer import BlockOffer, Offer
@@ -32,7 +33,7 @@ class Miss(Enum):
     UNDECIDED = "the search was given up"
 
 
-@lru_cache(maxsize=32_768)
+@cached(32, lambda offer, free, busy: ENTRY * len(offer.blocks))
 def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
     wants = [block.want.within(free) for block in offer.blocks]
     if not all(want.pools for want in wants):
@@ -58,6 +59,7 @@ def _improve(offer: Offer, cards: list[int], free: int, busy: int, search: Searc
     order = sorted(range(len(blocks)), key=lambda at: _turn(blocks[at], free))
     taken = 0
     for turn, at in enumerate(order):
+        allowance.check()
         later = order[turn + 1 :]
         judge = _Judge(offer.topology, blocks[at], free, busy, taken, [blocks[i] for i in later])
         for candidate in judge.best_first(cards[at]):

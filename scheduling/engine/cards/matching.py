@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import union
 
 SEARCH_STEPS = 20_000
@@ -32,6 +33,7 @@ class Search:
 
     def assign(self, wants: Sequence[Want]) -> list[int] | None:
         """The cards of each want."""
+        allowance.check()
         self._steps_left -= sum(want.count for want in wants)
         if self._steps_left < 0:
             raise SearchLimitError

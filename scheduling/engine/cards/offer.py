@@ -1,11 +1,12 @@
 """What one node offers to the blocks of an instance, by position. No UUID is left in it."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from msgspec import Struct
 
 from gpuledger_agent.wire import Gpu
+from scheduling.caching import cached, size_of
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import bitset, members
 from scheduling.engine.cards.blocks import Block, GpuNeed, KindFilter, first_failure
 from scheduling.engine.cards.matching import Want
@@ -29,14 +30,14 @@ class Offer(Struct, frozen=True, cache_hash=True):
     blocks: tuple[BlockOffer, ...]
 
 
-@lru_cache(maxsize=16_384)
+@cached(32, lambda need, layout: need.size)
 def plain_offer(need: GpuNeed, layout: Layout) -> Offer:
     """For every node of this layout that has no GPU which the need singles out."""
     gpus = layout.examples
     return Offer(layout.topology, tuple(_block_offer(block, layout, gpus) for block in need.blocks))
 
 
-@lru_cache(maxsize=32_768)
+@cached(64, lambda need, machine: need.size)
 def own_offer(need: GpuNeed, machine: Machine) -> Offer:
     blocks = (
         _block_offer(block, machine.layout, machine.gpus)
@@ -47,7 +48,7 @@ def own_offer(need: GpuNeed, machine: Machine) -> Offer:
     return Offer(machine.layout.topology, tuple(blocks))
 
 
-@lru_cache(maxsize=16_384)
+@cached(16, lambda kinds, layout: kinds.size)
 def cards_of_kind(kinds: KindFilter, layout: Layout) -> int:
     return bitset(at for at, kind in enumerate(layout.kinds) if first_failure(kinds, kind) is None)
 
@@ -57,6 +58,7 @@ def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffe
     if block.allowed is not None:
         cards &= bitset(at for at, gpu in enumerate(gpus) if gpu.uuid in block.allowed)
     for rule in block.id_rules:
+        allowance.check()
         cards = bitset(at for at in members(cards) if gpu_satisfies(rule, gpus[at]))
     pools = layout.models if block.one_model and block.count > 1 else (cards,)
     want = Want(block.count, pools).within(cards)
@@ -70,10 +72,11 @@ def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffe
     return BlockOffer(want, tuple(regret // block.count for regret in regrets))
 
 
-@lru_cache(maxsize=4096)
+@cached(8, lambda affinities, kind: size_of(affinities))
 def _regret_of_kind(affinities: tuple[Affinity, ...], kind: Kind) -> int:
     return _regret(affinities, kind.example)
 
 
 def _regret(affinities: tuple[Affinity, ...], gpu: Gpu) -> int:
+    allowance.check()
     return sum(regret_of(each, gpu_satisfies(each.rule, gpu)) for each in affinities)

@@ -3,11 +3,13 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 from msgspec import Struct
 
 from gpuledger_agent.wire import Gpu
+from scheduling.caching import cached
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import members, without
 from scheduling.engine.cards.blocks import (
     FIRST_RULE_STEP,
@@ -80,12 +82,12 @@ def _cases(fleet: Fleet, need: Need, nodes: int) -> Iterator[tuple[int, _Case]]:
         yield rest, _Case(Obstacle((len(need.gpus.blocks), 1), "its device rules"))
 
 
-@lru_cache(maxsize=4096)
+@cached(8, lambda need, layout: need.size)
 def _plain_case(need: GpuNeed, layout: Layout) -> _Case:
     return _case(need, layout, layout.examples)
 
 
-@lru_cache(maxsize=4096)
+@cached(8, lambda need, machine: need.size)
 def _own_case(need: GpuNeed, machine: Machine) -> _Case:
     if any(not block.required <= machine.listed_uuids() for block in need.blocks):
         return _Case(Obstacle((-1, 0), NAMED_GPUS))
@@ -117,6 +119,7 @@ def _block_case(turn: int, block: Block, layout: Layout, gpus: Sequence[Gpu]) ->
 
 
 def _step_reached(block: Block, kind: Kind, gpu: Gpu) -> int:
+    allowance.check()
     if block.allowed is not None and gpu.uuid not in block.allowed:
         return LIST_STEP
     if (step := first_failure(block.kinds, kind)) is not None:

@@ -46,9 +46,11 @@ def diagnose(remains: Remains, now: Attempt) -> Diagnosis:
     fleet = now.draft.fleet
     if now.draft.undecided:
         return Diagnosis("capacity", UNDECIDED, now)
-    if sum(need.group.count for need in remains.needs) > MANY_INSTANCES:
+    if remains.count > MANY_INSTANCES:
         key = "outlook", remains.key
-        found = fleet.until_nodes_change.recall(key, lambda: _without_holders(fleet, remains))
+        found = fleet.until_nodes_change(
+            key, remains.count, lambda: _without_holders(fleet, remains)
+        )
     else:
         found = _without_holders(fleet, remains)
     return found if isinstance(found, Diagnosis) else Diagnosis("capacity", found, now)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from scheduling.caching import ENTRY, MIB, size_of
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import bitset, members, union, without
 from scheduling.engine.node_tests import MeetsRule, NodeTest
 from scheduling.engine.snapshot.machine import Machine
@@ -9,8 +11,8 @@ from scheduling.engine.snapshot.memory import Journal, Recent
 from scheduling.engine.snapshot.roster import Roster
 from scheduling.spec.rules.nodes import node_value
 
-REMEMBERED_ATTRIBUTES = 32
-REMEMBERED_TESTS = 4096
+REMEMBERED_ATTRIBUTES = 32  # a target is short, so these are bounded by the fleet
+REMEMBERED_TESTS = 32 * MIB
 FEW_NODES = 16  # so few are asked one by one, without an index
 
 
@@ -47,10 +49,14 @@ class Attributes:
         self._roster = roster
         self._journal = Journal()
         self.columns: Recent[str, Column] = Recent(
-            REMEMBERED_ATTRIBUTES, lambda target: Column(target, roster.machines.values())
+            REMEMBERED_ATTRIBUTES,
+            lambda target: Column(target, roster.machines.values()),
+            lambda _: 1,
         )
         self._answers: Recent[NodeTest, _Answers] = Recent(
-            REMEMBERED_TESTS, lambda _: _Answers(self._journal.revision)
+            REMEMBERED_TESTS,
+            lambda _: _Answers(self._journal.revision),
+            lambda test: ENTRY + size_of(test) + 2 * roster.size_of_a_set,
         )
 
     def reread(self, slot: int) -> None:
@@ -61,6 +67,7 @@ class Attributes:
                 column.put(self._roster.machines[slot])
 
     def passing(self, test: NodeTest, nodes: int) -> int:
+        allowance.check()
         answers = self._answers[test]
         if answers.revision != self._journal.revision:
             answers.asked = without(answers.asked, self._journal.changed_since(answers.revision))
@@ -73,15 +80,16 @@ class Attributes:
 
     def _ask(self, test: NodeTest, nodes: int) -> int:
         machines = self._roster.machines
+
+        def passes(slot: int) -> bool:
+            allowance.check()
+            return test.passes(machines[slot].description)
+
         target = test.target
         if target is None or not self._column_pays(target, nodes.bit_count()):
-            return bitset(at for at in members(nodes) if test.passes(machines[at].description))
+            return bitset(filter(passes, members(nodes)))
         alikes = (alike & nodes for alike in self._same_answer(test, self.columns[target], nodes))
-        return union(
-            alike
-            for alike in alikes
-            if alike and test.passes(machines[alike.bit_length() - 1].description)
-        )
+        return union(alike for alike in alikes if alike and passes(alike.bit_length() - 1))
 
     def _column_pays(self, target: str, asked: int) -> bool:
         if target in self.columns:

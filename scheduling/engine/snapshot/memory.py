@@ -1,9 +1,9 @@
 """Bounded caches, and the journal that tells them what to forget."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, ValuesView
+from collections.abc import Callable
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from scheduling.engine.bitsets import union
 
@@ -14,47 +14,44 @@ JOURNAL_LENGTH = 1024
 EVERY_NODE = -1
 
 
-class Recent(Generic[K, V]):
-    """The values last used. Unlike `lru_cache`, it lets its owner update them."""
+class Memo(Generic[K, V]):
+    """The answers last used, up to a total weight. A key holds all that its answer depends on."""
 
-    def __init__(self, limit: int, make: Callable[[K], V]) -> None:
-        self._limit = limit
-        self._make = make
-        self._values: OrderedDict[K, V] = OrderedDict()
+    def __init__(self, limit: int, weigh: Callable[[K, V], int]) -> None:
+        self._limit, self._weigh, self._used = limit, weigh, 0
+        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
 
-    def __getitem__(self, key: K) -> V:
-        value = self._values.get(key)
-        if value is None:
-            value = self._values[key] = self._make(key)
-            if len(self._values) > self._limit:
-                self._values.popitem(last=False)
-        else:
-            self._values.move_to_end(key)
-        return value
-
-    def __contains__(self, key: K) -> bool:
-        return key in self._values
-
-    def values(self) -> ValuesView[V]:
-        return self._values.values()
-
-
-class Memo:
-    """Answers that were costly to work out. A key must hold all that its answer depends on."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._answers: dict[Hashable, Any] = {}
-
-    def recall(self, key: Hashable, work_out: Callable[[], V]) -> V:
-        answer: V = self._answers.pop(key) if key in self._answers else work_out()
-        self._answers[key] = answer
-        if len(self._answers) > self._limit:
-            del self._answers[next(iter(self._answers))]
+    def recall(self, key: K, work_out: Callable[[K], V]) -> V:
+        if entry := self._entries.get(key):
+            self._entries.move_to_end(key)
+            return entry[0]
+        answer = work_out(key)
+        _, weight = self._entries[key] = answer, self._weigh(key, answer)
+        self._used += weight
+        while self._used > self._limit and len(self._entries) > 1:
+            self._used -= self._entries.popitem(last=False)[1][1]
         return answer
 
+    def __contains__(self, key: K) -> bool:
+        return key in self._entries
+
+    def values(self) -> list[V]:
+        return [answer for answer, _ in self._entries.values()]
+
     def clear(self) -> None:
-        self._answers.clear()
+        self._entries.clear()
+        self._used = 0
+
+
+class Recent(Memo[K, V]):
+    """One whose values are all made the same way. Its owner may update them."""
+
+    def __init__(self, limit: int, make: Callable[[K], V], weigh: Callable[[K], int]) -> None:
+        super().__init__(limit, lambda key, _: weigh(key))
+        self._make = make
+
+    def __getitem__(self, key: K) -> V:
+        return self.recall(key, self._make)
 
 
 class Journal:

@@ -20,6 +20,11 @@ class Roster:
         # A card that was moved is listed twice until its old node is read again.
         self._listed_on: dict[str, tuple[int, ...]] = {}
 
+    @property
+    def size_of_a_set(self) -> int:
+        """In bytes, of a set of nodes."""
+        return 32 + len(self.slots) // 7
+
     def put(self, node: Node) -> set[int]:
         """Returns the slots of this node and of those that list, or listed, one of its GPUs."""
         name = node.description.name

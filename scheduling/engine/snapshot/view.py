@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
+from scheduling.engine import allowance
 from scheduling.engine.bitsets import Gauge, bitset
 from scheduling.engine.snapshot.layout import Layout
 from scheduling.engine.snapshot.memory import Journal
@@ -20,6 +21,14 @@ class Room(Struct, frozen=True, gc=False):
     cpu_mhz: int
     memory_mib: int
     disk_mib: int
+
+    def has(self, cpu_mhz: int, memory_mib: int, disk_mib: int) -> bool:
+        # Asking for none is fine even on a node that holds more than it has.
+        return (
+            (cpu_mhz <= self.cpu_mhz or not cpu_mhz)
+            and (memory_mib <= self.memory_mib or not memory_mib)
+            and (disk_mib <= self.disk_mib or not disk_mib)
+        )
 
     def less(self, taken: int, cpu_mhz: int, memory_mib: int, disk_mib: int) -> "Room":
         return Room(
@@ -49,6 +58,7 @@ class View:
     def refreshed(self) -> "View":
         if not self._outdated:
             return self
+        began = allowance.spent()
         flips: dict[tuple[Gauge, int], int] = {}
         gauges = (self.gpus, self.cpu, self.memory, self.disk)
         for slot in self._outdated:
@@ -63,11 +73,13 @@ class View:
             gauge.flip(nodes, digits)
         self.journal.record(bitset(self._outdated))
         self._outdated = set()
+        allowance.exempt(began)
         return self
 
     def look_alikes(self, nodes: int) -> Iterator[tuple[Cards, int]]:
         """Splits open nodes by their layout and free positions."""
         while nodes:
+            allowance.check()
             cards = self.rooms[nodes.bit_length() - 1].cards
             alike = nodes & self._alike[cards]
             yield cards, alike

@@ -1,8 +1,8 @@
 """The operators that read both sides as text, for nodes and GPUs alike."""
 
 import re
-from functools import lru_cache
 
+from scheduling.caching import cached
 from scheduling.spec.rules.operators import VERSIONS
 from scheduling.spec.rules.patterns import pattern_matches
 from scheduling.spec.rules.versions import in_range
@@ -10,12 +10,12 @@ from scheduling.spec.rules.versions import in_range
 _WORD = re.compile(r"[^\W_]+")
 
 
-@lru_cache(maxsize=128)
+@cached(8)
 def items_of(text: str) -> frozenset[str]:
     return frozenset(item.strip() for item in text.split(","))
 
 
-@lru_cache(maxsize=128)
+@cached(8)
 def words_of(text: str) -> frozenset[str]:
     return frozenset(_WORD.findall(text.casefold()))
 

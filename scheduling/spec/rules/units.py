@@ -2,10 +2,10 @@
 
 from decimal import Decimal, InvalidOperation
 from fractions import Fraction
-from functools import lru_cache
 from string import ascii_letters
 from typing import NamedTuple
 
+from scheduling.caching import cached
 from scheduling.spec.rules.numbers import parse_float
 
 # Far beyond any hardware. An exact 1e-999999999 would take minutes to build.
@@ -54,7 +54,7 @@ def split_unit(text: str) -> tuple[str, str]:
     return number.strip(), text[len(number) :]
 
 
-@lru_cache(maxsize=1024)
+@cached(8)
 def parse_quantity(text: str) -> Quantity | None:
     """A number with a known unit, or with none."""
     number, unit = split_unit(text)

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from functools import lru_cache
 
+from scheduling.caching import cached
 from scheduling.spec.rules import operators
 from scheduling.spec.rules.device_checks import checked_device_rule
 from scheduling.spec.rules.literals import check_literals
@@ -29,13 +29,13 @@ _PERL_ONLY = re.compile(r"\(\?<?[=!]|: \(\?<$|: \\[1-9]")
 _MEANT = {"=>": ">=", "=<": "<=", "<>": "!=", "=~": "regexp", "~": "regexp", "~>": "version"}
 
 
-@lru_cache(maxsize=1024)
+@cached(8)
 def checked_rule(rule: Rule, level: Level) -> Rule:
     with _quoting(str(rule)):
         return _normal_form(rule, level)
 
 
-@lru_cache(maxsize=1024)
+@cached(8)
 def checked_affinity(rule: Rule, level: Level) -> Rule:
     with _quoting(str(rule)):
         if rule.operator in (*operators.PRESENCE, *operators.DISTINCT):

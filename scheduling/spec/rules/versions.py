@@ -1,10 +1,10 @@
 """Versions, and the ranges of the `version` and `semver` operators."""
 
 import re
-from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
 
+from scheduling.caching import cached
 from scheduling.spec.rules.numbers import parse_integer
 from scheduling.spec.rules.operators import COMPARISONS
 
@@ -36,7 +36,7 @@ class Bound(NamedTuple):
     version: Version
 
 
-@lru_cache(maxsize=1024)
+@cached(8)
 def parse_version(text: str, *, needs_dash: bool = False) -> Version | None:
     """Semantic versions need the dash of `1.2-rc1`; other versions may be written `1.2rc1`."""
     match = _VERSION.fullmatch(text) if len(text) <= MAX_VERSION_LENGTH else None
@@ -48,7 +48,7 @@ def parse_version(text: str, *, needs_dash: bool = False) -> Version | None:
     return Version(numbers, tuple(match["prerelease"].split(".")) if match["prerelease"] else ())
 
 
-@lru_cache(maxsize=1024)
+@cached(8)
 def parse_range(text: str, operator: str) -> tuple[Bound, ...] | None:
     """Bounds that must all hold, from text such as `>= 12.0, < 13`."""
     if text.count(",") >= MAX_BOUNDS:
