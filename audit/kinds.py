@@ -1,25 +1,26 @@
 """The type of an event's kind. Each app lists its own kinds in its `events` module."""
 
-from enum import Flag, StrEnum, auto
+from enum import StrEnum, auto
 from typing import Self
 
 
-class Touches(Flag):
-    """Which of an event's subjects it changes in a way that bears on placement."""
+class Touches(StrEnum):
+    """What a write can change that bears on placement. The first four are fields of an event."""
 
-    NOTHING = 0
     NODE = auto()
     JOB = auto()
     ALLOCATION = auto()
     TEAM = auto()
+    QUEUE = auto()  # the named job is yet to be tried
+    GUARDS = auto()  # what is kept for jobs that have waited long
 
 
 class EventKind(StrEnum):
     """Its value is stored, hashed and exported, so a released one never changes."""
 
-    touches: Touches
+    touches: Touches | None  # the subject that such an event changes
 
-    def __new__(cls, value: str, touches: Touches = Touches.NOTHING) -> Self:
+    def __new__(cls, value: str, touches: Touches | None = None) -> Self:
         kind = str.__new__(cls, value)
         kind._value_, kind.touches = value, touches
         return kind

@@ -87,8 +87,16 @@ class Mention(models.Model):
     node = models.TextField(blank=True)
 
 
+class Revision(models.Model):
+    """What one write touched. It is no part of the chain, and old ones are deleted."""
+
+    number = RowNumber(primary_key=True)
+    touched = models.TextField(help_text="JSON: the names of nodes, jobs and so on")
+
+
 class Head(models.Model):
     """The end of the chain, in a single row. Every writer locks it first."""
 
     number = models.BigIntegerField(default=0)
     hash = models.CharField(max_length=64, default="")
+    revision = models.BigIntegerField(default=0)

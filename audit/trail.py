@@ -1,6 +1,7 @@
 """Writing: one transaction at a time, with its events appended to the chain."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,8 +14,8 @@ from django.db import InterfaceError, InternalError, OperationalError, connectio
 from django.dispatch import Signal
 from django.utils import timezone
 
-from audit import bulk, chain
-from audit.kinds import EventKind
+from audit import bulk, chain, revisions
+from audit.kinds import EventKind, Touches
 from audit.models import Event, Head
 from audit.refusals import Invalid
 
@@ -34,8 +35,10 @@ class Position(NamedTuple):
 @dataclass
 class _Write:
     position: Position
+    revision: int
     now: datetime
     unsaved: list[Event] = field(default_factory=list)
+    touched: revisions.Touched = field(default_factory=lambda: defaultdict(set))
 
 
 class _Current(threading.local):
@@ -55,11 +58,11 @@ def writing() -> Iterator[None]:
             yield
         return
     with _in_turn():
-        _current.write = _Write(_lock_head(), timezone.now())
+        _current.write = _Write(*_lock_head(), timezone.now())
         try:
             write_begun.send(None)
             yield
-            position()
+            _flush(_current.write)
         finally:
             _current.write = None
 
@@ -80,16 +83,17 @@ def _in_turn() -> Iterator[None]:
             yield
 
 
-def _lock_head() -> Position:
+def _lock_head() -> tuple[Position, int]:
     # SQLite has no row locks: its transaction has held the whole database since it began.
-    statement = "SELECT number, hash FROM audit_head WHERE id = 1"
+    statement = "SELECT number, hash, revision FROM audit_head WHERE id = 1"
     if connection.vendor == "postgresql":
         # A holder that froze would stop every writer on every machine, so it is cut off.
         limit = f"'idle_in_transaction_session_timeout', '{settings.STALL_SECONDS * 1000:.0f}'"
         statement += f" AND set_config({limit}, true) IS NOT NULL FOR UPDATE"
     while not (rows := bulk.fetch(statement)):
         Head.objects.get_or_create(pk=1)
-    return Position(*rows[0])
+    number, hash, revision = rows[0]
+    return Position(number, hash), revision
 
 
 def _write() -> _Write:
@@ -105,13 +109,31 @@ def now() -> datetime:
 
 def position() -> Position:
     """The end of the chain, with every event recorded so far readable from the database."""
-    write = _write()
-    if write.unsaved:
-        bulk.insert(write.unsaved)
-        _note_mentions(write.unsaved)
-        bulk.update([Head(pk=1, **write.position._asdict())], Position._fields)
-        write.unsaved.clear()
-    return write.position
+    return _flush(_write()).position
+
+
+def revision() -> int:
+    """The latest, with all that this write has touched so far in the log."""
+    return _flush(_write()).revision
+
+
+def touch(what: Touches, names: Iterable[str]) -> None:
+    """Says that this write changes these too, beyond the subjects of its events."""
+    _write().touched[what].update(names)
+
+
+def _flush(write: _Write) -> _Write:
+    if not (write.unsaved or write.touched):
+        return write
+    bulk.insert(write.unsaved)
+    _note_mentions(write.unsaved)
+    if write.touched:
+        write.revision = revisions.append(write.revision, write.touched)
+    statement = "UPDATE audit_head SET number = %s, hash = %s, revision = %s WHERE id = 1"
+    bulk.run(statement, [(*write.position, write.revision)])
+    write.unsaved.clear()
+    write.touched.clear()
+    return write
 
 
 def _note_mentions(events: Iterable[Event]) -> None:
@@ -153,6 +175,8 @@ def record(
     event.hash = chain.link(write.position.hash, event)
     write.position = Position(event.number, event.hash)
     write.unsaved.append(event)
+    if kind.touches:
+        write.touched[kind.touches].add(getattr(event, kind.touches))
     return event.number
 
 

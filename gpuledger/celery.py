@@ -48,6 +48,7 @@ app.conf.update(
         "deadlines": _every(settings.TICK_SECONDS, "scheduling.tasks.enforce_deadlines"),
         "usage": _every(300, "gpuledger.usage.tasks.roll_up"),
         "queue": _every(settings.TICK_SECONDS, "scheduling.tasks.serve_queue"),
+        "deferred": _every(settings.TICK_SECONDS, "scheduling.tasks.serve_deferred"),
         "verdicts": _every(settings.POLL_SECONDS, "scheduling.tasks.review_verdicts"),
         "pulse": _every(settings.PULSE_SECONDS, "gpuledger.operations.tasks.pulse"),
         "sign-ins": _every(300, "gpuledger.operations.tasks.prune_sign_ins"),

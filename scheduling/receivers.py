@@ -4,12 +4,13 @@ from typing import Any
 
 from django.db import transaction
 
-from scheduling import tasks
-from scheduling.models import Job
-from scheduling.services import hardware, observing
+from audit import trail
+from audit.kinds import Touches
+from scheduling.services import hardware, observing, queue
 
 
 def on_nodes_changed(*, names: Sequence[str], **signal: Any) -> None:
+    trail.touch(Touches.NODE, names)
     hardware.review_nodes(names)
     observing.after_hardware_changes(names)
     _wake_queue()
@@ -23,6 +24,5 @@ def on_nodes_observed(
 
 
 def _wake_queue() -> None:
-    # If the broker is away, the change stands and beat's next sweep serves the queue.
-    if Job.objects.filter(in_queue=True).exists():
-        transaction.on_commit(lambda: tasks.serve_queue.delay(), robust=True)
+    # If this fails, the change stands and beat's next sweep serves the queue.
+    transaction.on_commit(queue.serve_queue, robust=True)

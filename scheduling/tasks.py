@@ -1,6 +1,6 @@
 from celery import shared_task
 
-from scheduling.services import deadlines, observing, queue
+from scheduling.services import deadlines, deferred, jobs, observing, queue
 
 
 @shared_task
@@ -10,7 +10,13 @@ def enforce_deadlines() -> None:
 
 @shared_task
 def serve_queue() -> None:
-    queue.serve_queue()
+    jobs.finish_stops()
+    queue.serve_wholly()
+
+
+@shared_task
+def serve_deferred() -> None:
+    deferred.serve_deferred()
 
 
 @shared_task

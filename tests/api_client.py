@@ -70,7 +70,15 @@ class Api:
     def submit(self, name, **fields):
         return self.post("/jobs", {"name": name, **fields})
 
+    def tick(self):
+        """Beat's sweep. A test's transaction never commits, so this stands for that too."""
+        from scheduling import tasks
+
+        tasks.serve_queue()
+        tasks.serve_deferred()
+
     def job(self, job):
+        self.tick()
         return self.get(f"/jobs/{job['id']}")
 
     def stop(self, job):

@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from tests import snapshots
 from tests.api_client import Api
 from tests.shared import ABSENT
 
@@ -19,6 +20,17 @@ def pytest_runtest_makereport(item, call):
     if is_skip and os.environ.get("CI") and ABSENT not in str(report.longrepr):
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """In every test with a database, a snapshot follows the writes, and must end up right."""
+    if "_django_db_helper" not in item.fixturenames or item.get_closest_marker("alters_rows"):
+        return (yield)
+    with snapshots.Follower() as follower:
+        result = yield
+    follower.check()
+    return result
 
 
 @pytest.fixture

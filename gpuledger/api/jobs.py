@@ -20,8 +20,9 @@ from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.selectors.jobs import without_text
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocation_counts, allocations_of, get_job, some_allocations_of
-from scheduling.services import jobs, queue, running, submission
+from scheduling.services import jobs, running, submission
 from scheduling.services.leases import renewal_seconds
+from scheduling.services.reasons import explanations
 from scheduling.services.terms import Terms
 from scheduling.spec.limits import MAX_JOB_BYTES
 
@@ -176,7 +177,7 @@ def _present(
     load: Callable[[Sequence[str]], Mapping[str, Sequence[Allocation]]],
 ) -> list[shapes.Job]:
     viewer = request.auth
-    reasons = queue.explanations(rows)
+    reasons = explanations(rows)
     allocations = load([row.id for row in rows])
     warnings = shapes.warnings_of([row.id for row in rows])
     shown = [

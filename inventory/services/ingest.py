@@ -9,6 +9,7 @@ from hashlib import blake2b
 import msgspec
 
 from audit import bulk, trail
+from audit.kinds import Touches
 from gpuledger_agent import wire
 from inventory.events import NodeEvent
 from inventory.models import Gpu, GpuGroup, LastFingerprint, Node
@@ -35,6 +36,7 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
     """
     stored = _stored_gpus(fingerprints)
     affected = {node.name for node in fingerprints} | {gpu.node_id for gpu in stored.values()}
+    trail.touch(Touches.NODE, affected)
     rows: dict[str, Gpu] = {}
     groups: dict[str, GpuGroup] = {}
     for node, reported in fingerprints.items():

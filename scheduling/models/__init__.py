@@ -1,6 +1,7 @@
 from scheduling.models.allocations import Allocation, Evidence, Holding, Occupation, Tenure
 from scheduling.models.findings import AllowRule, Finding
 from scheduling.models.jobs import Job, new_id
+from scheduling.models.queue import StoredGuards, UnfinishedStop
 from scheduling.models.teams import TeamRule
 
 __all__ = [
@@ -11,7 +12,9 @@ __all__ = [
     "Holding",
     "Job",
     "Occupation",
+    "StoredGuards",
     "TeamRule",
     "Tenure",
+    "UnfinishedStop",
     "new_id",
 ]

@@ -3,10 +3,12 @@
 from collections import defaultdict
 
 from audit import bulk, trail
+from audit.kinds import Touches
 from scheduling.engine.types import Hold, Placement, Plan
 from scheduling.models import Allocation, Job
 from scheduling.services import records
-from scheduling.services.snapshot import Snapshot, Waiting
+from scheduling.services.snapshot import Snapshot
+from scheduling.services.waiting import Waiting
 
 
 class Changes:
@@ -20,17 +22,17 @@ class Changes:
         self.allocations: dict[str, list[Allocation]] = defaultdict(list)
         self._advanced: list[Job] = []
 
-    def add_job(self, job: Job) -> None:
+    def add_job(self, job: Job) -> Waiting:
         records.note_submitted(job)
         self.arrivals[job.id] = job
-        self._snapshot.waiting[job.id] = Waiting.of(job)
+        return self._snapshot.waiting.put(job)
 
     def apply(self, waiting: Waiting, plan: Plan) -> None:
         for placement in plan.placements:
             self._allocate(waiting, placement)
         is_over = plan.fits and not self._snapshot.fleet.holdings.of_job(waiting.id)
         # A system job stays, for nodes that are yet to join.
-        leaves_queue = is_over or (plan.fits and not waiting.demand.system)
+        leaves_queue = is_over or (plan.fits and not waiting.shape.demand.system)
         if not (plan.placements or leaves_queue):
             return
         job = self.arrivals.get(waiting.id)
@@ -38,7 +40,8 @@ class Changes:
             self._advanced.append(job := Job(id=waiting.id, name=waiting.name, team=waiting.team))
         job.state, job.in_queue = Job.State.PLACED, not leaves_queue
         if leaves_queue:
-            del self._snapshot.waiting[job.id]
+            self._snapshot.waiting.remove(job.id)
+            trail.touch(Touches.JOB, [job.id])
         if is_over:
             records.conclude(job)
 

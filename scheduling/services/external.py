@@ -12,6 +12,7 @@ from msgspec import Struct
 from accounts.roles import Actor, Role
 from accounts.services import ensure_team
 from audit import bulk, trail
+from audit.kinds import Touches
 from inventory.models import Gpu
 from scheduling import tenures
 from scheduling.drift.readings import binding
@@ -102,6 +103,7 @@ def move(allocations: Sequence[Allocation], node: str) -> None:
         each.placement = msgspec.structs.replace(each.placement, node=node)
         each.node_id, each.placement_json = node, msgspec.json.encode(each.placement).decode()
         each.review_at = trail.now()
+    trail.touch(Touches.ALLOCATION, (each.id for each in allocations))
     bulk.update(allocations, ["node", "placement_json", "review_at"])
     for chunk in bulk.chunks(allocations):
         Finding.objects.filter(allocation__in=chunk, closed_at=None).update(node=node)

@@ -9,10 +9,12 @@ from audit.refusals import Conflict, Forbidden, Invalid
 from inventory.models import Node
 from scheduling import tenures
 from scheduling.events import JobEvent
-from scheduling.models import Allocation, Job
+from scheduling.models import Allocation, Job, UnfinishedStop
 from scheduling.selectors import allocations_with_jobs, get_allocation, get_job
 from scheduling.services import ending, queue, review
 from scheduling.services.applying import Changes
+
+RELEASED_AT_ONCE = 200
 
 
 def require_owner(job: Job, actor: Actor) -> None:
@@ -31,16 +33,33 @@ def live_allocation(id: str, actor: Actor) -> Allocation:
     return allocation
 
 
-@trail.writing()
 def stop_job(*, id: str, reason: str = "", actor: Actor) -> Job:
     """Stopping a job that has ended changes nothing."""
-    job = get_job(id)
-    require_owner(job, actor)
-    _refuse_foreign(job)
-    if not job.ended_at:
-        end_job(job, reason=trail.checked_reason(reason), actor=actor)
-        queue.serve_queue()
+    with trail.writing():
+        job = get_job(id)
+        require_owner(job, actor)
+        _refuse_foreign(job)
+        if job.ended_at:
+            return job
+        if end_job(job, reason=trail.checked_reason(reason), actor=actor):
+            queue.serve_queue()
+            return job
+    finish_stops(job=job)
     return job
+
+
+def finish_stops(**which: Job) -> None:
+    """Releases, a part at a time, what large jobs held when they ended. Beat calls it too."""
+    unfinished = UnfinishedStop.objects.filter(**which)
+    if not unfinished.exists():
+        return
+    while unfinished.exists():
+        queue.let_others_write()
+        with trail.writing():
+            for stop in unfinished.order_by("pk")[:1]:
+                if _release_a_part(stop.job_id, stop.actor, await_poll=stop.await_poll):
+                    stop.delete()
+    queue.serve_wholly()
 
 
 def end_job(
@@ -50,8 +69,11 @@ def end_job(
     actor: Actor,
     state: Job.State = Job.State.STOPPED,
     await_poll: bool = False,
-) -> None:
-    """With `await_poll`, even what no agent has seen yet keeps its GPUs until the next poll."""
+) -> bool:
+    """Returns whether it had so few allocations that `finish_stops` has nothing to do.
+
+    With `await_poll`, even what no agent has seen yet keeps its GPUs until the next poll.
+    """
     trail.record(
         JobEvent[state.name],
         f"Job {job.name} {'failed' if state == Job.State.FAILED else 'was stopped'}",
@@ -64,11 +86,20 @@ def end_job(
     )
     job.state, job.in_queue, job.ended_at = state, False, trail.now()
     job.save(update_fields=Changes.JOB_FIELDS)
-    running = allocations_with_jobs().filter(job=job, ended_at=None, stopping_since=None)
-    allocations = list(running.order_by("number"))
-    for allocation in allocations:
+    if not (is_over := _release_a_part(job.id, actor.name, await_poll=await_poll)):
+        UnfinishedStop.objects.create(job=job, actor=actor.name, await_poll=await_poll)
+    return is_over
+
+
+def _release_a_part(job: str, actor: str, *, await_poll: bool) -> bool:
+    """Returns whether that was the last."""
+    running = Allocation.objects.filter(job=job, ended_at=None, stopping_since=None)
+    ids = list(running.order_by("number").values_list("id", flat=True)[: RELEASED_AT_ONCE + 1])
+    part = list(allocations_with_jobs().filter(id__in=ids[:RELEASED_AT_ONCE]).order_by("number"))
+    for allocation in part:
         allocation.ending = Allocation.Ending.STOPPED
-    _release(allocations, actor, await_poll=await_poll)
+    _release(part, actor, await_poll=await_poll)
+    return len(ids) <= RELEASED_AT_ONCE
 
 
 @trail.writing()
@@ -86,7 +117,7 @@ def finish_allocation(*, id: str, exit_code: int, actor: Actor) -> Allocation:
         raise Conflict(f"Allocation {id} has finished with exit code {allocation.exit_code}.")
     allocation.ending = allocation.ending or Allocation.Ending.FINISHED
     allocation.exit_code = exit_code
-    _release([allocation], actor)
+    _release([allocation], actor.name)
     queue.serve_queue()
     return allocation
 
@@ -110,14 +141,14 @@ def _refuse_foreign(job: Job) -> None:
         raise Conflict(f"Job {job.name} is run by {job.scheduler}, and ends when it ends there.")
 
 
-def _release(allocations: Sequence[Allocation], actor: Actor, *, await_poll: bool = False) -> None:
+def _release(allocations: Sequence[Allocation], actor: str, *, await_poll: bool = False) -> None:
     def must_wait(each: Allocation) -> bool:
         is_observed = each.node.source == Node.Source.AGENT and each.node.observed_at is not None
         return bool(each.seen_at) or (await_poll and is_observed)
 
-    ending.wind_down([each for each in allocations if must_wait(each)], actor=actor.name)
+    ending.wind_down([each for each in allocations if must_wait(each)], actor=actor)
     over = [each for each in allocations if not must_wait(each)]
-    ending.end(over, actor=actor.name)
+    ending.end(over, actor=actor)
     review.review_released(over)
 
 

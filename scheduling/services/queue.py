@@ -1,128 +1,258 @@
-"""Serving the queue: by priority, then age, keeping GPUs and quota for jobs that wait long."""
+"""Serving the queue: by priority, then age, keeping GPUs and quota for jobs that wait long.
 
-from collections.abc import Hashable, Iterable, Sequence
+A pass holds the write lock, so it is bounded. It makes so many allocations and then leaves the
+rest to the next pass. It gives each submitter so much of the engine's time, and defers the jobs
+that it has no time for to `deferred`, which plans them without the lock.
+"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
 from operator import attrgetter
+from typing import TypeVar
 
-from audit import bulk, trail
-from scheduling.engine.explain import explain
+import msgspec
+
+from audit import trail
+from audit.kinds import Touches
+from scheduling.engine import allowance
+from scheduling.engine.allowance import OutOfTime
 from scheduling.engine.planner import plan
+from scheduling.engine.proposals import proposal_of, still_valid
 from scheduling.engine.reserving import claim_quota, reserve
-from scheduling.engine.types import Explanation
-from scheduling.models import Job
+from scheduling.engine.types import Plan
+from scheduling.models import Job, StoredGuards
 from scheduling.services import snapshot as snapshots
 from scheduling.services.applying import Changes
-from scheduling.services.snapshot import Snapshot, Waiting
+from scheduling.services.snapshot import Snapshot
+from scheduling.services.waiting import Guard, Guards, Waiting
 
-# Reasons for this many jobs are worked out at a time, so that a long list holds no writer up.
-EXPLAINED_AT_ONCE = 50
+T = TypeVar("T")
+
+ALLOCATIONS_A_PASS = 500
+ALLOWANCES_A_PASS = 3  # of which one submitter may have one
+PAUSE_SECONDS = 0.002
 
 
 def serve_queue() -> None:
-    """Places what now fits. With nobody waiting, it takes no lock and loads nothing."""
+    """One pass, if one is due. With nobody waiting, it takes no lock and loads nothing."""
     if Job.objects.filter(in_queue=True).exists():
         with trail.writing():
-            served_snapshot()
+            serve(snapshots.current())
 
 
-def served_snapshot() -> Snapshot:
-    """Inside writing(): the snapshot, once every waiting job that fits has been placed."""
-    snapshot = snapshots.current()
+def serve_wholly() -> None:
+    """Pass after pass, for a caller that can wait. Other writers have their turns between."""
+    while Job.objects.filter(in_queue=True).exists():
+        with trail.writing():
+            snapshot = snapshots.current()
+            serve(snapshot, is_patient=True)
+            if not snapshot.is_due:
+                return
+        let_others_write()
+
+
+def let_others_write() -> None:
+    """The lock is not fair: a thread that asks again at once would get it again."""
+    time.sleep(PAUSE_SECONDS)
+
+
+def serve(
+    snapshot: Snapshot,
+    *,
+    arrivals: Iterable[Job] = (),
+    own: Collection[Waiting] = (),
+    is_patient: bool = False,
+) -> Changes:
+    """Tries the caller's `own` jobs and `arrivals`, and the whole queue if it is due a pass."""
     with snapshot.changing():
-        serve(snapshot, Changes(snapshot))
-    return snapshot
+        changes = Changes(snapshot)
+        own = [*own, *map(changes.add_job, arrivals)]
+        _Pass(snapshot, changes, own, is_patient).run()
+        changes.save()
+    return changes
 
 
-def serve(snapshot: Snapshot, changes: Changes) -> None:
-    """Tries the jobs that `changes` brings, and the whole queue with them if it is due a pass."""
-    jobs: Iterable[Waiting] = [snapshot.waiting[id] for id in changes.arrivals]
-    if _is_due_a_pass(snapshot, jobs):
-        snapshot.serve_at = snapshot.reservation = None
-        snapshot.claims.clear()
-        jobs = snapshot.waiting.values()
-    # Capacity only shrinks during a pass, so what failed for one job fails for its like.
-    unplaceable: set[Hashable] = set()
-    considered: set[Hashable] = set()
-    for job in sorted(jobs, key=attrgetter("rank")):
-        shape = _shape(snapshot, job)
-        if shape not in unplaceable:
-            proposal = plan(
-                snapshot.fleet, snapshot.request(job), snapshot.reservation_against(job)
-            )
-            changes.apply(job, proposal)
-            if proposal.fits:
-                continue
-            if not proposal.placements:
-                unplaceable.add(shape)
-        _guard_against_starving(snapshot, job, considered)
-    changes.save()
+class Budget:
+    """The engine's time that some jobs may have between them."""
+
+    def __init__(
+        self, snapshot: Snapshot, each: float = 1, total: float = ALLOWANCES_A_PASS
+    ) -> None:
+        """For `each` submitter and in `total`, as multiples of one job's allowance."""
+        self._of_a_job = snapshot.allowance
+        self._each, self._left = each * self._of_a_job, total * self._of_a_job
+        self._spent: dict[str, float] = defaultdict(float)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._left <= 0
+
+    def spend(self, job: Waiting, work: Callable[[], T]) -> T:
+        """Raises OutOfTime, at once for a job that is known to be slow."""
+        seconds = min(self._of_a_job, self._each - self._spent[job.submitter], self._left)
+        if job.shape.is_slow or seconds <= 0:
+            raise OutOfTime
+        began = allowance.spent()
+        try:
+            with allowance.limited_to(seconds):
+                return work()
+        except OutOfTime:
+            job.shape.is_slow = seconds > self._of_a_job / 2
+            raise
+        finally:
+            took = allowance.spent() - began
+            self._spent[job.submitter] += took
+            self._left -= took
 
 
-def _is_due_a_pass(snapshot: Snapshot, arrivals: Iterable[Waiting]) -> bool:
-    if snapshot.serve_at and snapshot.serve_at <= trail.now():
-        return True
-    # One that goes ahead of a long-waiting job may change what is to be kept for that job.
-    return any(
-        kept and job.rank < kept[0].rank
-        for job in arrivals
-        for kept in (snapshot.reservation, snapshot.claims.get(job.team))
+class _Full(Exception):
+    """The pass may make no more allocations."""
+
+
+class _Share:
+    """What a pass gives to its caller's jobs, or to all the others."""
+
+    def __init__(self, snapshot: Snapshot, *, is_patient: bool) -> None:
+        self.budget = Budget(snapshot)
+        self.is_patient = is_patient  # it writes an all_at_once job of any size
+        self.room = ALLOCATIONS_A_PASS
+        self.served: Counter[str] = Counter()  # allocations, by submitter
+
+
+class _Pass:
+    def __init__(
+        self, snapshot: Snapshot, changes: Changes, own: Collection[Waiting], is_patient: bool
+    ) -> None:
+        self._snapshot, self._changes = snapshot, changes
+        self._own = {job.id: job for job in own}
+        self._for_own = _Share(snapshot, is_patient=True)
+        self._for_others = _Share(snapshot, is_patient=is_patient)
+        self._before = snapshot.guards
+        self._is_cut_short = False
+        # Room only shrinks during a pass, so what failed for one job fails for its like.
+        self._unplaceable: set[Hashable] = set()
+        self._considered: set[Hashable] = set()
+
+    def run(self) -> None:
+        snapshot, before = self._snapshot, self._before
+        jobs: Iterable[Waiting] = self._own.values()
+        if self._is_due():
+            snapshot.is_due, snapshot.due_at, snapshot.guards = False, None, Guards()
+            jobs = snapshot.waiting.values()
+        else:
+            snapshot.guards = Guards(before.reservation, dict(before.claims))
+        for job in sorted(jobs, key=attrgetter("rank")):
+            if self._is_cut_short and job.id not in self._own:
+                self._keep(job, before.of(job))
+            else:
+                self._try(job)
+        if snapshot.guards != before:
+            StoredGuards(1, msgspec.json.encode(snapshot.guards).decode()).save()
+            trail.touch(Touches.GUARDS, ["all"])
+
+    def _is_due(self) -> bool:
+        snapshot = self._snapshot
+        if snapshot.is_due or (snapshot.due_at and snapshot.due_at <= trail.now()):
+            return True
+        # One that goes ahead of a long-waiting job may change what is to be kept for that job.
+        return any(
+            kept and (kept[0] not in snapshot.waiting or job.rank <= snapshot.waiting[kept[0]].rank)
+            for job in self._own.values()
+            for kept in (snapshot.guards.reservation, snapshot.guards.claims.get(job.team))
+        )
+
+    def _try(self, job: Waiting) -> None:
+        snapshot, is_own = self._snapshot, job.id in self._own
+        share = self._for_own if is_own else self._for_others
+        kind = job.id if snapshot.has_begun(job) else (job.shape, job.team)
+        try:
+            if (kind in self._unplaceable and not job.proposal) or not self._place(job, share):
+                self._unplaceable.add(job.id if snapshot.has_begun(job) else kind)
+                self._guard(job, kind, share)
+            snapshot.waiting.undefer(job)
+        except (OutOfTime, _Full) as cause:
+            self._keep(job, job.guard or self._before.of(job))
+            # What was placed has left the queue, so the next pass gets further, and in order.
+            has_advanced = share.served if share.budget.is_spent else share.served[job.submitter]
+            if isinstance(cause, _Full) or (has_advanced and not job.shape.is_slow):
+                snapshot.is_due = self._is_cut_short = True
+            else:
+                snapshot.waiting.defer(job)
+            if job.id in self._changes.arrivals:
+                trail.touch(Touches.QUEUE, [job.id])
+        job.guard = None
+
+    def _place(self, job: Waiting, share: _Share) -> bool:
+        """Returns whether all of it has its place now."""
+        snapshot = self._snapshot
+        if not job.proposal:
+            fleet, request = snapshot.fleet, snapshot.request(job)
+            reservation = snapshot.reservation_against(job)
+            found = share.budget.spend(job, lambda: plan(fleet, request, reservation))
+            if len(found.placements) <= share.room:
+                return self._apply(job, found, share)
+            job.proposal = proposal_of(fleet, request, found)
+        return self._place_as_proposed(job, share)
+
+    def _place_as_proposed(self, job: Waiting, share: _Share) -> bool:
+        snapshot, proposal = self._snapshot, job.proposal
+        assert proposal
+        wanted, is_whole = len(proposal.plan.placements), job.shape.demand.all_at_once
+        most = wanted if is_whole else min(wanted, share.room)
+        if wanted and (not share.room or (most > share.room and not share.is_patient)):
+            raise _Full
+        question = snapshot.request(job), snapshot.reservation_against(job)
+        valid, job.proposal = still_valid(snapshot.fleet, *question, proposal, most), None
+        is_valid = valid is not None and len(valid) == most
+        if valid is not None and (is_valid or not is_whole):
+            is_all = is_valid and most == wanted
+            self._apply(job, Plan(tuple(valid), fits=is_all and proposal.plan.fits), share)
+        if is_valid and most < wanted:
+            job.proposal = proposal.after(most)
+            raise _Full
+        # There may be more room than when the proposal was made.
+        return job.id not in snapshot.waiting or self._place(job, share)
+
+    def _apply(self, job: Waiting, found: Plan, share: _Share) -> bool:
+        self._changes.apply(job, found)
+        if made := len(found.placements):
+            share.room = max(0, share.room - made)
+            share.served[job.submitter] += made
+        return found.fits
+
+    def _guard(self, job: Waiting, kind: Hashable, share: _Share) -> None:
+        snapshot = self._snapshot
+        if not any(_may_have(snapshot, job)):
+            return
+        if job.reserves_from > trail.now():
+            snapshot.serve_by(job.reserves_from)
+        elif kind not in self._considered:
+            self._keep(job, share.budget.spend(job, lambda: guard_for(snapshot, job)))
+            self._considered.add(kind)
+
+    def _keep(self, job: Waiting, guard: Guard) -> None:
+        snapshot = self._snapshot
+        if job.reserves_from > trail.now():
+            snapshot.serve_by(job.reserves_from)
+        elif guard.reservation or guard.claim:
+            may_reserve, may_claim = _may_have(snapshot, job)
+            if may_reserve and guard.reservation:
+                snapshot.guards.reservation = job.id, guard.reservation
+            if may_claim and guard.claim:
+                snapshot.guards.claims[job.team] = job.id, guard.claim
+
+
+def guard_for(snapshot: Snapshot, job: Waiting) -> Guard:
+    """What a long-waiting job would keep, of what no job ahead of it has."""
+    request, (may_reserve, may_claim) = snapshot.request(job), _may_have(snapshot, job)
+    return Guard(
+        reserve(snapshot.fleet, request, job.name) if may_reserve else None,
+        claim_quota(snapshot.fleet, request) if may_claim else 0,
     )
 
 
-def _guard_against_starving(snapshot: Snapshot, job: Waiting, considered: set[Hashable]) -> None:
-    """The fleet has one reservation to give, and each team's quota one claim."""
+def _may_have(snapshot: Snapshot, job: Waiting) -> tuple[bool, bool]:
+    """The fleet's reservation, and the claim on its team's quota."""
     quota = snapshot.quota_for(job)
-    may_reserve = snapshot.reservation_against(job) is None
-    may_claim = quota is not None and not quota.claimed
-    if not (may_reserve or may_claim):
-        return
-    if job.reserves_from > trail.now():
-        snapshot.serve_by(job.reserves_from)
-    elif (shape := _shape(snapshot, job)) not in considered:
-        considered.add(shape)
-        request = snapshot.request(job)
-        if may_reserve and (reservation := reserve(snapshot.fleet, request, job.name)):
-            snapshot.reservation = job, reservation
-        if may_claim and (gpus := claim_quota(snapshot.fleet, request)):
-            snapshot.claims[job.team] = job, gpus
-
-
-def _shape(snapshot: Snapshot, job: Waiting) -> Hashable:
-    """Equal for jobs that the engine must answer alike."""
-    if job.finished or snapshot.fleet.holdings.of_job(job.id):
-        return job.id
-    return job.demand, snapshot.quota_for(job), snapshot.reservation_against(job) is None
-
-
-def explain_waiting(
-    snapshot: Snapshot, ids: Iterable[str], by_shape: dict[Hashable, Explanation | None]
-) -> dict[str, Explanation]:
-    """`by_shape` has what is known of the snapshot as it stands, and is added to."""
-    found = {}
-    for job in (snapshot.waiting[id] for id in ids if id in snapshot.waiting):
-        if (shape := _shape(snapshot, job)) not in by_shape:
-            request = snapshot.request(job)
-            by_shape[shape] = explain(snapshot.fleet, request, snapshot.reservation_against(job))
-        if explanation := by_shape[shape]:
-            found[job.id] = explanation
-    return found
-
-
-def explanations(jobs: Sequence[Job]) -> dict[str, Explanation]:
-    """Why each of these jobs waits, as of now. A stored reason would go out of date.
-
-    The queue is served first, and `jobs` are brought up to date if that placed them.
-    """
-    found: dict[str, Explanation] = {}
-    by_shape: dict[Hashable, Explanation | None] = {}
-    known_of = None
-    for chunk in bulk.chunks([job for job in jobs if job.in_queue], EXPLAINED_AT_ONCE):
-        with trail.writing():
-            snapshot = served_snapshot()
-            if (state := (snapshot.position, snapshot.reservation)) != known_of:
-                by_shape, known_of = {}, state
-            found |= explain_waiting(snapshot, [job.id for job in chunk], by_shape)
-            latest = Job.objects.only(*Changes.JOB_FIELDS).in_bulk([job.id for job in chunk])
-        for job in chunk:
-            for name in Changes.JOB_FIELDS:
-                setattr(job, name, getattr(latest[job.id], name))
-    return found
+    return snapshot.reservation_against(job) is None, quota is not None and not quota.claimed

@@ -1,263 +1,320 @@
-"""This process's copy of all that bears on placement, kept in step by reading the trail.
+"""Copies in memory of all that bears on placement, kept in step by the log of revisions.
 
-It is only touched inside writing(), so the chain's head is its lock too.
+Writers share one, which the write lock guards. Readers have their own, so that they neither
+wait for a write nor see one that is not committed.
 """
 
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any
 
-from django.conf import settings
-from django.db.models import QuerySet
+import msgspec
+from django.db.models import F, Q, QuerySet
+from django.utils import timezone
 
 from accounts.models import Team
-from audit import bulk, trail
+from audit import bulk, revisions, trail
+from audit.kinds import Touches
+from audit.snapshots import snapshot as one_instant
 from gpuledger_agent.wire import NodeDescription
 from inventory.models import Gpu, Node
 from inventory.models.nodes import Nodes, cordon_text
 from inventory.services.polling import expire_overdue_nodes
+from scheduling.engine import allowance
 from scheduling.engine import types as engine
 from scheduling.engine.fleet import Fleet
-from scheduling.models import Allocation, Holding, Job, Occupation
+from scheduling.models import Allocation, Holding, Job, Occupation, StoredGuards
 from scheduling.models.allocations import read_placement
 from scheduling.services.sharing import share_texts
-from scheduling.spec.types import Demand
+from scheduling.services.waiting import Guard, Guards, Queue, Waiting
 
-# Further behind than this, loading everything is quicker than catching up.
-MAX_EVENTS_BEHIND = 50_000
 NODES_AT_ONCE = 200
-# These free nothing, so they are no reason to serve the queue again.
-SERVED_KINDS = frozenset({"job.submitted", "job.queued", "job.reused", "allocation.started"})
-HOLD_KINDS = frozenset({"allocation.started", "allocation.ended"})
-QUEUED_JOBS = Job.objects.filter(in_queue=True).defer("source")
+# The engine's time for one job, where others wait for it. An ordinary rule is judged on each node.
+SECONDS_A_JOB = 0.03
+SECONDS_A_NODE = 0.00003
+QUEUED_JOBS = Job.objects.filter(in_queue=True).only(
+    "name", "team", "submitter", "priority", "number", "submitted_at", "spec_json"
+)
 ALLOCATIONS = Allocation.objects.filter(job__scheduler="").values_list(
     "id", "job", "job__name", "job__team", "placement_json", "ended_at"
 )
 FINISHED = ALLOCATIONS.exclude(ended_at=None)
-# The engine knows of one holder for each GPU, so those of other schedulers only withhold it.
-FOREIGN_HOLDINGS = Holding.objects.filter(ours=False)
-FOREIGN_NODES = FOREIGN_HOLDINGS.values_list("allocation__node", flat=True)
-
-
-@dataclass
-class Waiting:
-    """A job in the queue."""
-
-    id: str
-    name: str
-    team: str
-    rank: tuple[float, int]  # the lowest goes first
-    reserves_from: datetime
-    demand: Demand
-    finished: dict[str, engine.Placement] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, job: Job) -> "Waiting":
-        rank = (-job.priority, job.number)
-        reserves_from = job.submitted_at + timedelta(seconds=settings.RESERVE_AFTER_SECONDS)
-        return cls(job.id, job.name, job.team, rank, reserves_from, job.spec.demand)
+# These holdings withhold a GPU of the node where it is now, which need not be the allocation's.
+WITHHOLDING = Holding.objects.filter(Q(ours=False) | Q(gpu__present=False))
 
 
 class Snapshot:
     def __init__(self) -> None:
-        self.position: trail.Position | None = None  # None: not to be trusted
+        self.revision: int | None = None  # None: not to be trusted
         self._clear()
 
     def _clear(self) -> None:
         self.fleet = Fleet()
-        self.waiting: dict[str, Waiting] = {}
-        self._quotas: dict[str, int | None] = {}
-        self._held_by_team: Counter[str] = Counter()
-        self._holds: dict[str, tuple[str, int]] = {}  # allocation -> team, GPUs
-        self._lost_slices: set[str] = set()  # allocations that hold a slice which is gone
-        self.reservation: tuple[Waiting, engine.Reservation] | None = None
-        self.claims: dict[str, tuple[Waiting, int]] = {}  # by team: GPUs of its quota
-        self.serve_at: datetime | None = None  # when the whole queue is next due a pass
+        self.waiting = Queue()
+        self.guards = Guards()
+        self.quotas: dict[str, int | None] = {}
+        self.held_by_team: Counter[str] = Counter()
+        self.holds: dict[str, tuple[engine.Hold, str]] = {}  # by allocation, with its team
+        self.is_due = True  # a change may have made room for a waiting job
+        self.due_at: datetime | None = None  # when a job will have waited long enough for a guard
+
+    @property
+    def allowance(self) -> float:
+        return SECONDS_A_JOB + SECONDS_A_NODE * len(self.fleet.roster.slots)
 
     def request(self, job: Waiting, only_node: str | None = None) -> engine.Request:
         finished = tuple(job.finished.values())
-        return engine.Request(job.id, job.demand, finished, self.quota_for(job), only_node)
+        return engine.Request(job.id, job.shape.demand, finished, self.quota_for(job), only_node)
 
     def quota_for(self, job: Waiting) -> engine.Quota | None:
-        if (limit := self._quotas.get(job.team)) is None:
+        if (limit := self.quotas.get(job.team)) is None:
             return None
-        held, claim = self._held_by_team[job.team], self.claims.get(job.team)
-        if claim and claim[0].rank < job.rank:
-            return engine.Quota(job.team, limit, held, claim[1], claim[0].name)
+        held, (id, gpus) = self.held_by_team[job.team], self.guards.claims.get(job.team, ("", 0))
+        if self._is_ahead(id, job):
+            return engine.Quota(job.team, limit, held, gpus, self.waiting[id].name)
         return engine.Quota(job.team, limit, held)
 
     def reservation_against(self, job: Waiting) -> engine.Reservation | None:
-        if self.reservation and self.reservation[0].rank < job.rank:
-            return self.reservation[1]
-        return None
+        kept = self.guards.reservation
+        return kept[1] if kept and self._is_ahead(kept[0], job) else None
+
+    def _is_ahead(self, id: str, job: Waiting) -> bool:
+        return id in self.waiting and self.waiting[id].rank < job.rank
+
+    def has_begun(self, job: Waiting) -> bool:
+        """If not, the engine answers alike for the jobs of its shape."""
+        return bool(job.finished or self.fleet.holdings.of_job(job.id))
 
     def serve_by(self, moment: datetime) -> None:
-        self.serve_at = min(self.serve_at or moment, moment)
+        self.due_at = min(self.due_at or moment, moment)
 
     def hold(self, hold: engine.Hold, team: str) -> None:
         self.fleet.hold(hold)
-        self._holds[hold.allocation] = team, len(hold.placement.uuids)
-        self._held_by_team[team] += len(hold.placement.uuids)
+        self.holds[hold.allocation] = hold, team
+        self.held_by_team[team] += len(hold.placement.uuids)
 
     def _release(self, allocation: str) -> None:
-        team, gpus = self._holds.pop(allocation)
-        self._held_by_team[team] -= gpus
+        hold, team = self.holds.pop(allocation)
+        self.held_by_team[team] -= len(hold.placement.uuids)
         self.fleet.release(allocation)
+        self.is_due = True
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """For changes made here and in the database together. A rollback later on shows as a
-        position that is not in the trail."""
-        self.position = None
-        yield
-        self.position = trail.position()
+        """For changes made here and in the database together, once this is up to date.
 
-    def advance(self) -> None:
-        """Catches up with the trail."""
-        was, head = self.position, trail.position()
-        if was == head:
+        A rollback later on shows as a revision that is not in the log.
+        """
+        self.revision = None
+        yield
+        self.revision = trail.revision()
+
+    def advance(self, latest: int) -> None:
+        """The database must stand still meanwhile, at that revision."""
+        if (was := self.revision) == latest:
             return
-        with self.changing():
-            events = _events_since(was, head) if was else []
-            # A job that changes team takes its holdings along, which is too rare to follow.
-            if events and all(kind != "job.team_changed" for kind, *_ in events):
-                self._follow(events)
-            else:
-                self._load()
+        self.revision, began = None, allowance.spent()
+        if was is not None and (touched := revisions.touched_since(was)) is not None:
+            self._follow(touched)
+        else:
+            self._load()
+        self.revision = latest
+        allowance.exempt(began)
 
     def _load(self) -> None:
         self._clear()
-        self.serve_by(trail.now())
         live = Node.objects.exclude(state=Node.State.RETIRED)
-        self.fleet = Fleet(_engine_nodes(live, self._withheld(Gpu.objects.all())))
+        self.fleet = Fleet(self._engine_nodes(live, _withheld(Gpu.objects.all())))
         self._load_quotas()
-        self._load_waiting(QUEUED_JOBS.all())
+        self._load_guards()
+        for job in QUEUED_JOBS.iterator(100):
+            self.waiting.put(job)
+        self._load_allocations(FINISHED.filter(job__in=QUEUED_JOBS.values("pk")))
         self._load_allocations(ALLOCATIONS.filter(ended_at=None))
 
-    def _follow(self, events: Iterable[tuple[str, ...]]) -> None:
-        nodes, jobs, allocations, kinds = set(), set(), set(), set()
-        for kind, node, job, allocation in events:
-            if kind.startswith(("node.", "gpu.")):
-                nodes.add(node)
-            elif kind in HOLD_KINDS:
-                if allocation in self._holds and job not in self.waiting:
-                    self._release(allocation)  # its start is behind us, so this is its end
-                else:
-                    allocations.add(allocation)
-                if allocation in self._lost_slices:
-                    self._lost_slices.remove(allocation)
-                    nodes.add(node)
-            elif not kind.startswith(("job.", "team.")):
-                continue
-            # A job that has left the queue never comes back to it.
-            if kind == "job.submitted" or job in self.waiting:
-                jobs.add(job)
-            kinds.add(kind)
-        if kinds - SERVED_KINDS:
-            self.serve_by(trail.now())
-        if "team.quota_changed" in kinds:
-            self._load_quotas()
-        self._reload_nodes(
-            sorted(nodes.union(bulk.among(FOREIGN_NODES, "allocation", allocations)))
+    def _follow(self, touched: revisions.Touched) -> None:
+        allocations = touched[Touches.ALLOCATION]
+        withholding = WITHHOLDING.values_list("gpu__node", flat=True)
+        self.reload_nodes(
+            touched[Touches.NODE].union(bulk.among(withholding, "allocation", allocations))
         )
-        self._reload_jobs(jobs)
+        self._reload_jobs(touched[Touches.JOB], allocations)
         self._load_allocations(bulk.among(ALLOCATIONS, "pk", allocations))
+        if touched[Touches.TEAM]:
+            self._load_quotas()
+        if touched[Touches.GUARDS]:
+            self._load_guards()
+        self.is_due |= bool(touched[Touches.QUEUE] or touched[Touches.TEAM])
 
     def _load_quotas(self) -> None:
-        self._quotas = dict(Team.objects.exclude(gpu_quota=None).values_list("name", "gpu_quota"))
+        self.quotas = dict(Team.objects.exclude(gpu_quota=None).values_list("name", "gpu_quota"))
 
-    def _reload_nodes(self, names: Sequence[str]) -> None:
-        for chunk in bulk.chunks(names):
+    def _load_guards(self) -> None:
+        stored = StoredGuards.objects.first()
+        self.guards = msgspec.json.decode(stored.guards_json, type=Guards) if stored else Guards()
+
+    def reload_nodes(self, names: Collection[str]) -> None:
+        for chunk in bulk.chunks(sorted(names)):
             live = Node.objects.filter(name__in=chunk).exclude(state=Node.State.RETIRED)
             gone = set(chunk)
-            for node in _engine_nodes(live, self._withheld(Gpu.objects.filter(node__in=chunk))):
+            for node in self._engine_nodes(live, _withheld(Gpu.objects.filter(node__in=chunk))):
                 self.fleet.put_node(node)
                 gone.remove(node.description.name)
             for name in gone:
                 self.fleet.remove_node(name)
+                _descriptions.pop(name, None)
+            self.is_due = True
 
-    def _withheld(self, gpus: QuerySet[Gpu]) -> dict[str, dict[str, str]]:
-        """By node, the GPUs that are off offer for a reason that no fingerprint shows."""
-        withheld: dict[str, dict[str, str]] = defaultdict(dict)
-        lost = gpus.filter(present=False, parent__isnull=False, holdings__live=True)
-        # While the card is still split, its other slices are fenced off and stay usable.
-        lost = lost.exclude(parent__in=gpus.filter(mig_enabled=True))
-        for node, card, allocation in lost.values_list("node", "parent", "holdings__allocation"):
-            withheld[node][str(card)] = "the card of a held slice that is gone"
-            self._lost_slices.add(allocation)
-        occupied = Occupation.objects.filter(ended_at=None, gpu__in=gpus)
-        for node, uuid, occupant in occupied.values_list("node", "gpu", "occupant"):
-            withheld[node][uuid] = f"in use by {occupant}"
-        foreign = FOREIGN_HOLDINGS.filter(live=True, gpu__in=gpus)
-        for node, uuid, job in foreign.values_list("gpu__node", "gpu", "allocation__job__name"):
-            withheld[node][uuid] = f"held by {job}"
-        for gpu in gpus.filter(cordoned=True):
-            withheld[gpu.node_id][gpu.uuid] = cordon_text(gpu.cordon_reason)
-        absent = gpus.filter(present=False, parent=None)
-        for node, uuid, successor in absent.values_list("node", "uuid", "replaced_by"):
-            withheld[node][uuid] = (
-                f"replaced by {successor}" if successor else f"last seen on {node}"
-            )
-        return withheld
+    def _engine_nodes(
+        self, nodes: Nodes, withheld: Mapping[str, Mapping[str, str]]
+    ) -> Iterator[engine.Node]:
+        texts: dict[str, str] = {}
+        for node in nodes.with_fingerprints().iterator(NODES_AT_ONCE):
+            if node.fingerprint:
+                description = NodeDescription(node.name, node.labels, node.fingerprint)
+                if (shared := _descriptions.get(node.name)) is None or shared != description:
+                    share_texts(description.fingerprint, texts)
+                    shared = _descriptions[node.name] = description
+                yield engine.Node(shared, self._unavailable(node), withheld.get(node.name, {}))
 
-    def _reload_jobs(self, ids: Collection[str]) -> None:
-        before = {id: self.waiting.pop(id) for id in ids if id in self.waiting}
-        queued = list(bulk.among(QUEUED_JOBS, "pk", ids))
-        self._load_waiting(job for job in queued if job.id not in before)
-        for job in queued:
-            if job.id in before:
-                self.waiting[job.id] = Waiting.of(job)
-                self.waiting[job.id].finished = before[job.id].finished
+    def _unavailable(self, node: Node) -> str:
+        return node.unavailable
 
-    def _load_waiting(self, jobs: Iterable[Job]) -> None:
-        begun = []
-        for job in jobs:
-            self.waiting[job.id] = Waiting.of(job)
-            self.serve_by(self.waiting[job.id].reserves_from)
-            begun.append(job.id)
-        self._load_allocations(bulk.among(FINISHED, "job", begun))
+    def _reload_jobs(self, ids: Collection[str], touched_allocations: set[str]) -> None:
+        """A job's priority and team can change, and it can join or leave the queue."""
+        queued = {job.id: job for job in bulk.among(QUEUED_JOBS, "pk", ids)}
+        new = [id for id in queued if id not in self.waiting]
+        for id in ids:
+            before = self.waiting.get(id)
+            if id in queued:
+                self.serve_by(self.waiting.put(queued[id]).reserves_from)
+                self.is_due |= before is not None
+            elif before:
+                self.waiting.remove(id)
+                self.is_due |= self.guards.of(before) != Guard()
+        self._load_allocations(bulk.among(FINISHED, "job", new))
+        self._reload_teams(ids, touched_allocations)
+
+    def _reload_teams(self, jobs: Collection[str], touched_allocations: set[str]) -> None:
+        held = {
+            id: [each for each in holds if each.allocation not in touched_allocations]
+            for id in jobs
+            if (holds := self.fleet.holdings.of_job(id))
+        }
+        teams = Job.objects.values_list("id", "team")
+        for id, team in bulk.among(teams, "pk", (id for id in held if held[id])):
+            for hold in held[id]:
+                self._put_hold(hold, team)
+
+    def _put_hold(self, hold: engine.Hold, team: str) -> None:
+        if (known := self.holds.get(hold.allocation)) != (hold, team):
+            if known:
+                self._release(hold.allocation)
+            self.hold(hold, team)
 
     def _load_allocations(self, rows: Iterable[tuple[Any, ...]]) -> None:
         # Those that ended go first: a newer one may hold the same GPU.
         for id, job, name, team, text, ended_at in sorted(rows, key=lambda row: row[-1] is None):
-            if ended_at is None and id not in self._holds:
-                self.hold(engine.Hold(id, job, name, read_placement(text)), team)
-            elif ended_at and id in self._holds:
+            if ended_at is None:
+                self._put_hold(engine.Hold(id, job, name, read_placement(text)), team)
+            elif id in self.holds:
                 self._release(id)
+            else:
+                self.is_due = True  # it came and went, and a job may have been queued meanwhile
             if ended_at and job in self.waiting:
                 self.waiting[job].finished[id] = read_placement(text)
 
 
-def _events_since(was: trail.Position, head: trail.Position) -> list[tuple[str, ...]]:
-    """Their kinds and subjects; none if `was` is far behind, or was rolled back."""
-    if not 0 < head.number - was.number <= MAX_EVENTS_BEHIND:
-        return []
-    columns = "hash, kind, node, job, allocation"
-    rows = bulk.fetch(
-        f"SELECT {columns} FROM audit_event WHERE number >= %s ORDER BY number", was.number
-    )
-    return [row[1:] for row in rows[1:]] if rows and rows[0][0] == was.hash else []
+def _withheld(gpus: QuerySet[Gpu]) -> dict[str, dict[str, str]]:
+    """By node, the GPUs that are off offer for a reason that no fingerprint shows."""
+    withheld: dict[str, dict[str, str]] = defaultdict(dict)
+    lost = gpus.filter(present=False, parent__isnull=False, holdings__live=True)
+    # While the card is still split, its other slices are fenced off and stay usable.
+    lost = lost.exclude(parent__in=gpus.filter(mig_enabled=True))
+    for node, card in lost.values_list("node", "parent"):
+        withheld[node][str(card)] = "the card of a held slice that is gone"
+    occupied = Occupation.objects.filter(ended_at=None, gpu__in=gpus, node=F("gpu__node"))
+    for node, uuid, occupant in occupied.values_list("node", "gpu", "occupant"):
+        withheld[node][uuid] = f"in use by {occupant}"
+    # The engine knows of one holder for each GPU, so those of other schedulers only withhold it.
+    foreign = Holding.objects.filter(ours=False, live=True, gpu__in=gpus).order_by("pk")
+    for node, uuid, job in foreign.values_list("gpu__node", "gpu", "allocation__job__name"):
+        withheld[node][uuid] = f"held by {job}"
+    for gpu in gpus.filter(cordoned=True):
+        withheld[gpu.node_id][gpu.uuid] = cordon_text(gpu.cordon_reason)
+    absent = gpus.filter(present=False, parent=None)
+    for node, uuid, successor in absent.values_list("node", "uuid", "replaced_by"):
+        withheld[node][uuid] = f"replaced by {successor}" if successor else f"last seen on {node}"
+    return withheld
 
 
-def _engine_nodes(nodes: Nodes, withheld: Mapping[str, Mapping[str, str]]) -> Iterator[engine.Node]:
-    texts: dict[str, str] = {}
-    for node in nodes.with_fingerprints().iterator(NODES_AT_ONCE):
-        if node.fingerprint:
-            yield engine.Node(
-                NodeDescription(node.name, node.labels, share_texts(node.fingerprint, texts)),
-                unavailable=node.unavailable,
-                withheld=withheld.get(node.name, {}),
-            )
+class ReadersSnapshot(Snapshot):
+    """One that threads take turns with, and that never writes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._turn = threading.Lock()
+        # A writer would mark these stale first.
+        self._overdue: frozenset[str] = frozenset()
+
+    @property
+    def state(self) -> tuple[int | None, frozenset[str]]:
+        """Equal states have equal answers."""
+        return self.revision, self._overdue
+
+    def catch_up(self) -> None:
+        # Asked before our turn, so that a frozen database keeps no queue of readers waiting.
+        if (revisions.latest(), _overdue_nodes()) != self.state:
+            with self._turn:
+                self._catch_up()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._turn:
+            if self.revision is None:  # another thread's catching up has failed
+                self._catch_up()
+            yield
+
+    def _catch_up(self) -> None:
+        with one_instant():
+            before, self._overdue = self._overdue, _overdue_nodes()
+            try:
+                self.advance(revisions.latest())
+                self.reload_nodes(before ^ self._overdue)
+            except BaseException:
+                self.revision = None
+                raise
+
+    def _unavailable(self, node: Node) -> str:
+        if node.name in self._overdue:
+            node.state = Node.State.STALE
+        return node.unavailable
 
 
+def _overdue_nodes() -> frozenset[str]:
+    rows = bulk.fetch("SELECT name FROM inventory_node WHERE fresh_until <= %s", timezone.now())
+    return frozenset(name for (name,) in rows)
+
+
+# The latest of each node. They are most of a snapshot's memory, so all snapshots share them.
+_descriptions: dict[str, NodeDescription] = {}
 _snapshot = Snapshot()
+# Each is loaded when it is first used. Work that runs out of time on the first goes to the second,
+# so that pages never wait behind it.
+for_quick_reads = ReadersSnapshot()
+for_slow_work = ReadersSnapshot()
 
 
 def current() -> Snapshot:
-    """Inside writing(): the snapshot, as of now."""
+    """Inside writing(): the writers' snapshot, as of now."""
     expire_overdue_nodes()
-    _snapshot.advance()
+    _snapshot.advance(trail.revision())
     return _snapshot
+
+
+def has_deferred_jobs() -> bool:
+    """A hint, for deciding whether to take the lock."""
+    return _snapshot.waiting.has_deferred

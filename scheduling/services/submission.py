@@ -1,32 +1,43 @@
 """Submitting a job, and previewing one."""
 
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from copy import copy
+from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from django.db import connection
 from django.utils import timezone
 
 from accounts.roles import Actor, Role
-from accounts.services import check_name
+from accounts.services import team_meant
 from audit import trail
-from audit.refusals import Forbidden, Invalid, Refusal
+from audit.refusals import Conflict, Forbidden, Invalid, Refusal
 from inventory.selectors import get_node
-from scheduling.engine.admission import check_admissible
-from scheduling.engine.explain import explain
-from scheduling.engine.planner import plan
+from scheduling.caching import MIB
+from scheduling.engine.admission import check_against, check_effort
+from scheduling.engine.allowance import OutOfTime
 from scheduling.engine.types import Explanation, Plan
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_of
-from scheduling.services import queue, records
+from scheduling.services import deferred, queue, reasons, records
 from scheduling.services import snapshot as snapshots
 from scheduling.services.applying import Changes
 from scheduling.services.batching import Batcher
 from scheduling.services.deadlines import set_deadlines
 from scheduling.services.identity import Admission, Submission
 from scheduling.services.running import launch_of
+from scheduling.services.snapshot import Snapshot
 from scheduling.services.terms import NO_TERMS, Terms
 from scheduling.spec.reader import read_job
 from scheduling.spec.types import SpecError
+
+# For each submitter. A pass looks at every waiting job, and every process keeps their requests.
+MAX_WAITING_JOBS = 50_000
+MAX_WAITING_MIB = 64
+LARGE_JOB = 32_768  # characters; a caller's larger jobs are stored one at a time
 
 
 class Submitted(NamedTuple):
@@ -34,6 +45,11 @@ class Submitted(NamedTuple):
     reused: bool
     allocations: list[Allocation]
     explanation: Explanation | None
+
+
+class _Stored(NamedTuple):
+    submitted: Submitted
+    is_whole: bool  # or else it is yet to be finished
 
 
 class Preview(NamedTuple):
@@ -53,16 +69,44 @@ def submit_job(
 ) -> Submitted:
     """Returns once the job is placed or queued, and that is on disk."""
     actor.require(Role.SUBMITTER)
-    job = _draft(source, variables, team, actor, terms)
-    if terms.launch:
-        launch_of(job)
-    submission = Submission(job, actor, replace)
+    with _turn_of(actor):
+        job = _draft(source, variables, team, actor, terms)
+        if terms.launch:
+            launch_of(job)
+        if len(job.spec_json) > LARGE_JOB:
+            return _submit(Submission(job, actor, replace))
+    return _submit(Submission(job, actor, replace))
+
+
+def _submit(submission: Submission) -> Submitted:
     # A caller's own transaction must not carry other people's jobs.
-    alone = replace or connection.in_atomic_block
+    alone = submission.replace or connection.in_atomic_block
     outcome = _submit_all([submission])[0] if alone else _batcher.submit(submission)
     if isinstance(outcome, Refusal):
         raise outcome
-    return outcome
+    if outcome.is_whole:
+        return outcome.submitted
+    with _turn_of(submission.actor):
+        return _finish(outcome.submitted)
+
+
+def _finish(submitted: Submitted) -> Submitted:
+    """What the lock left no time for: the rest of its placing, and its reason."""
+    job = submitted.job
+    if not submitted.reused:
+        deferred.finish_placing(job.id)
+    job.refresh_from_db(fields=Changes.JOB_FIELDS)
+    why = reasons.explanations([job]).get(job.id)
+    if why and not submitted.reused:
+        with trail.writing():
+            records.note_waiting(job, why)
+    return Submitted(job, submitted.reused, allocations_of([job.id])[job.id], why)
+
+
+def _turn_of(actor: Actor) -> AbstractContextManager[object]:
+    """Reading a job can take a second, and each thread that does so slows all the others."""
+    with _finding_a_turn:
+        return _turns.setdefault(actor.name, threading.RLock())
 
 
 def preview_job(
@@ -75,20 +119,11 @@ def preview_job(
 ) -> Preview:
     """What the job would get if it were submitted now, whatever its name."""
     actor.require(Role.VIEWER)
-    job = _draft(source, variables, team, actor)
-    if node is not None:
-        get_node(node)
-    with trail.writing():
-        snapshot = queue.served_snapshot()
-        if not (refusal := _inadmissible(snapshot, job)):
-            job.number = trail.position().number + 1
-            waiting = snapshots.Waiting.of(job)
-            question = snapshot.fleet, snapshot.request(waiting, node)
-            reservation = snapshot.reservation_against(waiting)
-            proposal = plan(*question, reservation)
-            why = None if proposal.fits else explain(*question, reservation)
-            return Preview(proposal, why, job.spec.warnings)
-    raise refusal
+    with _turn_of(actor):
+        job = _draft(source, variables, team, actor)
+        if node is not None:
+            get_node(node)
+        return Preview(*reasons.preview(job, node), job.spec.warnings)
 
 
 def _draft(
@@ -99,11 +134,13 @@ def _draft(
     terms: Terms = NO_TERMS,
 ) -> Job:
     spec = terms.applied_to(read_job(source, variables or {}))
-    if team and spec.team and team != spec.team:
-        raise Invalid(f"The job names the team {spec.team}, but the request names {team}.")
-    team = team or spec.team or actor.team
-    if team:
-        check_name(team, "team")
+    check_effort(spec.demand)
+    team, own = (
+        name if name in ("", actor.team) else team_meant(name) for name in (team, spec.team)
+    )
+    if team and own and team != own:
+        raise Invalid(f"The job names the team {own}, but the request names {team}.")
+    team = team or own or actor.team
     if team != actor.team and not actor.can(Role.OPERATOR):
         raise Forbidden(f"{actor.name} is not in the team {team}. Only operators act for any team.")
     job = records.new_job(
@@ -122,41 +159,71 @@ def _draft(
     return job
 
 
-def _inadmissible(snapshot: snapshots.Snapshot, job: Job) -> Refusal | None:
+def _inadmissible(snapshot: Snapshot, job: Job) -> Refusal | None:
     try:
-        check_admissible(snapshot.fleet, job.spec)
+        check_against(snapshot.fleet, job.spec)
     except SpecError as error:
         return error
     return None
 
 
 @trail.writing()
-def _submit_all(submissions: Sequence[Submission]) -> list[Submitted | Refusal]:
+def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
     """Refusals are returned, not raised, so that they undo nothing for the others."""
+    # If this fails, the batch is tried again, and must not find what this attempt did to its jobs.
+    submissions = [each._replace(job=copy(each.job)) for each in submissions]
     snapshot = snapshots.current()
     admission = Admission([each.job for each in submissions])
     admitted = [_inadmissible(snapshot, each.job) or admission.admit(each) for each in submissions]
-    snapshot.advance()
-    with snapshot.changing():
-        changes = Changes(snapshot)
-        for job in admission.new:
-            changes.add_job(job)
-        queue.serve(snapshot, changes)
-        answers = [job for job in admitted if isinstance(job, Job)]
-        reasons = queue.explain_waiting(snapshot, [job.id for job in answers], {})
-        for job in admission.new:
-            if job.id in reasons:
-                records.note_waiting(job, reasons[job.id])
-    earlier = [job for job in answers if job.id not in changes.arrivals]
-    for job in earlier:
-        job.refresh_from_db(fields=Changes.JOB_FIELDS)
-    allocations = changes.allocations | allocations_of([job.id for job in earlier])
+    _check_room_in_queue(snapshot, admission.new)
+    snapshot.advance(trail.revision())
+    changes = queue.serve(snapshot, arrivals=admission.new)
+    found = _reasons(snapshot, admission.new)
+    for job in admission.new:
+        if why := found.get(job.id):
+            records.note_waiting(job, why)
+    # An earlier job may have any number of allocations, so those are read after the lock.
     return [
-        Submitted(job, job is not each.job, allocations.get(job.id, []), reasons.get(job.id))
+        _Stored(
+            Submitted(job, job is not each.job, changes.allocations[job.id], found.get(job.id)),
+            is_whole=job.id in found,
+        )
         if isinstance(job, Job)
         else job
         for each, job in zip(submissions, admitted, strict=True)
     ]
 
 
+def _check_room_in_queue(snapshot: Snapshot, jobs: Sequence[Job]) -> None:
+    """Raised, since a job that one of these replaces must not stay stopped."""
+    for job in jobs:
+        if snapshot.waiting.jobs_of[job.submitter] >= MAX_WAITING_JOBS:
+            limit = f"{MAX_WAITING_JOBS:,} jobs"
+        elif snapshot.waiting.size_of[job.submitter] >= MAX_WAITING_MIB * MIB:
+            limit = f"{MAX_WAITING_MIB} MiB of requests"
+        else:
+            continue
+        raise Conflict(
+            f"{job.submitter} has {limit} in the queue, which is the limit. "
+            "Stop some, or let them start."
+        )
+
+
+def _reasons(snapshot: Snapshot, jobs: Sequence[Job]) -> dict[str, Explanation | None]:
+    """It leaves out the jobs that the pass has not finished with, and those that take too long."""
+    found: dict[str, Explanation | None] = {}
+    budget = queue.Budget(snapshot)
+    for job in jobs:
+        if not (waiting := snapshot.waiting.get(job.id)):
+            found[job.id] = None
+        elif not (waiting.proposal or snapshot.waiting.deferral_of(waiting)):
+            with suppress(OutOfTime):
+                why = budget.spend(waiting, partial(reasons.why_it_waits, snapshot, waiting))
+                if why or waiting.shape.demand.system:
+                    found[job.id] = why
+    return found
+
+
 _batcher = Batcher(_submit_all)
+_finding_a_turn = threading.Lock()
+_turns: WeakValueDictionary[str, AbstractContextManager[object]] = WeakValueDictionary()

@@ -9,6 +9,7 @@ MAX_EXPRESSION_DEPTH = 100  # counts the locals that an expression passes throug
 MAX_EXPRESSION_STEPS = 200_000
 
 MAX_ALLOCATIONS = 100_000
+MAX_ALLOCATIONS_WITH_NO_GPU = 5000  # a fleet has room for millions of small ones
 MAX_WEIGHTLESS_ALLOCATIONS = 1000  # those that take nothing, so that no fleet runs out of room
 MAX_GROUPS = 500
 MAX_TASKS_PER_GROUP = 64

@@ -8,7 +8,11 @@ from msgspec.structs import replace
 
 from scheduling.spec.arvados.request import read_arvados
 from scheduling.spec.documents import Document, parse_document
-from scheduling.spec.limits import MAX_WARNINGS, MAX_WEIGHTLESS_ALLOCATIONS
+from scheduling.spec.limits import (
+    MAX_ALLOCATIONS_WITH_NO_GPU,
+    MAX_WARNINGS,
+    MAX_WEIGHTLESS_ALLOCATIONS,
+)
 from scheduling.spec.nomad.from_json import read_nomad_json
 from scheduling.spec.pasted import job_text
 from scheduling.spec.rules.warnings import rule_warnings
@@ -27,7 +31,7 @@ def read_job(text: str, variables: Mapping[str, str] = MappingProxyType({})) -> 
     `variables` are values for the `variable` blocks of an HCL job.
     """
     spec = _read_text(job_text(text), variables)
-    _check_weightless(spec.demand)
+    _check_counts(spec.demand)
     return replace(spec, warnings=_bounded(chain(spec.warnings, rule_warnings(spec.demand))))
 
 
@@ -60,18 +64,22 @@ def _read_document(document: Document) -> JobSpec:
     return read_short(document)
 
 
-def _check_weightless(demand: Demand) -> None:
-    count = sum(
-        group.count
-        for group in demand.groups
-        if not group.disk_mib
-        and not any(task.devices or task.cpu_mhz or task.memory_mib for task in group.tasks)
-    )
-    if count > MAX_WEIGHTLESS_ALLOCATIONS:
-        raise SpecError(
-            f"count: the job asks for {count:,} allocations that take no GPU, CPU, memory or "
-            f"disk. Use {MAX_WEIGHTLESS_ALLOCATIONS:,} at most."
-        )
+def _check_counts(demand: Demand) -> None:
+    no_gpu = [group for group in demand.groups if not any(task.devices for task in group.tasks)]
+    weightless = [
+        group
+        for group in no_gpu
+        if not (group.disk_mib or any(task.cpu_mhz or task.memory_mib for task in group.tasks))
+    ]
+    for groups, what, most in (
+        (weightless, "GPU, CPU, memory or disk", MAX_WEIGHTLESS_ALLOCATIONS),
+        (no_gpu, "GPU", MAX_ALLOCATIONS_WITH_NO_GPU),
+    ):
+        if (count := sum(group.count for group in groups)) > most:
+            raise SpecError(
+                f"count: the job asks for {count:,} allocations that take no {what}. "
+                f"Use {most:,} at most."
+            )
 
 
 def _bounded(warnings: Iterable[str]) -> tuple[str, ...]:

@@ -4,13 +4,12 @@ from accounts.roles import COMMAND_LINE
 from accounts.services import set_quota
 from scheduling import tasks
 from scheduling.models import Job
-from scheduling.services import queue
-from tests.api_client import gpu_uuid, gpus_of
+from tests.api_client import Api, gpu_uuid, gpus_of
 from tests.nomad_jobs import nomad_job
+from tests.polled import PolledNode
 
 
 def placed():
-    """Read from the database, since reading a job through the API serves the queue too."""
     return set(Job.objects.filter(state="placed").values_list("name", flat=True))
 
 
@@ -72,6 +71,7 @@ def test_a_reservation_starts_with_time_alone_and_spares_other_cards(api, clock)
     api.submit("holder", uuids=[b])
     api.submit("pinned", uuids=[a, b])
     clock(minutes=6)
+    api.tick()
     assert not api.post("/jobs/plan", {"name": "x", "uuids": [a]})["fits"]
     assert gpus_of(api.submit("other")) == [c]
     assert api.submit("blocked")["state"] == "queued"
@@ -182,6 +182,7 @@ def test_like_jobs_on_either_side_of_a_claim_get_their_own_reasons(api, clock):
     for name in ("first", "second"):
         api.submit(name, gpus=4, team="vision")
     clock(minutes=6)
+    api.tick()
     reasons = {job["name"]: job["reason"] for job in api.items("/jobs")}
     assert "left for" not in reasons["first"]
     assert "left for first" in reasons["second"]
@@ -199,17 +200,26 @@ def test_a_reservation_lapses_when_a_newcomer_takes_the_quota_that_it_needs(api,
     assert placed() == {"holder", "urgent", "small"}
 
 
-def test_a_reason_is_not_carried_past_a_change_in_the_middle_of_a_long_list(api, monkeypatch):
-    for name in "first", "second":
-        api.submit(name, gpus=2)
-    monkeypatch.setattr(queue, "EXPLAINED_AT_ONCE", 1)
-    explain, changes = queue.explain_waiting, [lambda: api.add_node(gpus=1)]
+def test_a_reason_is_not_carried_past_a_change(api):
+    api.submit("large", gpus=2)
+    assert "no nodes" in api.items("/jobs")[0]["reason"]
+    api.add_node(gpus=1)
+    assert "the most is 1" in api.items("/jobs")[0]["reason"]
+    api.add_node(gpus=2)
+    assert api.items("/jobs")[0]["reason"] == "It fits now, and is about to be placed."
 
-    def then_change(*question):
-        found = explain(*question)
-        if changes:
-            changes.pop()()
-        return found
 
-    monkeypatch.setattr(queue, "explain_waiting", then_change)
-    assert ["no nodes" in job["reason"] for job in api.items("/jobs")] == [True, False]
+def test_a_node_that_is_declared_is_used_before_that_is_answered(transactional_db):
+    api = Api("ops", "operator")
+    api.submit("waiting")
+    api.add_node()
+    assert placed() == {"waiting"}
+
+
+def test_a_read_sees_that_a_node_has_gone_stale_though_nothing_has_marked_it(api, clock):
+    node = PolledNode()
+    assert api.post("/jobs/plan", {"name": "x"})["fits"]
+    clock(minutes=1)
+    assert "n1 is stale" in api.post("/jobs/plan", {"name": "x"})["reason"]
+    node.poll()
+    assert api.post("/jobs/plan", {"name": "x"})["fits"]

@@ -13,6 +13,7 @@ from scheduling.models import Allocation, Holding, Occupation
 from tests.api_client import gpu_uuid
 
 NODES = 40
+pytestmark = pytest.mark.alters_rows
 
 
 @pytest.fixture

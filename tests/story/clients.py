@@ -20,6 +20,9 @@ class HttpApi(Api):
         self.token = token
         self.client = http_client(url, headers={"Authorization": f"Bearer {token}"}, **options)
 
+    def tick(self):
+        """The server has its own."""
+
     def call(self, method, path, body="", status=200):
         content = json.dumps(body) if isinstance(body, dict) else body
         response = self.client.request(method, f"/api/v1{path}", content=content)

@@ -31,6 +31,9 @@ class Site(Api):
         nvml = stub.environment(stub.build(self.box.folder / "nvml"), self.cards)
         self.agent = self.box.start(*GPULEDGER, "agent", *where, **nvml)
 
+    def tick(self):
+        """The server has its own."""
+
     def call(self, method, path, body="", status=200):
         request = ["-X", method, "-H", f"Authorization: Bearer {self.token}", f"{URL}/api/v1{path}"]
         request += ["-d", json.dumps(body)] if body else []

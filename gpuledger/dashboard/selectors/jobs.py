@@ -13,7 +13,7 @@ from scheduling.engine.types import Explanation, FunnelStep
 from scheduling.models import Allocation, Job
 from scheduling.privacy import reason_for
 from scheduling.selectors import with_verdict
-from scheduling.services.queue import explanations
+from scheduling.services.reasons import explanations
 
 
 class Verdicts(NamedTuple):

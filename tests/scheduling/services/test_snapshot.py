@@ -1,16 +1,18 @@
 """The cached snapshot must never answer differently from the database."""
 
-import random
-
 import pytest
 from django.db import transaction
 
-from accounts.roles import COMMAND_LINE
-from accounts.services import set_quota
-from audit import chain
-from scheduling.models import Allocation, Job
+from audit import revisions
+from audit.models import Revision
+from gpuledger_agent.observation import Assignment, Watch
+from inventory.models import Node
 from scheduling.services import snapshot
+from tests import snapshots
+from tests.access.walker import undone
 from tests.api_client import gpu_uuid, gpus_of
+from tests.polled import PolledNode
+from tests.scheduling.services.random_walk import Walk
 
 
 def test_a_placement_that_was_rolled_back_is_forgotten(api):
@@ -24,51 +26,43 @@ def test_a_placement_that_was_rolled_back_is_forgotten(api):
     assert gpus_of(api.submit("kept")) == [only]
 
 
-def act(api, chance, step, clock):
-    live = list(Allocation.objects.filter(ended_at=None).order_by("number"))
-    jobs = list(Job.objects.filter(ended_at=None).order_by("number"))
-    choice = chance.random()
-    if choice < 0.4 or not live:
-        api.submit(
-            f"job-{step}",
-            gpus=chance.randint(1, 3),
-            count=chance.randint(1, 3),
-            priority=chance.choice([40, 50]),
-            team=chance.choice(["a", "b"]),
-        )
-    elif choice < 0.65:
-        api.post(f"/allocations/{chance.choice(live).id}/finish", {"exit_code": 0})
-    elif choice < 0.75:
-        api.delete(f"/jobs/{chance.choice(jobs).id}")
-    elif choice < 0.82:
-        api.add_node(f"n{chance.randrange(3)}", gpus=chance.randint(2, 4))
-    elif choice < 0.89:
-        api.post(f"/gpus/{gpu_uuid('n0/0')}/{chance.choice(['cordon', 'uncordon'])}")
-    elif choice < 0.94:
-        set_quota(team="a", gpus=chance.choice([None, 3, 5]), actor=COMMAND_LINE)
-    else:
-        clock(minutes=6)
-
-
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_processes_that_take_turns_agree_with_a_fresh_one(api, monkeypatch, clock, seed):
-    chance = random.Random(seed)
-    processes = [snapshot.Snapshot(), snapshot.Snapshot()]
+    Walk(api, clock, monkeypatch, seed).take(steps=120)
 
-    def view(process):
-        monkeypatch.setattr(snapshot, "_snapshot", process)
-        plan = api.post("/jobs/plan", {"name": "probe", "team": "a", "count": 2})
-        return plan, api.items("/jobs")
 
-    api.add_node("n0")
-    for step in range(60):
-        monkeypatch.setattr(snapshot, "_snapshot", chance.choice(processes))
-        act(api, chance, step, clock)
-        if step % 3 == 0:
-            assert view(chance.choice(processes)) == view(snapshot.Snapshot())
-    for job in Job.objects.filter(state="complete"):
-        assert job.allocations.count() == job.spec.demand.groups[0].count
-    assert chain.verify().number > 60
+def test_a_card_that_moved_while_slurm_held_it_is_free_when_that_ends(api):
+    old, new = PolledNode("old", gpus=2), PolledNode("new", gpus=1)
+    card = old.uuids[1]
+    watches = (Watch("slurm", (Assignment("slurm", "7", "train", {"": (card,)}),)),)
+    old.poll(watches=watches)
+    new.gpus.append(old.gpus.pop())
+    old.poll(watches=watches)
+    new.poll()
+    job = api.submit("pinned", uuids=[card])
+    assert "held by train" in job["reason"]
+    old.poll(watches=(Watch("slurm", ()),))
+    assert gpus_of(api.job(job)) == [card]
+
+
+def test_a_snapshot_that_is_behind_the_log_is_loaded_afresh(api, monkeypatch):
+    monkeypatch.setattr(revisions, "KEPT", 5)
+    monkeypatch.setattr(revisions, "_PRUNED_AT_ONCE", 1)
+    api.add_node()
+    behind = snapshots.fresh()
+    for at in range(40):
+        api.submit(f"job-{at}")
+    assert Revision.objects.count() < 20
+    snapshots.assert_right(behind)
+
+
+def test_the_check_notices_a_write_that_does_not_say_what_it_touched(api):
+    api.add_node()
+    following = snapshots.fresh()
+    with undone():
+        Node.objects.update(cordoned=True)
+        with pytest.raises(AssertionError, match="differs from the database in: nodes"):
+            snapshots.assert_right(following)
 
 
 @pytest.mark.parametrize("restarts", [False, True])

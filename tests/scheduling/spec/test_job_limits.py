@@ -25,7 +25,12 @@ def repeated(kind, times, content):
 
 
 def test_a_job_of_80000_allocations_is_accepted():
-    assert only_group(hcl(group="count = 80000")).count == 80_000
+    assert only_group({"name": "fleet", "count": 80_000}).count == 80_000
+
+
+def test_allocations_with_no_gpu_are_limited_however_little_they_take():
+    assert only_group(hcl(group="count = 5000")).count == 5000
+    assert "take no GPU. Use 5,000 at most" in refusal(hcl(group="count = 5001"))
 
 
 def test_a_generated_job_of_400_pinned_groups_is_accepted():

@@ -1,0 +1,74 @@
+"""Checking that a snapshot which follows the revisions equals one that is loaded afresh."""
+
+import threading
+
+from django.core.signals import request_started
+from django.db import connection
+
+from audit import revisions
+
+
+def contents(snapshot):
+    """All that it knows, without what it has worked out from that."""
+    fleet = snapshot.fleet
+    return {
+        "nodes": {each.name: each.node for each in fleet.roster.machines.values()},
+        "holds": snapshot.holds,
+        "taken": (dict(fleet.holdings.usage.uuids), fleet.holdings.usage.amounts),
+        "held by team": +snapshot.held_by_team,
+        "quotas": snapshot.quotas,
+        "waiting": {id: (job, job.shape.demand) for id, job in snapshot.waiting.items()},
+        "waiting by submitter": (+snapshot.waiting.jobs_of, +snapshot.waiting.size_of),
+        "guards": snapshot.guards,
+    }
+
+
+def fresh():
+    from scheduling.services.snapshot import Snapshot
+
+    snapshot = Snapshot()
+    snapshot.advance(revisions.latest())
+    return snapshot
+
+
+def assert_right(*snapshots):
+    expected = contents(fresh())
+    for snapshot in snapshots:
+        snapshot.advance(revisions.latest())
+        for part, found in contents(snapshot).items():
+            assert found == expected[part], f"A snapshot differs from the database in: {part}"
+
+
+class Follower:
+    """Another process, as it were. It catches up before each request that may write."""
+
+    def __enter__(self):
+        self._snapshot, self._thread = None, threading.current_thread()
+        request_started.connect(self._catch_up)
+        return self
+
+    def __exit__(self, *error):
+        request_started.disconnect(self._catch_up)
+
+    def _catch_up(self, environ=None, **signal):
+        is_write = environ and environ["REQUEST_METHOD"] != "GET"
+        is_watched = connection.force_debug_cursor or connection.execute_wrappers
+        if is_write and not is_watched and threading.current_thread() is self._thread:
+            self._snapshot = self._snapshot or fresh()
+            self._snapshot.advance(revisions.latest())
+
+    def check(self):
+        from scheduling.services import snapshot
+
+        if connection.needs_rollback:
+            return
+        # Unless it is from an earlier test, the writers' own has changes that it did not follow.
+        used = [each for each in (self._snapshot, snapshot._snapshot) if _is_of_this_test(each)]
+        if used:
+            assert_right(*used)
+
+
+def _is_of_this_test(snapshot):
+    return bool(snapshot and snapshot.revision) and (
+        revisions.touched_since(snapshot.revision) is not None
+    )
