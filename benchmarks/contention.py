@@ -28,7 +28,7 @@ def group(name, instances=1, rules=(), gpus=1, card_rules=(), blocks=1):
     devices = [{"Name": "gpu", "Count": gpus, "Constraints": list(card_rules)}] * blocks
     resources = {"CPU": 1, "MemoryMB": 10, "Devices": devices if gpus else []}
     task = {"Name": "t", "Driver": "docker", "Resources": resources}
-    own = {"Name": f"g{name}", "Count": instances, "EphemeralDisk": {"SizeMB": 10}}
+    own = {"Name": f"g{name}", "Count": instances, "EphemeralDisk": {"SizeMB": 101}}
     return own | {"Constraints": list(rules), "Tasks": [task]}
 
 
