@@ -16,6 +16,7 @@ from django.utils import timezone
 
 from audit import bulk, chain, revisions
 from audit.kinds import EventKind, Touches
+from audit.locks import FairLock
 from audit.models import Event, Head
 from audit.refusals import Invalid
 
@@ -47,7 +48,7 @@ class _Current(threading.local):
 
 _current = _Current()
 # Threads queue here rather than in SQLite's busy handler, which sleeps between tries.
-_turn = threading.Lock()
+_turn = FairLock()
 
 
 @contextmanager

@@ -18,7 +18,8 @@ It only proposes, so a preview is the same code as a placement. The ways in are
 
 filling.py runs rank and choice for one group, and attempt.py for a whole job. Both write to a
 draft.py, never to the fleet. horizon.py bounds the work that one job may cause, and totals.py
-rules a large job out without placing it.
+rules a large job out without placing it. allowance.py lets a caller cut that work off, and
+proposals.py checks a plan against a fleet that has changed since.
 
 ``snapshot/`` holds the indexes behind a Fleet. ``checker.py`` re-reads a plan without any of this.
 

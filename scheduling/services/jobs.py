@@ -14,7 +14,7 @@ from scheduling.selectors import allocations_with_jobs, get_allocation, get_job
 from scheduling.services import ending, queue, review
 from scheduling.services.applying import Changes
 
-RELEASED_AT_ONCE = 200
+RELEASED_AT_ONCE = 100
 
 
 def require_owner(job: Job, actor: Actor) -> None:

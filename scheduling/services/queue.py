@@ -29,7 +29,7 @@ from scheduling.services.waiting import Guard, Guards, Waiting
 
 T = TypeVar("T")
 
-ALLOCATIONS_A_PASS = 500
+ALLOCATIONS_A_PASS = 250
 ALLOWANCES_A_PASS = 3  # of which one submitter may have one
 PAUSE_SECONDS = 0.002
 
@@ -53,7 +53,7 @@ def serve_wholly() -> None:
 
 
 def let_others_write() -> None:
-    """The lock is not fair: a thread that asks again at once would get it again."""
+    """On SQLite, another process only tries for the lock now and then."""
     time.sleep(PAUSE_SECONDS)
 
 
@@ -115,7 +115,7 @@ class _Share:
 
     def __init__(self, snapshot: Snapshot, *, is_patient: bool) -> None:
         self.budget = Budget(snapshot)
-        self.is_patient = is_patient  # it writes an all_at_once job of any size
+        self.is_patient = is_patient  # it carries on with large jobs, and writes gangs whole
         self.room = ALLOCATIONS_A_PASS
         self.served: Counter[str] = Counter()  # allocations, by submitter
 
@@ -186,6 +186,8 @@ class _Pass:
     def _place(self, job: Waiting, share: _Share) -> bool:
         """Returns whether all of it has its place now."""
         snapshot = self._snapshot
+        if job.proposal and not share.is_patient:
+            raise _Full  # its submitter or the worker is seeing to it
         if not job.proposal:
             fleet, request = snapshot.fleet, snapshot.request(job)
             reservation = snapshot.reservation_against(job)

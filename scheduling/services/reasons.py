@@ -25,7 +25,7 @@ from scheduling.services.snapshot import ReadersSnapshot, Snapshot
 from scheduling.services.waiting import Waiting
 
 # The engine's time for one list, as multiples of one job's allowance.
-OF_A_SUBMITTER, OF_A_LIST = 8, 16
+OF_A_SUBMITTER, OF_A_LIST = 5, 15
 REMEMBERED_REASONS = 16 * MIB
 ABOUT_TO_BE_PLACED = Explanation("capacity", "It fits now, and is about to be placed.")
 LEFT_OUT = "Its reason takes too long to work out for a list: open the job itself."

@@ -4,7 +4,6 @@ Writers share one, which the write lock guards. Readers have their own, so that 
 wait for a write nor see one that is not committed.
 """
 
-import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from django.utils import timezone
 from accounts.models import Team
 from audit import bulk, revisions, trail
 from audit.kinds import Touches
+from audit.locks import FairLock
 from audit.snapshots import snapshot as one_instant
 from gpuledger_agent.wire import NodeDescription
 from inventory.models import Gpu, Node
@@ -256,7 +256,7 @@ class ReadersSnapshot(Snapshot):
 
     def __init__(self) -> None:
         super().__init__()
-        self._turn = threading.Lock()
+        self._turn = FairLock()
         # A writer would mark these stale first.
         self._overdue: frozenset[str] = frozenset()
 
