@@ -1,7 +1,6 @@
 """Joining: an agent gets its certificate, listens, and is enrolled once we have reached it."""
 
 from dataclasses import asdict
-from datetime import timedelta
 
 from django.core import signing
 from django.db.models import Max
@@ -21,12 +20,10 @@ from inventory.selectors import stored_spellings
 from inventory.services import callbacks
 from inventory.services.credentials import agent_for_ticket, new_identity, ticket_digest
 from inventory.services.nodes import set_labels, start_afresh
+from inventory.services.turns import HAND_OVER
 from inventory.signals import nodes_changed
 
 TICKET_SALT = "gpuledger.enrol"
-# A poll between the installer and its service would raise a false alarm. The service's first
-# check-in cuts this wait short.
-HAND_OVER = timedelta(seconds=30)
 
 
 def issue_credentials(*, request: Join, actor: Actor) -> wire.Credentials:

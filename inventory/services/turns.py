@@ -18,8 +18,10 @@ from inventory import transport
 from inventory.models import Agent
 from inventory.pool import open_files
 from inventory.services import polling
-from inventory.services.enrolment import HAND_OVER
 
+# A poll between the installer and its service would raise a false alarm. The service's first
+# check-in cuts this wait short.
+HAND_OVER = timedelta(seconds=30)
 MOST_WORKERS = 32
 BRISK_SECONDS = 0.05  # the wait for a wave while more nodes are due
 POLLED_TOGETHER = 16
