@@ -17,7 +17,7 @@ from gpuledger_agent import __version__
 from gpuledger_agent.agent import start_agent
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.fingerprint import Fingerprinter
-from gpuledger_agent.nvml.reader import NvmlReader
+from gpuledger_agent.nvidia.reader import NvmlReader
 from gpuledger_agent.options import DEFAULT_PORT, Options
 from gpuledger_agent.state import State, default_state_dir
 from gpuledger_agent.terminal import escaped

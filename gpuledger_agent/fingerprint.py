@@ -9,9 +9,8 @@ from dataclasses import replace
 from gpuledger_agent import __version__
 from gpuledger_agent.host import find_drivers, read_host, with_drivers
 from gpuledger_agent.maintenance import IN_MAINTENANCE
-from gpuledger_agent.nvml.inventory import recall
-from gpuledger_agent.nvml.reader import NvmlReader
-from gpuledger_agent.nvml.survey import Survey
+from gpuledger_agent.nvidia.reader import NvmlReader, recall
+from gpuledger_agent.nvidia.survey import Survey
 from gpuledger_agent.observation import Observation
 from gpuledger_agent.schedulers import Watcher
 from gpuledger_agent.wire import Fingerprint, Gpu, PollReply

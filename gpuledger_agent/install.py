@@ -8,18 +8,57 @@ import shlex
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpuledger_agent import cli, unit
+from gpuledger_agent import cli
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.files import replace_file
 from gpuledger_agent.state import SYSTEM_STATE_DIR
 
+NAME = "gpuledger-agent.service"
+
+# A sandbox would hide what the agent reads: other users' /proc, device files and cgroups.
+_TEXT = """\
+# `gpuledger install` replaces this file. Keep changes in `systemctl edit gpuledger-agent`.
+[Unit]
+Description=gpuledger agent
+Wants=network-online.target
+After=network-online.target
+StartLimitIntervalSec=0
+
+[Service]
+# It runs as root, to see every container's devices and to test their cgroups.
+ExecStart={command}
+{environment}Restart=always
+RestartSec=5
+TimeoutStopSec=20
+SyslogIdentifier=gpuledger-agent
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def unit_text(command: Sequence[str], environment: Mapping[str, str]) -> str:
+    program, *arguments = command
+    words = [program, *(word.replace("$", "$$") for word in arguments)]
+    variables = (f"{name}={value}" for name, value in environment.items())
+    return _TEXT.format(
+        command=" ".join(map(_quoted, words)),
+        environment="".join(f"Environment={_quoted(each)}\n" for each in variables),
+    )
+
+
+def _quoted(word: str) -> str:
+    escaped = "".join(f"\\x{ord(c):02x}" if c in '"\\' or c < " " else c for c in word)
+    return f'"{escaped}"'.replace("%", "%%")
+
+
 PROGRAM = "opt/gpuledger/gpuledger.pyz"
 LINK = "usr/local/bin/gpuledger"
-UNIT = f"etc/systemd/system/{unit.NAME}"
+UNIT = f"etc/systemd/system/{NAME}"
 # What the agent was given for the join, the service needs too.
 _INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "LD_LIBRARY_PATH", "GPULEDGER_JOIN_CGROUPS")
 
@@ -57,10 +96,10 @@ def _install(arguments: argparse.Namespace) -> None:
         return
     with _service_stopped(root), cli.running_agent(arguments):
         _place_program(root, program)
-        _place(root / UNIT, unit.unit_text(command, environment).encode(), 0o644)
+        _place(root / UNIT, unit_text(command, environment).encode(), 0o644)
         _systemctl("daemon-reload")
-        _systemctl("enable", unit.NAME)
-    print(f"It runs as {unit.NAME}. `journalctl -u {unit.NAME}` shows its log.")
+        _systemctl("enable", NAME)
+    print(f"It runs as {NAME}. `journalctl -u {NAME}` shows its log.")
 
 
 def _this_file() -> bytes:
@@ -84,12 +123,12 @@ def _check_machine(root: Path, *, needs_systemd: bool) -> None:
 def _service_stopped(root: Path) -> Iterator[None]:
     """It starts afterwards whatever happens, so a failed upgrade leaves the old one running."""
     if (root / UNIT).exists():
-        _systemctl("stop", unit.NAME)
+        _systemctl("stop", NAME)
     try:
         yield
     finally:
         if (root / UNIT).exists():
-            _systemctl("start", unit.NAME)
+            _systemctl("start", NAME)
 
 
 def _place_program(root: Path, program: bytes) -> None:

@@ -16,7 +16,7 @@ from cryptography import x509
 
 from benchmarks.client import Client
 from benchmarks.polling.machines import Machine
-from gpuledger_agent.joining import ENROL_PATH, JOIN_PATH
+from gpuledger_agent.agent import ENROL_PATH, JOIN_PATH
 from gpuledger_agent.membership import Enrol, Join
 from gpuledger_agent.poll_server import listen, serving_context
 from gpuledger_agent.wire import Credentials

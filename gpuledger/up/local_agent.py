@@ -13,8 +13,8 @@ from accounts.services import create_token, revoke_token
 from gpuledger_agent.agent import Agent, start_agent
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.fingerprint import Fingerprinter
-from gpuledger_agent.nvml import has_gpus
-from gpuledger_agent.nvml.reader import NvmlReader
+from gpuledger_agent.nvidia import has_gpus
+from gpuledger_agent.nvidia.reader import NvmlReader
 from gpuledger_agent.options import Options
 from gpuledger_agent.poll_server import Reply
 from inventory.authority import authority

@@ -23,8 +23,9 @@ YES, NO, REFUSED, UNREACHABLE = 0, 1, 2, 3
 
 
 def main(command: str, arguments: list[str]) -> int:
+    module = "run.command" if command == "run" else command
     try:
-        status = import_module(f"gpuledger_agent.client.{command}").main(arguments)
+        status = import_module(f"gpuledger_agent.client.{module}").main(arguments)
         sys.stdout.flush()
     except AgentError as error:
         print(escaped(f"gpuledger {command}: {error}"), file=sys.stderr)

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpuledger_agent.workloads.background import Background
-from gpuledger_agent.workloads.descriptions import (
+from gpuledger_agent.workloads.owners import DOCKER, PODMAN
+from gpuledger_agent.workloads.runtimes import (
     UNREADABLE,
     Description,
     from_socket,
     from_state_files,
+    is_setting_up,
 )
-from gpuledger_agent.workloads.owners import DOCKER, PODMAN
-from gpuledger_agent.workloads.supervisors import is_setting_up
 from gpuledger_agent.workloads.units import Unit
 
 _WAIT_SECONDS = 0.5

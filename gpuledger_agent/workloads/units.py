@@ -6,10 +6,9 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from gpuledger_agent.observation import NOMAD, SLURM
-from gpuledger_agent.workloads.descriptions import Description
 from gpuledger_agent.workloads.owners import Owner
-from gpuledger_agent.workloads.supervisors import Supervisor, is_helper
-from gpuledger_agent.workloads.table import Binding, Entry
+from gpuledger_agent.workloads.process_table import Binding, Entry
+from gpuledger_agent.workloads.runtimes import Description, Supervisor, is_helper
 
 
 @dataclass

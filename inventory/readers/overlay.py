@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpuledger_agent.nvml.survey import UNKNOWN_MODEL
+from gpuledger_agent.nvidia.survey import UNKNOWN_MODEL
 from gpuledger_agent.wire import Gpu
 from inventory.readers.output.types import Report
 from inventory.readers.output.values import places

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuledger_agent import check_in
+from gpuledger_agent import agent
 from gpuledger_agent.errors import AgentError
 
 DAY = 24 * 3600
@@ -14,7 +14,7 @@ DAY = 24 * 3600
 def times_of_check_ins(monkeypatch):
     def simulate(*, polled_until, error=None):
         now, calls = [0.0], []
-        monkeypatch.setattr(check_in, "time", SimpleNamespace(monotonic=lambda: now[0]))
+        monkeypatch.setattr(agent, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
         def call():
             calls.append(now[0])
@@ -28,7 +28,7 @@ def times_of_check_ins(monkeypatch):
                 check_ins.note_poll()
             return now[0] > DAY + 60
 
-        check_ins = check_in.CheckIns(call)
+        check_ins = agent.CheckIns(call)
         check_ins._closed = SimpleNamespace(wait=wait, is_set=lambda: False)
         check_ins._run()
         return calls

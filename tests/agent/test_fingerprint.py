@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from gpuledger_agent.fingerprint import Fingerprinter
-from gpuledger_agent.nvml import has_gpus
-from gpuledger_agent.nvml.reader import NvmlReader
+from gpuledger_agent.nvidia import has_gpus
+from gpuledger_agent.nvidia.reader import NvmlReader
 from gpuledger_agent.wire import Gpu
 from inventory.readers.validation import check_fingerprint
 from tests.nvml_stub.stub import append

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from gpuledger_agent.nvml.reader import NvmlReader
+from gpuledger_agent.nvidia.reader import NvmlReader
 from tests.agent.processes import children
 from tests.nvml_stub.stub import append
 

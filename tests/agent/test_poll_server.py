@@ -45,7 +45,7 @@ def test_the_agent_takes_no_other_request(connection, method, path, status):
 
 
 def test_the_nvml_child_is_spared_the_memory_of_openssl():
-    loaded = "import sys, gpuledger_agent.nvml.child; print(*sys.modules)"
+    loaded = "import sys, gpuledger_agent.nvidia.child; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", loaded], text=True).split()
     assert {"gpuledger_agent.wire", "hashlib", "ssl"} & set(modules) == {"gpuledger_agent.wire"}
 

@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from gpuledger_agent.install import main
-from gpuledger_agent.unit import NAME, unit_text
+from gpuledger_agent.install import NAME, main, unit_text
 
 
 def test_systemd_accepts_the_unit_and_reads_awkward_words_whole(tmp_path):

@@ -6,12 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from gpuledger_agent.client import granting
-from gpuledger_agent.client.cards import Cards
-from gpuledger_agent.client.command_line import check_variables_get_through
-from gpuledger_agent.client.gpu_options import agreed
-from gpuledger_agent.client.runtime_command import command_of_job, parse_command
-from gpuledger_agent.client.starting import Work, prepare
+from gpuledger_agent.client.run import containers
+from gpuledger_agent.client.run.containers import (
+    agreed,
+    check_variables_get_through,
+    command_of_job,
+    parse_command,
+)
+from gpuledger_agent.client.run.gpus import Cards
+from gpuledger_agent.client.run.launch import Work, prepare
 from gpuledger_agent.client.terms import Launch
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.wire import Gpu
@@ -173,13 +176,13 @@ def test_a_new_docker_gets_cdi_names_if_a_spec_has_them(tmp_path, kind, names, g
     program = tmp_path / "docker"
     program.write_text(f"#!/bin/sh\necho '{json.dumps({'CDISpecDirs': [str(tmp_path)]})}'\n")
     program.chmod(0o755)
-    assert granting.granting(parsed(f"{program} run image"), CARDS, [B]) == (given, "")
+    assert containers.granting(parsed(f"{program} run image"), CARDS, [B]) == (given, "")
 
 
 def test_podman_with_no_spec_is_not_given_the_option_that_it_ignores():
-    options, warning = granting.granting(parsed("podman run image"), CARDS, [A])
+    options, warning = containers.granting(parsed("podman run image"), CARDS, [A])
     assert (options[0], "their device files" in warning) == ("--device=/dev/nvidia2", True)
-    options, warning = granting.granting(parsed("podman run image"), Cards([], True), [B])
+    options, warning = containers.granting(parsed("podman run image"), Cards([], True), [B])
     assert (options, "would add the GPUs" in warning) == ([], True)
 
 

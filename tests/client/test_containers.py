@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from gpuledger_agent.client.cards import Cards
-from gpuledger_agent.client.inspection import accessible_gpus
+from gpuledger_agent.client.run.gpus import Cards
+from gpuledger_agent.client.run.keeper import accessible_gpus
 from gpuledger_agent.wire import Gpu
-from gpuledger_agent.workloads.hierarchies import Hierarchies
+from gpuledger_agent.workloads.device_cgroups import Hierarchies
 from tests.client.lab import children_of, lab_in
 from tests.containers import docker, podman
 from tests.containers.podman import IMAGE

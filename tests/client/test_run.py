@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from gpuledger_agent.client.processes import Process
+from gpuledger_agent.client.run.keeper import Process
 from gpuledger_agent.client.server import unix_user
 from tests.api_client import gpu_uuid, listing, node
 from tests.client.lab import WAITER, children_of, lab_in, pid_of

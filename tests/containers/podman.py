@@ -24,7 +24,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from gpuledger_agent.workloads.hierarchies import Hierarchies
+from gpuledger_agent.workloads.device_cgroups import Hierarchies
 from tests.nvml_stub import stub
 from tests.story.processes import PATIENCE_SECONDS, until
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuledger_agent.wire import Gpu
-from gpuledger_agent.workloads import device_files
+from gpuledger_agent.workloads import access
 from tests.containers.node import move, uuids
 from tests.containers.podman import IMAGE, SLEEP, Card, Container, make_device, require_hierarchy
 from tests.story.processes import until
@@ -129,7 +129,7 @@ def test_links_are_not_followed(rig, node):
 
 def test_a_dev_too_deep_to_search_is_unknown(rig, node):
     container = rig.run(GPULEDGER_ALLOCATION="1")
-    os.makedirs(f"/proc/{container.pid}/root/dev" + "/d" * (device_files.MAX_DEPTH + 2))
+    os.makedirs(f"/proc/{container.pid}/root/dev" + "/d" * (access.MAX_DEPTH + 2))
     seen = node.see(container)
     assert seen.access is None
     assert "levels of folders" in seen.access_error

@@ -4,10 +4,9 @@ from contextlib import suppress
 
 import pytest
 
-from gpuledger_agent.workloads import probe
+from gpuledger_agent.workloads import device_cgroups
+from gpuledger_agent.workloads.device_cgroups import Fences, Hierarchies, Mount
 from gpuledger_agent.workloads.devices import UnknownAccessError
-from gpuledger_agent.workloads.fences import Fences
-from gpuledger_agent.workloads.hierarchies import Hierarchies, Mount
 from tests.containers import bpf
 from tests.containers.node import move, uuids
 from tests.story.processes import until
@@ -16,13 +15,13 @@ from tests.story.processes import until
 @pytest.fixture
 def joins(monkeypatch):
     """Every cgroup that a child is sent into."""
-    folders, real = [], probe.try_devices
+    folders, real = [], device_cgroups.try_devices
 
     def spy(asked, devices):
         folders.extend(asked)
         return real(asked, devices)
 
-    monkeypatch.setattr(probe, "try_devices", spy)
+    monkeypatch.setattr(device_cgroups, "try_devices", spy)
     return folders
 
 
@@ -70,8 +69,8 @@ def test_a_frozen_container_is_neither_joined_nor_accused(node, nested, joins):
 def test_a_child_that_is_frozen_as_it_joins_is_killed(node, monkeypatch):
     cgroup = node.cgroup("unified")
     freeze(cgroup)
-    monkeypatch.setattr(probe, "DEADLINE_SECONDS", 0.3)
-    assert "no answer" in probe.try_devices([str(cgroup)], {(195, 0)})[str(cgroup)]
+    monkeypatch.setattr(device_cgroups, "DEADLINE_SECONDS", 0.3)
+    assert "no answer" in device_cgroups.try_devices([str(cgroup)], {(195, 0)})[str(cgroup)]
     assert (cgroup / "cgroup.procs").read_text() == ""
 
 
@@ -80,10 +79,10 @@ def test_a_cgroup_below_one_that_is_at_its_pids_limit_is_not_joined(tmp_path):
     for folder, limit in [("pod", "100"), ("pod/leaf", "max")]:
         (tmp_path / folder / "pids.max").write_text(f"{limit}\n")
         (tmp_path / folder / "pids.current").write_text("50\n")
-    probe.check_joinable(str(tmp_path / "pod/leaf"), str(tmp_path))
+    device_cgroups.check_joinable(str(tmp_path / "pod/leaf"), str(tmp_path))
     (tmp_path / "pod/pids.current").write_text("99\n")
     with pytest.raises(UnknownAccessError, match="limit of processes"):
-        probe.check_joinable(str(tmp_path / "pod/leaf"), str(tmp_path))
+        device_cgroups.check_joinable(str(tmp_path / "pod/leaf"), str(tmp_path))
 
 
 def test_joining_can_be_turned_off(node, nested, joins, monkeypatch):

@@ -11,10 +11,9 @@ from socketserver import UnixStreamServer
 import pytest
 
 from gpuledger_agent.wire import Gpu
-from gpuledger_agent.workloads.descriptions import Description, from_state_files
 from gpuledger_agent.workloads.owners import Owner
-from gpuledger_agent.workloads.requests import resolve
-from gpuledger_agent.workloads.supervisors import Supervisor
+from gpuledger_agent.workloads.reporting import resolve
+from gpuledger_agent.workloads.runtimes import Description, Supervisor, from_state_files
 from tests.containers.node import move, uuids
 from tests.containers.podman import IMAGE, Container
 from tests.story.processes import until

@@ -8,7 +8,7 @@ import sys
 import msgspec
 
 from gpuledger_agent.observation import Observation
-from gpuledger_agent.workloads import sight
+from gpuledger_agent.workloads import observer
 from tests.story.installation import CHECKOUT
 
 LOOK = """
@@ -44,7 +44,7 @@ def test_without_root_use_is_attributed_and_access_is_unknown(rig):
     a = rig.cards[0]
     container = rig.run("--name=job", "--device", a.device, GPULEDGER_ALLOCATION="1")
     seen, user = look(a, container.pid, uid=NOBODY)
-    assert (seen.complete, seen.blind_spots) == (False, (sight.NOT_ROOT,))
+    assert (seen.complete, seen.blind_spots) == (False, (observer.NOT_ROOT,))
     assert (user.id, user.name, user.allocation, user.access) == (container.id, "job", "", None)
     assert user.is_opaque
     assert "without root" in user.access_error
@@ -66,7 +66,7 @@ def test_without_root_the_users_own_processes_are_bound(node):
 
 def test_in_its_own_pid_namespace_nvmls_pid_is_not_taken_for_a_local_one(rig):
     seen, user = look(rig.cards[0], 1, "unshare", "--pid", "--fork", "--mount-proc")
-    assert (seen.complete, seen.blind_spots) == (False, (sight.OWN_PID_NAMESPACE,))
+    assert (seen.complete, seen.blind_spots) == (False, (observer.OWN_PID_NAMESPACE,))
     assert (user.name, user.user, user.is_opaque) == ("", "", True)
 
 
@@ -75,4 +75,4 @@ def test_under_hidepid_a_hidden_process_still_occupies_its_gpu(node):
     wrapper = ["unshare", "--mount", "sh", "-c", script, "-"]
     seen, user = look(node.cards[0], node.spawn().pid, *wrapper, uid=NOBODY)
     assert (seen.complete, user.name) == (False, "")
-    assert sight.HIDDEN_PIDS in seen.blind_spots
+    assert observer.HIDDEN_PIDS in seen.blind_spots

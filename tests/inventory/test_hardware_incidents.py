@@ -7,7 +7,7 @@ import pytest
 from accounts.roles import COMMAND_LINE
 from audit.models import Event
 from gpuledger_agent.fingerprint import Fingerprinter
-from gpuledger_agent.nvml.reader import NvmlReader
+from gpuledger_agent.nvidia.reader import NvmlReader
 from gpuledger_agent.poll_server import PollServer, listen, serving_context
 from gpuledger_agent.wire import Credentials
 from inventory import tasks, transport

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuledger_agent.schedulers.unpacking import unpack
+from gpuledger_agent.schedulers.nomad import unpack
 from tests.watching.machine import work
 
 VALUES = st.recursive(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from gpuledger_agent.nvml.survey import UNKNOWN_MODEL
+from gpuledger_agent.nvidia.survey import UNKNOWN_MODEL
 from gpuledger_agent.uuids import normalise_uuid
 from gpuledger_agent.wire import Gpu
 from inventory.readers.output import values

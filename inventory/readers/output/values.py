@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 
 from gpuledger_agent import pcie
-from gpuledger_agent.nvml.survey import UNKNOWN_MODEL
+from gpuledger_agent.nvidia.survey import UNKNOWN_MODEL
 from gpuledger_agent.uuids import is_slice, normalise_uuid
 from gpuledger_agent.wire import Gpu
 from inventory.readers.errors import quoted

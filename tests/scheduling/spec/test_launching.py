@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gpuledger_agent.client.runtime_command import command_of_job
+from gpuledger_agent.client.run.containers import command_of_job
 from gpuledger_agent.client.terms import Launch
 from scheduling.spec.launching import read_launch
 from scheduling.spec.reader import read_job

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpuledger_agent.client import gpu_options
-from gpuledger_agent.client.cards import Cards
-from gpuledger_agent.client.command_line import CUDA_VARIABLE, check_variables_get_through
-from gpuledger_agent.client.granting import granting
-from gpuledger_agent.client.runtime_command import (
+from gpuledger_agent.client.run import containers
+from gpuledger_agent.client.run.containers import (
+    CUDA_VARIABLE,
     DOCKER,
     PODMAN,
     RuntimeCommand,
+    check_variables_get_through,
     command_of_job,
+    granting,
     parse_command,
 )
+from gpuledger_agent.client.run.gpus import Cards
 from gpuledger_agent.client.server import TOKEN_VARIABLE, Json
 from gpuledger_agent.client.terms import CA_VARIABLE, REPORT_URL_VARIABLE, VISIBLE_VARIABLE, Launch
 from gpuledger_agent.errors import AgentError
@@ -100,8 +101,8 @@ def prepare(work: Work, allocation: Json, cards: Cards, folder: Path) -> Start:
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         variables[CUDA_VARIABLE] = ",".join(cards.cuda_names(gpus))
         return Start(id, task, gpus, cards, work.words, {**inherited, **variables})
-    command = gpu_options.agreed(work.container, cards, gpus)
-    gpu_options.check_job_variables(work.env, cards, gpus)
+    command = containers.agreed(work.container, cards, gpus)
+    containers.check_job_variables(work.env, cards, gpus)
     grants, warning = granting(command, cards, gpus)
     id_file, id_options = _id_file(command, folder)
     passing = _pass_variables(variables, folder)

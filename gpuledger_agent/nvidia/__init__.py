@@ -2,7 +2,7 @@
 
 Only the child process imports pynvml, because a call into the driver can block for good:
 
-    reader (deadline) -> child -> cards, gauges, xids... -> Survey -> inventory (recalls lost cards)
+    reader (deadline) -> child -> queries -> Survey -> reader (recalls lost cards)
 """
 
 from contextlib import closing
@@ -14,7 +14,7 @@ _FIRST_READ_SECONDS = 20.0
 def has_gpus() -> bool:
     """Whether NVML counts any card here, even one that it cannot read."""
     # Imported here, since the child loads this package too and has no use for the reader.
-    from gpuledger_agent.nvml.reader import NvmlReader
+    from gpuledger_agent.nvidia.reader import NvmlReader
 
     with closing(NvmlReader(_FIRST_READ_SECONDS)) as reader:
         survey = reader.read()

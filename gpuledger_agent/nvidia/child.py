@@ -11,13 +11,18 @@ from dataclasses import replace
 
 import pynvml
 
-from gpuledger_agent.nvml.calls import Handle
-from gpuledger_agent.nvml.cards import read_card, read_slices, read_uuid
-from gpuledger_agent.nvml.gauges import read_gauges, read_health
-from gpuledger_agent.nvml.processes import read_processes
-from gpuledger_agent.nvml.survey import UNKNOWN_MODEL, Survey
-from gpuledger_agent.nvml.topology import Topology
-from gpuledger_agent.nvml.xids import XidListener
+from gpuledger_agent.nvidia.queries import (
+    Handle,
+    Topology,
+    XidListener,
+    read_card,
+    read_gauges,
+    read_health,
+    read_processes,
+    read_slices,
+    read_uuid,
+)
+from gpuledger_agent.nvidia.survey import UNKNOWN_MODEL, Survey
 from gpuledger_agent.uuids import is_slice
 from gpuledger_agent.wire import Gpu
 

@@ -10,7 +10,7 @@ from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 from gpuledger_agent.workloads import procfs
 from gpuledger_agent.workloads.mark import read_mark
 from gpuledger_agent.workloads.owners import Owner, owner_of
-from gpuledger_agent.workloads.supervisors import Supervisor, is_helper, read_supervisor
+from gpuledger_agent.workloads.runtimes import Supervisor, is_helper, read_supervisor
 
 
 class Binding(NamedTuple):

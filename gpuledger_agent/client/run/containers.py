@@ -1,0 +1,453 @@
+"""A `docker run` or `podman run`: its command line, its GPU options, and its container."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import stat
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuledger_agent.client.run.gpus import Cards
+from gpuledger_agent.client.server import Json
+from gpuledger_agent.client.terms import VISIBLE_VARIABLE, Launch
+from gpuledger_agent.errors import AgentError
+from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
+
+CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
+AS_ROOT = ("sudo", "doas")
+# The long and the short options of each that take no value.
+_WRAPPERS = {
+    "sudo": (
+        "askpass background login non-interactive preserve-env preserve-groups set-home stdin",
+        "AbEHiknPSs",
+    ),
+    "doas": ("", "n"),
+    "env": ("debug ignore-environment", "iv"),
+    "nice": ("", "0123456789"),
+    "nohup": ("", ""),
+    "time": ("append portability quiet verbose", "apqv"),
+    "timeout": ("foreground preserve-status verbose", "v"),
+}
+_LETTERS = {"e": "env", "v": "volume"}
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    value: str
+    words: tuple[str, ...]  # as typed
+
+    def __str__(self) -> str:
+        return " ".join(self.words)
+
+
+class Wrapper(NamedTuple):
+    name: str
+    options: list[Option]
+    assigned: list[str]  # the names of the variables that it sets
+
+    def has(self, name: str, letter: str) -> bool:
+        letters = rf"-[{_WRAPPERS[self.name][1]}]*{letter}"
+        return any(each.name == name or re.match(letters, each.words[0]) for each in self.options)
+
+
+def unwrap(words: Sequence[str]) -> tuple[list[Wrapper], list[str]]:
+    """What comes before the program, such as `sudo env A=1`, and the program's own words."""
+    wrappers, left = [], list(words)
+    while left and (name := os.path.basename(left[0])) in _WRAPPERS:
+        options, left = take_options(left[1:], *_WRAPPERS[name])
+        assigned = []
+        while left and name in ("env", "sudo") and "=" in left[0]:
+            assigned.append(left.pop(0).partition("=")[0])
+        wrappers.append(Wrapper(name, options, assigned))
+        left = left[1:] if name == "timeout" else left  # its duration
+    return wrappers, left
+
+
+def check_variables_get_through(words: Sequence[str]) -> None:
+    """A bare command that loses CUDA's variable runs on the first card, whoever holds that."""
+    for each in unwrap(words)[0]:
+        unset = [option.value for option in each.options if option.name in ("u", "unset")]
+        if each.name in AS_ROOT and not each.has("preserve-env", "E"):
+            cause = f"`{each.name}` would drop {CUDA_VARIABLE}. Use `sudo -E`"
+        elif each.name == "env" and each.has("ignore-environment", "i"):
+            cause = f"`env -i` would drop {CUDA_VARIABLE}. Put it before `gpuledger`"
+        elif CUDA_VARIABLE in (*each.assigned, *unset):
+            cause = f"{CUDA_VARIABLE} is gpuledger's to set. Choose GPUs with its --gpus or --uuid"
+        else:
+            continue
+        raise AgentError(f"{cause}, or the command could run on somebody else's GPUs.")
+
+
+def take_options(
+    words: Sequence[str], switches: str, letters: str
+) -> tuple[list[Option], list[str]]:
+    """`switches` and `letters` take no value. Any other takes the next word, unless it has an =."""
+    options, left = [], list(words)
+    while left and left[0].startswith("-") and left[0] != "-":
+        if (word := left.pop(0)) == "--":
+            break
+        name, value = _long(word, switches) if word[1] == "-" else _short(word, letters)
+        if value is None:
+            value = left.pop(0) if left else ""
+            options.append(Option(name, value, (word, value)))
+        else:
+            options.append(Option(name, value, (word,)))
+    return options, left
+
+
+def _long(word: str, switches: str) -> tuple[str, str | None]:
+    """The value is None if it is the next word."""
+    name, equals, value = word[2:].partition("=")
+    return name, value if equals else "true" if name in switches.split() else None
+
+
+def _short(word: str, switches: str) -> tuple[str, str | None]:
+    """Letters run together, as in -it, and the last may take a value, as in -ite NAME=1."""
+    rest = word[1:].lstrip(switches)
+    if not rest or rest[0] == "=":
+        return word, "true"
+    return _LETTERS.get(rest[0], rest[0]), rest[1:].removeprefix("=") if rest[1:] else None
+
+
+DOCKER, PODMAN = "docker", "podman"
+_RUNTIMES = {"docker": DOCKER, "nvidia-docker": DOCKER, "podman": PODMAN}
+# Options that take no value.
+_GLOBAL_SWITCHES = "debug help noout remote syslog tls tlsverify transient-store version"
+_RUN_SWITCHES = (
+    "detach disable-content-trust env-host help http-proxy init interactive no-healthcheck "
+    "no-hostname no-hosts oom-kill-disable passwd privileged publish-all quiet read-only "
+    "read-only-tmpfs replace rm rmi rootfs sig-proxy tls-verify tty unsetenv-all use-api-socket"
+)
+# All that a job file can set. The server checks the values; none of these adds a device.
+_JOB_SETTINGS = (
+    "cap-drop hostname init interactive ipc label memory network pids-limit publish pull "
+    "read-only shm-size stop-signal stop-timeout tmpfs tty ulimit user volume workdir"
+)
+
+
+@dataclass(frozen=True)
+class RuntimeCommand:
+    runtime: str
+    program: tuple[str, ...]  # all before the verb, such as: sudo docker --context local
+    options: tuple[Option, ...]
+    rest: tuple[str, ...]  # the image and its command
+
+    def values(self, name: str) -> list[str]:
+        return [option.value for option in self.options if option.name == name]
+
+    def without(self, dropped: Sequence[Option]) -> RuntimeCommand:
+        return replace(self, options=tuple(each for each in self.options if each not in dropped))
+
+    def words(self, added: Sequence[str]) -> list[str]:
+        typed = [word for option in self.options for word in option.words]
+        return [*self.program, "run", *added, *typed, "--", *self.rest]
+
+    @property
+    def unattended_program(self) -> list[str]:
+        """For questions to the runtime, which must never wait for a password."""
+        words = list(self.program)
+        names = [os.path.basename(word) for word in words]
+        if as_root := [each.name for each in unwrap(words)[0] if each.name in AS_ROOT]:
+            words.insert(names.index(as_root[0]) + 1, "-n")
+        return words
+
+
+def parse_command(words: Sequence[str]) -> RuntimeCommand | None:
+    """None for a command that is no container runtime's."""
+    own = unwrap(words)[1]
+    if not own or (name := os.path.basename(own[0])) not in _RUNTIMES:
+        return None
+    _, after = take_options(own[1:], _GLOBAL_SWITCHES, "Drv")
+    verb = after[1:] if after[:1] == ["container"] else after
+    if verb[:1] != ["run"]:
+        raise AgentError(
+            f"Only `{name} run` can be given an allocation's GPUs. For anything else, "
+            "`gpuledger submit` a job and start its container with the allocation's env."
+        )
+    options, rest = take_options(verb[1:], _RUN_SWITCHES, "diPqt")
+    if not rest:
+        raise AgentError(f"The `{name} run` command names no image.")
+    program = tuple(words[: len(words) - len(after)])
+    return RuntimeCommand(_RUNTIMES[name], program, tuple(options), tuple(rest))
+
+
+def command_of_job(launch: Launch, runtime: str) -> RuntimeCommand:
+    """Each of the job's values is joined to an option of ours, or comes after `--`."""
+    if unknown := set(launch.settings) - set(_JOB_SETTINGS.split()):
+        raise AgentError(f"This client cannot honour the setting {min(unknown)}. Upgrade it.")
+    settings = {"rm": ["true"], "entrypoint": launch.entrypoint[:1], **launch.settings}
+    options = [
+        Option(name, value, (f"--{name}={value}",))
+        for name, values in settings.items()
+        for value in values
+    ]
+    rest = (launch.image, *launch.entrypoint[1:], *launch.command)
+    return RuntimeCommand(runtime, (runtime,), tuple(options), rest)
+
+
+_NVIDIA_MAJOR = 195
+_CONTROL_MINORS = 254  # from here up are nvidia-modeset and nvidiactl, which are no cards
+_ADVICE = "Remove it, and choose GPUs with gpuledger's own --gpus or --uuid, before the --."
+
+
+class Claim(NamedTuple):
+    option: Option
+    gpus: frozenset[str] = frozenset()  # by UUID, or as typed where the node has no such GPU
+    exactly: int | None = None  # how many, if it speaks for all of the container's
+    at_least: int = 0
+
+    def suits(self, size: int) -> bool:
+        return max(len(self.gpus), self.at_least) <= size and self.exactly in (None, size)
+
+
+def check_before_waiting(command: RuntimeCommand, cards: Cards, wanted: int | None) -> None:
+    """Refuses what no allocation of that size could agree with."""
+    for claim in _claims(command, cards):
+        if wanted is not None and not claim.suits(wanted):
+            asked = f"{wanted} GPU{'' if wanted == 1 else 's'}"
+            raise AgentError(f"`{claim.option}` contradicts a job of {asked}. {_ADVICE}")
+
+
+def agreed(command: RuntimeCommand, cards: Cards, allocated: Sequence[str]) -> RuntimeCommand:
+    """The command, less the requests that only repeat the allocation."""
+    claims = list(_claims(command, cards))
+    _check(claims, allocated)
+    # Left in, `--gpus 2` would be the first two cards, whichever were allocated.
+    return command.without([each.option for each in claims if each.option.name == "gpus"])
+
+
+def check_job_variables(env: Mapping[str, str], cards: Cards, allocated: Sequence[str]) -> None:
+    if CUDA_VARIABLE in env:
+        line = f"{CUDA_VARIABLE}={env[CUDA_VARIABLE]}"
+        _check(_of_variable(Option("env", line, (line,)), cards), allocated)
+
+
+def _check(claims: Iterable[Claim], allocated: Sequence[str]) -> None:
+    for claim in claims:
+        if not (claim.gpus <= set(allocated) and claim.suits(len(allocated))):
+            given = ", ".join(allocated) or "no GPU"
+            raise AgentError(f"`{claim.option}` contradicts the allocation: {given}. {_ADVICE}")
+
+
+def _claims(command: RuntimeCommand, cards: Cards) -> Iterator[Claim]:
+    everything = _named(["all"], cards)
+    for option in command.options:
+        name, value = option.name, option.value
+        if name == "gpus":
+            yield _of_gpus(option, cards)
+        elif name == "env":
+            yield from _of_variable(option, cards)
+        elif name == "device" and (cdi := re.fullmatch(r"[\w.-]*nvidia\.com/\w*gpu=(.*)", value)):
+            yield Claim(option, _named([cdi[1]], cards))
+        elif name in ("device", "volume"):
+            yield Claim(option, _of_file(value.partition(":")[0], cards, name == "device"))
+        elif name == "device-cgroup-rule":
+            if rule := re.match(rf"[ac] +(?:{_NVIDIA_MAJOR}|\*):(\d+|\*) +m?[rw]", value):
+                yield Claim(option, everything if rule[1] == "*" else _at(int(rule[1]), cards))
+        elif name == "privileged" and value.lower() not in ("false", "f", "0"):
+            yield Claim(option, everything)
+
+
+def _of_gpus(option: Option, cards: Cards) -> Claim:
+    """Such as all, 2, count=2 or "device=0,1",capabilities=compute."""
+    text = re.sub("[\"']", "", option.value)
+    if devices := re.search(r"(?:^|,)device=(.*?)(?:,\w+=|$)", text):
+        named = _named(devices[1].split(","), cards)
+    elif count := re.search(r"(?:^|count=)([0-9]{1,9})(?:,|$)", text):
+        return Claim(option, exactly=int(count[1]))
+    else:
+        named = _named(["all"], cards)
+    return Claim(option, named, len(named))
+
+
+def _of_variable(option: Option, cards: Cards) -> Iterator[Claim]:
+    name, equals, value = option.value.partition("=")
+    if name in (ALLOCATION_VARIABLE, TASK_VARIABLE):
+        raise AgentError(f"`{option}` is gpuledger's to set. Remove it, or use --allocation.")
+    items = (value if equals else os.environ.get(name, "")).split(",")
+    if name == VISIBLE_VARIABLE:
+        named = _named((each for each in items if each not in ("", "void", "none")), cards)
+        yield Claim(option, named, len(named))
+    elif name == CUDA_VARIABLE:
+        # Its ordinals count within the container, so only their range can be wrong.
+        uuids = _named((each for each in items if each[:4] in ("GPU-", "MIG-")), cards)
+        ordinals = [int(each) for each in items if re.fullmatch("[0-9]{1,9}", each)]
+        yield Claim(option, uuids, at_least=max(ordinals, default=-1) + 1)
+
+
+def _of_file(path: str, cards: Cards, grants_access: bool) -> frozenset[str]:
+    if grants_access and os.path.realpath(path) == "/dev":
+        return _named(["all"], cards)
+    try:
+        found = os.stat(path)
+    except OSError:
+        by_name = re.fullmatch("/dev/nvidia([0-9]{1,3})", path)
+        return _at(int(by_name[1]), cards) if by_name else frozenset()
+    is_card = stat.S_ISCHR(found.st_mode) and os.major(found.st_rdev) == _NVIDIA_MAJOR
+    return _at(os.minor(found.st_rdev), cards) if is_card else frozenset()
+
+
+def _at(minor: int, cards: Cards) -> frozenset[str]:
+    if minor >= _CONTROL_MINORS:
+        return frozenset()
+    found = [gpu for gpu in cards.gpus if gpu.minor == minor and not gpu.parent]
+    # A slice needs its card's file, which gives access to no slice by itself.
+    return frozenset([gpu.uuid for gpu in found if not gpu.mig_enabled] if found else [f"#{minor}"])
+
+
+def _named(names: Iterable[str], cards: Cards) -> frozenset[str]:
+    capacity = [gpu.uuid for gpu in cards.gpus if not gpu.mig_enabled]
+    found: set[str] = set()
+    for name in (each.strip().lower() for each in names):
+        matches = [
+            uuid
+            for uuid in capacity
+            if name in ("all", cards.index_name(uuid))
+            or (name.startswith(("gpu-", "mig-")) and uuid.lower().startswith(name))
+        ]
+        found.update(matches or [name])
+    return frozenset(found)
+
+
+_ANSWER_SECONDS = 30.0
+_MAX_FAILURES = 20
+
+
+def ask_runtime(command: RuntimeCommand, *words: str) -> str | None:
+    """What it printed, or None if it failed."""
+    try:
+        return subprocess.check_output(
+            [*command.unattended_program, *words],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_ANSWER_SECONDS,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+class Container:
+    def __init__(self, command: RuntimeCommand, id_file: Path) -> None:
+        self._command, self._id_file = command, id_file
+        self._id, self._failures = "", 0
+        self._waiter: subprocess.Popen[bytes] | None = None
+        self.exit_code: int | None = None
+
+    @property
+    def id(self) -> str:
+        """Empty until the runtime has made it."""
+        if not self._id:
+            with suppress(OSError, ValueError):
+                if re.fullmatch("[0-9a-f]{64}", text := self._id_file.read_text().strip()):
+                    self._id = text
+        return self._id
+
+    @property
+    def is_beyond_reach(self) -> bool:
+        """The runtime will not answer us, as under a sudo that wants a password."""
+        return self._failures >= _MAX_FAILURES
+
+    def pid(self) -> int | None:
+        """Of its first process, once that runs."""
+        status, pid = self._state()
+        return pid if status == "running" else None
+
+    def is_ours(self, pid: int) -> bool:
+        """A remote runtime's pids are another machine's."""
+        with suppress(OSError):
+            return self.id in Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
+        return False
+
+    def is_running(self) -> bool:
+        """For when the `run` command has gone, and only the runtime can say how this ends."""
+        if self._waiter:
+            if self._waiter.poll() is None:
+                return True
+            answer = self._waiter.communicate()[0].strip()
+            self.exit_code, self._waiter = int(answer) if answer.isdigit() else None, None
+        if self._state()[0] not in ("running", "restarting", "paused", "stopping"):
+            return False
+        self._waiter = subprocess.Popen(
+            [*self._command.unattended_program, "wait", self.id], stdout=subprocess.PIPE
+        )
+        return True
+
+    def end(self, *, at_once: bool) -> bool:
+        verb = "kill" if at_once else "stop"
+        return bool(self.id) and ask_runtime(self._command, verb, self.id) is not None
+
+    def _state(self) -> tuple[str, int]:
+        if not self.id:
+            return "", 0
+        template = "{{.State.Status}} {{.State.Pid}} {{.State.ExitCode}}"
+        answer = ask_runtime(self._command, "container", "inspect", "--format", template, self.id)
+        found = re.search(r"(\w+) ([0-9]+) (-?[0-9]+)\s*$", answer or "")
+        self._failures = 0 if found else self._failures + 1
+        if found and found[1] in ("exited", "stopped"):
+            self.exit_code = int(found[3])
+        return (found[1], int(found[2])) if found else ("", 0)
+
+
+CDI_KIND = "nvidia.com/gpu"
+_PODMAN_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+_CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+# Specs are JSON or YAML, and the standard library cannot parse YAML. These two suit both.
+_KIND = re.compile(rf"""\bkind["']?\s*:\s*["']?{re.escape(CDI_KIND)}(?![\w.-])""")
+_DEVICE_NAME = re.compile(r"""\bname["']?\s*:\s*["']?([\w.:-]+)""")
+
+
+def granting(command: RuntimeCommand, cards: Cards, uuids: Sequence[str]) -> tuple[list[str], str]:
+    """The options, and a warning if they may not be enough. NVIDIA's variable is set anyway."""
+    if not uuids:
+        return [], ""
+    info = _info(command) if command.runtime == DOCKER else {}
+    # The podman-docker package makes `docker` run Podman.
+    is_docker = command.runtime == DOCKER and "host" not in info
+    folders = (info.get("CDISpecDirs") or ()) if is_docker else _PODMAN_CDI_FOLDERS
+    known = set(_cdi_names(folders))
+    # Older specs go by index alone. Indices move, but the container is checked by UUID.
+    names = [uuid if uuid in known else cards.index_name(uuid) for uuid in uuids]
+    if known.issuperset(names):
+        return [f"--device={CDI_KIND}={name}" for name in names], ""
+    if is_docker:
+        return [f'--gpus="device={",".join(uuids)}"'], ""  # it is read as CSV, hence the quotes
+    files = _device_files(cards, uuids)
+    given, lacking = ("their device files", "the driver's libraries")
+    if not files:
+        given, lacking = VISIBLE_VARIABLE, "the GPUs"
+    return [f"--device={file}" for file in files], (
+        f"No CDI spec names these GPUs, so Podman gets {given}, and only NVIDIA's hook would add "
+        f"{lacking}. `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` makes a spec."
+    )
+
+
+def _info(command: RuntimeCommand) -> Json:
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(ask_runtime(command, "info", "--format", "{{json .}}") or ""))
+    return {}
+
+
+def _cdi_names(folders: Iterable[str]) -> Iterator[str]:
+    for path in (each for folder in folders for each in Path(folder).glob("*")):
+        if path.suffix in (".json", ".yaml"):
+            with suppress(OSError):
+                text = path.read_text(encoding="utf-8", errors="replace")
+                yield from _DEVICE_NAME.findall(text) if _KIND.search(text) else ()
+
+
+def _device_files(cards: Cards, uuids: Sequence[str]) -> list[str]:
+    """None unless all are known. Podman names a card's file that is absent, and starts nothing."""
+    minors = {gpu.uuid: gpu.minor for gpu in cards.gpus if not gpu.parent}
+    if any(minors.get(uuid) is None for uuid in uuids):
+        return []
+    controls = (file for file in _CONTROL_FILES if Path(file).is_char_device())
+    return [*(f"/dev/nvidia{minors[uuid]}" for uuid in uuids), *controls]

@@ -1,0 +1,252 @@
+"""Which devices a cgroup allows: by its rules on v1, and by asking the kernel on v2.
+
+It opens no device: `access` is enough.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import stat
+import struct
+import subprocess
+import sys
+from collections.abc import Mapping, Set
+from contextlib import suppress
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from gpuledger_agent.workloads import procfs
+from gpuledger_agent.workloads.devices import Device, UnknownAccessError
+from gpuledger_agent.workloads.owners import UNIFIED
+
+
+class Mount(NamedTuple):
+    point: str
+    root: str = "/"  # the cgroup that is mounted there
+
+    def folder(self, cgroup: str) -> str:
+        below = f"{cgroup.rstrip('/')}/".removeprefix(f"{self.root.rstrip('/')}/")
+        if below.startswith("/") or ".." in below.split("/"):
+            raise UnknownAccessError(
+                "Its cgroup is outside those that the agent sees. Run the agent in the host's "
+                "cgroup namespace, with the host's /sys/fs/cgroup."
+            )
+        return f"{self.point}/{below}".rstrip("/")
+
+
+class Hierarchies(NamedTuple):
+    """A hybrid layout has both, and a device must get past both."""
+
+    devices: Mount | None = None  # cgroup v1
+    unified: Mount | None = None  # cgroup v2
+
+    @classmethod
+    def find(cls) -> Hierarchies:
+        devices = unified = None
+        for line in procfs.read_text("/proc/self/mountinfo").splitlines():
+            place, _, system = (part.split(" ") for part in line.partition(" - "))
+            if system[0] == "cgroup2":
+                unified = unified or Mount(place[4], place[3])
+            elif system[0] == "cgroup" and "devices" in system[-1].split(","):
+                devices = devices or Mount(place[4], place[3])
+        return cls(devices, unified)
+
+
+_BPF_CALLS = {"x86_64": 321, "aarch64": 280, "ppc64le": 361}
+_PROG_QUERY, _CGROUP_DEVICE, _WITH_ANCESTORS = 16, 6, 1
+_QUERY = struct.Struct("=IIIIQI")  # cgroup, type, flags, attach flags, address of ids, their count
+_QUERY_BYTES = 128  # newer kernels write to fields beyond those
+_MAX_PROGRAMS = 256
+_libc = ctypes.CDLL(None)
+
+
+def filter_ids(folder: str) -> tuple[int, ...] | None:
+    """None if the kernel will not say, as it will not without root."""
+    call = _BPF_CALLS.get(os.uname().machine)
+    if call is None:
+        return None
+    ids = (ctypes.c_uint32 * _MAX_PROGRAMS)()
+    query = ctypes.create_string_buffer(_QUERY_BYTES)
+    cgroup = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fields = (cgroup, _CGROUP_DEVICE, _WITH_ANCESTORS, 0, ctypes.addressof(ids), len(ids))
+        _QUERY.pack_into(query, 0, *fields)
+        if _libc.syscall(call, _PROG_QUERY, query, _QUERY_BYTES):
+            return None
+    finally:
+        os.close(cgroup)
+    return tuple(ids[: _QUERY.unpack_from(query)[-1]])
+
+
+DEADLINE_SECONDS = 2.0
+_SPARE_PIDS = 8  # the child counts against pids.max, and must not make the container's fork fail
+# It imports nothing, so that it starts quickly and takes next to no memory in the cgroup.
+_PROGRAM = """
+import posix, sys
+names = posix.listdir(".")
+def allowed():
+    return [name for name in names if posix.access(name, posix.R_OK | posix.W_OK)]
+if allowed() == names:
+    for folder in sys.argv[1:]:
+        try:
+            procs = posix.open(folder + "/cgroup.procs", posix.O_WRONLY)
+            posix.write(procs, b"0")
+            posix.close(procs)
+            answer = " ".join(allowed())
+        except OSError as error:
+            answer = "!" + error.strerror
+        posix.write(1, answer.encode() + b"\\n")
+posix._exit(0)
+"""
+
+
+def check_joinable(folder: str, top: str) -> None:
+    """For cgroup v2, where joining brings every controller with it."""
+    while folder.startswith(top):
+        with suppress(FileNotFoundError):
+            if int(procfs.read(f"{folder}/cgroup.freeze")):
+                raise UnknownAccessError("It is paused, so its device rules cannot be tried.")
+        with suppress(FileNotFoundError):
+            limit = procfs.read_text(f"{folder}/pids.max").strip()
+            used = int(procfs.read(f"{folder}/pids.current"))
+            if limit != "max" and int(limit) - used < _SPARE_PIDS:
+                raise UnknownAccessError(
+                    "It is close to its limit of processes, so its device rules were not tried."
+                )
+        folder = os.path.dirname(folder)
+
+
+def try_devices(folders: list[str], devices: Set[Device]) -> dict[str, frozenset[Device] | str]:
+    """For each cgroup's folder: which of those devices it allows, or why that is unknown."""
+    names = {f"{major}:{minor}": (major, minor) for major, minor in devices}
+    try:
+        lines = _run(names, folders)
+    except OSError as error:
+        return dict.fromkeys(folders, _refusal(error.strerror))
+    answers: dict[str, frozenset[Device] | str] = dict.fromkeys(
+        folders, "The process that tries its device rules gave no answer."
+    )
+    for folder, line in zip(folders, lines):
+        if line.startswith("!"):
+            answers[folder] = _refusal(line[1:])
+        else:
+            answers[folder] = frozenset(names[name] for name in line.split())
+    return answers
+
+
+def _run(names: Mapping[str, Device], folders: list[str]) -> list[str]:
+    # Our own device files, since a Slurm job has none, and a container could swap its own.
+    with TemporaryDirectory(prefix="gpuledger-") as scratch:
+        for name, device in names.items():
+            os.mknod(f"{scratch}/{name}", stat.S_IFCHR | 0o600, os.makedev(*device))
+        command = [sys.executable, "-I", "-S", "-c", _PROGRAM, *folders]
+        try:
+            output = subprocess.run(
+                command, cwd=scratch, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS
+            ).stdout
+        except subprocess.TimeoutExpired as expired:
+            output = expired.stdout or b""
+    return output.decode().split("\n")[:-1]
+
+
+def _refusal(cause: str | None) -> str:
+    return (
+        f"Its device rules could not be tried: {cause}. That takes root, and a /sys/fs/cgroup "
+        "that the agent can write to."
+    )
+
+
+JOIN_VARIABLE = "GPULEDGER_JOIN_CGROUPS"
+
+
+class Trial(NamedTuple):
+    """A cgroup whose rules cannot be read, only tried."""
+
+    mount: Mount
+    folder: str
+    devices: frozenset[Device]
+    # A runtime changes rules by swapping programs, so the same programs give the same verdict.
+    programs: tuple[int, ...] | None = None
+
+
+class Ruling(NamedTuple):
+    at_most: frozenset[Device]
+    trials: tuple[Trial, ...] = ()
+
+
+class Fences:
+    """In each poll: `read` for each cgroup, one `try_all`, then `allowed`."""
+
+    def __init__(self, hierarchies: Hierarchies, may_join: bool) -> None:
+        self._mounts, self._may_join = hierarchies, may_join
+        self._verdicts: dict[Trial, frozenset[Device] | str] = {}
+
+    def read(self, paths: Mapping[str, str], devices: frozenset[Device]) -> Ruling:
+        v1, v2 = self._mounts
+        ruling = Ruling(devices)
+        if v1 and "devices" in paths:
+            ruling = self._read_v1(v1, paths["devices"], devices)
+        elif "devices" in paths or not (v2 and UNIFIED in paths):
+            raise UnknownAccessError("The agent sees no cgroup file system that fences devices.")
+        if v2 and UNIFIED in paths and ruling.at_most:
+            folder = v2.folder(paths[UNIFIED])
+            programs = filter_ids(folder)
+            # On a hybrid layout runtimes use v1, so filters count only where some are found.
+            if programs or (programs is None and not v1):
+                trial = Trial(v2, folder, devices, programs)
+                if not self._is_settled(trial):
+                    self._check_may_join()
+                    check_joinable(folder, v2.point)
+                return ruling._replace(trials=(*ruling.trials, trial))
+        return ruling
+
+    def try_all(self, rulings: list[Ruling]) -> None:
+        trials = dict.fromkeys(trial for ruling in rulings for trial in ruling.trials)
+        answers = {}
+        # A child for each hierarchy, or its place in one would sway verdicts in the other.
+        for mount in self._mounts:
+            if due := [t for t in trials if t.mount == mount and not self._is_settled(t)]:
+                devices = frozenset().union(*(trial.devices for trial in due))
+                answers.update(try_devices([trial.folder for trial in due], devices))
+        self._verdicts = {
+            trial: self._verdicts[trial] if self._is_settled(trial) else answers[trial.folder]
+            for trial in trials
+        }
+
+    def allowed(self, ruling: Ruling) -> frozenset[Device]:
+        devices = ruling.at_most
+        for trial in ruling.trials:
+            verdict = self._verdicts[trial]
+            if isinstance(verdict, str):
+                raise UnknownAccessError(verdict)
+            devices &= verdict
+        return devices
+
+    def _read_v1(self, mount: Mount, path: str, devices: frozenset[Device]) -> Ruling:
+        folder = mount.folder(path)
+        rules = [line.split() for line in procfs.read_text(f"{folder}/devices.list").splitlines()]
+        if ["a", "*:*", "rwm"] not in rules:
+            allowed = {numbers for kind, numbers, modes in rules if kind == "c" and "rw" in modes}
+            return Ruling(frozenset(each for each in devices if _patterns(each) & allowed))
+        if path == "/":
+            return Ruling(devices)
+        # A cgroup that allows by default does not list its exceptions, which is how Slurm fences.
+        self._check_may_join()
+        return Ruling(devices, (Trial(mount, folder, devices),))
+
+    def _is_settled(self, trial: Trial) -> bool:
+        return bool(trial.programs) and isinstance(self._verdicts.get(trial), frozenset)
+
+    def _check_may_join(self) -> None:
+        if os.geteuid():
+            raise UnknownAccessError("Its device rules can only be tried, and that takes root.")
+        if not self._may_join:
+            raise UnknownAccessError(
+                f"Its device rules can only be tried, and {JOIN_VARIABLE}=0 forbids that."
+            )
+
+
+def _patterns(device: Device) -> set[str]:
+    major, minor = device
+    return {f"{major}:{minor}", f"{major}:*", f"*:{minor}", "*:*"}
