@@ -18,7 +18,7 @@ from audit.kinds import Touches
 from scheduling.engine import allowance
 from scheduling.engine.allowance import OutOfTime
 from scheduling.engine.planner import plan
-from scheduling.engine.proposals import proposal_of, still_valid
+from scheduling.engine.proposals import Proposal, proposal_of, still_valid
 from scheduling.engine.reserving import claim_quota, reserve
 from scheduling.engine.types import Plan
 from scheduling.models import Job, StoredGuards
@@ -130,6 +130,7 @@ class _Pass:
         self._for_others = _Share(snapshot, is_patient=is_patient)
         self._before = snapshot.guards
         self._is_cut_short = False
+        self._moves_guards = self._has_one_ahead_of_a_guard()
         # Room only shrinks during a pass, so what failed for one job fails for its like.
         self._unplaceable: set[Hashable] = set()
         self._considered: set[Hashable] = set()
@@ -137,7 +138,8 @@ class _Pass:
     def run(self) -> None:
         snapshot, before = self._snapshot, self._before
         jobs: Iterable[Waiting] = self._own.values()
-        if self._is_due():
+        has_aged = snapshot.due_at and snapshot.due_at <= trail.now()
+        if snapshot.is_due or has_aged or self._moves_guards:
             snapshot.is_due, snapshot.due_at, snapshot.guards = False, None, Guards()
             jobs = snapshot.waiting.values()
         else:
@@ -151,11 +153,9 @@ class _Pass:
             StoredGuards(1, msgspec.json.encode(snapshot.guards).decode()).save()
             trail.touch(Touches.GUARDS, ["all"])
 
-    def _is_due(self) -> bool:
+    def _has_one_ahead_of_a_guard(self) -> bool:
+        """One that goes ahead of a long-waiting job may change what is to be kept for that job."""
         snapshot = self._snapshot
-        if snapshot.is_due or (snapshot.due_at and snapshot.due_at <= trail.now()):
-            return True
-        # One that goes ahead of a long-waiting job may change what is to be kept for that job.
         return any(
             kept and (kept[0] not in snapshot.waiting or job.rank <= snapshot.waiting[kept[0]].rank)
             for job in self._own.values()
@@ -179,7 +179,8 @@ class _Pass:
                 snapshot.is_due = self._is_cut_short = True
             else:
                 snapshot.waiting.defer(job)
-            if job.id in self._changes.arrivals:
+            # The worker may be another process, and sees no cause for a pass in these two cases.
+            if job.id in self._changes.arrivals or self._moves_guards:
                 trail.touch(Touches.QUEUE, [job.id])
         job.guard = None
 
@@ -187,13 +188,17 @@ class _Pass:
         """Returns whether all of it has its place now."""
         snapshot = self._snapshot
         if job.proposal and not share.is_patient:
-            raise _Full  # its submitter or the worker is seeing to it
+            if _stands(snapshot, job, job.proposal):
+                raise _Full  # its submitter or the worker is seeing to it
+            job.proposal = None
         if not job.proposal:
             fleet, request = snapshot.fleet, snapshot.request(job)
             reservation = snapshot.reservation_against(job)
             found = share.budget.spend(job, lambda: plan(fleet, request, reservation))
             if len(found.placements) <= share.room:
                 return self._apply(job, found, share)
+            if len(found.placements) <= ALLOCATIONS_A_PASS and not share.is_patient:
+                raise _Full  # any next pass has room for it
             job.proposal = proposal_of(fleet, request, found)
         return self._place_as_proposed(job, share)
 
@@ -243,6 +248,15 @@ class _Pass:
                 snapshot.guards.reservation = job.id, guard.reservation
             if may_claim and guard.claim:
                 snapshot.guards.claims[job.team] = job.id, guard.claim
+
+
+def _stands(snapshot: Snapshot, job: Waiting, proposal: Proposal) -> bool:
+    """Whether it can be carried on with. Another process may have placed the job meanwhile."""
+    is_whole = job.shape.demand.all_at_once
+    most = len(proposal.plan.placements) if is_whole else ALLOCATIONS_A_PASS
+    question = snapshot.request(job), snapshot.reservation_against(job)
+    valid = still_valid(snapshot.fleet, *question, proposal, most) or ()
+    return len(valid) == most if is_whole else bool(valid)
 
 
 def guard_for(snapshot: Snapshot, job: Waiting) -> Guard:
