@@ -59,7 +59,7 @@ def _numbered(model: type[M], id: str) -> M:
 def allocations_with_jobs() -> QuerySet[Allocation]:
     """With all but the bulky parts of their jobs and nodes."""
     with_both = Allocation.objects.select_related("job", "node")
-    return with_both.defer("job__source", "job__spec_json", "node__meta")
+    return with_both.defer("job__source", "job__spec_json", "job__variables", "node__meta")
 
 
 def allocations_to_show() -> QuerySet[Allocation]:

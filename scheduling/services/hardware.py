@@ -12,6 +12,7 @@ from inventory.models.gpus import FAULTY, MISSING
 from scheduling.drift import hardware as problems
 from scheduling.drift.types import Kind, Problem
 from scheduling.models import Allocation, Finding, Holding
+from scheduling.selectors import allocations_with_jobs
 from scheduling.services import findings
 
 
@@ -61,7 +62,7 @@ def _poll_problems(names: Sequence[str]) -> Iterator[Problem]:
         Agent.objects.filter(node__in=names).exclude(error="").values_list("node", "error")
     )
     holders: dict[str, dict[str, str]] = defaultdict(dict)
-    for each in Allocation.objects.filter(node__in=failing, ended_at=None).select_related("job"):
+    for each in allocations_with_jobs().filter(node__in=failing, ended_at=None):
         holders[each.node_id] |= dict.fromkeys(each.placement.uuids, each.job.name)
     return (problems.poll_failed(node, error, holders[node]) for node, error in failing.items())
 
@@ -78,7 +79,8 @@ def _gpu_problems(names: Sequence[str]) -> Iterator[Problem]:
     held = Holding.objects.filter(live=True, allocation__node__in=names).exclude(
         gpu__present=True, gpu__fault="", gpu__mig_enabled=False, gpu__node=F("allocation__node")
     )
-    holdings = list(held.select_related("gpu", "allocation__job").order_by("pk"))
+    bulky = (f"allocation__job__{name}" for name in ("source", "spec_json", "variables"))
+    holdings = list(held.select_related("gpu", "allocation__job").defer(*bulky).order_by("pk"))
     cards = Gpu.objects.in_bulk({each.gpu.parent for each in holdings if each.gpu.parent})
     holders: dict[tuple[str, str], list[Holding]] = defaultdict(list)
     for each in holdings:  # another scheduler may have given one GPU to several

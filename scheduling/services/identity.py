@@ -30,6 +30,7 @@ class Admission:
         ids = [id for (id,) in bulk.fetch(f"{live} AND {ours} AND {keys}", *names_and_keys)]
         self._by_name = {_name_key(job): job for job in Job.objects.in_bulk(ids).values()}
         self.new: list[Job] = []
+        self.stopping: list[Job] = []  # replaced, and left for `finish_stops`
 
     def admit(self, submission: Submission) -> Job | Refusal:
         job = submission.job
@@ -64,7 +65,8 @@ class Admission:
                     f"You have a live job named {job.name} ({earlier.id}) {trouble}. "
                     "Rename this one, or replace that one (in the API, with ?replace=true)."
                 )
-            jobs.end_job(earlier, reason=f"Replaced by {job.id}", actor=submission.actor)
+            if not jobs.end_job(earlier, reason=f"Replaced by {job.id}", actor=submission.actor):
+                self.stopping.append(earlier)
         self._by_name[_name_key(job)] = job
         return None
 

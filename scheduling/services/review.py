@@ -30,6 +30,8 @@ def review_nodes(names: Collection[str], actor: str = trail.SYSTEM) -> dict[str,
 
 def review_released(ended: Collection[Allocation]) -> None:
     """Something may compute on their GPUs still, and findings may name them as holders."""
+    # A review reads every allocation of its node, and those with no GPU can be thousands.
+    ended = [each for each in ended if each.uuids]
     polled = {each.node_id for each in ended if each.node.observed_at}
     others = {each.node_id for each in ended} - polled
     troubled = Finding.objects.filter(closed_at=None).exclude(kind=Kind.HARDWARE)

@@ -22,7 +22,7 @@ from scheduling.engine.allowance import OutOfTime
 from scheduling.engine.types import Explanation, Plan
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_of
-from scheduling.services import deferred, queue, reasons, records
+from scheduling.services import deferred, jobs, queue, reasons, records
 from scheduling.services import snapshot as snapshots
 from scheduling.services.applying import Changes
 from scheduling.services.batching import Batcher
@@ -50,6 +50,7 @@ class Submitted(NamedTuple):
 class _Stored(NamedTuple):
     submitted: Submitted
     is_whole: bool  # or else it is yet to be finished
+    stopping: Sequence[Job]  # what it replaced, if that was too large to release at once
 
 
 class Preview(NamedTuple):
@@ -84,6 +85,8 @@ def _submit(submission: Submission) -> Submitted:
     outcome = _submit_all([submission])[0] if alone else _batcher.submit(submission)
     if isinstance(outcome, Refusal):
         raise outcome
+    for replaced in outcome.stopping:
+        jobs.finish_stops(job=replaced)
     if outcome.is_whole:
         return outcome.submitted
     with _turn_of(submission.actor):
@@ -178,7 +181,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
     _check_room_in_queue(snapshot, admission.new)
     snapshot.advance(trail.revision())
     changes = queue.serve(snapshot, arrivals=admission.new)
-    found = _reasons(snapshot, admission.new)
+    found = {} if admission.stopping else _reasons(snapshot, admission.new)
     for job in admission.new:
         if why := found.get(job.id):
             records.note_waiting(job, why)
@@ -187,6 +190,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
         _Stored(
             Submitted(job, job is not each.job, changes.allocations[job.id], found.get(job.id)),
             is_whole=job.id in found,
+            stopping=admission.stopping,
         )
         if isinstance(job, Job)
         else job
@@ -194,9 +198,9 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
     ]
 
 
-def _check_room_in_queue(snapshot: Snapshot, jobs: Sequence[Job]) -> None:
+def _check_room_in_queue(snapshot: Snapshot, arrivals: Sequence[Job]) -> None:
     """Raised, since a job that one of these replaces must not stay stopped."""
-    for job in jobs:
+    for job in arrivals:
         if snapshot.waiting.jobs_of[job.submitter] >= MAX_WAITING_JOBS:
             limit = f"{MAX_WAITING_JOBS:,} jobs"
         elif snapshot.waiting.size_of[job.submitter] >= MAX_WAITING_MIB * MIB:
@@ -209,11 +213,11 @@ def _check_room_in_queue(snapshot: Snapshot, jobs: Sequence[Job]) -> None:
         )
 
 
-def _reasons(snapshot: Snapshot, jobs: Sequence[Job]) -> dict[str, Explanation | None]:
+def _reasons(snapshot: Snapshot, arrivals: Sequence[Job]) -> dict[str, Explanation | None]:
     """It leaves out the jobs that the pass has not finished with, and those that take too long."""
     found: dict[str, Explanation | None] = {}
     budget = queue.Budget(snapshot)
-    for job in jobs:
+    for job in arrivals:
         if not (waiting := snapshot.waiting.get(job.id)):
             found[job.id] = None
         elif not (waiting.proposal or snapshot.waiting.deferral_of(waiting)):

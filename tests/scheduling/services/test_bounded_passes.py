@@ -1,12 +1,14 @@
 """No caller's jobs keep the write lock for long, and all of them are placed in the end."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from threading import Event
 
 import pytest
 from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
 from accounts.roles import COMMAND_LINE
 from accounts.services import set_quota
@@ -14,10 +16,11 @@ from audit import trail
 from audit.models import Event as TrailEvent
 from scheduling.engine import allowance
 from scheduling.models import Allocation, Job, UnfinishedStop
-from scheduling.services import deferred, jobs, queue, records, submission
+from scheduling.services import deferred, jobs, queue, records, scenes, submission
 from scheduling.spec.rules import nodes
 from tests.api_client import Api, gpus_of
 from tests.nomad_jobs import nomad_job
+from tests.polled import PolledNode
 
 
 class Judged:
@@ -259,3 +262,34 @@ def test_a_batch_that_is_tried_again_starts_from_clean_jobs(transactional_db, mo
     assert [each.result() for each in outcomes[:2]] == ["placed", "queued"]
     assert isinstance(outcomes[2].exception(), RuntimeError)
     assert Job.objects.get(name="high").in_queue
+
+
+def test_a_job_that_replaces_a_large_one_gets_its_gpus_before_it_is_answered(api, writes):
+    api.add_node(gpus=8)
+    api.submit("large", count=8)
+    job = api.post("/jobs?replace=true", {"name": "large", "count": 2, "gpus": 4})
+    assert (len(gpus_of(job)), job["reason"]) == (8, None)
+    assert writes("allocation.ended") == [3, 3, 2]
+    assert not TrailEvent.objects.filter(kind="job.queued")
+
+
+def test_a_poll_does_not_read_a_request_once_for_each_of_its_allocations(api):
+    machine = PolledNode(gpus=2)
+    api.submit("held", count=2)
+    machine.gpus.pop()
+    with CaptureQueriesContext(connection) as queries:
+        machine.poll()
+        machine.fail()
+    joined = [each["sql"] for each in queries if 'JOIN "scheduling_job"' in each["sql"]]
+    bulky = re.compile(r'"scheduling_job"\."(source|spec_json|variables)"')
+    assert joined
+    assert not [each for each in joined if bulky.search(each)]
+
+
+def test_stopping_allocations_with_no_gpu_does_not_review_their_node(api, writes, monkeypatch):
+    PolledNode()
+    job = api.post("/jobs", nomad_job("crowd", gpus=0, count=8))
+    loaded, load = [], scenes.load
+    monkeypatch.setattr(scenes, "load", lambda names: loaded.append(names) or load(names))
+    assert len([each for each in api.stop(job)["allocations"] if each["ended_at"]]) == 8
+    assert loaded == []
