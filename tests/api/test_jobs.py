@@ -184,7 +184,7 @@ def test_variables_come_from_the_query(api):
     api.add_node()
     job = 'variable "cards" { default = 1 }\n' + nomad_job("train", gpus="var.cards")
     assert len(gpus_of(api.post("/jobs?var=cards=3", job))) == 3
-    assert "NAME=VALUE" in api.post("/jobs?var=cards", job, 422)["detail"]
+    assert "cards=VALUE" in api.post("/jobs?var=cards", job, 422)["detail"]
 
 
 def test_replace_cannot_stop_another_teams_job_under_the_same_token_name(api):
