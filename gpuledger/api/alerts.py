@@ -65,7 +65,10 @@ def edit_route(request: Posted[routes.RouteSettings], name: str) -> Reply[ShownR
 @router.delete("/alert-routes/{name}")
 @about(needs=Role.ADMIN)
 def remove_route(request: Request, name: str, reason: str = "") -> Reply[ShownRoute]:
-    """Remove an alert route, and the messages that wait for it."""
+    """Remove an alert route.
+
+    Its messages are kept, and those that wait are not sent.
+    """
     return _reply(routes.remove_route(name=name, reason=reason, actor=request.auth))
 
 

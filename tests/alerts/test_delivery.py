@@ -1,12 +1,14 @@
 """Receivers that are slow, that have limits, or that will not take a message."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import requests
 from apprise.plugins import N_MGR
 
-from gpuledger.integrations.alerts import tasks
+from gpuledger.integrations.alerts import tasks, transport
 from gpuledger.integrations.alerts.models import Message
 from gpuledger.integrations.alerts.services import sending
 from scheduling.models import Finding
@@ -84,6 +86,19 @@ def test_a_long_message_is_cut_to_the_services_limit_and_says_so(
     assert states() == ["sent"]
 
 
+@pytest.mark.parametrize(("letter", "is_cut"), [("x", False), ("🔥", True)])
+def test_teams_gets_all_that_its_limit_of_28_kb_allows(hook, monkeypatch, letter, is_cut):
+    def post_here(url, **options):
+        return requests.request("POST", hook.address, **options)
+
+    monkeypatch.setattr(requests, "post", post_here)
+    message = Message(title="[gpuledger] warning", body=letter * 7000, severity="warning")
+    transport.send(f"workflows://127.0.0.1:{hook.server_port}/workflow/signature", message)
+    sent = json.dumps(hook.bodies)
+    assert len(sent) < 28_000
+    assert (message.body not in sent, "The link has the rest" in sent) == (is_cut, is_cut)
+
+
 @pytest.mark.parametrize("status", [400, 413, 422])
 def test_a_refused_message_is_dropped_and_blocks_nothing(root, routed, wait, status):
     routed.status = status
@@ -130,6 +145,33 @@ def test_a_message_that_alone_fails_gives_way_to_the_next(routed, wait, status):
         wait(60)
     assert routed.titles[-1] == "warning: hardware on second"
     assert states() == ["dropped", "sent"]
+
+
+def test_several_messages_that_alone_fail_give_way_too(routed, wait):
+    routed.status_for = lambda body: 403 if "barred" in body["title"] else 200
+    barred = PolledNode("barred")
+    for happen in (barred.fail, barred.poll, PolledNode("other").fail):
+        happen()
+        wait(60)
+    for _ in range(4):
+        wait(300)
+    assert routed.titles[-1] == "warning: hardware on other"
+    assert states() == ["dropped", "dropped", "sent"]
+
+
+def test_a_finding_that_was_closed_when_its_message_was_dropped_is_told_if_it_returns(routed, wait):
+    routed.status = 503
+    (node := PolledNode()).fail()
+    wait(60)
+    node.poll()
+    routed.status = 400
+    wait(10)
+    assert states() == ["dropped"]
+    routed.status = 200
+    node.fail()
+    wait(60)
+    assert states() == ["dropped", "sent"]
+    assert routed.titles[-1] == "warning: hardware on n1"
 
 
 def test_nothing_is_dropped_while_every_message_fails(routed, wait):

@@ -35,6 +35,8 @@ class Mailbox(list):
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address.startswith("left@"):
             return "550 No such user"
+        if address.startswith("full@"):
+            return "452 Mailbox full"
         envelope.rcpt_tos.append(address)
         return "250 OK"
 
@@ -79,9 +81,10 @@ def test_mail_is_retried_unless_it_was_refused_for_good(root, mailbox, wait, ans
     assert answer[:3] in route["error"]
 
 
-@pytest.mark.parametrize("more", [",left@example.org", "&cc=left@example.org"])
-def test_a_recipient_who_has_left_causes_no_repeats_for_the_others(root, mailbox, wait, more):
-    root.call("PATCH", "/alert-routes/ops", {"url": mailbox.url + more})
+@pytest.mark.parametrize("who", ["left@example.org", "full@example.org"])
+@pytest.mark.parametrize("joint", [",", "&cc="])
+def test_a_refused_recipient_causes_no_repeats_for_the_others(root, mailbox, wait, joint, who):
+    root.call("PATCH", "/alert-routes/ops", {"url": mailbox.url + joint + who})
     PolledNode().fail()
     wait(60)
     wait(60)

@@ -11,14 +11,14 @@ from gpuledger.integrations.alerts.models import Message
 
 SEND_SECONDS = 45
 MAX_URL = 4000
-MAIL, PAGERDUTY, WEBHOOK = "mail", "PagerDuty", "webhook"
+MAIL, PAGERDUTY, TEAMS, WEBHOOK = "mail", "PagerDuty", "Teams", "webhook"
 # A list of what is allowed: apprise also has schemes for desktops, syslog, printers and programs.
 SERVICES = {
     **dict.fromkeys(("mailto", "mailtos"), MAIL),
     **dict.fromkeys(("json", "jsons", "form", "forms"), WEBHOOK),
     **dict.fromkeys(("mmost", "mmosts"), "Mattermost"),
     **dict.fromkeys(("ntfy", "ntfys"), "ntfy"),
-    **dict.fromkeys(("workflow", "workflows"), "Teams"),
+    **dict.fromkeys(("workflow", "workflows"), TEAMS),
     "discord": "Discord",
     "gchat": "Google Chat",
     "pagerduty": PAGERDUTY,
@@ -43,6 +43,8 @@ UNKNOWN_CAUSE = "The service did not take the message. Check the URL's tokens an
 SOME_GOT_IT = "Only some of its recipients got the message."
 CUT_SHORT = "…\n\nThis was cut short. The link has the rest."
 MARKUP_ALLOWANCE = 100  # bytes that Apprise may put round the title, or add for `ping=`
+# Apprise assumes 1,000. Teams takes 28 KB of JSON, whose escapes can triple a text's bytes.
+TEAMS_BYTES = 8000
 
 
 class Result(Enum):
@@ -85,6 +87,8 @@ def send(url: str, message: Message) -> Outcome:
     # Apprise would give up after seconds, on a receiver that has the message and is slow to say so.
     options.setdefault("cto" if service == MAIL else "rto", SEND_SECONDS)
     plugin = _instantiate({**options, "overflow": "truncate"})  # so that it is never a file
+    if service == TEAMS:
+        plugin.body_maxlen = TEAMS_BYTES
     return _notify(plugin, title, _cut_to_fit(plugin, title, body), TYPES[message.severity])
 
 
@@ -112,8 +116,7 @@ def _notify(plugin: Any, title: str, body: str, type: str) -> Outcome:
         said = [each.message for each in result.logs()]
     causes = [each for each in said if each != SOME_GOT_IT]
     cause = causes[-1] if causes else UNKNOWN_CAUSE  # the details follow the warning
-    # Another try would only repeat it to those who have it.
-    if SOME_GOT_IT in said and _result_of(cause) != Result.UNAVAILABLE:
+    if SOME_GOT_IT in said:  # each further try would repeat it to those who have it
         return Outcome(Result.DELIVERED, f"{SOME_GOT_IT} {cause}")
     return Outcome(_result_of(cause), cause)
 

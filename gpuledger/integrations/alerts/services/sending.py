@@ -45,10 +45,13 @@ def send_message(id: int) -> None:
 
 
 def _send_or_give_way(message: Message) -> None:
-    """Only the next message can show whether this one is at fault, or the route."""
+    """Only another message can show whether this one is at fault, or the route.
+
+    The later ones take turns, since a finding's closing repeats the text of its opening.
+    """
     if _send(message) == Result.UNCLEAR and message.tries >= timing.TRIES_BEFORE_GIVING_WAY:
         later = waiting_messages().filter(route=message.route_id, id__gt=message.pk)
-        if (first := later.order_by("id").first()) and (following := _claim(first.pk)):
+        if (other := later.order_by("tries", "id").first()) and (following := _claim(other.pk)):
             _send(following)
 
 
@@ -80,9 +83,10 @@ def _drop_refused(message: Message) -> None:
 
 
 def _drop(messages: QuerySet[Message], *, retell_at: datetime) -> None:
-    """What still stands was never heard of, so it is news again."""
-    unheard = messages.exclude(severity="").values("incident")
-    Alert.objects.filter(is_open=True, incident__in=unheard).update(incident="", ready_at=retell_at)
+    """Their findings were never heard of, so each is news again if it stands or comes back."""
+    unheard = Alert.objects.filter(incident__in=messages.exclude(severity="").values("incident"))
+    unheard.filter(is_open=True).update(ready_at=retell_at)
+    unheard.update(incident="")
     messages.update(state=Message.State.DROPPED)
 
 
