@@ -268,8 +268,8 @@ def _some_of(task: Section, name: str, keys: Iterable[str]) -> dict[str, Value]:
                 found[key] = "?"
                 with suppress(SpecError):
                     found[key] = block.read(key, lambda value: value)
-            elif key == "devices" and (devices := block.children(key)):
-                found[key] = [each.read("host_path", as_text) for each in devices]
+            elif (path := unasked_gpus.HOST_PATHS.get(key)) and (inner := block.children(key)):
+                found[key] = [each.read(path, as_text) for each in inner]
     return found
 
 

@@ -19,12 +19,15 @@ _DEVICE = re.compile(r"/dev/nvidia|/dev/kfd|(?:nvidia|amd)\.com/gpu")
 # A key of `config` -> what its value has if it hands GPUs over.
 CONFIG = {
     "runtime": re.compile("nvidia"),
-    "devices": _DEVICE,
-    "volumes": _DEVICE,
-    "args": re.compile(r"\A(?=.*\brun[ '\"]).*--(?:gpus|runtime\W{1,5}nvidia)\b"),
+    **dict.fromkeys(("devices", "volumes", "mount", "mounts"), _DEVICE),
+    "args": re.compile(
+        rf"\A(?=.*\brun[ '\"]).*(?:--(?:gpus|runtime\W{{1,5}}nvidia)\b|{_DEVICE.pattern})"
+    ),
 }
+# Of those that HCL may have as blocks, the attribute with the path on the host.
+HOST_PATHS = {"devices": "host_path", "mount": "source", "mounts": "source"}
 _NONE = ("", "void", "none", "-1")
-_ASSIGNMENT = re.compile(rf"^[ \t]*({'|'.join(VARIABLES)})[ \t]*=(.*)", re.MULTILINE)
+_ASSIGNMENT = re.compile(rf"^[ \t]*(?:export )?({'|'.join(VARIABLES)})[ \t]*=(.*)", re.MULTILINE)
 _MAX_SEARCHED = 10_000
 
 

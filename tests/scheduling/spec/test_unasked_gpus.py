@@ -22,6 +22,13 @@ TOP = 'variable "unset" {};variable "runtime" { default = "nvidia" }'
         ('config { devices = [{ host_path = "/dev/nvidia0" }] }', "config.devices"),
         ('config {;devices { host_path = "/dev/kfd" };}', "config.devices"),
         ('config { args = ["run", "--gpus", "all", "cuda"] }', "config.args"),
+        ('config { args = ["run", "--device", "/dev/nvidia0", "cuda"] }', "config.args"),
+        ('config {;mount { source = "/dev/nvidia0" };}', "config.mount"),
+        ('config { mounts = [{ source = "/dev/nvidia0" }] }', "config.mounts"),
+        (
+            'template {;env = true;data = "export CUDA_VISIBLE_DEVICES=0";}',
+            "CUDA_VISIBLE_DEVICES",
+        ),
     ],
 )
 def test_it_is_warned_of_unless_it_has_a_device_block(task, setting):
@@ -40,6 +47,7 @@ def test_it_is_warned_of_unless_it_has_a_device_block(task, setting):
         'config {;runtime = "nvidia";};env { NVIDIA_VISIBLE_DEVICES = "none" }',
         'config { devices = ["/dev/ttyUSB0"] }',
         'config { args = ["train.py", "--gpus", "0"] }',
+        'config {;mount { source = "/data" };}',
         "env = 3",
     ],
 )
