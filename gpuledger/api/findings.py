@@ -5,7 +5,16 @@ from ninja import Router
 
 from accounts.roles import Role
 from gpuledger.api import shapes
-from gpuledger.api.http import Page, Posted, Reply, Request, Whole, page, read_json, reply
+from gpuledger.api.http import (
+    Page,
+    Posted,
+    Reply,
+    Request,
+    page,
+    page_by_position,
+    read_json,
+    reply,
+)
 from gpuledger.api.marks import about, one_of, says
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.findings import FINDINGS
@@ -78,13 +87,13 @@ def adopt(request: Posted[Adoption], id: str) -> Reply[shapes.Allocation]:
 
 
 @router.get("/allow-list")
-def list_rules(request: Request) -> Reply[Whole[Allowed]]:
+def list_rules(request: Request) -> Reply[Page[Allowed]]:
     """List what may use a GPU with no allocation."""
     built_in = [
         Allowed(None, each.field, each.pattern, f"Built in{'; to reach only' * each.only_reach}")
         for each in BUILT_IN
     ]
-    return reply(Whole([*built_in, *map(_rule, AllowRule.objects.order_by("pk"))], None))
+    return page_by_position(request, [*built_in, *map(_rule, AllowRule.objects.order_by("pk"))])
 
 
 @router.post("/allow-list")

@@ -25,6 +25,7 @@ M = TypeVar("M", bound=Model)
 DEFAULT_LIMIT = 100
 MAX_LIMIT = 1000
 MAX_SMALL_BODY = 2**20
+_NO_POSITION = "after is not a position in this list. Follow `next`."
 
 
 class Request(HttpRequest):
@@ -123,18 +124,37 @@ def page(
 
     `present` may stop short of the rows that it is given. The next page then starts there.
     """
-    limit = request.GET.get("limit") or str(DEFAULT_LIMIT)
-    if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_LIMIT):
-        raise Invalid(f"limit must be a whole number from 1 to {MAX_LIMIT:,}.")
+    limit = _limit(request)
     if after := request.GET.get("after"):
         try:
             rows = rows.filter(**{f"{key}__gt": after})
         except ValueError as error:
-            raise Invalid("after is not a position in this list. Follow `next`.") from error
-    found = list(rows.order_by(key)[: int(limit) + 1])
-    items, following = present(found[: int(limit)]), None
-    if len(items) < len(found):
-        query = request.GET.copy()
-        query["after"] = str(getattr(found[len(items) - 1], key))
-        following = request.build_absolute_uri(f"?{query.urlencode()}")
-    return reply(Page(items, following))
+            raise Invalid(_NO_POSITION) from error
+    found = list(rows.order_by(key)[: limit + 1])
+    items = present(found[:limit])
+    is_last = len(items) == len(found)
+    return reply(
+        Page(items, None if is_last else _next(request, getattr(found[len(items) - 1], key)))
+    )
+
+
+def page_by_position(request: HttpRequest, items: Sequence[T]) -> Reply[Page[T]]:
+    """For a short list whose rows have no key."""
+    after = request.GET.get("after") or "0"
+    if not (after.isdecimal() and len(after) < 9):
+        raise Invalid(_NO_POSITION)
+    end = int(after) + _limit(request)
+    return reply(Page(items[int(after) : end], _next(request, end) if end < len(items) else None))
+
+
+def _limit(request: HttpRequest) -> int:
+    limit = request.GET.get("limit") or str(DEFAULT_LIMIT)
+    if not (limit.isdecimal() and len(limit) < 9 and 1 <= int(limit) <= MAX_LIMIT):
+        raise Invalid(f"limit must be a whole number from 1 to {MAX_LIMIT:,}.")
+    return int(limit)
+
+
+def _next(request: HttpRequest, after: object) -> str:
+    query = request.GET.copy()
+    query["after"] = str(after)
+    return request.build_absolute_uri(f"?{query.urlencode()}")

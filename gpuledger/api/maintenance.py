@@ -43,9 +43,9 @@ def start_maintenance(request: Posted[Window], name: str) -> Reply[Maintenance]:
 
 @router.delete("/nodes/{name}/maintenance")
 @about(needs=Role.OPERATOR)
-def end_maintenance(request: Request, name: str) -> Reply[Maintenance]:
+def end_maintenance(request: Request, name: str, reason: str = "") -> Reply[Maintenance]:
     """End maintenance."""
-    return _outcome(maintenance.end_maintenance(name=name, actor=request.auth))
+    return _outcome(maintenance.end_maintenance(name=name, reason=reason, actor=request.auth))
 
 
 def _outcome(node: Node) -> Reply[Maintenance]:

@@ -33,13 +33,13 @@ def start_maintenance(*, name: str, minutes: float, reason: str, actor: Actor) -
     return get_node(name)
 
 
-def end_maintenance(*, name: str, actor: Actor) -> Node:
+def end_maintenance(*, name: str, reason: str = "", actor: Actor) -> Node:
     actor.require(Role.OPERATOR)
     with trail.writing():
         node = get_node(name)
         if not node.maintenance_until:
             return node
-        _set(node, None, f"{node} is out of maintenance", "", actor.name)
+        _set(node, None, f"{node} is out of maintenance", trail.checked_reason(reason), actor.name)
         nodes_changed.send(Node, names=[name])
     polling.poll_nodes([name], by_hand=True)
     return get_node(name)

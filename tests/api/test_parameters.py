@@ -49,7 +49,7 @@ def test_a_job_with_a_mistyped_limit_is_not_submitted(api):
         ("GET", "/events?subject=cats", "", '"finding"'),
         ("GET", "/events?since=2027-01-01&from=2027-01-02", "", "only one"),
         ("GET", "/allocations?at=2027-01-01&verdict=drift", "", "the verdict now"),
-        ("GET", "/allow-list?limit=1", "", "takes none"),
+        ("GET", "/allow-list?after=x", "", "Follow `next`"),
         ("GET", "/export/gpus.csv?by=day", "", "usage"),
         ("GET", f"/gpus/{gpu_uuid('n1/0')}/readings?to=2020-01-01", "", "before `from`"),
     ],
@@ -65,6 +65,23 @@ def test_an_empty_value_and_an_empty_object_say_nothing(api):
     job = api.post("/jobs?team=&time_limit=", {"name": "x"})
     assert api.items("/jobs?state=&name=&q=") == [job]
     assert api.call("DELETE", f"/jobs/{job['id']}", {})["state"] == "stopped"
+
+
+def test_the_allow_list_takes_a_limit_like_any_list(api):
+    api.post("/allow-list", {"field": "image", "pattern": "ci/*"})
+    whole = api.get("/allow-list")["items"]
+    first = api.get(f"/allow-list?limit={len(whole) - 1}")
+    rest = api.get(first["next"].partition("/api/v1")[2])
+    assert (first["items"], rest) == (whole[:-1], {"items": whole[-1:], "next": None})
+
+
+def test_ending_maintenance_takes_a_reason_like_any_delete(api):
+    api.add_node()
+    api.post("/nodes/n1/maintenance", {"minutes": 5})
+    api.delete("/nodes/n1/maintenance?reason=mended")
+    assert [each["reason"] for each in api.items("/events?kind=node.maintenance_ended")] == [
+        "mended"
+    ]
 
 
 def test_false_selects_the_others(api):
