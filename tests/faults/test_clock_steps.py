@@ -297,6 +297,16 @@ def test_alerts_and_mirrors_go_on_after_a_step_back(machine, monkeypatch):
     assert sending.due_messages()
 
 
+@pytest.mark.parametrize("seconds", [-HOUR, -3 * DAY])
+def test_gpus_are_still_kept_for_a_job_that_waits_long(machine, api, seconds):
+    api.add_node(gpus=2)
+    api.submit("first")
+    api.submit("large", gpus=2)
+    machine.step(seconds)
+    machine.wait(301)
+    assert api.submit("small")["state"] == "queued"
+
+
 def test_a_token_that_has_expired_is_not_revived(machine, api):
     apps.get_model("accounts.Token").objects.update(expires_at=timezone.now())
     machine.wait(1)

@@ -16,7 +16,8 @@ from django.db.models import F, Max, Model, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce, Greatest
 
 from accounts.models import Token
-from audit import bulk
+from audit import bulk, trail
+from audit.kinds import Touches
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations.models import ClockStep
@@ -112,6 +113,7 @@ def move(step: ClockStep) -> None:
         _shift(table.rows.filter(table.is_open), table.timers, step.length)
         for column in table.columns:
             table.rows.filter(table.is_open, **{f"{column}__gt": now}).update(**{column: now})
+    trail.touch(Touches.JOB, Job.objects.filter(in_queue=True).values_list("pk", flat=True))
     _shift_idle_times(step.seconds)
     _restart_work_under_way(now)
     Progress.objects.filter(as_of__gt=now).update(as_of=now)
