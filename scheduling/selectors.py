@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 from django.conf import settings
-from django.db.models import Count, F, Model, Q, QuerySet
+from django.db.models import Count, F, Model, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
@@ -115,6 +115,12 @@ def some_allocations_of(job: str, count: int) -> list[Allocation]:
         F("ended_at").desc(nulls_first=True), "number"
     )
     return list(_with_observed_at().filter(pk__in=its.values("pk")[:count]).order_by("number"))
+
+
+def past_time_limit(now: datetime) -> Q:
+    """For a subquery of a job's allocations."""
+    latest = Value(now) - OuterRef("time_limit")
+    return Q(timed_from__lte=latest) | Q(timed_from=None, started_at__lte=latest)
 
 
 def polls_run_out_before() -> datetime:

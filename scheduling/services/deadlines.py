@@ -2,13 +2,13 @@
 
 from datetime import timedelta
 
-from django.db.models import Exists, OuterRef, Q, QuerySet, Value
-from django.db.models.functions import Coalesce
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from accounts.roles import Actor, Role
 from audit import bulk, trail
 from scheduling.models import Allocation, Job
+from scheduling.selectors import past_time_limit
 from scheduling.services import jobs, leases, queue
 
 SERVER = Actor(trail.SYSTEM, Role.OPERATOR)
@@ -78,8 +78,7 @@ def _unstarted() -> QuerySet[Job]:
 
 
 def _over_time() -> QuerySet[Job]:
-    timed = _ALLOCATIONS.alias(since=Coalesce("timed_from", "started_at"))
-    old = timed.filter(since__lte=Value(timezone.now()) - OuterRef("time_limit"))
+    old = _ALLOCATIONS.filter(past_time_limit(timezone.now()))
     return _LIVE.filter(Exists(old), time_limit__isnull=False)
 
 

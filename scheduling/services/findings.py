@@ -64,7 +64,8 @@ def quiet_for_long_enough() -> QuerySet[Finding]:
 
 
 def _lately_closed(node: str) -> QuerySet[Finding]:
-    return Finding.objects.filter(node=node, closed_at__gt=trail.now() - REOPENS_WITHIN)
+    lately = (trail.now() - REOPENS_WITHIN, trail.now())  # the clock may have been put back
+    return Finding.objects.filter(node=node, closed_at__range=lately)
 
 
 def _lingers(finding: Finding) -> bool:

@@ -84,7 +84,7 @@ def end_job(
         after={"state": state},
         reason=reason,
     )
-    job.state, job.in_queue, job.ended_at = state, False, trail.now()
+    job.state, job.in_queue, job.ended_at = state, False, max(trail.now(), job.submitted_at)
     job.save(update_fields=Changes.JOB_FIELDS)
     if not (is_over := _release_a_part(job.id, actor.name, await_poll=await_poll)):
         UnfinishedStop.objects.create(job=job, actor=actor.name, await_poll=await_poll)

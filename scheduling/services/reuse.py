@@ -1,10 +1,11 @@
 """Which earlier job a request may be served by."""
 
-from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet, Value
+from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet
 
 from audit import trail
 from scheduling.drift.types import Kind
 from scheduling.models import Allocation, Finding, Job
+from scheduling.selectors import past_time_limit
 
 _ITS_OWN = Allocation.objects.filter(job=OuterRef("pk"))
 _CUT_SHORT = (Allocation.Ending.FORCED, Allocation.Ending.STOPPED)
@@ -22,7 +23,7 @@ def has_finished(job: Job) -> bool:
 def _failing() -> Q:
     """Live jobs that cannot be counted on to complete, though the ledger has yet to end them."""
     failed = Q(exit_code__lt=0) | Q(exit_code__gt=0) | Q(ending__in=_CUT_SHORT)
-    over_time = Q(started_at__lte=Value(trail.now()) - OuterRef("time_limit"))
+    over_time = past_time_limit(trail.now())
     live = _ITS_OWN.filter(ended_at=None, stopping_since=None)
     gone, there = live.filter(gone_since__isnull=False), live.filter(gone_since=None)
     cut_off = Finding.objects.filter(kind=Kind.ACCESS_LOST, closed_at=None)

@@ -25,8 +25,8 @@ from gpuledger.usage import report, rollup
 from gpuledger.usage.scope import Scope
 from inventory.models import Agent, ReadingSpan
 from inventory.services import history, maintenance, turns
-from scheduling.models import Allocation
-from scheduling.services import deadlines, leases, observing, queue
+from scheduling.models import Allocation, Finding, Job
+from scheduling.services import deadlines, leases, observing, queue, reuse
 from tests.api_client import Api, listing
 from tests.polled import PolledNode, allocation_id, container
 
@@ -305,6 +305,25 @@ def test_gpus_are_still_kept_for_a_job_that_waits_long(machine, api, seconds):
     machine.step(seconds)
     machine.wait(301)
     assert api.submit("small")["state"] == "queued"
+
+
+def test_a_step_forward_does_not_make_a_job_look_past_its_time_limit(machine, api):
+    api.add_node()
+    job = api.submit("train", time_limit="10m")
+    machine.step(HOUR)
+    with trail.writing():
+        assert not reuse.is_failing(Job.objects.get(id=job["id"]))
+
+
+def test_a_finding_that_closed_in_the_future_is_not_reopened(machine, api):
+    node = PolledNode()
+    stray = container("stray", None, node.uuids[:1], node.uuids[:1])
+    for seconds in (-HOUR, 0):
+        node.poll(stray)
+        keep_polling(machine, node, 700)
+        machine.step(seconds)
+    spans = Finding.objects.values_list("opened_at", "closed_at")
+    assert [opened_at < closed_at for opened_at, closed_at in spans] == [True, True]
 
 
 def test_a_token_that_has_expired_is_not_revived(machine, api):
