@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.installed
+DEV_READY = $(VENV)/.installed-dev
 
 .PHONY: run demo test test-postgresql test-wheel lint lock
 
@@ -12,15 +13,15 @@ demo: $(READY)
 	@exec $(BIN)/python manage.py demo $(ARGS)
 
 # The tests with real servers mostly wait, so more workers than cores still pay.
-test: $(READY)
+test: $(DEV_READY)
 	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile $(ARGS)
 
 # Every test that uses Django's database, on a throwaway PostgreSQL.
-test-postgresql: $(READY)
+test-postgresql: $(DEV_READY)
 	TEST_DATABASE=postgresql $(BIN)/python -m pytest -p tests.database_only $(ARGS)
 
 # The story and the demo, from a wheel installed outside the checkout.
-test-wheel: $(READY)
+test-wheel: $(DEV_READY)
 	set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir "$$scratch" .; \
 	$(BIN)/python -m venv "$$scratch/venv"; \
@@ -28,17 +29,20 @@ test-wheel: $(READY)
 	TEST_INSTALLED="$$scratch/venv/bin/gpuledger" $(BIN)/python -m pytest \
 		tests/story/test_story.py tests/story/test_demo.py -k "not scaled_out" $(ARGS)
 
-lint: $(READY)
+lint: $(DEV_READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	DJANGO_SETTINGS_MODULE=tests.settings $(BIN)/python manage.py makemigrations --check --dry-run
 
-lock: $(READY)
+# The product's dependencies get the same versions in both files.
+COMPILE = $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 \
+	--no-annotate --custom-compile-command "make lock" --quiet
+lock: | $(BIN)/pip
 	@$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
-		--no-annotate --custom-compile-command "make lock" -o requirements.txt --quiet
+	$(COMPILE) --extra dev -o requirements-dev.txt
+	$(COMPILE) --constraint requirements-dev.txt -o requirements.txt
 
 export PIP_DISABLE_PIP_VERSION_CHECK = 1
 
@@ -46,6 +50,11 @@ $(READY): requirements.txt | $(BIN)/pip
 	@echo "Installing the dependencies into $(VENV)..."
 	@$(BIN)/python -m pip install --quiet --requirement requirements.txt
 	@touch $@
+
+$(DEV_READY): requirements-dev.txt | $(BIN)/pip
+	@echo "Installing the dependencies and the test tools into $(VENV)..."
+	@$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	@touch $@ $(READY)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
