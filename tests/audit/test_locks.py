@@ -1,7 +1,5 @@
-import threading
-import time
-
 from audit.locks import FairLock
+from tests import threads
 
 
 def test_a_thread_that_asks_again_goes_behind_those_that_waited():
@@ -12,11 +10,8 @@ def test_a_thread_that_asks_again_goes_behind_those_that_waited():
             order.append(name)
 
     lock.acquire()
-    threads = [threading.Thread(target=take, args=[name]) for name in "ab"]
-    for count, thread in enumerate(threads, 1):
-        thread.start()
-        while len(lock._waiting) < count:
-            time.sleep(0.001)
+    for name in "ab":
+        threads.start(take, name, waits_in=FairLock.acquire)
     lock.release()
     take("again")
     assert order == ["a", "b", "again"]

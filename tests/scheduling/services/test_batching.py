@@ -1,45 +1,53 @@
-import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from queue import Queue
 
-import pytest
 from django.db import OperationalError
 
 from scheduling.services.batching import Batcher
+from tests import threads
+
+
+class Inverter:
+    """Each batch waits for `allow`, and then fails with the error given there, if any."""
+
+    def __init__(self):
+        self.batches, self._outcomes, self._batcher = Queue(), Queue(), Batcher(self._invert)
+
+    def submit(self, item):
+        return threads.start(self._batcher.submit, item, waits_in=Batcher.submit)
+
+    def allow(self, batches=1, error=None):
+        for _ in range(batches):
+            self._outcomes.put(error)
+
+    def next_batch(self):
+        return self.batches.get(timeout=30)
+
+    def _invert(self, items):
+        self.batches.put(items)
+        if error := self._outcomes.get(timeout=30):
+            raise error
+        return [1 / item for item in items]
 
 
 def test_waiting_callers_share_a_batch_and_a_bad_item_fails_alone():
-    batches, started, go = [], threading.Event(), threading.Event()
+    inverter = Inverter()
+    first, half, bad, quarter = map(inverter.submit, (1, 2, 0, 4))
 
-    def invert(items):
-        batches.append(sorted(items))
-        started.set()
-        go.wait(10)
-        return [1 / item for item in items]
+    inverter.allow(batches=5)
 
-    batcher = Batcher(invert)
-    with ThreadPoolExecutor(4) as pool:
-        first = pool.submit(batcher.submit, 1)
-        started.wait(10)
-        half, bad, quarter = (pool.submit(batcher.submit, item) for item in (2, 0, 4))
-        while len(batcher._waiting) < 3:
-            go.wait(0.001)
-        go.set()
-    assert batches[:2] == [[1], [0, 2, 4]]
-    assert (first.result(), half.result(), quarter.result()) == (1, 0.5, 0.25)
-    with pytest.raises(ZeroDivisionError):
-        bad.result()
+    assert [inverter.next_batch(), inverter.next_batch()] == [[1], [2, 0, 4]]
+    assert (first.result(30), half.result(30), quarter.result(30)) == (1, 0.5, 0.25)
+    assert isinstance(bad.exception(30), ZeroDivisionError)
 
 
 def test_an_outage_fails_a_whole_batch_and_those_behind_it_at_once():
-    tries = []
+    inverter = Inverter()
+    _, *batch = map(inverter.submit, (1, 2, 3))
+    inverter.allow()
+    assert [inverter.next_batch(), inverter.next_batch()] == [[1], [2, 3]]
+    behind = inverter.submit(4)
 
-    def store(items):
-        tries.append(items)
-        raise OperationalError("The database is away.")
+    inverter.allow(error=OperationalError("The database is away."))
 
-    futures, batcher = [Future(), Future(), Future()], Batcher(store)
-    *batch, behind = enumerate(futures)
-    batcher._waiting.append(behind)
-    batcher._settle(batch)
-    assert tries == [[0, 1]]
-    assert all(isinstance(each.exception(0), OperationalError) for each in futures)
+    assert all(isinstance(each.exception(30), OperationalError) for each in (*batch, behind))
+    assert inverter.batches.empty()
