@@ -5,9 +5,9 @@ import sys
 from importlib import import_module
 
 from gpuledger_agent import __version__
-from gpuledger_agent.client import cli as client
+from gpuledger_agent.client import exit_status
 
-CLIENT_USAGE = "\n".join(f"  {name:<8}{summary}" for name, summary in client.COMMANDS.items())
+CLIENT_USAGE = "\n".join(f"  {name:<8}{summary}" for name, summary in exit_status.COMMANDS.items())
 USAGE = f"""\
 usage: gpuledger COMMAND [OPTIONS]
 
@@ -30,7 +30,7 @@ changepassword, work too: `gpuledger help` lists them."""
 
 # These set Django up themselves, or never do.
 OWN_MAIN = {
-    "agent": "gpuledger_agent.cli",
+    "agent": "gpuledger_agent.agent_command",
     "backup": "gpuledger.operations.backup.backup_command",
     "demo": "gpuledger.demo.command",
     "doctor": "gpuledger.operations.doctor.command",
@@ -49,8 +49,8 @@ def main() -> int:
         return int(import_module("gpuledger.offline_plan").main(arguments))
     elif command == "audit" and import_module("audit.command").names_a_file(arguments):
         return int(import_module("audit.command").main(arguments))
-    elif command in client.COMMANDS:
-        return client.main(command, arguments)
+    elif command in exit_status.COMMANDS:
+        return exit_status.main(command, arguments)
     elif command in OWN_MAIN:
         return int(import_module(OWN_MAIN[command]).main(arguments))
     else:

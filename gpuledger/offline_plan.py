@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from gpuledger.api.plans import Plan, plan_shape, read_variables
-from gpuledger_agent.client.cli import REFUSED
+from gpuledger_agent.client.exit_status import REFUSED
 from gpuledger_agent.client.plan import parse, show_plan
 from gpuledger_agent.terminal import escaped
 from inventory.readers.errors import ReadError

@@ -9,7 +9,10 @@ from gpuledger_agent import __version__
 
 # name -> its module, and its help
 _OWN = {
-    "agent": ("gpuledger_agent.cli", "join this machine to a server, then answer its polls"),
+    "agent": (
+        "gpuledger_agent.agent_command",
+        "join this machine to a server, then answer its polls",
+    ),
     "install": ("gpuledger_agent.install", "join, and keep the agent running under systemd"),
 }
 
@@ -22,12 +25,12 @@ def main(argv: list[str]) -> int:
     if command in _OWN:
         return int(import_module(_OWN[command][0]).main(arguments))
 
-    from gpuledger_agent.client import cli as client
+    from gpuledger_agent.client import exit_status
 
-    if command in client.COMMANDS:
-        return client.main(command, arguments)
+    if command in exit_status.COMMANDS:
+        return exit_status.main(command, arguments)
     if command in ("-h", "--help"):
-        print(_usage({**client.COMMANDS, **{name: text for name, (_, text) in _OWN.items()}}))
+        print(_usage({**exit_status.COMMANDS, **{name: text for name, (_, text) in _OWN.items()}}))
         return 0
     print(f"This file has no command {command!r}. `--help` lists those it has.", file=sys.stderr)
     return 2

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from gpuledger_agent import cli
+from gpuledger_agent import agent_command
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.files import replace_file
 from gpuledger_agent.state import SYSTEM_STATE_DIR
@@ -64,7 +64,7 @@ _INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "LD_LIBRARY_PATH", "GPULEDGER_JOI
 
 
 def main(argv: list[str]) -> int:
-    parser = cli.agent_parser(
+    parser = agent_command.agent_parser(
         "gpuledger install",
         "Join this machine to a gpuledger server, install this file, and run it under systemd. "
         "Run it again to upgrade.",
@@ -73,7 +73,7 @@ def main(argv: list[str]) -> int:
     add("--no-service", action="store_true", help="print the command to run, and start nothing")
     add("--root", type=Path, default=Path("/"), metavar="DIR", help="install here, in place of /")
     parser.set_defaults(hands_over=True)
-    return cli.run_command(parser, argv, _install)
+    return agent_command.run_command(parser, argv, _install)
 
 
 def _install(arguments: argparse.Namespace) -> None:
@@ -82,11 +82,17 @@ def _install(arguments: argparse.Namespace) -> None:
     arguments.state_dir = (
         arguments.state_dir or root / SYSTEM_STATE_DIR.relative_to("/")
     ).resolve()
-    command = [sys.executable, "-IS", str(root / PROGRAM), "agent", *cli.restart_flags(arguments)]
+    command = [
+        sys.executable,
+        "-IS",
+        str(root / PROGRAM),
+        "agent",
+        *agent_command.restart_flags(arguments),
+    ]
     environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     os.umask(0o022)  # every user may run the client commands
     if arguments.no_service:
-        with cli.running_agent(arguments):
+        with agent_command.running_agent(arguments):
             _place_program(root, program)
         variables = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
         print(
@@ -94,7 +100,7 @@ def _install(arguments: argparse.Namespace) -> None:
         )
         print(" ", *variables, shlex.join(command))
         return
-    with _service_stopped(root), cli.running_agent(arguments):
+    with _service_stopped(root), agent_command.running_agent(arguments):
         _place_program(root, program)
         _place(root / UNIT, unit_text(command, environment).encode(), 0o644)
         _systemctl("daemon-reload")

@@ -6,8 +6,8 @@ import getpass
 import json
 import sys
 
-from gpuledger_agent.client.cli import YES
 from gpuledger_agent.client.console import parser_for, show, show_json
+from gpuledger_agent.client.exit_status import YES
 from gpuledger_agent.client.server import Server, login_file
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.files import write_private

@@ -6,7 +6,7 @@ import argparse
 from collections import Counter
 
 from gpuledger_agent.client import console
-from gpuledger_agent.client.cli import NO, YES
+from gpuledger_agent.client.exit_status import NO, YES
 from gpuledger_agent.client.server import Json, configured_server
 from gpuledger_agent.errors import AgentError
 

@@ -9,7 +9,7 @@ import ssl
 import sys
 
 from gpuledger_agent.client import console
-from gpuledger_agent.client.cli import NO, YES
+from gpuledger_agent.client.exit_status import NO, YES
 from gpuledger_agent.client.server import API, Json, Server, at, configured_server
 from gpuledger_agent.client.terms import CA_VARIABLE, REPORT_URL_VARIABLE, difference
 from gpuledger_agent.errors import AgentError, RefusedError

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuledger_agent.client import console
-from gpuledger_agent.client.cli import NO, YES
+from gpuledger_agent.client.exit_status import NO, YES
 from gpuledger_agent.client.server import Json, Server, at, configured_server, this_node
 
 _VERDICTS = ("drift", "unverified", "verified")  # the worst first

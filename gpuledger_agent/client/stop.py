@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuledger_agent.client import console
-from gpuledger_agent.client.cli import YES
+from gpuledger_agent.client.exit_status import YES
 from gpuledger_agent.client.server import Server, at, configured_server, own_jobs
 from gpuledger_agent.errors import AgentError
 

@@ -10,7 +10,7 @@ import pytest
 
 import gpuledger_agent
 from gpuledger.agent_file import agent_file
-from gpuledger_agent.client.cli import COMMANDS
+from gpuledger_agent.client.exit_status import COMMANDS
 from tests.agent.pythons import python39
 from tests.api_client import Api
 

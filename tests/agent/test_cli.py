@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpuledger.agent_file import agent_file
-from gpuledger_agent.cli import main
+from gpuledger_agent.agent_command import main
 from gpuledger_agent.wire import Labels
 from tests.agent.processes import children
 from tests.agent.pythons import python39

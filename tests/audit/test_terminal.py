@@ -11,7 +11,7 @@ import pytest
 from audit import command
 from audit.cells import guard, unguard
 from audit.links import EXPORTED_FIELDS
-from gpuledger_agent.client import cli, status
+from gpuledger_agent.client import exit_status, status
 from gpuledger_agent.errors import AgentError
 from tests.api_client import listing
 from tests.dashboard.browser import sign_in
@@ -83,7 +83,7 @@ def test_the_client_prints_none_from_a_refusal(monkeypatch, capsys):
         raise AgentError(TEXT)
 
     monkeypatch.setattr(status, "configured_server", refuse)
-    assert cli.main("status", []) == cli.REFUSED
+    assert exit_status.main("status", []) == exit_status.REFUSED
     assert "a\\u001b[2J" in capsys.readouterr().err
 
 

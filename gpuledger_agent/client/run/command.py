@@ -15,7 +15,7 @@ import signal
 from typing import Any, NoReturn
 
 from gpuledger_agent.client import console
-from gpuledger_agent.client.cli import die_of
+from gpuledger_agent.client.exit_status import die_of
 from gpuledger_agent.client.run import containers
 from gpuledger_agent.client.run.allocation import (
     FAILED,
