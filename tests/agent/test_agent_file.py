@@ -10,7 +10,7 @@ import pytest
 
 import gpuledger_agent
 from gpuledger.agent_file import agent_file
-from gpuledger_agent.client.exit_status import COMMANDS
+from gpuledger_agent.commands import CLIENT_COMMANDS
 from tests.agent.pythons import python39
 from tests.api_client import Api
 
@@ -55,7 +55,7 @@ def test_every_module_imports_on_python_39_with_no_site_packages(program):
 
 def test_it_lists_its_commands_and_each_has_help(program):
     usage = run(program, "--help").stdout
-    for command in (*COMMANDS, "agent", "install"):
+    for command in (*CLIENT_COMMANDS, "agent", "install"):
         assert f"\n  {command} " in usage
         assert f"usage: gpuledger {command}" in run(program, command, "--help").stdout
 

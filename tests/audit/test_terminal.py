@@ -11,6 +11,7 @@ import pytest
 from audit import command
 from audit.cells import guard, unguard
 from audit.links import EXPORTED_FIELDS
+from gpuledger_agent.__main__ import main
 from gpuledger_agent.client import exit_status, status
 from gpuledger_agent.errors import AgentError
 from tests.api_client import listing
@@ -83,7 +84,7 @@ def test_the_client_prints_none_from_a_refusal(monkeypatch, capsys):
         raise AgentError(TEXT)
 
     monkeypatch.setattr(status, "configured_server", refuse)
-    assert exit_status.main("status", []) == exit_status.REFUSED
+    assert main(["status"]) == exit_status.REFUSED
     assert "a\\u001b[2J" in capsys.readouterr().err
 
 

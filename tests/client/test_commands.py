@@ -82,8 +82,11 @@ def test_the_client_loads_none_of_the_server():
     program = """if True:
         import sys
         from gpuledger import cli
-        for command in cli.client.COMMANDS:
-            __import__(f"gpuledger_agent.client.{command}")
+        for command in cli.CLIENT_COMMANDS:
+            try:
+                cli.COMMANDS[command].handler(command, ["--help"])
+            except SystemExit as exit:
+                assert not exit.code
         print(*sys.modules)"""
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=CHECKOUT, text=True)
     assert not {"django", "celery", "msgspec", "pynvml"} & set(loaded.split())
