@@ -12,20 +12,30 @@ def install(cleanup, *, postgresql):
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
     installation = Installation(folder, GPULEDGER_POLL_SECONDS="")
     if postgresql:
-        server = cleanup.enter_context(services.postgresql(durable=True))
-        installation.environment |= {
-            "GPULEDGER_DATABASE_URL": services.new_database(server),
-            "GPULEDGER_BROKER_URL": cleanup.enter_context(services.redis(folder, free_port())),
-        }
+        scale_out(cleanup, installation, start_redis(cleanup, folder))
     return installation
 
 
-def start(cleanup, installation):
-    """Returns its processes."""
+def start_redis(cleanup, folder):
+    """Returns the broker's URL."""
+    return cleanup.enter_context(services.redis(folder, free_port()))
+
+
+def scale_out(cleanup, installation, broker):
+    """Gives the installation that broker and a new PostgreSQL database, whose URL is returned."""
+    url = services.new_database(cleanup.enter_context(services.postgresql(durable=True)))
+    installation.environment |= {"GPULEDGER_DATABASE_URL": url, "GPULEDGER_BROKER_URL": broker}
+    return url
+
+
+def start(cleanup, installation, *, workers=1):
+    """Returns its processes: `up`, and if it is scaled out, the workers and then beat."""
     cleanup.callback(installation.up().kill)
-    processes = [installation.server]
-    for role in ("worker", "beat") if "GPULEDGER_BROKER_URL" in installation.environment else ():
-        cleanup.callback((process := installation.celery(role)).kill)
+    celery = []
+    if "GPULEDGER_BROKER_URL" in installation.environment:
+        for role in ["worker"] * workers + ["beat"]:
+            celery.append(installation.celery(role))
+            cleanup.callback(celery[-1].kill)
+    for process in celery:
         process.wait_for("redis://")  # in its banner
-        processes.append(process)
-    return processes
+    return [installation.server, *celery]

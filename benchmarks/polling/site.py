@@ -1,49 +1,40 @@
 """The server under test, embedded or scaled out, and what its processes have used."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import psycopg
 
+from benchmarks import installing
 from benchmarks.client import Client
 from benchmarks.schedulers import peak_mib
-from tests.story import services
 from tests.story.installation import Installation
-from tests.story.processes import free_port
 
 
 class Site:
     def __init__(self, folder, workers, cleanup):
         self._workers, self._running, self._database = workers, {}, {}
-        self._broker = cleanup.enter_context(services.redis(folder, free_port()))
+        self._broker = installing.start_redis(cleanup, folder)
         self.installation = Installation(folder)
-        cleanup.callback(self._stop)
         if workers:
-            url = services.new_database(cleanup.enter_context(services.postgresql(durable=True)))
-            self.installation.environment |= {
-                "GPULEDGER_DATABASE_URL": url,
-                "GPULEDGER_BROKER_URL": self._broker,
-            }
+            url = installing.scale_out(cleanup, self.installation, self._broker)
             self._database["PostgreSQL"] = _postmaster(url)
-            cleanup.callback(self._stop)  # before its database goes
+        self._processes = cleanup.enter_context(ExitStack())  # they stop before their database
         self._token = self.installation.token("benchmark", "operator")
 
     def start_without_polling(self):
         """With a broker and no worker, nothing is polled."""
-        self._stop()
+        self._processes.close()
         self._running = {"up": self.installation.up(GPULEDGER_BROKER_URL=self._broker)}
+        self._processes.callback(self._running["up"].kill)
 
     def restart(self, interval):
-        self._stop()
+        self._processes.close()
         self.installation.environment["GPULEDGER_POLL_SECONDS"] = str(interval)
-        running = {"up": self.installation.up()}
-        if self._workers:
-            for number in range(self._workers):
-                running[f"worker {number + 1}"] = self.installation.celery("worker")
-            running["beat"] = self.installation.celery("beat")
-        self._running = running
-        for process in list(running.values())[1:]:
-            process.wait_for("redis://")  # in its banner
+        started = installing.start(self._processes, self.installation, workers=self._workers)
+        names = ["up", *(f"worker {number + 1}" for number in range(self._workers)), "beat"]
+        self._running = dict(zip(names, started, strict=False))  # beat runs only with workers
 
     def client(self):
         return Client(self.installation.url, {"Authorization": f"Bearer {self._token}"})
@@ -69,10 +60,6 @@ class Site:
 
     def complaints(self):
         return "".join(each.output for each in self._running.values() if "ERROR" in each.output)
-
-    def _stop(self):
-        for process in self._running.values():
-            process.kill()
 
 
 def _stat(pid):
