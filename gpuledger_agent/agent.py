@@ -32,100 +32,9 @@ LONGEST_RETRY_SECONDS = 120.0
 
 log = logging.getLogger(__name__)
 
-
-class CheckIns:
-    """Calls `check_in`, which returns the server's poll interval, from a thread of its own."""
-
-    def __init__(self, check_in: Callable[[], float]) -> None:
-        self._check_in = check_in
-        self._closed = threading.Event()
-        self._patience = MISSED_POLLS * USUAL_POLL_SECONDS
-        self._polled_at = self._done_at = time.monotonic()
-        self._complaint = ""
-
-    def start(self, *, at_once: bool) -> None:
-        if at_once:
-            self._done_at -= ROUTINE_SECONDS
-        threading.Thread(target=self._run, name="agent-check-in", daemon=True).start()
-
-    def note_poll(self) -> None:
-        self._polled_at = time.monotonic()
-
-    def close(self) -> None:
-        self._closed.set()
-
-    def _run(self) -> None:
-        pause = retry = 0.0
-        while not self._closed.wait(pause):
-            due = min(self._polled_at + self._patience, self._done_at + ROUTINE_SECONDS)
-            if (pause := due - time.monotonic()) > 0:
-                retry = 0.0
-                continue
-            self._try()
-            retry = min(2 * retry or self._patience / MISSED_POLLS, LONGEST_RETRY_SECONDS)
-            pause = retry * random.uniform(0.5, 1)  # a fleet that lost its server spreads out
-
-    def _try(self) -> None:
-        try:
-            self._patience = MISSED_POLLS * self._check_in()
-        except (AgentError, OSError) as error:
-            if str(error) != self._complaint and not self._closed.is_set():
-                log.warning("Could not check in, and will keep trying. %s", error)
-            self._complaint = str(error)
-        else:
-            self._done_at, self._complaint = time.monotonic(), ""
-
-
 JOIN_PATH = "/api/v1/agents/join"
 ENROL_PATH = "/api/v1/agents/enrol"
 CHECK_IN_PATH = "/api/v1/agents/check-in"
-
-
-class Registrar:
-    """A server whose certificate authority is the one that the token pins."""
-
-    def __init__(self, endpoint: Endpoint, token: str) -> None:
-        self._server, self._token = _pinned_server(endpoint, pin_of_token(token)), token
-        self.local_address = self._server.local_address
-
-    def join(self, name: str) -> Credentials:
-        answer = _post(self._server, JOIN_PATH, Join(name, renews=True), self._token)
-        self._server.pinned(answer.get("ca_certificate"))
-        values = {field.name: answer.get(field.name) for field in fields(Credentials)}
-        if not all(isinstance(value, str) for value in values.values()):
-            raise AgentError("The server's answer holds no credentials. Upgrade the agent.")
-        return Credentials(**{name: str(value) for name, value in values.items()})
-
-    def enrol(self, request: Enrol) -> None:
-        _post(self._server, ENROL_PATH, request, self._token)
-
-
-def check_in(url: str, credentials: Credentials, request: CheckIn) -> Standing:
-    server = _pinned_server(Endpoint.parse(url), pin_of_certificate(credentials.ca_certificate))
-    try:
-        answer = _post(server, CHECK_IN_PATH, request, credentials.ticket)
-    except RefusedError as error:
-        if error.status != HTTPStatus.UNAUTHORIZED:
-            raise
-        raise AgentError(
-            "This node was retired, or its certificate was revoked or replaced. To join again, "
-            "run the line from the server's Add a node page."
-        ) from None
-    seconds = answer.get("poll_seconds")
-    if not (isinstance(seconds, (int, float)) and seconds > 0):
-        raise AgentError("The server's answer holds no poll interval. Upgrade the agent.")
-    return Standing(seconds, str(answer.get("certificate", "")), str(answer.get("private_key", "")))
-
-
-def _pinned_server(endpoint: Endpoint, pin: str) -> PinnedServer:
-    server = PinnedServer(endpoint, pin)
-    server.authority()  # over plain http too, where it finds a wrong URL
-    return server
-
-
-def _post(server: PinnedServer, path: str, body: object, secret: str) -> dict[str, object]:
-    return server.endpoint.request(server.connect(), path, body, secret)
-
 
 # A whole fleet may be installing at once, and nothing would start an installer again.
 RETRY_SECONDS = (4, 15, 40)
@@ -352,3 +261,92 @@ def _can_carry_on(error: AgentError, saved: State, now: State) -> bool:
         HTTPStatus.FORBIDDEN,
     )
     return excusable and saved.is_enrolled and _polled_at(now) == _polled_at(saved)
+
+
+class CheckIns:
+    """Calls `check_in`, which returns the server's poll interval, from a thread of its own."""
+
+    def __init__(self, check_in: Callable[[], float]) -> None:
+        self._check_in = check_in
+        self._closed = threading.Event()
+        self._patience = MISSED_POLLS * USUAL_POLL_SECONDS
+        self._polled_at = self._done_at = time.monotonic()
+        self._complaint = ""
+
+    def start(self, *, at_once: bool) -> None:
+        if at_once:
+            self._done_at -= ROUTINE_SECONDS
+        threading.Thread(target=self._run, name="agent-check-in", daemon=True).start()
+
+    def note_poll(self) -> None:
+        self._polled_at = time.monotonic()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        pause = retry = 0.0
+        while not self._closed.wait(pause):
+            due = min(self._polled_at + self._patience, self._done_at + ROUTINE_SECONDS)
+            if (pause := due - time.monotonic()) > 0:
+                retry = 0.0
+                continue
+            self._try()
+            retry = min(2 * retry or self._patience / MISSED_POLLS, LONGEST_RETRY_SECONDS)
+            pause = retry * random.uniform(0.5, 1)  # a fleet that lost its server spreads out
+
+    def _try(self) -> None:
+        try:
+            self._patience = MISSED_POLLS * self._check_in()
+        except (AgentError, OSError) as error:
+            if str(error) != self._complaint and not self._closed.is_set():
+                log.warning("Could not check in, and will keep trying. %s", error)
+            self._complaint = str(error)
+        else:
+            self._done_at, self._complaint = time.monotonic(), ""
+
+
+class Registrar:
+    """A server whose certificate authority is the one that the token pins."""
+
+    def __init__(self, endpoint: Endpoint, token: str) -> None:
+        self._server, self._token = _pinned_server(endpoint, pin_of_token(token)), token
+        self.local_address = self._server.local_address
+
+    def join(self, name: str) -> Credentials:
+        answer = _post(self._server, JOIN_PATH, Join(name, renews=True), self._token)
+        self._server.pinned(answer.get("ca_certificate"))
+        values = {field.name: answer.get(field.name) for field in fields(Credentials)}
+        if not all(isinstance(value, str) for value in values.values()):
+            raise AgentError("The server's answer holds no credentials. Upgrade the agent.")
+        return Credentials(**{name: str(value) for name, value in values.items()})
+
+    def enrol(self, request: Enrol) -> None:
+        _post(self._server, ENROL_PATH, request, self._token)
+
+
+def check_in(url: str, credentials: Credentials, request: CheckIn) -> Standing:
+    server = _pinned_server(Endpoint.parse(url), pin_of_certificate(credentials.ca_certificate))
+    try:
+        answer = _post(server, CHECK_IN_PATH, request, credentials.ticket)
+    except RefusedError as error:
+        if error.status != HTTPStatus.UNAUTHORIZED:
+            raise
+        raise AgentError(
+            "This node was retired, or its certificate was revoked or replaced. To join again, "
+            "run the line from the server's Add a node page."
+        ) from None
+    seconds = answer.get("poll_seconds")
+    if not (isinstance(seconds, (int, float)) and seconds > 0):
+        raise AgentError("The server's answer holds no poll interval. Upgrade the agent.")
+    return Standing(seconds, str(answer.get("certificate", "")), str(answer.get("private_key", "")))
+
+
+def _pinned_server(endpoint: Endpoint, pin: str) -> PinnedServer:
+    server = PinnedServer(endpoint, pin)
+    server.authority()  # over plain http too, where it finds a wrong URL
+    return server
+
+
+def _post(server: PinnedServer, path: str, body: object, secret: str) -> dict[str, object]:
+    return server.endpoint.request(server.connect(), path, body, secret)

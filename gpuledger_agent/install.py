@@ -40,22 +40,6 @@ SyslogIdentifier=gpuledger-agent
 WantedBy=multi-user.target
 """
 
-
-def unit_text(command: Sequence[str], environment: Mapping[str, str]) -> str:
-    program, *arguments = command
-    words = [program, *(word.replace("$", "$$") for word in arguments)]
-    variables = (f"{name}={value}" for name, value in environment.items())
-    return _TEXT.format(
-        command=" ".join(map(_quoted, words)),
-        environment="".join(f"Environment={_quoted(each)}\n" for each in variables),
-    )
-
-
-def _quoted(word: str) -> str:
-    escaped = "".join(f"\\x{ord(c):02x}" if c in '"\\' or c < " " else c for c in word)
-    return f'"{escaped}"'.replace("%", "%%")
-
-
 PROGRAM = "opt/gpuledger/gpuledger.pyz"
 LINK = "usr/local/bin/gpuledger"
 UNIT = f"etc/systemd/system/{NAME}"
@@ -155,3 +139,18 @@ def _systemctl(*arguments: str) -> None:
     command = ["systemctl", "--quiet", *arguments]
     if status := subprocess.run(command, stdin=subprocess.DEVNULL).returncode:
         raise AgentError(f"`{shlex.join(command)}` failed with status {status}.")
+
+
+def unit_text(command: Sequence[str], environment: Mapping[str, str]) -> str:
+    program, *arguments = command
+    words = [program, *(word.replace("$", "$$") for word in arguments)]
+    variables = (f"{name}={value}" for name, value in environment.items())
+    return _TEXT.format(
+        command=" ".join(map(_quoted, words)),
+        environment="".join(f"Environment={_quoted(each)}\n" for each in variables),
+    )
+
+
+def _quoted(word: str) -> str:
+    escaped = "".join(f"\\x{ord(c):02x}" if c in '"\\' or c < " " else c for c in word)
+    return f'"{escaped}"'.replace("%", "%%")

@@ -22,38 +22,12 @@ Handle = Any  # an opaque ctypes pointer
 _CARD_FAULTS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
-
-def optional(call: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None. Raises only what condemns the whole card."""
-    try:
-        return call(*arguments)
-    except UnicodeDecodeError:  # some drivers fill a name with noise
-        return None
-    except pynvml.NVMLError as error:
-        if error.value in _CARD_FAULTS:
-            raise
-        return None
-
-
-def if_offered(call: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None where the card or driver lacks the feature. Raises any other error."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _NOT_OFFERED:
-            return None
-        raise
-
-
-def or_none(call: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None. For calls whose error may be another card's fault."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError:
-        return None
-
-
 _NUMA_MASK_WORDS = 4
+
+REREAD_SECONDS = 60.0
+_SWITCH = "NVSwitch"
+
+MAX_AT_ONCE = 5_000  # the rest stay queued for the next poll
 
 
 def read_uuid(handle: Handle) -> str:
@@ -235,10 +209,6 @@ def _pids(handle: Handle, kind: str) -> list[int]:
     return [each.pid for each in listed]
 
 
-REREAD_SECONDS = 60.0
-_SWITCH = "NVSwitch"
-
-
 class Topology:
     """Probing takes hundreds of calls, so it is repeated only when cards change, or in a while."""
 
@@ -290,9 +260,6 @@ def _far_ends(handle: Handle) -> set[str]:
     return ends
 
 
-MAX_AT_ONCE = 5_000  # the rest stay queued for the next poll
-
-
 class XidListener:
     def __init__(self) -> None:
         self._events = or_none(pynvml.nvmlEventSetCreate)
@@ -324,3 +291,33 @@ class XidListener:
 
 def _address(handle: Handle) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def optional(call: Callable[..., Any], *arguments: object) -> Any:
+    """The answer, or None. Raises only what condemns the whole card."""
+    try:
+        return call(*arguments)
+    except UnicodeDecodeError:  # some drivers fill a name with noise
+        return None
+    except pynvml.NVMLError as error:
+        if error.value in _CARD_FAULTS:
+            raise
+        return None
+
+
+def if_offered(call: Callable[..., Any], *arguments: object) -> Any:
+    """The answer, or None where the card or driver lacks the feature. Raises any other error."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _NOT_OFFERED:
+            return None
+        raise
+
+
+def or_none(call: Callable[..., Any], *arguments: object) -> Any:
+    """The answer, or None. For calls whose error may be another card's fault."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError:
+        return None

@@ -16,61 +16,6 @@ from dataclasses import replace
 from gpuledger_agent.nvidia.survey import UNKNOWN_MODEL, Survey
 from gpuledger_agent.wire import Gpu, Health
 
-
-class XidTally:
-    def __init__(self) -> None:
-        self._id = os.urandom(8).hex()
-        self._counts: dict[str, Counter[int]] = defaultdict(Counter)
-
-    def add(self, survey: Survey) -> None:
-        for uuid, number in survey.xids:
-            self._counts[uuid][number] += 1
-
-    def put_in(self, survey: Survey) -> Survey:
-        """Cards that no longer answer get their totals too."""
-        health = {each.uuid: each for each in survey.health}
-        for uuid, counts in self._counts.items():
-            known = health.get(uuid, Health(uuid))
-            health[uuid] = replace(known, xids=dict(sorted(counts.items())), tally=self._id)
-        return replace(survey, health=tuple(health.values()))
-
-
-def recall(survey: Survey, known: Sequence[Gpu]) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
-    """The node's GPUs, and a message for each device that cannot be named."""
-    identified, nameless = _identify(survey, known)
-    previous = {gpu.uuid: gpu for gpu in known}
-    gpus = []
-    for gpu in [*survey.gpus, *identified]:
-        if gpu.uuid not in previous:
-            gpus.append(gpu)
-        elif gpu.fault:
-            gpus.append(_faulty(replace(previous[gpu.uuid], index=gpu.index), gpu.fault))
-            gpus.extend(_faulty(each, gpu.fault) for each in known if each.parent == gpu.uuid)
-        elif gpu.model == UNKNOWN_MODEL:
-            gpus.append(replace(gpu, model=previous[gpu.uuid].model))
-        else:
-            gpus.append(gpu)
-    return _in_card_order(gpus), (*nameless, *survey.unreadable_slices)
-
-
-def _identify(survey: Survey, known: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
-    answering = {gpu.uuid for gpu in survey.gpus}
-    silent = [gpu for gpu in known if gpu.parent is None and gpu.uuid not in answering]
-    # Indices shift when a card is removed, and then there is no telling which is which.
-    if [card.index for card in silent] != [index for index, _ in survey.lost]:
-        return [], [f"GPU {index}: {error}" for index, error in survey.lost]
-    return [replace(card, fault=error) for card, (_, error) in zip(silent, survey.lost)], []
-
-
-def _faulty(gpu: Gpu, fault: str) -> Gpu:
-    return replace(gpu, fault=fault, nvlinks=(), pcie_distances={})
-
-
-def _in_card_order(gpus: list[Gpu]) -> tuple[Gpu, ...]:
-    indices = {gpu.uuid: gpu.index or 0 for gpu in gpus}
-    return tuple(sorted(gpus, key=lambda gpu: indices[gpu.parent or gpu.uuid]))
-
-
 DEADLINE_SECONDS = 4.0
 # A child that misses the deadline may only be slow, and a new one would start from nothing.
 PATIENCE_SECONDS = 120.0
@@ -201,3 +146,57 @@ class _Child:
             return "The module pynvml is missing. Run `pip install nvidia-ml-py` on the node."
         status = self._process.returncode
         return f"The process that reads NVML ended with status {status}. See the agent's log."
+
+
+class XidTally:
+    def __init__(self) -> None:
+        self._id = os.urandom(8).hex()
+        self._counts: dict[str, Counter[int]] = defaultdict(Counter)
+
+    def add(self, survey: Survey) -> None:
+        for uuid, number in survey.xids:
+            self._counts[uuid][number] += 1
+
+    def put_in(self, survey: Survey) -> Survey:
+        """Cards that no longer answer get their totals too."""
+        health = {each.uuid: each for each in survey.health}
+        for uuid, counts in self._counts.items():
+            known = health.get(uuid, Health(uuid))
+            health[uuid] = replace(known, xids=dict(sorted(counts.items())), tally=self._id)
+        return replace(survey, health=tuple(health.values()))
+
+
+def recall(survey: Survey, known: Sequence[Gpu]) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
+    """The node's GPUs, and a message for each device that cannot be named."""
+    identified, nameless = _identify(survey, known)
+    previous = {gpu.uuid: gpu for gpu in known}
+    gpus = []
+    for gpu in [*survey.gpus, *identified]:
+        if gpu.uuid not in previous:
+            gpus.append(gpu)
+        elif gpu.fault:
+            gpus.append(_faulty(replace(previous[gpu.uuid], index=gpu.index), gpu.fault))
+            gpus.extend(_faulty(each, gpu.fault) for each in known if each.parent == gpu.uuid)
+        elif gpu.model == UNKNOWN_MODEL:
+            gpus.append(replace(gpu, model=previous[gpu.uuid].model))
+        else:
+            gpus.append(gpu)
+    return _in_card_order(gpus), (*nameless, *survey.unreadable_slices)
+
+
+def _identify(survey: Survey, known: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
+    answering = {gpu.uuid for gpu in survey.gpus}
+    silent = [gpu for gpu in known if gpu.parent is None and gpu.uuid not in answering]
+    # Indices shift when a card is removed, and then there is no telling which is which.
+    if [card.index for card in silent] != [index for index, _ in survey.lost]:
+        return [], [f"GPU {index}: {error}" for index, error in survey.lost]
+    return [replace(card, fault=error) for card, (_, error) in zip(silent, survey.lost)], []
+
+
+def _faulty(gpu: Gpu, fault: str) -> Gpu:
+    return replace(gpu, fault=fault, nvlinks=(), pcie_distances={})
+
+
+def _in_card_order(gpus: list[Gpu]) -> tuple[Gpu, ...]:
+    indices = {gpu.uuid: gpu.index or 0 for gpu in gpus}
+    return tuple(sorted(gpus, key=lambda gpu: indices[gpu.parent or gpu.uuid]))

@@ -23,69 +23,6 @@ _META = struct.Struct("=IIIIQQQQQ")
 _BRANCH, _LEAF = struct.Struct("=IIQ"), struct.Struct("=IIII")
 _IS_BRANCH = 1
 
-
-class Bolt:
-    """Raises ValueError or struct.error on what is not such a database."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._file = descriptor
-        magic, _, self._page_size, *_ = self._meta(0)
-        if magic != MAGIC:
-            raise ValueError("it is not a bbolt database")
-        self._transaction, self._root = self._newest()
-
-    def is_intact(self) -> bool:
-        """Whether what was read can be trusted. A commit lets the next one reuse our pages."""
-        return self._newest()[0] == self._transaction
-
-    def get(self, *path: str) -> bytes | None:
-        """The value of the last key, inside the buckets that the others name."""
-        bucket: bytes | None = struct.pack("=QQ", self._root, 0)
-        for key in path:
-            if bucket is None:
-                break
-            (root,) = struct.unpack_from("=Q", bucket)
-            # A small bucket has no page of its own, and follows its header.
-            bucket = self._find(self._page(root) if root else bucket[16:], key.encode())
-        return bucket
-
-    def _find(self, page: bytes, key: bytes) -> bytes | None:
-        for _ in range(MAX_DEPTH):
-            if not _HEADER.unpack_from(page)[1] & _IS_BRANCH:
-                for start, (_, offset, key_size, size) in _elements(page, _LEAF):
-                    if page[start + offset : (end := start + offset + key_size)] == key:
-                        return page[end : end + size]
-                return None
-            children = [
-                child
-                for start, (offset, size, child) in _elements(page, _BRANCH)
-                if page[start + offset : start + offset + size] <= key
-            ]
-            if not children:
-                return None
-            page = self._page(children[-1])
-        raise ValueError("its pages form a loop")
-
-    def _page(self, number: int) -> bytes:
-        start = number * self._page_size
-        size = (_HEADER.unpack(os.pread(self._file, _HEADER.size, start))[3] + 1) * self._page_size
-        if size > MAX_PAGE_BYTES:
-            raise ValueError("a record is too large")
-        return os.pread(self._file, size, start)
-
-    def _newest(self) -> tuple[int, int]:
-        return max((meta[8], meta[4]) for meta in map(self._meta, (0, self._page_size)))
-
-    def _meta(self, start: int) -> tuple[int, ...]:
-        return _META.unpack(os.pread(self._file, _META.size, start + _HEADER.size))
-
-
-def _elements(page: bytes, layout: struct.Struct) -> Iterator[tuple[int, tuple[int, ...]]]:
-    for at in range(_HEADER.unpack_from(page)[2]):
-        start = _HEADER.size + at * layout.size
-        yield start, layout.unpack_from(page, start)
-
-
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 # Floats and extensions of a fixed size, which are left as bytes.
 _OPAQUE = {0xCA: 4, 0xCB: 8, 0xD4: 2, 0xD5: 3, 0xD6: 5, 0xD7: 9, 0xD8: 17}
@@ -103,46 +40,6 @@ _SIZED = {
     )
     for step, width in enumerate(widths)
 }
-
-
-def unpack(data: bytes) -> Any:
-    """Bytes come back as text. Raises ValueError if the data is cut short."""
-    return _value(io.BytesIO(data))
-
-
-def _value(stream: io.BytesIO) -> Any:
-    (tag,) = _take(stream, 1)
-    if tag < 0x80 or tag >= 0xE0:
-        return tag if tag < 0x80 else tag - 0x100
-    if tag in _CONSTANTS:
-        return _CONSTANTS[tag]
-    if tag in _OPAQUE:
-        return _take(stream, _OPAQUE[tag])
-    if tag < 0xA0:
-        return _content(stream, "map" if tag < 0x90 else "list", tag & 0x0F)
-    if tag < 0xC0:
-        return _content(stream, "text", tag & 0x1F)
-    kind, width = _SIZED[tag]
-    return _content(
-        stream, kind, int.from_bytes(_take(stream, width), "big", signed=kind == "signed")
-    )
-
-
-def _content(stream: io.BytesIO, kind: str, number: int) -> Any:
-    if kind == "map":
-        return {_value(stream): _value(stream) for _ in range(number)}
-    if kind == "list":
-        return [_value(stream) for _ in range(number)]
-    if kind == "text":
-        return _take(stream, number).decode(errors="replace")
-    return _take(stream, number + 1) if kind == "extension" else number
-
-
-def _take(stream: io.BytesIO, size: int) -> bytes:
-    if len(taken := stream.read(size)) < size:
-        raise ValueError("a record is cut short")
-    return taken
-
 
 STATE_FILE = "state.db"
 TRIES = 3
@@ -225,3 +122,104 @@ def _will_restart(state: Bolt, assignment: Assignment) -> bool:
         if record and unpack(record)["State"] != "dead":
             return True
     return False
+
+
+class Bolt:
+    """Raises ValueError or struct.error on what is not such a database."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._file = descriptor
+        magic, _, self._page_size, *_ = self._meta(0)
+        if magic != MAGIC:
+            raise ValueError("it is not a bbolt database")
+        self._transaction, self._root = self._newest()
+
+    def is_intact(self) -> bool:
+        """Whether what was read can be trusted. A commit lets the next one reuse our pages."""
+        return self._newest()[0] == self._transaction
+
+    def get(self, *path: str) -> bytes | None:
+        """The value of the last key, inside the buckets that the others name."""
+        bucket: bytes | None = struct.pack("=QQ", self._root, 0)
+        for key in path:
+            if bucket is None:
+                break
+            (root,) = struct.unpack_from("=Q", bucket)
+            # A small bucket has no page of its own, and follows its header.
+            bucket = self._find(self._page(root) if root else bucket[16:], key.encode())
+        return bucket
+
+    def _find(self, page: bytes, key: bytes) -> bytes | None:
+        for _ in range(MAX_DEPTH):
+            if not _HEADER.unpack_from(page)[1] & _IS_BRANCH:
+                for start, (_, offset, key_size, size) in _elements(page, _LEAF):
+                    if page[start + offset : (end := start + offset + key_size)] == key:
+                        return page[end : end + size]
+                return None
+            children = [
+                child
+                for start, (offset, size, child) in _elements(page, _BRANCH)
+                if page[start + offset : start + offset + size] <= key
+            ]
+            if not children:
+                return None
+            page = self._page(children[-1])
+        raise ValueError("its pages form a loop")
+
+    def _page(self, number: int) -> bytes:
+        start = number * self._page_size
+        size = (_HEADER.unpack(os.pread(self._file, _HEADER.size, start))[3] + 1) * self._page_size
+        if size > MAX_PAGE_BYTES:
+            raise ValueError("a record is too large")
+        return os.pread(self._file, size, start)
+
+    def _newest(self) -> tuple[int, int]:
+        return max((meta[8], meta[4]) for meta in map(self._meta, (0, self._page_size)))
+
+    def _meta(self, start: int) -> tuple[int, ...]:
+        return _META.unpack(os.pread(self._file, _META.size, start + _HEADER.size))
+
+
+def _elements(page: bytes, layout: struct.Struct) -> Iterator[tuple[int, tuple[int, ...]]]:
+    for at in range(_HEADER.unpack_from(page)[2]):
+        start = _HEADER.size + at * layout.size
+        yield start, layout.unpack_from(page, start)
+
+
+def unpack(data: bytes) -> Any:
+    """Bytes come back as text. Raises ValueError if the data is cut short."""
+    return _value(io.BytesIO(data))
+
+
+def _value(stream: io.BytesIO) -> Any:
+    (tag,) = _take(stream, 1)
+    if tag < 0x80 or tag >= 0xE0:
+        return tag if tag < 0x80 else tag - 0x100
+    if tag in _CONSTANTS:
+        return _CONSTANTS[tag]
+    if tag in _OPAQUE:
+        return _take(stream, _OPAQUE[tag])
+    if tag < 0xA0:
+        return _content(stream, "map" if tag < 0x90 else "list", tag & 0x0F)
+    if tag < 0xC0:
+        return _content(stream, "text", tag & 0x1F)
+    kind, width = _SIZED[tag]
+    return _content(
+        stream, kind, int.from_bytes(_take(stream, width), "big", signed=kind == "signed")
+    )
+
+
+def _content(stream: io.BytesIO, kind: str, number: int) -> Any:
+    if kind == "map":
+        return {_value(stream): _value(stream) for _ in range(number)}
+    if kind == "list":
+        return [_value(stream) for _ in range(number)]
+    if kind == "text":
+        return _take(stream, number).decode(errors="replace")
+    return _take(stream, number + 1) if kind == "extension" else number
+
+
+def _take(stream: io.BytesIO, size: int) -> bytes:
+    if len(taken := stream.read(size)) < size:
+        raise ValueError("a record is cut short")
+    return taken

@@ -22,60 +22,6 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _NEVER_GPUS = ("hugepages", "mqueue", "pts", "shm")  # file systems of other kinds, in /dev
 _CHANGED = (FileNotFoundError, NotADirectoryError)  # the second is also what a link gives
 
-
-def find_devices(root: int, elsewhere: Iterable[str] = ()) -> set[Device]:
-    """Those under /dev, and at or under the other paths, of the folder that `root` is open on."""
-    search = _Search()
-    search.folder(root, "dev", depth=0)
-    for path in elsewhere:
-        with suppress(*_CHANGED):
-            search.path(root, [part for part in path.split("/") if part not in ("", ".", "..")])
-    return search.found
-
-
-class _Search:
-    def __init__(self) -> None:
-        self.found: set[Device] = set()
-        self._entries = 0
-
-    def path(self, parent: int, parts: list[str]) -> None:
-        with ExitStack() as opened:
-            for part in parts[:-1]:
-                parent = os.open(part, _FOLDER, dir_fd=parent)
-                opened.callback(os.close, parent)
-            if parts:
-                self._entry(parent, parts[-1], depth=0)
-
-    def folder(self, parent: int, name: str, depth: int) -> None:
-        folder = os.open(name, _FOLDER, dir_fd=parent)
-        try:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    self._count(depth)
-                    if not entry.is_symlink() and (depth or entry.name not in _NEVER_GPUS):
-                        self._entry(folder, entry.name, depth + 1)
-        finally:
-            os.close(folder)
-
-    def _entry(self, parent: int, name: str, depth: int) -> None:
-        try:
-            # A listing gives the type of a mount point, not of the device that is mounted on it.
-            status = os.lstat(name, dir_fd=parent)
-            if stat.S_ISCHR(status.st_mode):
-                self.found.add((os.major(status.st_rdev), os.minor(status.st_rdev)))
-            elif stat.S_ISDIR(status.st_mode):
-                self.folder(parent, name, depth)
-        except _CHANGED:
-            pass
-
-    def _count(self, depth: int) -> None:
-        self._entries += 1
-        if self._entries > MAX_ENTRIES or depth > MAX_DEPTH:
-            raise UnknownAccessError(
-                f"Its /dev has over {MAX_ENTRIES:,} entries or {MAX_DEPTH} levels of folders."
-            )
-
-
 _IN_BETWEEN = "It is starting or ending."
 
 
@@ -86,17 +32,17 @@ class Access(NamedTuple):
     present: tuple[str, ...] = ()  # it has their device files, whatever its cgroup says
 
 
-class _Inquiry(NamedTuple):
-    devices: frozenset[Device] = frozenset()
-    rulings: tuple[Ruling, ...] = ()  # it can open what any of them allows
-    error: str = ""
-
-
 def read_access(units: Sequence[Unit], devices: DeviceMap, fences: Fences) -> dict[str, Access]:
     inspector = _Inspector(devices, fences)
     inquiries = [inspector.inquire(unit) for unit in units]
     fences.try_all([ruling for inquiry in inquiries for ruling in inquiry.rulings])
     return {unit.owner.id: inspector.conclude(unit, each) for unit, each in zip(units, inquiries)}
+
+
+class _Inquiry(NamedTuple):
+    devices: frozenset[Device] = frozenset()
+    rulings: tuple[Ruling, ...] = ()  # it can open what any of them allows
+    error: str = ""
 
 
 class _Inspector:
@@ -198,3 +144,56 @@ def _unreadable(error: OSError) -> str:
     if isinstance(error, PermissionError) and os.geteuid():
         return "Its device files cannot be read without root."
     return f"Its device files or its cgroup could not be read: {error.strerror}."
+
+
+def find_devices(root: int, elsewhere: Iterable[str] = ()) -> set[Device]:
+    """Those under /dev, and at or under the other paths, of the folder that `root` is open on."""
+    search = _Search()
+    search.folder(root, "dev", depth=0)
+    for path in elsewhere:
+        with suppress(*_CHANGED):
+            search.path(root, [part for part in path.split("/") if part not in ("", ".", "..")])
+    return search.found
+
+
+class _Search:
+    def __init__(self) -> None:
+        self.found: set[Device] = set()
+        self._entries = 0
+
+    def path(self, parent: int, parts: list[str]) -> None:
+        with ExitStack() as opened:
+            for part in parts[:-1]:
+                parent = os.open(part, _FOLDER, dir_fd=parent)
+                opened.callback(os.close, parent)
+            if parts:
+                self._entry(parent, parts[-1], depth=0)
+
+    def folder(self, parent: int, name: str, depth: int) -> None:
+        folder = os.open(name, _FOLDER, dir_fd=parent)
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    self._count(depth)
+                    if not entry.is_symlink() and (depth or entry.name not in _NEVER_GPUS):
+                        self._entry(folder, entry.name, depth + 1)
+        finally:
+            os.close(folder)
+
+    def _entry(self, parent: int, name: str, depth: int) -> None:
+        try:
+            # A listing gives the type of a mount point, not of the device that is mounted on it.
+            status = os.lstat(name, dir_fd=parent)
+            if stat.S_ISCHR(status.st_mode):
+                self.found.add((os.major(status.st_rdev), os.minor(status.st_rdev)))
+            elif stat.S_ISDIR(status.st_mode):
+                self.folder(parent, name, depth)
+        except _CHANGED:
+            pass
+
+    def _count(self, depth: int) -> None:
+        self._entries += 1
+        if self._entries > MAX_ENTRIES or depth > MAX_DEPTH:
+            raise UnknownAccessError(
+                f"Its /dev has over {MAX_ENTRIES:,} entries or {MAX_DEPTH} levels of folders."
+            )

@@ -20,6 +20,36 @@ from gpuledger_agent.workloads import procfs
 from gpuledger_agent.workloads.devices import Device, UnknownAccessError
 from gpuledger_agent.workloads.owners import UNIFIED
 
+_BPF_CALLS = {"x86_64": 321, "aarch64": 280, "ppc64le": 361}
+_PROG_QUERY, _CGROUP_DEVICE, _WITH_ANCESTORS = 16, 6, 1
+_QUERY = struct.Struct("=IIIIQI")  # cgroup, type, flags, attach flags, address of ids, their count
+_QUERY_BYTES = 128  # newer kernels write to fields beyond those
+_MAX_PROGRAMS = 256
+_libc = ctypes.CDLL(None)
+
+DEADLINE_SECONDS = 2.0
+_SPARE_PIDS = 8  # the child counts against pids.max, and must not make the container's fork fail
+# It imports nothing, so that it starts quickly and takes next to no memory in the cgroup.
+_PROGRAM = """
+import posix, sys
+names = posix.listdir(".")
+def allowed():
+    return [name for name in names if posix.access(name, posix.R_OK | posix.W_OK)]
+if allowed() == names:
+    for folder in sys.argv[1:]:
+        try:
+            procs = posix.open(folder + "/cgroup.procs", posix.O_WRONLY)
+            posix.write(procs, b"0")
+            posix.close(procs)
+            answer = " ".join(allowed())
+        except OSError as error:
+            answer = "!" + error.strerror
+        posix.write(1, answer.encode() + b"\\n")
+posix._exit(0)
+"""
+
+JOIN_VARIABLE = "GPULEDGER_JOIN_CGROUPS"
+
 
 class Mount(NamedTuple):
     point: str
@@ -51,113 +81,6 @@ class Hierarchies(NamedTuple):
             elif system[0] == "cgroup" and "devices" in system[-1].split(","):
                 devices = devices or Mount(place[4], place[3])
         return cls(devices, unified)
-
-
-_BPF_CALLS = {"x86_64": 321, "aarch64": 280, "ppc64le": 361}
-_PROG_QUERY, _CGROUP_DEVICE, _WITH_ANCESTORS = 16, 6, 1
-_QUERY = struct.Struct("=IIIIQI")  # cgroup, type, flags, attach flags, address of ids, their count
-_QUERY_BYTES = 128  # newer kernels write to fields beyond those
-_MAX_PROGRAMS = 256
-_libc = ctypes.CDLL(None)
-
-
-def filter_ids(folder: str) -> tuple[int, ...] | None:
-    """None if the kernel will not say, as it will not without root."""
-    call = _BPF_CALLS.get(os.uname().machine)
-    if call is None:
-        return None
-    ids = (ctypes.c_uint32 * _MAX_PROGRAMS)()
-    query = ctypes.create_string_buffer(_QUERY_BYTES)
-    cgroup = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fields = (cgroup, _CGROUP_DEVICE, _WITH_ANCESTORS, 0, ctypes.addressof(ids), len(ids))
-        _QUERY.pack_into(query, 0, *fields)
-        if _libc.syscall(call, _PROG_QUERY, query, _QUERY_BYTES):
-            return None
-    finally:
-        os.close(cgroup)
-    return tuple(ids[: _QUERY.unpack_from(query)[-1]])
-
-
-DEADLINE_SECONDS = 2.0
-_SPARE_PIDS = 8  # the child counts against pids.max, and must not make the container's fork fail
-# It imports nothing, so that it starts quickly and takes next to no memory in the cgroup.
-_PROGRAM = """
-import posix, sys
-names = posix.listdir(".")
-def allowed():
-    return [name for name in names if posix.access(name, posix.R_OK | posix.W_OK)]
-if allowed() == names:
-    for folder in sys.argv[1:]:
-        try:
-            procs = posix.open(folder + "/cgroup.procs", posix.O_WRONLY)
-            posix.write(procs, b"0")
-            posix.close(procs)
-            answer = " ".join(allowed())
-        except OSError as error:
-            answer = "!" + error.strerror
-        posix.write(1, answer.encode() + b"\\n")
-posix._exit(0)
-"""
-
-
-def check_joinable(folder: str, top: str) -> None:
-    """For cgroup v2, where joining brings every controller with it."""
-    while folder.startswith(top):
-        with suppress(FileNotFoundError):
-            if int(procfs.read(f"{folder}/cgroup.freeze")):
-                raise UnknownAccessError("It is paused, so its device rules cannot be tried.")
-        with suppress(FileNotFoundError):
-            limit = procfs.read_text(f"{folder}/pids.max").strip()
-            used = int(procfs.read(f"{folder}/pids.current"))
-            if limit != "max" and int(limit) - used < _SPARE_PIDS:
-                raise UnknownAccessError(
-                    "It is close to its limit of processes, so its device rules were not tried."
-                )
-        folder = os.path.dirname(folder)
-
-
-def try_devices(folders: list[str], devices: Set[Device]) -> dict[str, frozenset[Device] | str]:
-    """For each cgroup's folder: which of those devices it allows, or why that is unknown."""
-    names = {f"{major}:{minor}": (major, minor) for major, minor in devices}
-    try:
-        lines = _run(names, folders)
-    except OSError as error:
-        return dict.fromkeys(folders, _refusal(error.strerror))
-    answers: dict[str, frozenset[Device] | str] = dict.fromkeys(
-        folders, "The process that tries its device rules gave no answer."
-    )
-    for folder, line in zip(folders, lines):
-        if line.startswith("!"):
-            answers[folder] = _refusal(line[1:])
-        else:
-            answers[folder] = frozenset(names[name] for name in line.split())
-    return answers
-
-
-def _run(names: Mapping[str, Device], folders: list[str]) -> list[str]:
-    # Our own device files, since a Slurm job has none, and a container could swap its own.
-    with TemporaryDirectory(prefix="gpuledger-") as scratch:
-        for name, device in names.items():
-            os.mknod(f"{scratch}/{name}", stat.S_IFCHR | 0o600, os.makedev(*device))
-        command = [sys.executable, "-I", "-S", "-c", _PROGRAM, *folders]
-        try:
-            output = subprocess.run(
-                command, cwd=scratch, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS
-            ).stdout
-        except subprocess.TimeoutExpired as expired:
-            output = expired.stdout or b""
-    return output.decode().split("\n")[:-1]
-
-
-def _refusal(cause: str | None) -> str:
-    return (
-        f"Its device rules could not be tried: {cause}. That takes root, and a /sys/fs/cgroup "
-        "that the agent can write to."
-    )
-
-
-JOIN_VARIABLE = "GPULEDGER_JOIN_CGROUPS"
 
 
 class Trial(NamedTuple):
@@ -250,3 +173,77 @@ class Fences:
 def _patterns(device: Device) -> set[str]:
     major, minor = device
     return {f"{major}:{minor}", f"{major}:*", f"*:{minor}", "*:*"}
+
+
+def filter_ids(folder: str) -> tuple[int, ...] | None:
+    """None if the kernel will not say, as it will not without root."""
+    call = _BPF_CALLS.get(os.uname().machine)
+    if call is None:
+        return None
+    ids = (ctypes.c_uint32 * _MAX_PROGRAMS)()
+    query = ctypes.create_string_buffer(_QUERY_BYTES)
+    cgroup = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fields = (cgroup, _CGROUP_DEVICE, _WITH_ANCESTORS, 0, ctypes.addressof(ids), len(ids))
+        _QUERY.pack_into(query, 0, *fields)
+        if _libc.syscall(call, _PROG_QUERY, query, _QUERY_BYTES):
+            return None
+    finally:
+        os.close(cgroup)
+    return tuple(ids[: _QUERY.unpack_from(query)[-1]])
+
+
+def check_joinable(folder: str, top: str) -> None:
+    """For cgroup v2, where joining brings every controller with it."""
+    while folder.startswith(top):
+        with suppress(FileNotFoundError):
+            if int(procfs.read(f"{folder}/cgroup.freeze")):
+                raise UnknownAccessError("It is paused, so its device rules cannot be tried.")
+        with suppress(FileNotFoundError):
+            limit = procfs.read_text(f"{folder}/pids.max").strip()
+            used = int(procfs.read(f"{folder}/pids.current"))
+            if limit != "max" and int(limit) - used < _SPARE_PIDS:
+                raise UnknownAccessError(
+                    "It is close to its limit of processes, so its device rules were not tried."
+                )
+        folder = os.path.dirname(folder)
+
+
+def try_devices(folders: list[str], devices: Set[Device]) -> dict[str, frozenset[Device] | str]:
+    """For each cgroup's folder: which of those devices it allows, or why that is unknown."""
+    names = {f"{major}:{minor}": (major, minor) for major, minor in devices}
+    try:
+        lines = _run(names, folders)
+    except OSError as error:
+        return dict.fromkeys(folders, _refusal(error.strerror))
+    answers: dict[str, frozenset[Device] | str] = dict.fromkeys(
+        folders, "The process that tries its device rules gave no answer."
+    )
+    for folder, line in zip(folders, lines):
+        if line.startswith("!"):
+            answers[folder] = _refusal(line[1:])
+        else:
+            answers[folder] = frozenset(names[name] for name in line.split())
+    return answers
+
+
+def _run(names: Mapping[str, Device], folders: list[str]) -> list[str]:
+    # Our own device files, since a Slurm job has none, and a container could swap its own.
+    with TemporaryDirectory(prefix="gpuledger-") as scratch:
+        for name, device in names.items():
+            os.mknod(f"{scratch}/{name}", stat.S_IFCHR | 0o600, os.makedev(*device))
+        command = [sys.executable, "-I", "-S", "-c", _PROGRAM, *folders]
+        try:
+            output = subprocess.run(
+                command, cwd=scratch, stdout=subprocess.PIPE, timeout=DEADLINE_SECONDS
+            ).stdout
+        except subprocess.TimeoutExpired as expired:
+            output = expired.stdout or b""
+    return output.decode().split("\n")[:-1]
+
+
+def _refusal(cause: str | None) -> str:
+    return (
+        f"Its device rules could not be tried: {cause}. That takes root, and a /sys/fs/cgroup "
+        "that the agent can write to."
+    )

@@ -27,6 +27,26 @@ _HELPER = re.compile(
     r"aardvark-dns|netavark"
 )
 
+UNREADABLE = (
+    OSError,
+    HTTPException,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    RecursionError,
+)
+SANDBOX_TASK = "POD"
+_SOCKET_SECONDS = 2.0
+_MAX_BYTES = 2**22
+_MAX_DEVICE_PATHS = 64
+# Each under containerd's name, then under that of CRI-O or Docker.
+_NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
+_POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
+_TASK = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
+_IMAGE = ("io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName")
+_TYPE = ("io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType")
+
 
 class Supervisor(NamedTuple):
     pid: int
@@ -69,27 +89,6 @@ def read_supervisor(stat: procfs.Stat) -> Supervisor | None:
         # `ctr` takes any name for an id, and may take it again.
         return Supervisor(stat.pid, Owner(f"{name}-{stat.pid}-{stat.start}", runtime), name)
     return None
-
-
-UNREADABLE = (
-    OSError,
-    HTTPException,
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    RecursionError,
-)
-SANDBOX_TASK = "POD"
-_SOCKET_SECONDS = 2.0
-_MAX_BYTES = 2**22
-_MAX_DEVICE_PATHS = 64
-# Each under containerd's name, then under that of CRI-O or Docker.
-_NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
-_POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
-_TASK = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
-_IMAGE = ("io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName")
-_TYPE = ("io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,13 @@ _ANSWER_SECONDS = 10.0
 _RETRY_SECONDS = 2.0
 _PATIENCE_SECONDS = 900.0  # after that, the lease or the agent releases the GPUs
 
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
+_HINT = "`gpuledger status` shows who has what."
+
+
+class BusyError(AgentError):
+    """The job would have to wait, and was told not to."""
+
 
 class Note(NamedTuple):
     """From the keeper, for `run` to print."""
@@ -30,9 +37,29 @@ class Note(NamedTuple):
 Tell = Callable[[Note], None]
 
 
-def known_fields(shape: Any, answer: Json) -> Json:
-    """A newer server may say more."""
-    return {each.name: answer[each.name] for each in fields(shape) if each.name in answer}
+def wait_for_allocation(
+    server: Server, job: Json, *, may_wait: bool, say: Callable[[str], None]
+) -> Json:
+    pause, said = _FIRST_PAUSE, ""
+    news = f"{job['reason']} {_HINT}"
+    while not job["allocations"]:
+        if job["outlook"] == "never":
+            raise AgentError(job["reason"])
+        if not may_wait:
+            raise BusyError(job["reason"])
+        if news != said:
+            say(said := news)
+        time.sleep(pause)
+        try:
+            answer = server.call("POST", f"{at('jobs', job['id'])}/renew", b"")
+        except UnreachableError as error:
+            news = f"{error} Still waiting."
+            continue
+        if answer["ended"]:
+            raise AgentError(answer["ended"])
+        job, pause = answer["job"], min(pause * 1.5, _LONGEST_PAUSE, answer["every"])
+        news = f"{job['reason']} {_HINT}"
+    return dict(job["allocations"][0])
 
 
 @dataclass(frozen=True)
@@ -91,34 +118,6 @@ def _insist(request: Callable[[], object], tell: Tell) -> None:
         return
 
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
-_HINT = "`gpuledger status` shows who has what."
-
-
-class BusyError(AgentError):
-    """The job would have to wait, and was told not to."""
-
-
-def wait_for_allocation(
-    server: Server, job: Json, *, may_wait: bool, say: Callable[[str], None]
-) -> Json:
-    pause, said = _FIRST_PAUSE, ""
-    news = f"{job['reason']} {_HINT}"
-    while not job["allocations"]:
-        if job["outlook"] == "never":
-            raise AgentError(job["reason"])
-        if not may_wait:
-            raise BusyError(job["reason"])
-        if news != said:
-            say(said := news)
-        time.sleep(pause)
-        try:
-            answer = server.call("POST", f"{at('jobs', job['id'])}/renew", b"")
-        except UnreachableError as error:
-            news = f"{error} Still waiting."
-            continue
-        if answer["ended"]:
-            raise AgentError(answer["ended"])
-        job, pause = answer["job"], min(pause * 1.5, _LONGEST_PAUSE, answer["every"])
-        news = f"{job['reason']} {_HINT}"
-    return dict(job["allocations"][0])
+def known_fields(shape: Any, answer: Json) -> Json:
+    """A newer server may say more."""
+    return {each.name: answer[each.name] for each in fields(shape) if each.name in answer}

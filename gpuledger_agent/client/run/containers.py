@@ -36,86 +36,6 @@ _WRAPPERS = {
 }
 _LETTERS = {"e": "env", "v": "volume"}
 
-
-@dataclass(frozen=True)
-class Option:
-    name: str
-    value: str
-    words: tuple[str, ...]  # as typed
-
-    def __str__(self) -> str:
-        return " ".join(self.words)
-
-
-class Wrapper(NamedTuple):
-    name: str
-    options: list[Option]
-    assigned: list[str]  # the names of the variables that it sets
-
-    def has(self, name: str, letter: str) -> bool:
-        letters = rf"-[{_WRAPPERS[self.name][1]}]*{letter}"
-        return any(each.name == name or re.match(letters, each.words[0]) for each in self.options)
-
-
-def unwrap(words: Sequence[str]) -> tuple[list[Wrapper], list[str]]:
-    """What comes before the program, such as `sudo env A=1`, and the program's own words."""
-    wrappers, left = [], list(words)
-    while left and (name := os.path.basename(left[0])) in _WRAPPERS:
-        options, left = take_options(left[1:], *_WRAPPERS[name])
-        assigned = []
-        while left and name in ("env", "sudo") and "=" in left[0]:
-            assigned.append(left.pop(0).partition("=")[0])
-        wrappers.append(Wrapper(name, options, assigned))
-        left = left[1:] if name == "timeout" else left  # its duration
-    return wrappers, left
-
-
-def check_variables_get_through(words: Sequence[str]) -> None:
-    """A bare command that loses CUDA's variable runs on the first card, whoever holds that."""
-    for each in unwrap(words)[0]:
-        unset = [option.value for option in each.options if option.name in ("u", "unset")]
-        if each.name in AS_ROOT and not each.has("preserve-env", "E"):
-            cause = f"`{each.name}` would drop {CUDA_VARIABLE}. Use `sudo -E`"
-        elif each.name == "env" and each.has("ignore-environment", "i"):
-            cause = f"`env -i` would drop {CUDA_VARIABLE}. Put it before `gpuledger`"
-        elif CUDA_VARIABLE in (*each.assigned, *unset):
-            cause = f"{CUDA_VARIABLE} is gpuledger's to set. Choose GPUs with its --gpus or --uuid"
-        else:
-            continue
-        raise AgentError(f"{cause}, or the command could run on somebody else's GPUs.")
-
-
-def take_options(
-    words: Sequence[str], switches: str, letters: str
-) -> tuple[list[Option], list[str]]:
-    """`switches` and `letters` take no value. Any other takes the next word, unless it has an =."""
-    options, left = [], list(words)
-    while left and left[0].startswith("-") and left[0] != "-":
-        if (word := left.pop(0)) == "--":
-            break
-        name, value = _long(word, switches) if word[1] == "-" else _short(word, letters)
-        if value is None:
-            value = left.pop(0) if left else ""
-            options.append(Option(name, value, (word, value)))
-        else:
-            options.append(Option(name, value, (word,)))
-    return options, left
-
-
-def _long(word: str, switches: str) -> tuple[str, str | None]:
-    """The value is None if it is the next word."""
-    name, equals, value = word[2:].partition("=")
-    return name, value if equals else "true" if name in switches.split() else None
-
-
-def _short(word: str, switches: str) -> tuple[str, str | None]:
-    """Letters run together, as in -it, and the last may take a value, as in -ite NAME=1."""
-    rest = word[1:].lstrip(switches)
-    if not rest or rest[0] == "=":
-        return word, "true"
-    return _LETTERS.get(rest[0], rest[0]), rest[1:].removeprefix("=") if rest[1:] else None
-
-
 DOCKER, PODMAN = "docker", "podman"
 _RUNTIMES = {"docker": DOCKER, "nvidia-docker": DOCKER, "podman": PODMAN}
 # Options that take no value.
@@ -130,6 +50,30 @@ _JOB_SETTINGS = (
     "cap-drop hostname init interactive ipc label memory network pids-limit publish pull "
     "read-only shm-size stop-signal stop-timeout tmpfs tty ulimit user volume workdir"
 )
+
+_NVIDIA_MAJOR = 195
+_CONTROL_MINORS = 254  # from here up are nvidia-modeset and nvidiactl, which are no cards
+_ADVICE = "Remove it, and choose GPUs with gpuledger's own --gpus or --uuid, before the --."
+
+_ANSWER_SECONDS = 30.0
+_MAX_FAILURES = 20
+
+CDI_KIND = "nvidia.com/gpu"
+_PODMAN_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+_CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+# Specs are JSON or YAML, and the standard library cannot parse YAML. These two suit both.
+_KIND = re.compile(rf"""\bkind["']?\s*:\s*["']?{re.escape(CDI_KIND)}(?![\w.-])""")
+_DEVICE_NAME = re.compile(r"""\bname["']?\s*:\s*["']?([\w.:-]+)""")
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    value: str
+    words: tuple[str, ...]  # as typed
+
+    def __str__(self) -> str:
+        return " ".join(self.words)
 
 
 @dataclass(frozen=True)
@@ -192,9 +136,73 @@ def command_of_job(launch: Launch, runtime: str) -> RuntimeCommand:
     return RuntimeCommand(runtime, (runtime,), tuple(options), rest)
 
 
-_NVIDIA_MAJOR = 195
-_CONTROL_MINORS = 254  # from here up are nvidia-modeset and nvidiactl, which are no cards
-_ADVICE = "Remove it, and choose GPUs with gpuledger's own --gpus or --uuid, before the --."
+def check_variables_get_through(words: Sequence[str]) -> None:
+    """A bare command that loses CUDA's variable runs on the first card, whoever holds that."""
+    for each in unwrap(words)[0]:
+        unset = [option.value for option in each.options if option.name in ("u", "unset")]
+        if each.name in AS_ROOT and not each.has("preserve-env", "E"):
+            cause = f"`{each.name}` would drop {CUDA_VARIABLE}. Use `sudo -E`"
+        elif each.name == "env" and each.has("ignore-environment", "i"):
+            cause = f"`env -i` would drop {CUDA_VARIABLE}. Put it before `gpuledger`"
+        elif CUDA_VARIABLE in (*each.assigned, *unset):
+            cause = f"{CUDA_VARIABLE} is gpuledger's to set. Choose GPUs with its --gpus or --uuid"
+        else:
+            continue
+        raise AgentError(f"{cause}, or the command could run on somebody else's GPUs.")
+
+
+class Wrapper(NamedTuple):
+    name: str
+    options: list[Option]
+    assigned: list[str]  # the names of the variables that it sets
+
+    def has(self, name: str, letter: str) -> bool:
+        letters = rf"-[{_WRAPPERS[self.name][1]}]*{letter}"
+        return any(each.name == name or re.match(letters, each.words[0]) for each in self.options)
+
+
+def unwrap(words: Sequence[str]) -> tuple[list[Wrapper], list[str]]:
+    """What comes before the program, such as `sudo env A=1`, and the program's own words."""
+    wrappers, left = [], list(words)
+    while left and (name := os.path.basename(left[0])) in _WRAPPERS:
+        options, left = take_options(left[1:], *_WRAPPERS[name])
+        assigned = []
+        while left and name in ("env", "sudo") and "=" in left[0]:
+            assigned.append(left.pop(0).partition("=")[0])
+        wrappers.append(Wrapper(name, options, assigned))
+        left = left[1:] if name == "timeout" else left  # its duration
+    return wrappers, left
+
+
+def take_options(
+    words: Sequence[str], switches: str, letters: str
+) -> tuple[list[Option], list[str]]:
+    """`switches` and `letters` take no value. Any other takes the next word, unless it has an =."""
+    options, left = [], list(words)
+    while left and left[0].startswith("-") and left[0] != "-":
+        if (word := left.pop(0)) == "--":
+            break
+        name, value = _long(word, switches) if word[1] == "-" else _short(word, letters)
+        if value is None:
+            value = left.pop(0) if left else ""
+            options.append(Option(name, value, (word, value)))
+        else:
+            options.append(Option(name, value, (word,)))
+    return options, left
+
+
+def _long(word: str, switches: str) -> tuple[str, str | None]:
+    """The value is None if it is the next word."""
+    name, equals, value = word[2:].partition("=")
+    return name, value if equals else "true" if name in switches.split() else None
+
+
+def _short(word: str, switches: str) -> tuple[str, str | None]:
+    """Letters run together, as in -it, and the last may take a value, as in -ite NAME=1."""
+    rest = word[1:].lstrip(switches)
+    if not rest or rest[0] == "=":
+        return word, "true"
+    return _LETTERS.get(rest[0], rest[0]), rest[1:].removeprefix("=") if rest[1:] else None
 
 
 class Claim(NamedTuple):
@@ -316,23 +324,52 @@ def _named(names: Iterable[str], cards: Cards) -> frozenset[str]:
     return frozenset(found)
 
 
-_ANSWER_SECONDS = 30.0
-_MAX_FAILURES = 20
+def granting(command: RuntimeCommand, cards: Cards, uuids: Sequence[str]) -> tuple[list[str], str]:
+    """The options, and a warning if they may not be enough. NVIDIA's variable is set anyway."""
+    if not uuids:
+        return [], ""
+    info = _info(command) if command.runtime == DOCKER else {}
+    # The podman-docker package makes `docker` run Podman.
+    is_docker = command.runtime == DOCKER and "host" not in info
+    folders = (info.get("CDISpecDirs") or ()) if is_docker else _PODMAN_CDI_FOLDERS
+    known = set(_cdi_names(folders))
+    # Older specs go by index alone. Indices move, but the container is checked by UUID.
+    names = [uuid if uuid in known else cards.index_name(uuid) for uuid in uuids]
+    if known.issuperset(names):
+        return [f"--device={CDI_KIND}={name}" for name in names], ""
+    if is_docker:
+        return [f'--gpus="device={",".join(uuids)}"'], ""  # it is read as CSV, hence the quotes
+    files = _device_files(cards, uuids)
+    given, lacking = ("their device files", "the driver's libraries")
+    if not files:
+        given, lacking = VISIBLE_VARIABLE, "the GPUs"
+    return [f"--device={file}" for file in files], (
+        f"No CDI spec names these GPUs, so Podman gets {given}, and only NVIDIA's hook would add "
+        f"{lacking}. `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` makes a spec."
+    )
 
 
-def ask_runtime(command: RuntimeCommand, *words: str) -> str | None:
-    """What it printed, or None if it failed."""
-    try:
-        return subprocess.check_output(
-            [*command.unattended_program, *words],
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            timeout=_ANSWER_SECONDS,
-            encoding="utf-8",
-            errors="replace",
-        )
-    except (OSError, subprocess.SubprocessError):
-        return None
+def _info(command: RuntimeCommand) -> Json:
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(ask_runtime(command, "info", "--format", "{{json .}}") or ""))
+    return {}
+
+
+def _cdi_names(folders: Iterable[str]) -> Iterator[str]:
+    for path in (each for folder in folders for each in Path(folder).glob("*")):
+        if path.suffix in (".json", ".yaml"):
+            with suppress(OSError):
+                text = path.read_text(encoding="utf-8", errors="replace")
+                yield from _DEVICE_NAME.findall(text) if _KIND.search(text) else ()
+
+
+def _device_files(cards: Cards, uuids: Sequence[str]) -> list[str]:
+    """None unless all are known. Podman names a card's file that is absent, and starts nothing."""
+    minors = {gpu.uuid: gpu.minor for gpu in cards.gpus if not gpu.parent}
+    if any(minors.get(uuid) is None for uuid in uuids):
+        return []
+    controls = (file for file in _CONTROL_FILES if Path(file).is_char_device())
+    return [*(f"/dev/nvidia{minors[uuid]}" for uuid in uuids), *controls]
 
 
 class Container:
@@ -397,57 +434,16 @@ class Container:
         return (found[1], int(found[2])) if found else ("", 0)
 
 
-CDI_KIND = "nvidia.com/gpu"
-_PODMAN_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
-_CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-# Specs are JSON or YAML, and the standard library cannot parse YAML. These two suit both.
-_KIND = re.compile(rf"""\bkind["']?\s*:\s*["']?{re.escape(CDI_KIND)}(?![\w.-])""")
-_DEVICE_NAME = re.compile(r"""\bname["']?\s*:\s*["']?([\w.:-]+)""")
-
-
-def granting(command: RuntimeCommand, cards: Cards, uuids: Sequence[str]) -> tuple[list[str], str]:
-    """The options, and a warning if they may not be enough. NVIDIA's variable is set anyway."""
-    if not uuids:
-        return [], ""
-    info = _info(command) if command.runtime == DOCKER else {}
-    # The podman-docker package makes `docker` run Podman.
-    is_docker = command.runtime == DOCKER and "host" not in info
-    folders = (info.get("CDISpecDirs") or ()) if is_docker else _PODMAN_CDI_FOLDERS
-    known = set(_cdi_names(folders))
-    # Older specs go by index alone. Indices move, but the container is checked by UUID.
-    names = [uuid if uuid in known else cards.index_name(uuid) for uuid in uuids]
-    if known.issuperset(names):
-        return [f"--device={CDI_KIND}={name}" for name in names], ""
-    if is_docker:
-        return [f'--gpus="device={",".join(uuids)}"'], ""  # it is read as CSV, hence the quotes
-    files = _device_files(cards, uuids)
-    given, lacking = ("their device files", "the driver's libraries")
-    if not files:
-        given, lacking = VISIBLE_VARIABLE, "the GPUs"
-    return [f"--device={file}" for file in files], (
-        f"No CDI spec names these GPUs, so Podman gets {given}, and only NVIDIA's hook would add "
-        f"{lacking}. `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` makes a spec."
-    )
-
-
-def _info(command: RuntimeCommand) -> Json:
-    with suppress(ValueError, TypeError):
-        return dict(json.loads(ask_runtime(command, "info", "--format", "{{json .}}") or ""))
-    return {}
-
-
-def _cdi_names(folders: Iterable[str]) -> Iterator[str]:
-    for path in (each for folder in folders for each in Path(folder).glob("*")):
-        if path.suffix in (".json", ".yaml"):
-            with suppress(OSError):
-                text = path.read_text(encoding="utf-8", errors="replace")
-                yield from _DEVICE_NAME.findall(text) if _KIND.search(text) else ()
-
-
-def _device_files(cards: Cards, uuids: Sequence[str]) -> list[str]:
-    """None unless all are known. Podman names a card's file that is absent, and starts nothing."""
-    minors = {gpu.uuid: gpu.minor for gpu in cards.gpus if not gpu.parent}
-    if any(minors.get(uuid) is None for uuid in uuids):
-        return []
-    controls = (file for file in _CONTROL_FILES if Path(file).is_char_device())
-    return [*(f"/dev/nvidia{minors[uuid]}" for uuid in uuids), *controls]
+def ask_runtime(command: RuntimeCommand, *words: str) -> str | None:
+    """What it printed, or None if it failed."""
+    try:
+        return subprocess.check_output(
+            [*command.unattended_program, *words],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_ANSWER_SECONDS,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None

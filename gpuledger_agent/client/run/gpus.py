@@ -23,6 +23,10 @@ from gpuledger_agent.wire import Gpu
 
 _RECORDED = ("uuid", "model", "index", "minor", "pci_bus_id", "parent", "mig_enabled", "fault")
 
+# Anyone can take a name, so nobody waits for one for good.
+_PATIENCE_SECONDS = 60.0
+_PAUSE_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class Cards:
@@ -60,12 +64,6 @@ def recorded_cards(server: Server, node: str) -> Cards:
     return Cards(gpus, is_whole=not any(gpu.fault for gpu in gpus))
 
 
-def pids_on(uuids: Sequence[str]) -> set[int]:
-    with closing(NvmlReader()) as reader:
-        processes = reader.read().processes
-    return {each.pid for each in processes if each.gpu in uuids and each.kind == COMPUTE}
-
-
 def measured_cards(node: str, allocated: Sequence[str]) -> Cards | None:
     """None if NVML does not answer here."""
     with closing(NvmlReader()) as reader:
@@ -81,9 +79,10 @@ def measured_cards(node: str, allocated: Sequence[str]) -> Cards | None:
     return Cards(survey.gpus, is_whole, is_measured=True)
 
 
-# Anyone can take a name, so nobody waits for one for good.
-_PATIENCE_SECONDS = 60.0
-_PAUSE_SECONDS = 0.5
+def pids_on(uuids: Sequence[str]) -> set[int]:
+    with closing(NvmlReader()) as reader:
+        processes = reader.read().processes
+    return {each.pid for each in processes if each.gpu in uuids and each.kind == COMPUTE}
 
 
 class Claims:

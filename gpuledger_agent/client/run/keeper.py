@@ -35,127 +35,105 @@ from gpuledger_agent.workloads.mark import marking, read_mark
 
 GRACE_SECONDS = 10.0  # from SIGTERM to SIGKILL
 
-
-class Process(NamedTuple):
-    pid: int
-    started: str  # tells it from a later process with the same pid
-
-    @classmethod
-    def of(cls, pid: int) -> Process:
-        return cls(pid, _status(pid).started)
-
-    def is_alive(self) -> bool:
-        return bool(self.started) and _status(self.pid).started == self.started
-
-    def signal(self, number: int) -> None:
-        if self.is_alive():
-            with suppress(OSError):
-                os.kill(self.pid, number)
-
-    def family(self) -> list[Process]:
-        """It and its descendants."""
-        children = defaultdict(list)
-        for pid in _pids():
-            status = _status(pid)
-            children[status.parent].append(Process(pid, status.started))
-        family = [self] if self.is_alive() else []
-        for member in family:
-            family += children.pop(member.pid, [])
-        return family
-
-    def offspring(self, allocation: str) -> list[Process]:
-        """Later processes that bear the allocation's id, whoever has become their parent."""
-        later = (each for each in map(Process.of, _pids()) if each.started and each != self)
-        since = int(self.started or 0)
-        return [e for e in later if int(e.started) >= since and _bears(e.pid, allocation)]
-
-    @property
-    def group(self) -> int:
-        return _status(self.pid).group
-
-
-def terminate(find: Callable[[], Iterable[Process]]) -> None:
-    """`find` is asked again at the end, for those that were started meanwhile."""
-    asked = set(find())
-    for each in asked:
-        each.signal(signal.SIGTERM)
-    until = time.monotonic() + GRACE_SECONDS
-    while any(each.is_alive() for each in asked) and time.monotonic() < until:
-        time.sleep(0.05)
-    for each in {*asked, *find()}:
-        each.signal(signal.SIGKILL)
-
-
-def _pids() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
-
-
-def _bears(pid: int, allocation: str) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
-        if f"{ALLOCATION_VARIABLE}={allocation}".encode() in file.read().split(b"\0"):
-            return True
-    return read_mark(pid)[0] == allocation
-
-
-class _Status(NamedTuple):
-    parent: int = 0
-    group: int = 0
-    started: str = ""  # empty once it has ended
-
-
-def _status(pid: int) -> _Status:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-        has_ended = fields[0] in b"ZX" and int(fields[17]) <= 1  # a zombie may still have threads
-        return (
-            _Status() if has_ended else _Status(int(fields[1]), int(fields[2]), fields[19].decode())
-        )
-    except (OSError, IndexError):
-        return _Status()
-
-
 _SETTLING_SECONDS = 5.0
-
-
-def accessible_gpus(pid: int, cards: Cards, allocated: Collection[str]) -> frozenset[str] | None:
-    """None if this user cannot tell, as with a container of root's."""
-    # Imported here, by the keeper, so that the command need not wait for it.
-    from gpuledger_agent.workloads.access import read_access
-    from gpuledger_agent.workloads.device_cgroups import Fences, Hierarchies
-    from gpuledger_agent.workloads.devices import DeviceMap
-    from gpuledger_agent.workloads.process_table import ProcessTable
-    from gpuledger_agent.workloads.units import owned_units
-
-    if not cards.is_measured:
-        return None  # the ledger's minors may be out of date, or were typed in
-    _await_program(pid)
-    entry = ProcessTable(None).refresh().get(pid)
-    units = owned_units([entry] if entry else [])
-    # Trying a cgroup's rules puts a process in it, which is left to the agent and its setting.
-    fences = Fences(Hierarchies.find(), may_join=False)
-    for access in read_access(units, DeviceMap(cards.gpus, Path("/proc")), fences).values():
-        if access.allowed is not None:
-            return frozenset(access.allowed)
-        # Device files alone verify nothing, but a card that has none is surely missing.
-        are_whole = not any(gpu.mig_enabled for gpu in cards.gpus)
-        if are_whole and access.present and not set(allocated) <= set(access.present):
-            return frozenset(access.present)
-    return None
-
-
-def _await_program(pid: int) -> None:
-    from gpuledger_agent.workloads import procfs
-    from gpuledger_agent.workloads.runtimes import is_setting_up
-
-    until = time.monotonic() + _SETTLING_SECONDS
-    with suppress(OSError):
-        while (stat := procfs.read_stat(pid)) and is_setting_up(stat) and time.monotonic() < until:
-            time.sleep(0.02)
-
 
 _QUICK_TICK, _TICK = 0.05, 0.25
 _ADVICE = "If the node has a CDI spec, make it again with `nvidia-ctk cdi generate`."
+
+_PARTING_SECONDS = 20.0
+
+_FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
+_FORWARDED = {*_FROM_KEYBOARD, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_SI_KERNEL = 0x80
+
+
+def run_in_foreground(start: Start, keeper: Keeper) -> int:
+    """Returns as `subprocess` does: a signal's number is negative. Signals stay blocked."""
+    awaited = {*_FORWARDED, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, no exit code would be kept
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+
+    def announce() -> None:
+        # From the child itself, so that the keeper knows of it even if we are killed right now.
+        keeper.started(start, os.getpid())
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        with nullcontext() if start.container else marking(start.allocation, start.task):
+            child = subprocess.Popen(
+                start.words, env=start.environment, close_fds=False, preexec_fn=announce
+            )
+    except OSError as error:
+        failure = CannotExecuteError(
+            start.words[0], exists=not isinstance(error, FileNotFoundError)
+        )
+        keeper.exited(failure.status)
+        raise failure from None
+    keeper.listen()
+    on_request = False
+    while child.poll() is None:
+        received = signal.sigwaitinfo(awaited)
+        # The terminal signals the whole process group, and a second Ctrl-C means more than one.
+        is_shared = received.si_signo in _FROM_KEYBOARD and received.si_code == _SI_KERNEL
+        if received.si_signo != signal.SIGCHLD and not is_shared:
+            child.send_signal(received.si_signo)
+            on_request |= received.si_signo in (signal.SIGINT, signal.SIGTERM)
+    code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+    keeper.exited(code, on_request=on_request)
+    return child.returncode
+
+
+def say(text: object) -> None:
+    with suppress(OSError):
+        print(f"gpuledger run: {printable(text)}", file=sys.stderr, flush=True)
+
+
+class Keeper:
+    """`run`'s end of it."""
+
+    def __init__(self, holding: Holding, claims: socket.socket) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="gpuledger-run-"))
+        self.stopped_the_work = False
+        self._listener = threading.Thread(target=self._relay, daemon=True)
+        self._pipe, theirs = Pipe()
+        if os.fork() == 0:
+            _keep(holding, theirs, claims, self.folder)
+        theirs.close()
+        claims.close()
+
+    def started(self, start: Start, pid: int) -> None:
+        self._send((start, Process.of(pid)))
+
+    def exited(self, code: int, *, on_request: bool = False) -> None:
+        self._send(Exit(code, on_request, os.getpgrp()))
+
+    def listen(self) -> None:
+        if not self._listener.ident:
+            self._listener.start()
+
+    def part(self, reason: str) -> None:
+        """Waits for the GPUs to be released. `reason` ends a job that started nothing."""
+        self._send(reason)
+        self.listen()
+        self._listener.join(_PARTING_SECONDS)
+        if self._listener.is_alive():
+            say("The release of the GPUs is slow, and goes on in the background.")
+
+    def _send(self, message: object) -> None:
+        with suppress(OSError):
+            self._pipe.send(message)
+
+    def _relay(self) -> None:
+        try:
+            while True:
+                note: Note = self._pipe.recv()
+                self.stopped_the_work |= note.stops
+                if note.text:
+                    say(note.text)
+                if note.is_last:
+                    return
+        except (EOFError, OSError):
+            say("The process that renews the lease was killed. Stop the job once it is done.")
 
 
 @dataclass(frozen=True)
@@ -163,6 +141,42 @@ class Exit:
     code: int
     on_request: bool  # `run` had passed on a signal to end it
     group: int  # the process group that the command began in
+
+
+def _keep(holding: Holding, pipe: Connection, claims: socket.socket, folder: Path) -> NoReturn:
+    def tell(note: Note) -> None:
+        with suppress(OSError):
+            pipe.send(note)
+
+    try:
+        _detach(pipe.fileno(), claims.fileno())
+        first: object = "`gpuledger run` was killed before it started anything."
+        with suppress(EOFError, OSError):
+            first = pipe.recv()
+        if isinstance(first, tuple):
+            supervisor = Supervisor(holding, *first, pipe=pipe, tell=tell)
+            supervisor.watch()
+            claims.close()
+            supervisor.release()
+        else:
+            claims.close()
+            holding.abandon(str(first), tell)
+    except Exception as error:
+        tell(Note(f"The process that renews the lease failed: {error!r}"))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        tell(Note(is_last=True))
+        os._exit(0)
+
+
+def _detach(*kept: int) -> None:
+    os.setpgid(0, 0)  # in the same session, where sudo remembers the password
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which children would inherit
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor not in (*kept, null):
+            os.dup2(null, descriptor, inheritable=descriptor <= 2)
 
 
 class Supervisor:
@@ -315,134 +329,116 @@ class Supervisor:
             self._tell(Note(text))
 
 
-_PARTING_SECONDS = 20.0
+def accessible_gpus(pid: int, cards: Cards, allocated: Collection[str]) -> frozenset[str] | None:
+    """None if this user cannot tell, as with a container of root's."""
+    # Imported here, by the keeper, so that the command need not wait for it.
+    from gpuledger_agent.workloads.access import read_access
+    from gpuledger_agent.workloads.device_cgroups import Fences, Hierarchies
+    from gpuledger_agent.workloads.devices import DeviceMap
+    from gpuledger_agent.workloads.process_table import ProcessTable
+    from gpuledger_agent.workloads.units import owned_units
+
+    if not cards.is_measured:
+        return None  # the ledger's minors may be out of date, or were typed in
+    _await_program(pid)
+    entry = ProcessTable(None).refresh().get(pid)
+    units = owned_units([entry] if entry else [])
+    # Trying a cgroup's rules puts a process in it, which is left to the agent and its setting.
+    fences = Fences(Hierarchies.find(), may_join=False)
+    for access in read_access(units, DeviceMap(cards.gpus, Path("/proc")), fences).values():
+        if access.allowed is not None:
+            return frozenset(access.allowed)
+        # Device files alone verify nothing, but a card that has none is surely missing.
+        are_whole = not any(gpu.mig_enabled for gpu in cards.gpus)
+        if are_whole and access.present and not set(allocated) <= set(access.present):
+            return frozenset(access.present)
+    return None
 
 
-def say(text: object) -> None:
+def _await_program(pid: int) -> None:
+    from gpuledger_agent.workloads import procfs
+    from gpuledger_agent.workloads.runtimes import is_setting_up
+
+    until = time.monotonic() + _SETTLING_SECONDS
     with suppress(OSError):
-        print(f"gpuledger run: {printable(text)}", file=sys.stderr, flush=True)
+        while (stat := procfs.read_stat(pid)) and is_setting_up(stat) and time.monotonic() < until:
+            time.sleep(0.02)
 
 
-class Keeper:
-    """`run`'s end of it."""
+class Process(NamedTuple):
+    pid: int
+    started: str  # tells it from a later process with the same pid
 
-    def __init__(self, holding: Holding, claims: socket.socket) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="gpuledger-run-"))
-        self.stopped_the_work = False
-        self._listener = threading.Thread(target=self._relay, daemon=True)
-        self._pipe, theirs = Pipe()
-        if os.fork() == 0:
-            _keep(holding, theirs, claims, self.folder)
-        theirs.close()
-        claims.close()
+    @classmethod
+    def of(cls, pid: int) -> Process:
+        return cls(pid, _status(pid).started)
 
-    def started(self, start: Start, pid: int) -> None:
-        self._send((start, Process.of(pid)))
+    def is_alive(self) -> bool:
+        return bool(self.started) and _status(self.pid).started == self.started
 
-    def exited(self, code: int, *, on_request: bool = False) -> None:
-        self._send(Exit(code, on_request, os.getpgrp()))
+    def signal(self, number: int) -> None:
+        if self.is_alive():
+            with suppress(OSError):
+                os.kill(self.pid, number)
 
-    def listen(self) -> None:
-        if not self._listener.ident:
-            self._listener.start()
+    def family(self) -> list[Process]:
+        """It and its descendants."""
+        children = defaultdict(list)
+        for pid in _pids():
+            status = _status(pid)
+            children[status.parent].append(Process(pid, status.started))
+        family = [self] if self.is_alive() else []
+        for member in family:
+            family += children.pop(member.pid, [])
+        return family
 
-    def part(self, reason: str) -> None:
-        """Waits for the GPUs to be released. `reason` ends a job that started nothing."""
-        self._send(reason)
-        self.listen()
-        self._listener.join(_PARTING_SECONDS)
-        if self._listener.is_alive():
-            say("The release of the GPUs is slow, and goes on in the background.")
+    def offspring(self, allocation: str) -> list[Process]:
+        """Later processes that bear the allocation's id, whoever has become their parent."""
+        later = (each for each in map(Process.of, _pids()) if each.started and each != self)
+        since = int(self.started or 0)
+        return [e for e in later if int(e.started) >= since and _bears(e.pid, allocation)]
 
-    def _send(self, message: object) -> None:
-        with suppress(OSError):
-            self._pipe.send(message)
-
-    def _relay(self) -> None:
-        try:
-            while True:
-                note: Note = self._pipe.recv()
-                self.stopped_the_work |= note.stops
-                if note.text:
-                    say(note.text)
-                if note.is_last:
-                    return
-        except (EOFError, OSError):
-            say("The process that renews the lease was killed. Stop the job once it is done.")
+    @property
+    def group(self) -> int:
+        return _status(self.pid).group
 
 
-def _keep(holding: Holding, pipe: Connection, claims: socket.socket, folder: Path) -> NoReturn:
-    def tell(note: Note) -> None:
-        with suppress(OSError):
-            pipe.send(note)
+def terminate(find: Callable[[], Iterable[Process]]) -> None:
+    """`find` is asked again at the end, for those that were started meanwhile."""
+    asked = set(find())
+    for each in asked:
+        each.signal(signal.SIGTERM)
+    until = time.monotonic() + GRACE_SECONDS
+    while any(each.is_alive() for each in asked) and time.monotonic() < until:
+        time.sleep(0.05)
+    for each in {*asked, *find()}:
+        each.signal(signal.SIGKILL)
 
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def _bears(pid: int, allocation: str) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        if f"{ALLOCATION_VARIABLE}={allocation}".encode() in file.read().split(b"\0"):
+            return True
+    return read_mark(pid)[0] == allocation
+
+
+class _Status(NamedTuple):
+    parent: int = 0
+    group: int = 0
+    started: str = ""  # empty once it has ended
+
+
+def _status(pid: int) -> _Status:
     try:
-        _detach(pipe.fileno(), claims.fileno())
-        first: object = "`gpuledger run` was killed before it started anything."
-        with suppress(EOFError, OSError):
-            first = pipe.recv()
-        if isinstance(first, tuple):
-            supervisor = Supervisor(holding, *first, pipe=pipe, tell=tell)
-            supervisor.watch()
-            claims.close()
-            supervisor.release()
-        else:
-            claims.close()
-            holding.abandon(str(first), tell)
-    except Exception as error:
-        tell(Note(f"The process that renews the lease failed: {error!r}"))
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        tell(Note(is_last=True))
-        os._exit(0)
-
-
-def _detach(*kept: int) -> None:
-    os.setpgid(0, 0)  # in the same session, where sudo remembers the password
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)  # not SIG_IGN, which children would inherit
-    null = os.open(os.devnull, os.O_RDWR)
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        if descriptor not in (*kept, null):
-            os.dup2(null, descriptor, inheritable=descriptor <= 2)
-
-
-_FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
-_FORWARDED = {*_FROM_KEYBOARD, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-_SI_KERNEL = 0x80
-
-
-def run_in_foreground(start: Start, keeper: Keeper) -> int:
-    """Returns as `subprocess` does: a signal's number is negative. Signals stay blocked."""
-    awaited = {*_FORWARDED, signal.SIGCHLD}
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, no exit code would be kept
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-
-    def announce() -> None:
-        # From the child itself, so that the keeper knows of it even if we are killed right now.
-        keeper.started(start, os.getpid())
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    try:
-        with nullcontext() if start.container else marking(start.allocation, start.task):
-            child = subprocess.Popen(
-                start.words, env=start.environment, close_fds=False, preexec_fn=announce
-            )
-    except OSError as error:
-        failure = CannotExecuteError(
-            start.words[0], exists=not isinstance(error, FileNotFoundError)
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        has_ended = fields[0] in b"ZX" and int(fields[17]) <= 1  # a zombie may still have threads
+        return (
+            _Status() if has_ended else _Status(int(fields[1]), int(fields[2]), fields[19].decode())
         )
-        keeper.exited(failure.status)
-        raise failure from None
-    keeper.listen()
-    on_request = False
-    while child.poll() is None:
-        received = signal.sigwaitinfo(awaited)
-        # The terminal signals the whole process group, and a second Ctrl-C means more than one.
-        is_shared = received.si_signo in _FROM_KEYBOARD and received.si_code == _SI_KERNEL
-        if received.si_signo != signal.SIGCHLD and not is_shared:
-            child.send_signal(received.si_signo)
-            on_request |= received.si_signo in (signal.SIGINT, signal.SIGTERM)
-    code = child.returncode if child.returncode >= 0 else 128 - child.returncode
-    keeper.exited(code, on_request=on_request)
-    return child.returncode
+    except (OSError, IndexError):
+        return _Status()
