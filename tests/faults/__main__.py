@@ -2,10 +2,12 @@
 
 import argparse
 import logging
+import math
 import signal
 import sys
 from collections import Counter
 from contextlib import redirect_stdout
+from statistics import median
 from tempfile import NamedTemporaryFile
 
 import pytest
@@ -52,6 +54,14 @@ def _figures(record):
     for each in record.episodes:
         back = f"{each.recovered_at - each.mended_at:.1f} s" if each.recovered_at else "never"
         yield f"{' + '.join(each.faults)}: {each.mended_at - each.began_at:.1f} s, back in {back}"
+    for step, polled_after, lasted in record.clock_steps:
+        yield f"Clock {step:+} s: polled in {_span(polled_after)}, limit kept in {_span(lasted)}"
+    for name, errands in (
+        ("slow clients", record.beside_slow_clients),
+        ("heavy jobs", record.beside_heavy_jobs),
+    ):
+        took = sorted(math.inf if each.took is None else each.took for each in errands)
+        yield f"Beside {name}: {len(took)} errands, {median(took):.2f} s, at most {took[-1]:.2f} s"
     counts = (record.submitted, record.allocations, record.events, record.alerts)
     yield "{:,} jobs, {:,} allocations, {:,} events, {:,} alerts".format(*map(len, counts))
     statuses = Counter(each.status or "no connection" for each in record.requests)
@@ -61,6 +71,10 @@ def _figures(record):
     yield f"The slowest 503 took {slowest:.1f} s"
     rates = ", ".join(f"{rate:.2f} {name}" for name, rate in record.poll_rates.items())
     yield f"Polls a second of each sound node: {rates}"
+
+
+def _span(seconds):
+    return "never" if seconds is None else f"{seconds:.1f} s"
 
 
 def _parser():

@@ -1,8 +1,11 @@
 """What must hold after a run. Each check yields a sentence for each breach."""
 
+import json
 import math
 from collections import Counter
 
+from tests.faults.nuisances import PREVIEW
+from tests.faults.plans import TIME_LIMIT_SECONDS
 from tests.faults.record import seconds
 
 POLLS_DURING_ONE_HANG = 2
@@ -77,11 +80,12 @@ def refusals_were_clear(record):
             [each.sent_at, *(end for start, end in record.web_outages if start <= each.ended_at)]
         )
         web_was_away = began > each.sent_at
+        refusals = (429, 503) if each.what.endswith(PREVIEW) else (503,)
         if each.ended_at - began > record.slowest_answer:
             yield f"{each.what} hung for {each.ended_at - began:.0f} s."
         elif each.status is None and not web_was_away:
             yield f"{each.what} got no answer from a live server: {each.detail}"
-        elif each.status not in (None, 200) and not (each.status == 503 and each.detail):
+        elif each.status not in (None, 200) and not (each.status in refusals and each.detail):
             yield f"{each.what} got status {each.status}: {each.detail or 'no cause given'}"
 
 
@@ -95,6 +99,47 @@ def no_sound_node_was_blamed(record):
 def hanging_agents_delayed_no_others(record):
     if record.polls_during_one_hang < POLLS_DURING_ONE_HANG:
         yield f"A sound node got only {record.polls_during_one_hang} polls while another's hung."
+
+
+def clock_steps_were_followed(record):
+    for step, polled_after, lasted in record.clock_steps:
+        if polled_after is None:
+            yield f"Polling stopped at a step of {step:+} s."
+        if lasted is None:
+            yield f"A time limit stood still at a step of {step:+} s."
+        elif lasted < TIME_LIMIT_SECONDS:
+            yield f"A time limit was cut to {lasted:.1f} s by a step of {step:+} s."
+    told = [
+        json.loads(e["after"])["seconds"] for e in record.events if e["kind"] == "clock.stepped"
+    ]
+    if (told := list(map(round, told))) != (made := [each.seconds for each in record.clock_steps]):
+        yield f"The clock's steps were {made}, and the trail has {told}."
+
+
+def nothing_ended_before_it_began(record):
+    for rows, start, end in (
+        (record.jobs, "submitted_at", "ended_at"),
+        (record.allocations, "started_at", "ended_at"),
+        (record.findings, "opened_at", "closed_at"),
+    ):
+        for each in (row for row in rows if row[end] and seconds(row[end]) < seconds(row[start])):
+            yield f"{each['id']} ran from {each[start]} to {each[end]}."
+
+
+def slow_clients_stalled_no_others(record):
+    return _held_up(record.beside_slow_clients, record.slowest_errand)
+
+
+def the_heavy_submitter_stalled_no_others(record):
+    return _held_up(record.beside_heavy_jobs, record.slowest_errand)
+
+
+def _held_up(errands, limit):
+    if not errands:
+        yield "Nothing was asked meanwhile."
+    for what, took in errands:
+        if took is None or took > limit:
+            yield f"{what} took {f'over {limit:g}' if took is None else f'{took:.1f}'} s."
 
 
 def users_could_carry_on(record):
@@ -112,6 +157,10 @@ CHECKS = (
     refusals_were_clear,
     no_sound_node_was_blamed,
     hanging_agents_delayed_no_others,
+    clock_steps_were_followed,
+    nothing_ended_before_it_began,
+    slow_clients_stalled_no_others,
+    the_heavy_submitter_stalled_no_others,
     users_could_carry_on,
 )
 

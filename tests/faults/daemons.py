@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.faults.skewed_agent import tidy_after_libfaketime
 from tests.story.processes import Process, until
 from tests.story.services import _hand_to_a_plain_user, _postgresql_programs
 
@@ -48,6 +49,7 @@ class Daemon:
         self.thaw()
         if self.process:
             self.process.stop(self._fatal_signal)
+            tidy_after_libfaketime(self.process.pid)
             self.process = None
 
     def freeze(self):

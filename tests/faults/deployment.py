@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tests.faults import daemons
 from tests.faults.daemons import Daemon
 from tests.faults.disks import Disk, small_disk
+from tests.faults.server_clock import ServerClock
 from tests.story.installation import Installation
 
 EMBEDDED, SCALED_OUT = MODES = ("embedded", "scaled_out")
@@ -18,6 +19,7 @@ UNHURRIED = {"GPULEDGER_STALL_SECONDS": "90"}
 class Deployment:
     site: Installation
     disk: Disk
+    clock: ServerClock
     daemons: dict[str, Daemon]  # in the order that they must start
 
 
@@ -32,6 +34,8 @@ def deployed(mode, folder, settings):
             parts["postgresql"], database = daemons.postgresql(disk.folder / "postgresql", folder)
             parts["redis"], broker = daemons.redis(folder)
             where = {"GPULEDGER_DATABASE_URL": database, "GPULEDGER_BROKER_URL": broker}
+        clock = ServerClock(folder / "clock")
+        where |= clock.environment
         site = cleanup.enter_context(closing(Installation(folder / "site", **settings, **where)))
         parts["web"] = Daemon(lambda: site.up(port=port))
         if mode == SCALED_OUT:
@@ -44,4 +48,4 @@ def deployed(mode, folder, settings):
                 # Or `up` would hash a password, for longer than a busy machine's writes may take.
                 site.run("createsuperuser", "--noinput", *ADMIN, **UNHURRIED)
             daemon.start()
-        yield Deployment(site, disk, parts)
+        yield Deployment(site, disk, clock, parts)

@@ -18,6 +18,8 @@ SERVER_FAULTS = {
 STALL_SECONDS = {EMBEDDED: 15, SCALED_OUT: 4}  # so that a short freeze of PostgreSQL outlasts it
 POLL_SECONDS = 2
 AGENT_FAULTS = ("hang", "rubbish", "late", "out of order", "wrong clock")
+TIME_LIMIT_SECONDS = 3  # of the job that runs across each step of the clock
+HOUR, DAY = 3600, 86400
 
 
 class Step(NamedTuple):
@@ -34,6 +36,11 @@ class Plan:
     users: int
     lease_seconds: float
     slowest_answer: float
+    slowest_errand: float
+    # Each is put right by the next, so that the ledger's times can be checked against true ones.
+    clock_steps: tuple[int, ...]
+    restarts_after_steps: bool = False  # after every third
+    nuisance_seconds: float = 0
     measured_seconds: float = 0  # for the rate of polls, with and without hanging agents
 
     @property
@@ -59,8 +66,8 @@ def short_plan(mode, seed):
     }[mode]
     random.Random(seed).shuffle(groups)
     steps = [Step(each, 1) for each in groups]
-    limits = {"lease_seconds": 60, "slowest_answer": 60}
-    return Plan(mode, seed, steps, nodes=10, users=4, **limits)
+    limits = {"lease_seconds": 60, "slowest_answer": 60, "slowest_errand": 20}
+    return Plan(mode, seed, steps, nodes=10, users=4, clock_steps=(HOUR, -HOUR), **limits)
 
 
 def long_plan(mode, seed, seconds, nodes):
@@ -75,5 +82,14 @@ def long_plan(mode, seed, seconds, nodes):
         one_for_each_part = {fault.split()[1]: fault for fault in chosen}
         lasts = dice.choice([dice.uniform(0.5, 5), dice.uniform(21, 25)])
         steps.append(Step(tuple(one_for_each_part.values()), lasts))
-    limits = {"lease_seconds": 20, "slowest_answer": 20}
-    return Plan(mode, seed, steps, nodes, users=8, measured_seconds=20, **limits)
+    limits = {"lease_seconds": 20, "slowest_answer": 20, "slowest_errand": 2}
+    errors = dice.sample([way * size for size in (10, HOUR, 3 * DAY) for way in (1, -1)], 6)
+    return Plan(
+        *(mode, seed, steps, nodes),
+        users=8,
+        clock_steps=tuple(step for error in errors for step in (error, -error)),
+        restarts_after_steps=True,
+        nuisance_seconds=25,
+        measured_seconds=20,
+        **limits,
+    )

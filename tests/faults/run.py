@@ -4,18 +4,19 @@ import random
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 
 from tests.api_client import node as declared
-from tests.faults import checks
+from tests.faults import checks, nuisances
 from tests.faults.deployment import UNHURRIED, deployed
 from tests.faults.fleet import SimulatedNode
 from tests.faults.inbox import Inbox
-from tests.faults.plans import AGENT_FAULTS, FILL_DISK, POLL_SECONDS
-from tests.faults.record import Episode, Record, seconds
+from tests.faults.plans import AGENT_FAULTS, FILL_DISK, POLL_SECONDS, TIME_LIMIT_SECONDS, Step
+from tests.faults.record import ClockStep, Episode, Errand, Record, seconds
 from tests.faults.skewed_agent import libfaketime
 from tests.faults.users import LEASED_NODE, Users
 from tests.story.clients import HttpApi
@@ -23,6 +24,8 @@ from tests.story.clients import HttpApi
 PATIENCE_SECONDS = 120
 POLL_TIMEOUT_SECONDS = 6  # inventory.transport's, which cannot be imported without Django
 WRONG_CLOCKS = (-3650, -3, -1, 1, 100, 3650)  # days
+SPARE_NODE = "spare"  # for jobs that must not wait behind the users'
+LEAST_ERRANDS = 9
 REFUSING_FAULTS = {FILL_DISK, "kill postgresql", "freeze postgresql"}
 
 
@@ -34,7 +37,10 @@ def fault_run(plan):
         )
         folder.chmod(0o711)  # for PostgreSQL's own user
         run = Run(plan, folder, cleanup)
-        for stage in (run.start_the_load, run.hang_a_tenth, run.go_through_faults, run.settle):
+        for stage in (
+            *(run.start_the_load, run.hang_a_tenth, run.go_through_faults, run.step_the_clock),
+            *(run.let_in_slow_clients, run.let_in_the_heavy_submitter, run.settle),
+        ):
             say(stage.__name__.replace("_", " "))
             stage()
         return run.record
@@ -52,6 +58,10 @@ def eventually(condition):
     return bool(value)
 
 
+def time_until(condition, since):
+    return time.time() - since if eventually(condition) else None
+
+
 class Run:
     def __init__(self, plan, folder, cleanup):
         self._plan, self._dice = plan, random.Random(plan.seed)
@@ -63,17 +73,21 @@ class Run:
         unsound = self._nodes[: len(AGENT_FAULTS) + 1]
         (self._dark, *self._suspects), self._sound = unsound, self._nodes[len(unsound) :]
         suspects = {node.name for node in unsound}
-        self.record = Record(plan.slowest_answer, suspects, dark_node=self._dark.name)
+        self.record = Record(
+            plan.slowest_answer, plan.slowest_errand, suspects, dark_node=self._dark.name
+        )
         self._site = site = self._deployment.site
         token = site.token("ops", "admin", **UNHURRIED)
         self._api = HttpApi(site.url, token)
         self._users = Users(site.url, token, self._nodes, self.record)
         cleanup.callback(self._users.close)
+        self._cleanup, self._errands = cleanup, count()
+        self._viewer_token = site.token("viewer", "viewer", **UNHURRIED)
         self._inbox = cleanup.enter_context(closing(Inbox(self.record.alerts)))
 
     def start_the_load(self):
-        leased = declared(LEASED_NODE, gpus=1, model="Tesla T4")
-        self._users.call("POST", "/nodes", {"nodes": [leased]})
+        agentless = [declared(name, gpus=1, model="Tesla T4") for name in (LEASED_NODE, SPARE_NODE)]
+        self._users.call("POST", "/nodes", {"nodes": agentless})
         route = {"name": "inbox", "url": self._inbox.url, "severity": "warning"}
         self._users.call("POST", "/alert-routes", route)
         token = self._site.token("nodes", "agent", **UNHURRIED)
@@ -184,8 +198,67 @@ class Run:
     def _were_polled(self, nodes, since):
         response = self._api.client.get("/api/v1/nodes?limit=1000")
         shown = response.json()["items"] if response.is_success else []
-        fresh = {e["name"] for e in shown if e["polled_at"] and seconds(e["polled_at"]) > since}
-        return fresh >= {node.name for node in nodes}
+        offset = self._deployment.clock.offset
+        polled_at = {e["name"]: seconds(e["polled_at"]) - offset for e in shown if e["polled_at"]}
+        return all(since < polled_at.get(node.name, 0) <= time.time() for node in nodes)
+
+    def step_the_clock(self):
+        for at, step in enumerate(self._plan.clock_steps):
+            say(f"{step:+} s")
+            limited = {"name": f"limited-{at}", "time_limit": f"{TIME_LIMIT_SECONDS}s"}
+            sent_at, job = time.time(), self._users.submit(f"/jobs?node={SPARE_NODE}", limited)
+            stepped_at = time.time()
+            self._deployment.clock.step(step)
+            if self._plan.restarts_after_steps and at % 3 == 1:
+                self._restart()
+                stepped_at = time.time()
+            with ThreadPoolExecutor() as pool:
+                lasted = pool.submit(time_until, partial(self._has_ended, job), sent_at)
+                polled = time_until(partial(self._has_recovered, stepped_at), stepped_at)
+            self.record.clock_steps.append(ClockStep(step, polled, lasted.result()))
+            if None in self.record.clock_steps[-1]:
+                return
+
+    def _restart(self):
+        ours = [name for name in self._deployment.daemons if name not in ("postgresql", "redis")]
+        step, began_at = Step(tuple(f"kill {name}" for name in ours), 0), time.time()
+        self._inflict(step, began_at)
+        self._mend_servers(step, began_at)
+
+    def _has_ended(self, job):
+        return self._users.call("GET", f"/jobs/{job['id']}")["ended_at"]
+
+    def let_in_slow_clients(self):
+        nuisance = nuisances.slow(self._users, self._site.url, self._viewer_token)
+        self._run_errands(nuisance, self.record.beside_slow_clients)
+
+    def let_in_the_heavy_submitter(self):
+        token = self._site.token("heavy", "submitter", "--team", "heavy", **UNHURRIED)
+        submitter, viewer = (
+            self._cleanup.enter_context(closing(Users(self._site.url, each, [], self.record)))
+            for each in (token, self._viewer_token)
+        )
+        nuisance = nuisances.heavy(self._users, submitter, viewer)
+        self._run_errands(nuisance, self.record.beside_heavy_jobs)
+
+    def _run_errands(self, nuisance, errands):
+        """What a probe and another team ask meanwhile. The nuisance outlasts each, or its limit."""
+
+        def timed(what, request, *arguments):
+            began_at = time.monotonic()
+            errands.append(Errand(what, None))
+            answer = pool.submit(request, *arguments).result(self._plan.slowest_answer)
+            errands[-1] = Errand(what, time.monotonic() - began_at)
+            return answer
+
+        with ThreadPoolExecutor(1) as pool, nuisance, suppress(TimeoutError):
+            until = time.monotonic() + self._plan.nuisance_seconds
+            while len(errands) < LEAST_ERRANDS or time.monotonic() < until:
+                time.sleep(0.25)
+                timed("A health check", lambda: self._api.client.get("/healthz").raise_for_status())
+                path, name = f"/jobs?node={SPARE_NODE}&team=other", f"errand-{next(self._errands)}"
+                job = timed("A submission", self._users.submit, path, {"name": name})
+                timed("A stop", self._users.stop, job)
 
     def settle(self):
         if all(episode.recovered_at for episode in self.record.episodes):

@@ -38,11 +38,18 @@ class SkewedAgent:
     def close(self):
         self._process.kill()
         self._process.wait()
+        tidy_after_libfaketime(self._process.pid)
 
 
 def libfaketime():
     found = sorted(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"))
     return found[0] if found else pytest.skip("needs libfaketime")
+
+
+def tidy_after_libfaketime(pid):
+    """It leaves these behind a process that was killed."""
+    for name in (f"faketime_shm_{pid}", f"sem.faketime_sem_{pid}"):
+        Path("/dev/shm", name).unlink(missing_ok=True)
 
 
 def _relay(pipe, reply):

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.faults import checks
-from tests.faults.record import Episode, Record, Request, seconds
+from tests.faults.record import ClockStep, Episode, Errand, Record, Request, seconds
 
+START = "2026-12-31T00:00:00Z"
 END = "2027-01-01T00:00:00Z"
 
 
@@ -13,18 +14,25 @@ def event(kind, allocation):
 
 
 def finding(kind, node, closed_at=END):
-    return {"kind": kind, "node": node, "summary": "", "closed_at": closed_at}
+    times = {"opened_at": START, "closed_at": closed_at}
+    return {"id": 1, "kind": kind, "node": node, "summary": "", **times}
+
+
+def step_event(seconds):
+    return {"kind": "clock.stepped", "gpus": "", "after": f'{{"seconds": {seconds}}}'}
 
 
 def sound_record():
     return Record(
         slowest_answer=20,
+        slowest_errand=2,
         suspects={"dark"},
         requests=[
             Request("POST /jobs", 0, 1, 200, ""),
             Request("POST /jobs", 0, 15, 503, "The database does not answer."),
             Request("POST /jobs", 101, 102, None, "refused"),
             Request("POST /jobs", 99, 141, 200, ""),  # the web process was frozen
+            Request("POST /jobs/plan", 0, 1, 429, "Too many previews."),
         ],
         web_outages=[(100, 140)],
         submitted={"j1": "one"},
@@ -32,14 +40,24 @@ def sound_record():
         stopped={"j1"},
         needed_until={"a1": seconds(END) - 1},
         episodes=[Episode(("kill web",), 100, 140, 142)],
+        clock_steps=[ClockStep(-3600, 2, 3.5)],
+        beside_slow_clients=[Errand("A stop", 0.1)],
+        beside_heavy_jobs=[Errand("A stop", 0.1)],
         polls_during_one_hang=5,
         dark_node="dark",
         alerts=["dark cannot be polled"],
-        jobs=[{"id": f"j{at}", "name": f"{at}", "state": "", "ended_at": END} for at in (1, 2)],
-        allocations=[
-            {"id": id, "job_name": "", "gpus": ["A"], "ended_at": END} for id in ("a1", "a2")
+        jobs=[
+            {"id": f"j{at}", "name": f"{at}", "state": "", "submitted_at": START, "ended_at": END}
+            for at in (1, 2)
         ],
-        events=[event(kind, id) for id in ("a1", "a2") for kind in ("started", "ended")],
+        allocations=[
+            {"id": id, "job_name": "", "gpus": ["A"], "started_at": START, "ended_at": END}
+            for id in ("a1", "a2")
+        ],
+        events=[
+            *(event(kind, id) for id in ("a1", "a2") for kind in ("started", "ended")),
+            step_event(-3600.001),
+        ],
         findings=[finding("hardware", "dark")],
         nodes=[{"name": "dark", "state": "ready"}],
     )
@@ -79,6 +97,8 @@ BREACHES = {
     checks.refusals_were_clear: [
         asked(0, 1, 500, ""),
         asked(0, 1, 503, ""),
+        asked(0, 1, 429, "Only a preview may be refused so."),
+        lambda record: record.requests.append(Request("POST /jobs/plan", 0, 1, 429, "")),
         asked(0, 21, 200, ""),
         asked(0, 1, None, "reset"),
         asked(141, 142, None, "reset"),
@@ -88,6 +108,23 @@ BREACHES = {
         given(findings=[finding("leftover", "dark")]),
     ],
     checks.hanging_agents_delayed_no_others: [given(polls_during_one_hang=1)],
+    checks.clock_steps_were_followed: [
+        given(clock_steps=[ClockStep(-3600, None, 3.5)]),
+        given(clock_steps=[ClockStep(-3600, 2, None)]),
+        given(clock_steps=[ClockStep(-3600, 2, 1)]),
+        lambda record: record.events.pop(),
+        lambda record: record.events.append(step_event(5)),
+    ],
+    checks.nothing_ended_before_it_began: [
+        lambda record: record.jobs[1].update(submitted_at=END, ended_at=START),
+        lambda record: record.allocations[1].update(started_at=END, ended_at=START),
+        lambda record: record.findings[0].update(opened_at=END, closed_at=START),
+    ],
+    checks.slow_clients_stalled_no_others: [
+        given(beside_slow_clients=[Errand("A health check", None)]),
+        given(beside_slow_clients=[]),
+    ],
+    checks.the_heavy_submitter_stalled_no_others: [given(beside_heavy_jobs=[Errand("A stop", 10)])],
     checks.users_could_carry_on: [given(crashes=["Job one ended by itself."])],
 }
 

@@ -44,7 +44,7 @@ class Users:
         self._closed.set()
         self._client.close()
 
-    def call(self, method, path, body=None):
+    def call(self, method, path, body=None, *, may_be_refused=False):
         """The answer, once the server gives one that is no failure of its own."""
         while not self._closed.is_set():
             sent_at = time.time()
@@ -54,7 +54,8 @@ class Users:
                 Request(f"{method} {path.partition('?')[0]}", sent_at, time.time(), status, detail)
             )
             if status and status < 500:
-                assert status == 200, f"{method} {path} was refused: {detail}"
+                is_refusal = may_be_refused and status == 429
+                assert status == 200 or is_refusal, f"{method} {path} was refused: {detail}"
                 return answer
             time.sleep(PAUSE_SECONDS)
         raise RuntimeError("The run was cut short.")
@@ -95,19 +96,19 @@ class Users:
                 return
             wanted = {"name": f"{user}-{number}", "gpus": dice.choice([1, 2, 2]), "model": "L4"}
             path = f"/jobs?node={popular_node}" if dice.random() < 0.15 else "/jobs"
-            job = self._submit(path, wanted | {"priority": dice.choice([50, 50, 80])})
+            job = self.submit(path, wanted | {"priority": dice.choice([50, 50, 80])})
             if dice.random() < 0.2:
-                self._stop(job)  # perhaps while it is queued
+                self.stop(job)  # perhaps while it is queued
             else:
                 running.append(self._spawn(self._run, job, random.Random(dice.random())))
                 running[-1].join(ATTENTION_SECONDS)
 
-    def _submit(self, path, wanted):
+    def submit(self, path, wanted):
         job = self.call("POST", path, wanted)
-        self._record.submitted[job["id"]] = wanted["name"]
+        self._record.submitted[job["id"]] = job["name"]
         return job
 
-    def _stop(self, job):
+    def stop(self, job):
         self.call("DELETE", f"/jobs/{job['id']}")
         self._record.stopped.add(job["id"])
 
@@ -118,7 +119,7 @@ class Users:
         self._record.granted[id] = containers[id] = allocation["gpus"]
         self._await(job, lambda job: job["allocations"][0]["verdict"] == "verified")
         if dice.random() < 0.5:
-            self._stop(job)
+            self.stop(job)
         else:
             self.call("POST", f"/allocations/{id}/finish", {"exit_code": 0})
             self._record.stopped.add(job["id"])
@@ -136,9 +137,9 @@ class Users:
 
     def _hold_a_lease(self):
         """As the keeper of `gpuledger run` does, from the first fault to the last."""
-        job = self._submit(f"/jobs?run={'k' * 16}&node={LEASED_NODE}", {"name": "leased"})
+        job = self.submit(f"/jobs?run={'k' * 16}&node={LEASED_NODE}", {"name": "leased"})
         id = job["allocations"][0]["id"]
         while not self._winding_down.wait(1.5):
             self.call("POST", f"/allocations/{id}/renew")
         self._record.needed_until[id] = time.time()
-        self._stop(job)
+        self.stop(job)
