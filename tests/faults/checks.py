@@ -4,7 +4,6 @@ import json
 import math
 from collections import Counter
 
-from tests.faults.nuisances import PREVIEW
 from tests.faults.plans import TIME_LIMIT_SECONDS
 from tests.faults.record import seconds
 
@@ -80,12 +79,11 @@ def refusals_were_clear(record):
             [each.sent_at, *(end for start, end in record.web_outages if start <= each.ended_at)]
         )
         web_was_away = began > each.sent_at
-        refusals = (429, 503) if each.what.endswith(PREVIEW) else (503,)
         if each.ended_at - began > record.slowest_answer:
             yield f"{each.what} hung for {each.ended_at - began:.0f} s."
         elif each.status is None and not web_was_away:
             yield f"{each.what} got no answer from a live server: {each.detail}"
-        elif each.status not in (None, 200) and not (each.status in refusals and each.detail):
+        elif each.status not in (None, 200) and not (each.status == 503 and each.detail):
             yield f"{each.what} got status {each.status}: {each.detail or 'no cause given'}"
 
 

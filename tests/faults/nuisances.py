@@ -9,8 +9,7 @@ from tests import slow_clients
 from tests.api_client import node as declared
 
 SLOW_CLIENTS = 32  # of each kind
-HEAVY_JOBS, GROUPS, PREVIEWERS, RACK_NODES = 10, 499, 4, 1000
-PREVIEW = "/jobs/plan"
+HEAVY_JOBS, GROUPS, PREVIEWERS = 10, 499, 4
 
 
 @contextmanager
@@ -27,16 +26,16 @@ def slow(operator, url, token):
 
 
 @contextmanager
-def heavy(operator, submitter, viewer):
-    """Each is a `Users`. The jobs match no node, so they wait."""
-    operator.call("POST", "/nodes", _racks(RACK_NODES))
+def heavy(operator, submitter, viewer, nodes):
+    """The callers are `Users`. The jobs match no node, so they wait."""
+    operator.call("POST", "/nodes", _racks(nodes))
     texts, is_over = [_heavy_job(f"heavy-{at}") for at in range(HEAVY_JOBS)], threading.Event()
     waiting = [submitter.submit("/jobs", text) for text in texts]
     assert {job["state"] for job in waiting} == {"queued"}
 
     def preview(first):
         for text in cycle(texts[first::PREVIEWERS]):
-            viewer.call("POST", PREVIEW, text, may_be_refused=True)
+            viewer.call("POST", "/jobs/plan", text)
             if is_over.wait(0.1):
                 return
 

@@ -41,6 +41,7 @@ class Plan:
     clock_steps: tuple[int, ...]
     restarts_after_steps: bool = False  # after every third
     nuisance_seconds: float = 0
+    rack_nodes: int = 100  # with no agents, for the heavy submitter's jobs to be tried on
     measured_seconds: float = 0  # for the rate of polls, with and without hanging agents
 
     @property
@@ -90,6 +91,7 @@ def long_plan(mode, seed, seconds, nodes):
         clock_steps=tuple(step for error in errors for step in (error, -error)),
         restarts_after_steps=True,
         nuisance_seconds=25,
+        rack_nodes=1000,
         measured_seconds=20,
         **limits,
     )

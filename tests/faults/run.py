@@ -38,7 +38,7 @@ def fault_run(plan):
         folder.chmod(0o711)  # for PostgreSQL's own user
         run = Run(plan, folder, cleanup)
         for stage in (
-            *(run.start_the_load, run.hang_a_tenth, run.go_through_faults, run.step_the_clock),
+            *(run.start_the_load, run.step_the_clock, run.hang_a_tenth, run.go_through_faults),
             *(run.let_in_slow_clients, run.let_in_the_heavy_submitter, run.settle),
         ):
             say(stage.__name__.replace("_", " "))
@@ -159,7 +159,7 @@ class Run:
 
     def _inflict(self, step, began_at):
         for fault in step.server_faults:
-            verb, part = fault.split()
+            verb, part = fault.split(maxsplit=1)
             if fault != FILL_DISK:
                 getattr(self._deployment.daemons[part], verb)()
         must_refuse = REFUSING_FAULTS & set(step.server_faults) and not _takes_the_web(step)
@@ -238,7 +238,7 @@ class Run:
             self._cleanup.enter_context(closing(Users(self._site.url, each, [], self.record)))
             for each in (token, self._viewer_token)
         )
-        nuisance = nuisances.heavy(self._users, submitter, viewer)
+        nuisance = nuisances.heavy(self._users, submitter, viewer, self._plan.rack_nodes)
         self._run_errands(nuisance, self.record.beside_heavy_jobs)
 
     def _run_errands(self, nuisance, errands):

@@ -17,6 +17,7 @@ class ServerClock:
             "FAKETIME_TIMESTAMP_FILE": str(self._file),
             "FAKETIME_NO_CACHE": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # with it, threads spin as they wait for the GIL
             "NO_FAKE_STAT": "1",
             "PYTHONPATH": str(Path(__file__).with_name("under_faketime")),
         }

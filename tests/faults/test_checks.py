@@ -32,7 +32,6 @@ def sound_record():
             Request("POST /jobs", 0, 15, 503, "The database does not answer."),
             Request("POST /jobs", 101, 102, None, "refused"),
             Request("POST /jobs", 99, 141, 200, ""),  # the web process was frozen
-            Request("POST /jobs/plan", 0, 1, 429, "Too many previews."),
         ],
         web_outages=[(100, 140)],
         submitted={"j1": "one"},
@@ -97,8 +96,6 @@ BREACHES = {
     checks.refusals_were_clear: [
         asked(0, 1, 500, ""),
         asked(0, 1, 503, ""),
-        asked(0, 1, 429, "Only a preview may be refused so."),
-        lambda record: record.requests.append(Request("POST /jobs/plan", 0, 1, 429, "")),
         asked(0, 21, 200, ""),
         asked(0, 1, None, "reset"),
         asked(141, 142, None, "reset"),

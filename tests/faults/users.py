@@ -44,7 +44,7 @@ class Users:
         self._closed.set()
         self._client.close()
 
-    def call(self, method, path, body=None, *, may_be_refused=False):
+    def call(self, method, path, body=None):
         """The answer, once the server gives one that is no failure of its own."""
         while not self._closed.is_set():
             sent_at = time.time()
@@ -54,8 +54,7 @@ class Users:
                 Request(f"{method} {path.partition('?')[0]}", sent_at, time.time(), status, detail)
             )
             if status and status < 500:
-                is_refusal = may_be_refused and status == 429
-                assert status == 200 or is_refusal, f"{method} {path} was refused: {detail}"
+                assert status == 200, f"{method} {path} was refused: {detail}"
                 return answer
             time.sleep(PAUSE_SECONDS)
         raise RuntimeError("The run was cut short.")
