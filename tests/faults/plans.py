@@ -68,7 +68,8 @@ def short_plan(mode, seed):
     random.Random(seed).shuffle(groups)
     steps = [Step(each, 1) for each in groups]
     limits = {"lease_seconds": 60, "slowest_answer": 60, "slowest_errand": 20}
-    return Plan(mode, seed, steps, nodes=10, users=4, clock_steps=(HOUR, -HOUR), **limits)
+    clock_steps = (HOUR, -HOUR, -3 * DAY, 3 * DAY)  # the third is to before any certificate starts
+    return Plan(mode, seed, steps, nodes=10, users=4, clock_steps=clock_steps, **limits)
 
 
 def long_plan(mode, seed, seconds, nodes):
