@@ -1,5 +1,6 @@
 """Ending jobs by the clock: start deadlines, time limits, and the leases of `gpuledger run`."""
 
+from collections.abc import Callable
 from datetime import timedelta
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
@@ -55,10 +56,10 @@ def enforce_deadlines() -> None:
         return
     with trail.writing():
         _started().update(start_by=None)
-        _end(_unstarted(), Job.State.FAILED, "It did not start by its deadline.")
-        _end(_over_time(), Job.State.FAILED, "It reached its time limit.")
-        _end(leases.lapsed(), Job.State.STOPPED, "Its `gpuledger run` did not renew the lease.")
-        queue.serve_queue()
+    _end(_unstarted, Job.State.FAILED, "It did not start by its deadline.")
+    _end(_over_time, Job.State.FAILED, "It reached its time limit.")
+    _end(leases.lapsed, Job.State.STOPPED, "Its `gpuledger run` did not renew the lease.")
+    queue.serve_queue()
 
 
 def _past_start() -> QuerySet[Job]:
@@ -82,6 +83,10 @@ def _over_time() -> QuerySet[Job]:
     return _LIVE.filter(Exists(old), time_limit__isnull=False)
 
 
-def _end(due: QuerySet[Job], state: Job.State, reason: str) -> None:
-    for job in list(due.defer("source", "spec_json").order_by("number")):
-        jobs.end_job(job, reason=reason, actor=SERVER, state=state, await_poll=True)
+def _end(due: Callable[[], QuerySet[Job]], state: Job.State, reason: str) -> None:
+    """Thousands can be due together, so each has a write of its own, and is checked again in it."""
+    for id in list(due().order_by("number").values_list("pk", flat=True)):
+        with trail.writing():
+            if job := due().defer("source", "spec_json").filter(pk=id).first():
+                jobs.end_job(job, reason=reason, actor=SERVER, state=state, await_poll=True)
+        queue.let_others_write()
