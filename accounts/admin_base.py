@@ -141,11 +141,12 @@ class ServiceAdmin(ReadOnlyAdmin[M]):
         effect: str,
         service: Callable[[M, dict[str, Any]], object],
         form_class: type[forms.Form],
+        initial: dict[str, Any] | None = None,
         button: str = "",
         most: int = MAX_ROWS,
     ) -> HttpResponse | None:
         """Shows the form, then applies the service to each row with the form's values."""
-        form = form_class(request.POST if "confirmed" in request.POST else None)
+        form = form_class(request.POST if "confirmed" in request.POST else None, initial=initial)
         if form.is_valid():
             self.apply(request, rows, words[1], lambda row: service(row, form.cleaned_data), most)
             return None

@@ -47,6 +47,10 @@ class ReasonForm(forms.Form):
     )
 
 
+class HiddenList(forms.Field):
+    widget = forms.MultipleHiddenInput
+
+
 class TeamField(forms.ChoiceField):
     """A choice, so that a slip of the hand founds no team."""
 

@@ -15,11 +15,13 @@ from audit.refusals import Invalid
 from gpuledger.api.http import parse_time
 from gpuledger.api.marks import one_of
 from gpuledger.parameters import Parameters
+from gpuledger.usage import cards
 from gpuledger_agent.uuids import normalise_uuid
 from inventory.models import Gpu, Node
-from inventory.selectors import canonical_uuid, with_slices
+from inventory.selectors import canonical_uuid
 from scheduling.models import Allocation, Finding, Holding
 from scheduling.selectors import allocations_to_show
+from scheduling.services.findings import closed_throughout
 from scheduling.tenures import During
 
 
@@ -64,7 +66,8 @@ def selected(filters: Filters) -> Selection:
         raise Invalid(f"There is no team named {filters.team}. Check its spelling.")
     if filters.node and not Node.objects.filter(name=filters.node).exists():
         raise Invalid(f"There is no node named {filters.node}. Check its spelling.")
-    return Selection(start, end, zone, filters.team, filters.node, _with_slices(filters.gpu))
+    gpus = _with_slices(filters.gpu, start, end)
+    return Selection(start, end, zone, filters.team, filters.node, gpus)
 
 
 def _zone(name: str) -> tzinfo:
@@ -74,13 +77,13 @@ def _zone(name: str) -> tzinfo:
         raise Invalid("tz must name a time zone, such as Europe/Berlin.") from error
 
 
-def _with_slices(text: str) -> frozenset[str]:
+def _with_slices(text: str, start: datetime | None, end: datetime | None) -> frozenset[str]:
     if not (uuid := canonical_uuid(text.strip())):
         return frozenset()
     # A card that was only ever reported has a well-formed UUID and no row.
     if not (normalise_uuid(uuid) or Gpu.objects.filter(uuid=uuid).exists()):
         raise Invalid(f"There is no GPU {uuid}. Give its whole UUID.")
-    return with_slices(uuid)
+    return frozenset([uuid, *cards.slices_of(uuid, start, end)])
 
 
 def events(wanted: Selection) -> QuerySet[Event]:
@@ -99,6 +102,7 @@ def findings(wanted: Selection) -> QuerySet[Finding]:
     return Finding.objects.filter(
         _given(opened_at__lt=wanted.end, node=wanted.node),
         Q(closed_at__gt=wanted.start) | Q(closed_at=None) if wanted.start else Q(),
+        ~Q(pk__in=closed_throughout(wanted.start, wanted.end)),
         wanted.during.findings(),
         _any("gpus__icontains", [f'"{uuid}"' for uuid in wanted.gpus]),
     )

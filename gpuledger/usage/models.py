@@ -30,6 +30,14 @@ class FormerShare(models.Model):
     fraction = models.FloatField()
 
 
+class FormerCard(models.Model):
+    """The card that a slice was said to be a part of, before it was given another."""
+
+    uuid = models.CharField(max_length=200)
+    card = models.CharField(max_length=200)
+    until = models.DateTimeField()
+
+
 class MeasuredHour(models.Model):
     """What readings showed of the GPUs that a team held. It outlives those readings."""
 
@@ -39,6 +47,13 @@ class MeasuredHour(models.Model):
     model = models.CharField(max_length=200)
     measured = models.FloatField(help_text="GPU-seconds that have a reading")
     used = models.FloatField(help_text="The same, weighted by utilisation")
+
+
+class Recount(models.Model):
+    """A team's final hour that the next roll-up is to work out again from the readings."""
+
+    start = models.BigIntegerField(help_text="Unix time")
+    team = models.CharField(max_length=200, blank=True)
 
 
 class UsageDay(models.Model):

@@ -12,7 +12,7 @@ from audit import bulk, chain, trail
 from audit.snapshots import snapshot
 from gpuledger.usage import measuring, report, shares
 from gpuledger.usage.measuring import Measure
-from gpuledger.usage.models import FormerShare, MeasuredHour, Progress, UsageDay, Watch
+from gpuledger.usage.models import FormerShare, MeasuredHour, Progress, Recount, UsageDay, Watch
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS
 from inventory.models.telemetry import COARSE, FINE
@@ -27,16 +27,35 @@ def roll_up() -> None:
     """It reads without the lock, and takes that only to store its few rows."""
     now, before = timezone.now(), _progress()
     first, last = max(before.settled, COARSE.oldest_span(now)), FINE.step_of(now)
+    _recount(range(COARSE.oldest_span(now), before.settled))
     for start in range(first, last, COARSE.span):
         end = min(start + COARSE.span, last)
-        scope = Scope(_moment(start), _moment(end))
-        with snapshot():
-            measures = measuring.from_readings(scope, shares.load(scope.start))
-            rows = _hourly(measures, _cuts(scope), until=last)
+        rows = _measure(start, end)
         with trail.writing():
             MeasuredHour.objects.filter(start__gte=start, start__lt=end).delete()
             bulk.insert(rows)
     _store_days(before, now)
+
+
+@snapshot()
+def _measure(start: int, end: int) -> list[MeasuredHour]:
+    scope = Scope(_moment(start), _moment(end))
+    measures = measuring.from_readings(scope, shares.load(scope.start))
+    return _hourly(measures, _cuts(scope), until=end)
+
+
+def _recount(with_readings: range) -> None:
+    """Other teams keep their sums, which came from finer readings than there may be now."""
+    for start in set(Recount.objects.values_list("start", flat=True)):
+        asked = Recount.objects.filter(start=start)
+        rows = _measure(start, start + HOUR) if start in with_readings else None
+        with trail.writing():
+            teams = set(asked.values_list("team", flat=True))
+            if rows is not None:
+                hour = MeasuredHour.objects.filter(start__gte=start, start__lt=start + HOUR)
+                hour.filter(team__in=teams).delete()
+                bulk.insert([row for row in rows if row.team in teams])
+            asked.delete()
 
 
 def _progress() -> Progress:

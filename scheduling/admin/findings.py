@@ -1,10 +1,12 @@
+from typing import Any
+
 from django import forms
 from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from accounts.admin_base import ServiceAdmin, actor_of
-from accounts.admin_forms import TeamField
+from accounts.admin_base import ROWS_NAMED, ServiceAdmin, actor_of
+from accounts.admin_forms import HiddenList, TeamField
 from audit.admin_base import by_presence
 from scheduling.models import Finding
 from scheduling.services import adoption, triage
@@ -12,6 +14,7 @@ from scheduling.services import adoption, triage
 
 class AdoptForm(forms.Form):
     team = TeamField(help_text="Whose usage and quota the GPUs count under.")
+    joins = HiddenList(required=False)
 
 
 @admin.register(Finding)
@@ -71,12 +74,18 @@ class FindingAdmin(ServiceAdmin[Finding]):
     @admin.action(description="Adopt what selected findings are about", permissions=["view"])
     def adopt(self, request: HttpRequest, rows: QuerySet[Finding]) -> HttpResponse | None:
         actor = actor_of(request)
+
+        def adopt(row: Finding, given: dict[str, Any]) -> None:
+            join = adoption.join_agreed(str(row.pk), given["joins"])
+            adoption.adopt(id=str(row.pk), team=given["team"], join=join, actor=actor)
+
         return self.ask(
             request,
             rows,
             words=("Adopt", "Adopted"),
             effect="A container or process with no allocation becomes a job that has one, and is "
             "checked and released like any other, unless its line below says that it joins a job.",
-            service=lambda row, given: adoption.adopt(id=str(row.pk), **given, actor=actor),
+            service=adopt,
             form_class=AdoptForm,
+            initial={"joins": adoption.joins_shown(rows[:ROWS_NAMED])},
         )

@@ -258,5 +258,10 @@ class Occupation(models.Model):
     gpu = models.ForeignKey(Gpu, related_name="occupations", on_delete=models.PROTECT)
     node = models.ForeignKey(Node, related_name="occupations", on_delete=models.PROTECT)
     occupant = models.TextField()
+    in_trail = models.BooleanField(default=True, help_text="Its start and its end are events")
     started_at = models.DateTimeField()
     ended_at = models.DateTimeField(null=True, db_index=True)
+
+    @property
+    def summary(self) -> str:
+        return f"{self.gpu_id} is in use by {self.occupant}, which does not hold it"

@@ -31,6 +31,7 @@ class Finding(models.Model):
     )
     count = models.PositiveBigIntegerField(default=1, help_text="How often it has happened")
     reopenings = models.PositiveIntegerField(default=0)
+    opening = models.BigIntegerField(default=0, help_text="The event that last opened it")
     quiet_since = models.DateTimeField(
         null=True, help_text="Its cause is gone, but has come back too often to close it yet"
     )

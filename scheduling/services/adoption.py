@@ -1,6 +1,6 @@
 """Taking a container or process that is already running into the ledger."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -59,6 +59,16 @@ def joining_notice(finding: Finding) -> str:
     return what_joining_does(get_allocation(finding.joins).given) if finding.joins else ""
 
 
+def joins_shown(findings: Iterable[Finding]) -> list[str]:
+    """For such a page to send back, since a poll may change them before it is answered."""
+    return [f"{each.pk}:{each.joins}" for each in findings if each.joins]
+
+
+def join_agreed(id: str, shown: Iterable[str]) -> str:
+    pairs = (each.partition(":") for each in shown)
+    return next((joins for finding, _, joins in pairs if finding == id and joins), NO_ALLOCATION)
+
+
 def _adoptable(finding: Finding) -> Workload:
     node = finding.node
     if not (workload := triage.workload_of(finding)):
@@ -72,7 +82,7 @@ def _check_joining(allocation: Allocation, agreed: str, name: str, team: str) ->
     job, effect = allocation.job, what_joining_does(allocation.given)
     if agreed != allocation.id:
         raise Conflict(
-            f"{effect} To do that, adopt it again after the node's next poll "
+            f"{effect} To do that, adopt it again once its finding says so "
             f'(in the API, at once with "join": "{allocation.id}").'
         )
     if name not in ("", job.name) or team.lower() not in ("", job.team.lower()):

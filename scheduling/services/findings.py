@@ -1,14 +1,15 @@
 """Keeping open findings in line with the problems that there are."""
 
 from collections.abc import Container, Iterable
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from audit import trail
+from audit import bulk, trail
+from audit.models import Event
 from inventory.models import Node
 from scheduling.drift.repeats import Known
 from scheduling.drift.types import Problem, Severity
@@ -19,6 +20,7 @@ from scheduling.models import Finding
 REOPENS_WITHIN = timedelta(hours=1)
 # A stray's finding that has reopened this often closes only once it has been quiet so long.
 RESTLESS_AFTER, QUIET_FOR = 2, timedelta(minutes=10)
+_LONG_AGO = datetime.fromtimestamp(0, UTC)
 _KNOWN = ("key", "kind", "likeness", "workload", "count")
 _UNSEEN = {"acknowledged_at": None, "acknowledged_by": ""}
 
@@ -63,6 +65,20 @@ def quiet_for_long_enough() -> QuerySet[Finding]:
     return Finding.objects.filter(closed_at=None, quiet_since__lte=timezone.now() - QUIET_FOR)
 
 
+def closed_throughout(start: datetime | None, end: datetime | None) -> list[int]:
+    """Of those that may have reopened since, whose rows no longer tell."""
+    if not (start and end and end - start < REOPENS_WITHIN):
+        return []
+    events = Event.objects.filter(kind__in=(FindingEvent.OPENED, FindingEvent.CLOSED), at__lt=end)
+    recent = events.filter(at__gte=max(start, _LONG_AGO) - REOPENS_WITHIN).order_by("number")
+    last = {int(msgspec.json.decode(each.after)["finding"]): each for each in recent}
+    closed = [
+        id for id, each in last.items() if each.kind == FindingEvent.CLOSED and each.at <= start
+    ]
+    reopened = Finding.objects.filter(reopenings__gt=0).values_list("pk", flat=True)
+    return list(bulk.among(reopened, "pk", closed))
+
+
 def _lately_closed(node: str) -> QuerySet[Finding]:
     lately = (trail.now() - REOPENS_WITHIN, trail.now())  # the clock may have been put back
     return Finding.objects.filter(node=node, closed_at__range=lately)
@@ -82,6 +98,7 @@ def _lingers(finding: Finding) -> bool:
 
 def _open(fields: dict[str, Any], actor: str) -> None:
     count = len(fields["workloads"]) or 1
+    fields["opening"] = trail.position().number + 1
     if finding := _lately_closed(fields["node_id"]).filter(key=fields["key"]).order_by("pk").last():
         again = {"count": finding.count + count, "reopenings": finding.reopenings + 1}
         _set(finding, fields | again | _UNSEEN | {"closed_at": None})

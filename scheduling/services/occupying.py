@@ -7,6 +7,7 @@ from django.db.models import Q
 from msgspec.structs import replace
 
 from audit import bulk, trail
+from audit.kinds import Touches
 from gpuledger_agent.observation import CONTAINER, NOMAD, Workload
 from inventory.events import GpuEvent
 from scheduling.drift import repeats, strays
@@ -17,6 +18,8 @@ from scheduling.models import Allocation, Finding, Occupation
 from scheduling.selectors import allocations_with_jobs
 from scheduling.services import findings
 from scheduling.services.scenes import Scene
+
+RESTLESS_AFTER = 3
 
 
 def review(scene: Scene) -> list[Problem]:
@@ -112,19 +115,35 @@ def _problems(
 
 def _set_occupants(scene: Scene, occupants: Mapping[str, Sequence[str]]) -> None:
     """A GPU keeps the name of its occupant for as long as that is among those that fit."""
-    name = scene.node.name
     unlisted = scene.observation.unlisted if scene.observation else {}
+    staying = set()
     for uuid, old in scene.occupations.items():
-        if uuid not in scene.present or (uuid not in occupants and uuid not in unlisted):
+        stays = old.occupant in occupants[uuid] if uuid in occupants else uuid in unlisted
+        if stays and uuid in scene.present:
+            staying.add(uuid)
+        else:
             old.ended_at = trail.now()
             old.save(update_fields=["ended_at"])
-            summary = f"{uuid} is no longer in use by {old.occupant}"
-            trail.record(GpuEvent.VACATED, summary, actor=trail.SYSTEM, node=name, gpus=[uuid])
-    for uuid in sorted(occupants.keys() & scene.present):
-        row = scene.occupations.get(uuid)
-        if not row or row.occupant not in occupants[uuid]:
-            row = row or Occupation(gpu_id=uuid, node_id=name, started_at=trail.now())
-            row.occupant = occupants[uuid][0]
-            row.save()
-            summary = f"{uuid} is in use by {row.occupant}, which does not hold it"
-            trail.record(GpuEvent.OCCUPIED, summary, actor=trail.SYSTEM, node=name, gpus=[uuid])
+            _record(GpuEvent.VACATED, old, f"{uuid} is no longer in use by {old.occupant}")
+    for uuid in sorted((occupants.keys() & scene.present) - staying):
+        row = Occupation.objects.create(
+            gpu_id=uuid,
+            node_id=scene.node.name,
+            occupant=occupants[uuid][0],
+            started_at=trail.now(),
+            in_trail=not _is_restless(uuid),
+        )
+        _record(GpuEvent.OCCUPIED, row, row.summary)
+
+
+def _is_restless(uuid: str) -> bool:
+    """Strays that come and go at every poll would flood the trail."""
+    latest = Occupation.objects.filter(gpu=uuid).order_by("-pk")[:RESTLESS_AFTER]
+    lately = trail.now() - findings.QUIET_FOR
+    return sum(at > lately for at in latest.values_list("started_at", flat=True)) == RESTLESS_AFTER
+
+
+def _record(kind: GpuEvent, row: Occupation, summary: str) -> None:
+    trail.touch(Touches.NODE, [row.node_id])
+    if row.in_trail:
+        trail.record(kind, summary, actor=trail.SYSTEM, node=row.node_id, gpus=[row.gpu_id])

@@ -239,3 +239,30 @@ def test_a_failing_mirror_is_sent_and_closed(root, routed, wait, ending):
     assert routed.titles == [
         f"{state}: mirror prod cannot be synced" for state in ("warning", "closed")
     ]
+
+
+def test_a_brief_mismatch_is_sent_though_it_first_opened_in_maintenance(api, node, routed, wait):
+    own, other, *_ = node.uuids
+    job = api.submit("train", uuids=[own])
+    api.post("/nodes/n1/maintenance", {"minutes": 30})
+    api.report(job, listing(other))
+    api.report(job, listing(own))
+    api.delete("/nodes/n1/maintenance")
+    wait(600)
+    assert routed.titles == []
+    api.report(job, listing(other))
+    api.stop(job)
+    wait(120)
+    assert routed.titles[:1] == ["critical: mismatch on n1"]
+
+
+def test_a_route_that_was_added_since_it_first_opened_is_told(api, node, add_route, hook, wait):
+    own, other, *_ = node.uuids
+    job = api.submit("train", uuids=[own])
+    api.report(job, listing(other))
+    api.report(job, listing(own))
+    wait(60)
+    add_route(hook.url)
+    api.report(job, listing(other))
+    wait(120)
+    assert hook.titles == ["critical: mismatch on n1"]

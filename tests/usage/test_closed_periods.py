@@ -1,5 +1,6 @@
 """No later edit changes a report, or who held a GPU, for a period that is over."""
 
+import re
 from datetime import date, timedelta
 
 import pytest
@@ -243,3 +244,61 @@ def test_the_page_names_the_team_and_the_occupant_of_that_time(vision, wait, cli
 
     assert "team vision" in answer(a)
     assert "in use by miner" in answer(b)
+
+
+def test_the_page_names_each_occupant_of_a_restless_gpu(wait, client, usage):
+    client.force_login(User.objects.create(username="auditor"))
+    node = PolledNode()
+    a = node.uuids[0]
+    for turn in range(12):
+        node.poll(*[process(f"miner{turn}", uses=[a])] * (turn % 4 > 0))
+        wait(minutes=1)
+    assert usage(column="unmanaged_gpu_hours") == {"": 9 / 60}
+    for turn in range(12):
+        at = stamp(START + timedelta(minutes=turn, seconds=30))
+        page = client.get("/audit", {"holder_of": a, "at": at}).text
+        answer = page.partition('id="answer"')[2].partition("</ul>")[0]
+        assert re.findall(r"in use by (\w+)", answer) == [f"miner{turn}"] * (turn % 4 > 0)
+
+
+def test_a_finding_that_reopens_was_still_closed_in_between(api, vision, wait):
+    a, b, *_ = api.add_node()
+    job = vision.submit("train", uuids=[a])
+    for uuid in (b, a, b, a):
+        api.report(job, listing(uuid))
+        wait(minutes=10)
+
+    def is_exported(first, last):
+        start, end = (stamp(START + timedelta(minutes=each)) for each in (first, last))
+        return bool(api.export(f"findings.jsonl?from={start}&to={end}"))
+
+    assert not any(is_exported(*each) for each in [(12, 18), (10, 20), (30, 40)])
+    assert all(is_exported(*each) for each in [(2, 8), (5, 15), (15, 25), (22, 28), (15, 35)])
+
+
+def test_a_slice_that_is_given_another_card_was_a_part_of_its_first(
+    api, vision, wait, client, unchanged_by
+):
+    other = gpu_uuid("other card")
+
+    def declare(parent):
+        fleet = split_card(piece={"parent": parent, "model": "MIG 3g.20gb"})
+        fleet["nodes"][0]["gpus"].append({"uuid": other, "model": "A100"})
+        api.post("/nodes", fleet)
+
+    def answers(card, at):
+        page = client.get("/audit", {"holder_of": card, "at": stamp(at)}).text
+        period = f"gpu={card}&from={stamp(at)}&to={stamp(at + timedelta(hours=1))}"
+        return [
+            "train" in page.partition('id="answer"')[2].partition("</ul>")[0],
+            *(bool(api.export(f"{table}.jsonl?{period}")) for table in ("allocations", "usage")),
+        ]
+
+    client.force_login(User.objects.create(username="auditor"))
+    declare(CARD)
+    vision.submit("train", uuids=[SLICE])
+    wait(hours=3)
+    unchanged_by(lambda: declare(other), f"gpu={CARD}")
+    for hours, its, not_its in ((1, CARD, other), (4, other, CARD)):
+        at = START + timedelta(hours=hours)
+        assert (answers(its, at), answers(not_its, at)) == ([True] * 3, [False] * 3)

@@ -3,12 +3,14 @@
 from datetime import date
 from importlib import import_module
 
+import pytest
 from django.apps import apps
 
 from gpuledger.usage import rollup
 from gpuledger.usage.models import MeasuredHour, UsageDay
 from gpuledger.usage.selectors import daily_usage
 from scheduling.models import Allocation, Tenure
+from tests.polled import PolledNode, container
 from tests.usage.conftest import START
 from tests.usage.test_closed_periods import move
 
@@ -16,6 +18,9 @@ from tests.usage.test_closed_periods import move
 def upgrade():
     import_module("scheduling.migrations.0003_teams_of_allocations").fill(apps, None)
     import_module("gpuledger.usage.migrations.0003_hours_stay_with_their_team").undo_moves(
+        apps, None
+    )
+    import_module("gpuledger.usage.migrations.0006_recount_changes_of_team").ask_for_recounts(
         apps, None
     )
 
@@ -51,3 +56,30 @@ def test_measured_hours_that_were_moved_go_back(db):
         )
     upgrade()
     assert list(MeasuredHour.objects.order_by("id").values_list("team", "measured")) == own
+
+
+def test_hours_that_were_not_yet_final_at_the_change_go_back(api, vision, wait, keep_polling):
+    node = PolledNode()
+    job = vision.submit("train", uuids=node.uuids[:1])
+    api.submit("other", uuids=node.uuids[1:2], team="language")
+    running = container("train", job, node.uuids[:1], node.uuids[:1])
+    keep_polling(node, 70, running)
+    move(job, "speech")
+    keep_polling(node, 20, running)
+    api.stop(job)
+    keep_polling(node, 10)
+    wait(hours=2)
+    Tenure.objects.all().delete()
+    rollup.roll_up()
+    MeasuredHour.objects.filter(team="language").update(used=36)  # readings have been thinned
+    others = list(MeasuredHour.objects.filter(team="language").values())
+    upgrade()
+    for _ in range(2):
+        rollup.roll_up()
+        for team in ("vision", "speech"):
+            [row] = api.export(f"usage.jsonl?team={team}")
+            assert row["measured_gpu_hours"] == pytest.approx(row["gpu_hours"], abs=1e-3)
+        days = daily_usage(date(2031, 1, 31), date(2031, 2, 2)).rows
+        assert all(day.measured_gpu_hours <= day.gpu_hours + 1e-3 for day in days)
+    assert others
+    assert list(MeasuredHour.objects.filter(team="language").values()) == others

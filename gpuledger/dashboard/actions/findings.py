@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from django import forms
 from django.http import QueryDict
 
-from accounts.admin_forms import TeamField
+from accounts.admin_forms import HiddenList, TeamField
 from accounts.roles import Actor
 from audit import bulk, trail
 from audit.refusals import Conflict, Invalid
@@ -21,12 +21,12 @@ ACKNOWLEDGED_AT_ONCE = 100
 
 class FindingAction(Action):
     def describe(self, targets: Sequence[str]) -> Sequence[str]:
-        ids = [each for each in targets if each.isascii() and each.isdecimal() and len(each) < 18]
-        rows = bulk.among(Finding.objects.only("summary", "joins"), "pk", ids)
-        return [self.described(each) for each in rows]
+        return [each.summary for each in _chosen(targets)]
 
-    def described(self, finding: Finding) -> str:
-        return finding.summary
+
+def _chosen(targets: Sequence[str]) -> list[Finding]:
+    ids = [each for each in targets if each.isascii() and each.isdecimal() and len(each) < 18]
+    return list(bulk.among(Finding.objects.only("summary", "joins"), "pk", ids))
 
 
 class Acknowledge(FindingAction):
@@ -51,7 +51,8 @@ class AcknowledgeAll(Action):
 
     def run(self, target: str, actor: Actor) -> str:
         # Those that opened since the list was drawn have been seen by nobody.
-        matches = FINDINGS.matching(QueryDict(target)).filter(pk__lte=self.cleaned_data["newest"])
+        last_event = self.cleaned_data["newest"]
+        matches = FINDINGS.matching(QueryDict(target)).filter(opening__lte=last_event)
         count = 0
         for chunk in bulk.chunks(list(matches.values_list("pk", flat=True)), ACKNOWLEDGED_AT_ONCE):
             with trail.writing():
@@ -72,24 +73,30 @@ class Adopt(FindingAction):
     effect = "It becomes a job with an allocation, checked and released like any other."
 
     team = TeamField(label="Team (optional)")
-    join = forms.CharField(widget=forms.HiddenInput, required=False)
+    joins = HiddenList(required=False)
 
     @classmethod
     def of(cls, finding: Finding) -> "Adopt":
-        if not finding.joins:
-            return cls(target=[finding.pk], join=adoption.NO_ALLOCATION)
-        form = cls(target=[finding.pk], join=finding.joins)
-        form.effect = adoption.joining_notice(finding)
-        del form.fields["team"]
+        form = cls(target=[finding.pk], joins=adoption.joins_shown([finding]))
+        if finding.joins:
+            form.effect = adoption.joining_notice(finding)
+            del form.fields["team"]
         return form
 
     def run(self, target: str, actor: Actor) -> str:
-        team, join = self.cleaned_data["team"], self.cleaned_data["join"]
+        team = self.cleaned_data["team"]
+        join = adoption.join_agreed(target, self.cleaned_data["joins"])
         allocation = adoption.adopt(id=target, team=team, join=join, actor=actor)
         return f"It is now the job {allocation.job.name}."
 
-    def described(self, finding: Finding) -> str:
-        return f"{finding.summary} {adoption.joining_notice(finding)}".strip()
+    def describe(self, targets: Sequence[str]) -> Sequence[str]:
+        """The form then agrees to the joins that these lines name, also after a refusal."""
+        chosen = _chosen(targets)
+        self.initial["joins"] = shown = adoption.joins_shown(chosen)
+        self.data = {**{name: self[name].data for name in self.fields}, "joins": shown}
+        if shown:
+            self.effect = f"{self.effect} A line below says where it joins a job instead."
+        return [f"{each.summary} {adoption.joining_notice(each)}".strip() for each in chosen]
 
 
 class Allow(FindingAction):

@@ -3,9 +3,8 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models import Q
-
 from audit.models import Event
+from gpuledger.usage import cards
 from inventory.events import GpuEvent
 from inventory.models import Gpu
 from scheduling.models import Allocation, Holding, Occupation
@@ -22,17 +21,22 @@ class Holder(NamedTuple):
     verdict: tuple[str, str]
 
 
+class Occupied(NamedTuple):
+    at: datetime
+    summary: str
+
+
 class Answer(NamedTuple):
     gpu: Gpu
     at: datetime
     holders: list[Holder]
-    occupations: list[Event]
+    occupations: list[Occupied]
 
 
 def who_had(gpu: Gpu, at: datetime) -> Answer:
     # Whoever has a slice has a part of its card, and whoever has a card has all of its slices.
-    family = Gpu.objects.filter(Q(pk__in=[gpu.pk, gpu.parent]) | Q(parent=gpu.pk))
     then = During.instant(at)
+    family = [gpu.pk, cards.card_at(gpu, at), *cards.slices_of(gpu.pk, then.start, then.end)]
     live = allocations_to_show().filter(then.allocations(), holdings__gpu__in=family).in_bulk()
     held, verdicts = then.held(list(live.values())), verdicts_at(list(live.values()), at)
     pairs = Holding.objects.filter(allocation__in=live, gpu__in=family).order_by("gpu", "pk")
@@ -41,10 +45,14 @@ def who_had(gpu: Gpu, at: datetime) -> Answer:
         for uuid, id in pairs.values_list("gpu", "allocation")
     ]
     occupied = Occupation.objects.filter(gpu__in=family, started_at__lte=at)
-    # An occupation's row names only its last occupant.
-    noted = Event.objects.filter(kind=GpuEvent.OCCUPIED, at__lte=at).order_by("number")
-    events = (
-        noted.filter(node=node, gpus=uuid).last()
-        for uuid, node in occupied.exclude(ended_at__lte=at).values_list("gpu", "node")
-    )
-    return Answer(gpu, at, holders, [each for each in events if each])
+    occupations = [_as_it_was(each, at) for each in occupied.exclude(ended_at__lte=at)]
+    return Answer(gpu, at, holders, occupations)
+
+
+def _as_it_was(row: Occupation, at: datetime) -> Occupied:
+    """A row of the first release names only the last of its occupants."""
+    noted = Event.objects.filter(at__range=(row.started_at, at))
+    its = noted.filter(kind=GpuEvent.OCCUPIED, node=row.node_id, gpus=row.gpu_id)
+    if row.in_trail and (event := its.order_by("number").last()):
+        return Occupied(event.at, event.summary)
+    return Occupied(row.started_at, row.summary)

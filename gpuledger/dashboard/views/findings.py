@@ -1,8 +1,8 @@
-from django.db.models import Max
 from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import render
 
 from accounts.roles import Role
+from audit import chain
 from audit.models import Event
 from gpuledger.dashboard.actions import offers
 from gpuledger.dashboard.actions.findings import AcknowledgeAll
@@ -21,7 +21,7 @@ def list_findings(request: Request) -> HttpResponseBase:
     unseen = FINDINGS.matching(request.GET).filter(findings.UNSEEN).count()
     actions = []
     if unseen and request.user.actor.can(Role.OPERATOR):
-        newest = Finding.objects.aggregate(newest=Max("pk"))["newest"]
+        newest = chain.head().number
         actions.append(AcknowledgeAll(target=[request.GET.urlencode() or "page=1"], newest=newest))
     return FINDINGS.respond(request, actions=actions, unseen=unseen)
 

@@ -21,7 +21,7 @@ from audit.kinds import Touches
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations.models import ClockStep
-from gpuledger.usage.models import FormerShare, Progress, Watch
+from gpuledger.usage.models import FormerCard, FormerShare, Progress, Watch
 from inventory.models import Agent, Gpu, Node, Telemetry
 from inventory.models.telemetry import FINE
 from scheduling.models import Allocation, Evidence, Finding, Job, Occupation, Tenure
@@ -80,6 +80,7 @@ HISTORY = (
     History(Occupation, ("started_at", "ended_at")),
     History(Watch, ("started_at", "lapsed_at", "ended_at")),
     History(FormerShare, ("until",), Q(pk__in=[])),
+    History(FormerCard, ("until",), Q(pk__in=[])),
     History(Route, ("created_at",), Q(), order=""),  # it takes only findings that opened later
 )
 

@@ -1,5 +1,7 @@
 """Adopting a stray on GPUs that an allocation holds."""
 
+import re
+
 import pytest
 
 from scheduling.models import Job
@@ -79,8 +81,37 @@ def test_pages_say_so_first(job, stray):
     assert "joins it to the job train" in text_of(operator.get(f"/actions/adopt?target={id}"))
     page = operator.get(f"/findings/{id}")
     assert "It becomes a job with an allocation" not in text_of(page)
-    assert f'name="join" value="{allocation_id(job)}"' in page.text
-    drawn_earlier = operator.post("/actions/adopt", {"target": id, "join": "none"})
+    assert f'name="joins" value="{id}:{allocation_id(job)}"' in page.text
+    drawn_earlier = operator.post("/actions/adopt", {"target": id})
     assert allocation_id(job) in text_of(drawn_earlier, 409)
-    operator.post("/actions/adopt", {"target": id, "join": allocation_id(job)})
+    confirm(operator, drawn_earlier)
     assert Job.objects.get().allocations.get().binding == "adopted:host:miner"
+
+
+PAGES = {
+    "list": lambda client, id: client.get(f"/actions/adopt?target={id}"),
+    "admin": lambda client, id: client.post(
+        "/admin/scheduling/finding/", {"action": "adopt", "_selected_action": id}
+    ),
+}
+
+
+def confirm(client, page):
+    """Sends the page's form as a browser would."""
+    hidden = re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', page.text)
+    fields = {name: [value for each, value in hidden if each == name] for name, _ in hidden}
+    return client.post(page.request["PATH_INFO"], fields, follow=True)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_makes_only_the_join_that_it_showed(api, node, found, page):
+    operator, box = sign_in("olga", "operator"), container("web", access=node.uuids[:1])
+    node.poll(box)
+    id = found()[0]["id"]
+    drawn_earlier = PAGES[page](operator, id)
+    api.submit("train", uuids=node.uuids[:1])
+    node.poll(box)
+    assert "joins it to the job train" in confirm(operator, drawn_earlier).text
+    assert Job.objects.get().allocations.get().binding == ""
+    confirm(operator, PAGES[page](operator, id))
+    assert Job.objects.get().allocations.get().binding == "adopted:web"

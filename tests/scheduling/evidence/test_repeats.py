@@ -111,3 +111,46 @@ def test_one_that_restarts_to_compute_is_not_hidden_by_its_successor(node, found
     node.poll(successor)
     node.poll(successor, container("c1", access=node.uuids, uses=node.uuids[:1]))
     assert {e["workload"]: e["severity"] for e in found()} == {"c1": "warning", "c2": "notice"}
+
+
+def test_acknowledging_all_skips_one_that_reopened_after_the_list_was_drawn(node, found):
+    a, b, *_ = node.uuids
+    operator, staying = sign_in("olga", "operator"), box([b])
+    node.poll(box([a]), staying)
+    node.poll(staying)
+    [form] = operator.get("/findings").context["actions"]
+    node.poll(box([a]), staying)
+    operator.post(f"/actions/{form.name}", form.initial)
+    assert {e["gpus"][0]: bool(e["acknowledged_at"]) for e in found()} == {a: False, b: True}
+
+
+RESTLESS = {
+    "from card to card": lambda uuids, turn: [box([uuids[turn % 2]])],
+    "on and off": lambda uuids, turn: [box([uuid]) for uuid in uuids if turn % 2],
+    "by turns": lambda uuids, turn: [box(uuids[:1], ("build", "test")[turn % 2])],
+}
+
+
+@pytest.mark.parametrize("strays", RESTLESS)
+def test_gpus_that_go_off_and_on_offer_stop_adding_events(node, clock, offered, strays):
+    for turn in range(20):
+        before = Event.objects.count()
+        node.poll(*RESTLESS[strays](node.uuids, turn))
+        assert turn < 12 or Event.objects.count() == before
+        clock(seconds=10)
+    assert not all(map(offered, node.uuids))
+    node.poll()
+    assert all(map(offered, node.uuids))
+    kinds = Event.objects.values_list("kind", flat=True)
+    assert kinds.filter(kind="gpu.occupied").count() == kinds.filter(kind="gpu.vacated").count()
+
+
+def test_a_waiting_job_gets_a_restless_gpu_as_soon_as_it_is_free(api, node):
+    a = node.uuids[0]
+    for _ in range(6):
+        node.poll()
+        node.poll(box([a]))
+    job = api.submit("train", uuids=[a])
+    assert job["state"] == "queued"
+    node.poll()
+    assert api.job(job)["state"] == "placed"

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from math import inf
 
 import msgspec
 from django.db.models import Max, Value
@@ -89,6 +90,7 @@ def _of_finding(
     event: Event, finding: Finding, severity: str, holders: dict[str, set[str]]
 ) -> Change:
     was = msgspec.json.decode(event.before or "{}").get("severity", severity)
+    is_news = event.kind == FindingEvent.OPENED or is_worse(severity, than=was)
     return Change(
         key=finding.key,
         kind=finding.kind,
@@ -96,7 +98,7 @@ def _of_finding(
         is_open=event.kind in OPENINGS,
         at=event.at,
         note=event.reason,
-        since=event.at if is_worse(severity, than=was) else finding.opened_at,
+        since=event.at if is_news else finding.opened_at,
         node=event.node,
         finding=finding.pk,
         teams=frozenset({event.team}).union(*(holders[each] for each in event.gpus.split())),
@@ -110,13 +112,12 @@ def _muted(findings: Sequence[Finding]) -> set[int]:
     in_maintenance = Node.objects.filter(name__in=nodes, maintenance_until__isnull=False)
     ended = Event.objects.filter(kind=MAINTENANCE_ENDED, node__in=nodes, at__gte=since)
     # In this order, so that maintenance which ends between the two is in the second.
-    until = dict.fromkeys(in_maintenance.values_list("name", flat=True), timezone.now())
-    ended = ended.filter(at__lte=timezone.now())
-    until = dict(ended.values_list("node").annotate(Max("at"))) | until
+    until = dict.fromkeys(in_maintenance.values_list("name", flat=True), inf)
+    until = dict(ended.values_list("node").annotate(Max("number"))) | until
     return {
         each.pk
         for each in findings
-        if each.acknowledged_at or (each.node_id in until and each.opened_at <= until[each.node_id])
+        if each.acknowledged_at or each.opening < until.get(each.node_id, 0)
     }
 
 
