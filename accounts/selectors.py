@@ -21,6 +21,12 @@ def team_names_ever() -> list[str]:
     return sorted(teams_by_name())
 
 
+def as_stored(name: str) -> str:
+    """For a filter: the spelling of a team's name, present or former, that was meant."""
+    alike = [each for each in team_names_ever() if each.casefold() == name.casefold()]
+    return name if name in alike or not alike else alike[0]
+
+
 def find_team(name: str) -> str:
     """The team that has or had this name, in any case; empty if none has.
 

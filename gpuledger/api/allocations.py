@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 from ninja import Router
 
 from accounts.roles import Role
+from accounts.selectors import as_stored
 from audit.refusals import Invalid
 from gpuledger.api import auth, shapes
 from gpuledger.api.bodies import ContainerOutput, Finish, Progress, Reason
@@ -60,7 +61,8 @@ def list_allocations(request: Request, at: str = "") -> Reply[Page[shapes.Alloca
     if moment:
         if filters.get("verdict"):
             raise Invalid("verdict selects by the verdict now, so it cannot be given with at.")
-        then = During.instant(moment, team=filters.pop("team", ""), node=filters.pop("node", ""))
+        team = as_stored(filters.pop("team", ""))
+        then = During.instant(moment, team=team, node=filters.pop("node", ""))
         rows = rows.filter(then.allocations())
     rows = ALLOCATIONS.filtered(rows, filters)
     return page(request, rows, "number", lambda found: _present(found, request, moment))

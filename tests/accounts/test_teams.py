@@ -159,3 +159,11 @@ def test_a_merge_puts_both_teams_under_the_one_quota(api, vision, admin, old, in
     assert teams() == {into: 2}
     assert "quota of 2 GPUs and holds 2" in vision.submit("train")["reason"]
     assert api.submit("next", team=old)["team"] == into
+
+
+@pytest.mark.parametrize("path", ["jobs?", "gpus?", "allocations?", "allocations?at=2999-01-01&"])
+def test_a_list_finds_a_team_in_any_case(api, path):
+    api.add_node()
+    api.submit("train", team="vision")
+    api.submit("talk", team="speech")
+    assert len(api.items(f"/{path}team=Vision")) == 1

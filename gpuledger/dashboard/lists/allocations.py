@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 
 from django.db.models import Q
 
-from accounts.selectors import team_names_ever
+from accounts.selectors import as_stored, team_names_ever
 from gpuledger.dashboard.listing import (
     Column,
     Filter,
@@ -81,7 +81,7 @@ ALLOCATIONS = Listing(
     filters=(
         one_of("state", _STATES),
         Filter("verdict", _with_verdict, [*Verdict, OBSERVED, SELF_REPORTED, EVER_DRIFTED]),
-        equal("team", "team", menu=team_names_ever),
+        Filter("team", lambda rows, team: rows.filter(team=as_stored(team)), menu=team_names_ever),
         equal("node", "node"),
         equal("job", "job"),
         Filter("gpu", lambda rows, uuid: rows.filter(holdings__gpu=canonical_uuid(uuid))),

@@ -1,6 +1,7 @@
 from django.db.models import OuterRef, Subquery
 
 from accounts.models import Team
+from accounts.selectors import as_stored
 from gpuledger.dashboard.listing import Column, Filter, Listing, Rows, equal, values_of
 from gpuledger.dashboard.selectors.gpus import rows_for
 from gpuledger.dashboard.selectors.status import Status, gpu_status, has_status
@@ -24,7 +25,7 @@ def _with_status(gpus: Rows, status: str) -> Rows:
 
 
 def _of_team(gpus: Rows, team: str) -> Rows:
-    theirs = Allocation.objects.filter(ended_at=None, job__team=team)
+    theirs = Allocation.objects.filter(ended_at=None, job__team=as_stored(team))
     return gpus.filter(pk__in=Holding.objects.filter(allocation__in=theirs).values("gpu"))
 
 

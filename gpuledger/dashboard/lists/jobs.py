@@ -1,12 +1,11 @@
 from django.db.models import Q
 
-from accounts.selectors import team_names_ever
+from accounts.selectors import as_stored, team_names_ever
 from gpuledger.dashboard.listing import (
     Column,
     Filter,
     Listing,
     Rows,
-    equal,
     in_order,
 )
 from gpuledger.dashboard.selectors.jobs import JobRow, job_rows, queued, without_text
@@ -32,7 +31,7 @@ JOBS = Listing(
     hint="Name, id, user or team",
     filters=(
         Filter("state", _in_state, [IN_QUEUE, *Job.State.values]),
-        equal("team", "team", menu=team_names_ever),
+        Filter("team", lambda rows, team: rows.filter(team=as_stored(team)), menu=team_names_ever),
     ),
     columns=(
         Column("Name", "name"),
