@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 READY = $(VENV)/.installed
 DEV_READY = $(VENV)/.installed-dev
 
-.PHONY: run demo test test-postgresql test-wheel lint lock
+.PHONY: run demo test test-system test-postgresql test-wheel lint lock
 
 run: $(READY)
 	@exec $(BIN)/python manage.py up --local-agent $(ARGS)
@@ -12,13 +12,19 @@ run: $(READY)
 demo: $(READY)
 	@exec $(BIN)/python manage.py demo $(ARGS)
 
-# The tests with real servers mostly wait, so more workers than cores still pay.
+# The everyday tests, with the whole story across real processes among them.
 test: $(DEV_READY)
-	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -m "not system" \
+		--numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# Every test that uses Django's database, on a throwaway PostgreSQL.
+# All the other tests. They mostly wait for real servers, so more workers than cores still pay.
+test-system: $(DEV_READY)
+	$(BIN)/python -m pytest -m system --numprocesses 4 --dist loadfile $(ARGS)
+
+# Every test that uses Django's database, on a throwaway PostgreSQL for each worker.
 test-postgresql: $(DEV_READY)
-	TEST_DATABASE=postgresql $(BIN)/python -m pytest -p tests.database_only $(ARGS)
+	TEST_DATABASE=postgresql $(BIN)/python -m pytest -p tests.database_only \
+		--numprocesses 3 --dist loadfile $(ARGS)
 
 # The story and the demo, from a wheel installed outside the checkout.
 test-wheel: $(DEV_READY)

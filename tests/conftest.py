@@ -1,3 +1,4 @@
+import gc
 import os
 from datetime import timedelta
 
@@ -10,6 +11,25 @@ from tests.shared import ABSENT
 
 # No agent of a test asks this machine's own Docker or Podman.
 os.environ.update(DOCKER_HOST="unix:///dev/null", CONTAINER_HOST="unix:///dev/null")
+
+# These fixtures start real servers, containers or schedulers.
+SYSTEM_FIXTURES = {
+    *("install", "site", "saved", "demo", "lab"),
+    *("postgresql_server", "redis_url", "rig", "shared_rig", "nomad"),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test-system` runs the tests that are marked `system`, and `make test` all the rest."""
+    for item in items:
+        if SYSTEM_FIXTURES & set(item.fixturenames) and not item.get_closest_marker("everyday"):
+            item.add_marker("system")
+
+
+def pytest_collection_finish():
+    """The imported modules live until the end, so the garbage collector need not scan them."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,10 +4,13 @@ With TEST_DATABASE=postgresql, the database is a throwaway PostgreSQL server.
 """
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
 from contextlib import ExitStack
+
+gc.set_threshold(20_000)  # as the server does
 
 _cleanup = ExitStack()
 atexit.register(_cleanup.close)
@@ -29,3 +32,5 @@ if "GPULEDGER_DATABASE_URL" not in os.environ:
     # A file, as in production: tests of concurrency need real locking.
     DATABASES["default"]["TEST"] = {"NAME": f"{_folder}/test.sqlite3"}
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
+# Otherwise each test client would list all the static files before its first request.
+WHITENOISE_AUTOREFRESH = True

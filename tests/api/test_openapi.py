@@ -79,6 +79,7 @@ def test_the_requests_outside_the_api_answer_as_described(api, path):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+@pytest.mark.system
 def test_the_page_shows_every_request_and_can_send_one_with_nothing_from_another_host(live_server):
     api = Api("ops", "operator")
     [uuid] = api.add_node(gpus=1)

@@ -1,5 +1,7 @@
 from contextlib import closing
 
+import pytest
+
 from tests.story import services
 from tests.story.installation import Installation
 
@@ -12,6 +14,7 @@ with trail.writing():
 """
 
 
+@pytest.mark.system
 def test_a_process_that_freezes_with_the_write_lock_does_not_stop_the_others(tmp_path):
     with (
         services.postgresql() as url,

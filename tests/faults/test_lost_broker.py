@@ -1,6 +1,7 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
 from celery import Celery
 from redis import Redis
 
@@ -11,6 +12,7 @@ from tests.story.processes import until
 WRITING_TASK = "gpuledger.integrations.alerts.tasks.prune_alerts"
 
 
+@pytest.mark.system
 def test_a_worker_outlives_a_broker_that_dies_while_messages_wait_for_a_thread(tmp_path):
     broker, url = daemons.redis(tmp_path)
 

@@ -7,6 +7,7 @@ from tests.faults.run import fault_run
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.system
 def test_nothing_is_lost_or_stuck_after_faults(mode):
     record = fault_run(short_plan(mode, seed=1))
     assert breaches(record) == {}

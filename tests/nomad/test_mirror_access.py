@@ -93,6 +93,7 @@ def test_an_address_is_taken_as_people_paste_it(root, tail):
     assert root.post("/mirrors", body)["url"] == "https://nomad.invalid:4646"
 
 
+@pytest.mark.system
 def test_mutual_tls_with_nomads_own_certificates(root, tmp_path):
     def pem(*names):
         return "".join((tmp_path / f"{name}.pem").read_text() for name in names)

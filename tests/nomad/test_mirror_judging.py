@@ -47,6 +47,7 @@ def wrong_runs_of_the_original_job(cluster):
     return wrong_runs
 
 
+@pytest.mark.system
 def test_the_original_incident_is_caught_on_the_nomad_that_had_it(root):
     with mirror_of(old_nomad_binary(), None, root) as cluster:
         assert wrong_runs_of_the_original_job(cluster) > 0
@@ -56,6 +57,7 @@ def test_the_original_job_raises_nothing_on_todays_nomad(cluster):
     assert wrong_runs_of_the_original_job(cluster) == 0
 
 
+@pytest.mark.system
 def test_nomad_1_5_gets_findings_for_its_wrong_cards_only_and_its_pages_end(root, monkeypatch):
     fleet = {"nodes": [node("n1")]}
     with mirror_of(old_nomad_binary(), fleet, root) as cluster:

@@ -100,6 +100,7 @@ def test_the_manual_leads_to_a_polled_node_and_a_placed_job(site, machines, post
     assert second.submit("third")["state"] == "queued"
 
 
+@pytest.mark.system
 def test_systemd_accepts_the_units(tmp_path):
     for unit in DEPLOY.glob("systemd/*"):  # it requires the programs to exist
         text = unit.read_text().replace("=/opt/gpuledger-server/bin/", "=/usr/bin/env ")
@@ -116,6 +117,7 @@ def test_systemd_accepts_the_units(tmp_path):
     assert (checked.returncode, "gpuledger" in checked.stderr) == (0, False), checked.stderr
 
 
+@pytest.mark.system
 def test_compose_accepts_its_file_and_has_no_default_password():
     program = os.environ.get("COMPOSE_BIN") or needs("docker-compose")
     command = [program, "-f", DEPLOY / "compose.yaml", "--env-file", os.devnull]

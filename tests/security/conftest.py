@@ -1,9 +1,14 @@
 import os
+import warnings
 
 import pytest
-from oidc_provider_mock import run_server_in_thread
+from authlib.deprecate import AuthlibDeprecationWarning
 
 from gpuledger.security.provider import Provider
+
+# The mock imports deprecated parts of Authlib, which overrides the filters in pyproject.toml.
+with warnings.catch_warnings(action="ignore", category=AuthlibDeprecationWarning):
+    from oidc_provider_mock import run_server_in_thread
 
 
 @pytest.fixture(scope="session")

@@ -31,6 +31,7 @@ def admin_pages():
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
+@pytest.mark.system
 def test_pages_and_the_admin_work_under_the_policy_after_single_sign_on(live_server, configure):
     configure(DEFAULT_ROLE="admin", NAME="Keycloak")
     api = Api("ops", "operator")

@@ -39,8 +39,8 @@ def redis_url(tmp_path):
         yield url
 
 
-@pytest.fixture(params=["embedded", "scaled_out"])
-def either_site(request):
+@pytest.fixture(params=["embedded", pytest.param("scaled_out", marks=pytest.mark.system)])
+def either_site(request, install):
     """A running site, in each of the two ways to run one."""
     if request.param == "embedded":
         site = request.getfixturevalue("site")
@@ -50,7 +50,7 @@ def either_site(request):
         "GPULEDGER_DATABASE_URL": request.getfixturevalue("postgresql_url"),
         "GPULEDGER_BROKER_URL": request.getfixturevalue("redis_url"),
     }
-    site = request.getfixturevalue("install")("site", **settings)
+    site = install("site", **settings)
     site.up()
     site.celery("worker")
     site.celery("beat")

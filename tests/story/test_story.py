@@ -1,9 +1,12 @@
 """The main job, end to end, across real processes: embedded, and on PostgreSQL and Redis."""
 
+import pytest
+
 from tests.api_client import gpus_of, listing
 from tests.story.incident import A, B, C, D, pinned_job, wrong_listing
 
 
+@pytest.mark.everyday
 def test_a_pinned_job_is_placed_its_drift_is_caught_and_the_trail_tells_it(either_site, four_cards):
     site = either_site
     ops, vision = site.api(), site.api("pipeline", "submitter", "--team", "vision")

@@ -1,10 +1,13 @@
 """The manual's walk-through for Kubernetes, and what can go wrong around it."""
 
+import pytest
+
 from tests.watching.kubelet import container, kubelet
 from tests.watching.sandbox import A, B, C, D
 from tests.watching.site import Site
 
 
+@pytest.mark.system
 def test_pods_become_allocations_that_are_checked():
     with kubelet() as node:
         site = Site(node.box)

@@ -1,9 +1,12 @@
 """The manual's walk-through for a Nomad client with no mirror."""
 
+import pytest
+
 from tests.watching.nomad import nomad
 from tests.watching.site import Site
 
 
+@pytest.mark.system
 def test_tasks_become_allocations_that_are_checked():
     with nomad() as cluster:
         site = Site(cluster.box)

@@ -10,6 +10,8 @@ from gpuledger_agent.schedulers.slurm import REQUEUE_SECONDS, RETRY_SECONDS
 from tests.watching.machine import assigned, work
 from tests.watching.sandbox import GPUS, MINORS, A, B, C, D
 
+pytestmark = pytest.mark.system  # only root can make the device files
+
 FILES = "Name=gpu File=/dev/nvidia[200-203]"  # B, D, A, C
 RECORD = """JobId={id} JobName={name}
    UserId=dev(1000) GroupId=dev(1000) MCS_label=N/A
