@@ -14,9 +14,9 @@ from inventory.readers.errors import ReadError
 from inventory.readers.fleet import read_fleet
 from inventory.readers.text import decode
 from scheduling.engine.admission import check_admissible
-from scheduling.engine.explain import explain
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.planner import plan
+from scheduling.engine.reasons.explain import explain
 from scheduling.engine.types import Node, Request
 from scheduling.spec.reader import read_job
 from scheduling.spec.types import SpecError

@@ -2,9 +2,9 @@
 
 from itertools import accumulate, chain
 
-from scheduling.engine.effort import pattern_steps
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.reasons.wording import listed
+from scheduling.engine.search_budget import pattern_steps
 from scheduling.spec.limits import MAX_ALLOCATIONS
 from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Rule, SpecError, Task
 

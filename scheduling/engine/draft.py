@@ -1,20 +1,46 @@
-"""A plan in the making: the instances picked so far, laid over a view that stays untouched."""
+"""A plan in the making: the instances picked so far, and the nodes that they rule out."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 from msgspec import Struct
 
-from scheduling.engine.bitsets import bitset, union
-from scheduling.engine.cards.choice import Choice, Miss
-from scheduling.engine.cards.offer import Offer
-from scheduling.engine.distinct import Limit
+from scheduling.engine.bitsets import bitset, union, without
+from scheduling.engine.capacity import NOTHING, Cards, Room, Usage, View
+from scheduling.engine.card_choice import Choice, Miss, Offer
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Distinct, Need
 from scheduling.engine.ranking import choose_from, offer_of
-from scheduling.engine.snapshot.holdings import NOTHING, Usage
-from scheduling.engine.snapshot.view import Cards, Room, View
 from scheduling.engine.types import Placement
+
+
+class Limit:
+    def __init__(self, fleet: Fleet, rule: Distinct, slots: Iterable[int]) -> None:
+        self.rule = rule
+        self._column = fleet.attributes.columns[rule.attribute] if rule.attribute else None
+        self._used: Counter[str | None] = Counter()
+        self.barred = 0 if rule.limit > 0 else fleet.roster.everyone
+        for slot in slots:
+            self.count(slot)
+
+    def room(self, nodes: int) -> int:
+        """How many more instances it allows on these nodes."""
+        nodes = without(nodes, self.barred)
+        if self._column is None:
+            return nodes.bit_count()
+        values = (value for value, alike in self._column.nodes.items() if alike & nodes)
+        return sum(self.rule.limit - self._used.get(value, 0) for value in values)
+
+    def count(self, slot: int) -> None:
+        """One more instance is on this node."""
+        if self._column is None:
+            self.barred |= 1 << slot
+            return
+        value = self._column.values[slot]
+        self._used[value] += 1
+        if self._used[value] == self.rule.limit:
+            self.barred |= self._column.nodes[value]
 
 
 class Pick(Struct):

@@ -4,13 +4,11 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from scheduling.caching import MIB, size_of
+from scheduling.engine.capacity import NOTHING, Cards, Holdings, Room, Usage, View
+from scheduling.engine.machine import Machine
+from scheduling.engine.memo import Memo
 from scheduling.engine.ranking import Rankings
-from scheduling.engine.snapshot.attributes import Attributes
-from scheduling.engine.snapshot.holdings import NOTHING, Holdings, Usage
-from scheduling.engine.snapshot.machine import Machine
-from scheduling.engine.snapshot.memory import Memo
-from scheduling.engine.snapshot.roster import Roster
-from scheduling.engine.snapshot.view import Cards, Room, View
+from scheduling.engine.roster import Attributes, Roster
 from scheduling.engine.types import Hold, Node, Reservation
 
 T = TypeVar("T")

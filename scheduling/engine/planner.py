@@ -1,17 +1,104 @@
-"""Plans. Making one does not change the fleet."""
+"""Planning what is left of a job, and checking that plan later. Neither changes the fleet."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import filterfalse
 
-from scheduling.engine.attempt import attempt
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
+from gpuledger_agent.wire import NodeDescription
+from scheduling.engine.bitsets import bitset, without
+from scheduling.engine.capacity import Room, View
 from scheduling.engine.draft import Draft
-from scheduling.engine.filling import Order
+from scheduling.engine.feasibility import candidates, eligible
 from scheduling.engine.fleet import Fleet
-from scheduling.engine.orders import orders_for, within_quota
-from scheduling.engine.remains import Remains, remains_of
-from scheduling.engine.snapshot.view import View
-from scheduling.engine.totals import count_places, is_large
+from scheduling.engine.needs import Need, needs_of
+from scheduling.engine.search import Order, attempt, count_places, fill, is_large
 from scheduling.engine.types import Placement, Plan, Quota, Request, Reservation
+
+
+class Remains(Struct, frozen=True):
+    request: Request
+    needs: tuple[Need, ...]
+    live: list[Placement]
+    done: dict[str, list[Placement]]  # by group: live or finished
+
+    @property
+    def key(self) -> Hashable:
+        """All that bears on placing it, apart from the fleet and the quota."""
+        request = self.request
+        return request.demand, request.only_node, msgpack.encode((self.live, request.finished))
+
+    @property
+    def count(self) -> int:
+        """Of the whole job's instances."""
+        return sum(need.group.count for need in self.needs)
+
+    def instances(self, need: Need) -> list[int] | range:
+        """Of a job that is not a system job."""
+        numbers = range(need.group.count)
+        if need.group.name not in self.done:
+            return numbers
+        done = {each.instance for each in self.done[need.group.name]}
+        return list(filterfalse(done.__contains__, numbers))
+
+    def nodes_done(self, need: Need) -> set[str]:
+        return {each.node for each in self.done.get(need.group.name, ())}
+
+
+def remains_of(fleet: Fleet, request: Request) -> Remains:
+    live = [hold.placement for hold in fleet.holdings.of_job(request.job)]
+    done: dict[str, list[Placement]] = {}
+    for placement in (*live, *request.finished):
+        done.setdefault(placement.group, []).append(placement)
+    return Remains(request, needs_of(request.demand), live, done)
+
+
+def orders_for(fleet: Fleet, view: View, remains: Remains) -> list[Order]:
+    nodes = eligible(fleet, remains.request.only_node)
+    if remains.request.demand.system:
+        orders = [_system_order(fleet, view, remains, need, nodes) for need in remains.needs]
+        return [order for order in orders if order.instances]
+    return [
+        Order(need, instances, *candidates(fleet, view, need, nodes))
+        for need in remains.needs
+        if (instances := remains.instances(need))
+    ]
+
+
+def gpus_wanted(orders: Sequence[Order]) -> int:
+    return sum(len(order.instances) * order.need.gpus.count for order in orders)
+
+
+def within_quota(orders: Sequence[Order], quota: Quota | None) -> bool:
+    return quota is None or gpus_wanted(orders) <= quota.left
+
+
+def unspread(orders: Sequence[Order]) -> list[Order]:
+    """Spreads make each instance several times slower to place, and never keep one out."""
+    return [replace(order, need=replace(order.need, spreads=())) for order in orders]
+
+
+def _system_order(fleet: Fleet, view: View, remains: Remains, need: Need, nodes: int) -> Order:
+    slots, done = fleet.roster.slots, remains.nodes_done(need)
+    nodes = without(nodes, bitset(slots[name] for name in done if name in slots))
+    wanted = _nodes_suited(fleet, remains, need, nodes)
+    # A group that runs nowhere waits for its first node.
+    instances = [0] * (wanted if done else max(wanted, 1))
+    return Order(need, instances, *candidates(fleet, view, need, nodes), one_each=True)
+
+
+def _nodes_suited(fleet: Fleet, remains: Remains, need: Need, nodes: int) -> int:
+    """How many would take an instance if they were idle."""
+    idle = fleet.idle()
+    order = Order(need, (), *candidates(fleet, idle, need, nodes), one_each=True)
+    ranking = fleet.rankings.rank(idle, need, order.nodes)
+    suited = (ranking.served | ranking.undecided).bit_count() + order.cut_short
+    if not any(rule.attribute for rule in need.distinct):
+        return suited
+    return fill(Draft(fleet, idle, remains.live), replace(order, instances=[0] * suited), suited)
+
 
 NO_ROOM = Plan((), fits=False)
 
@@ -50,3 +137,64 @@ def placements_of(draft: Draft, remains: Remains) -> tuple[Placement, ...]:
         turns = {need.group.name: turn for turn, need in enumerate(remains.needs)}
         placements.sort(key=lambda placement: turns[placement.group])
     return tuple(placements)
+
+
+class Proposal(Struct, frozen=True):
+    """A plan, with what it took for granted."""
+
+    plan: Plan
+    nodes: Mapping[str, NodeDescription]  # of its placements
+    placed: int  # the job's instances that were live or finished
+
+    def after(self, count: int) -> "Proposal":
+        """What is left once its first placements have been applied."""
+        rest = Plan(self.plan.placements[count:], self.plan.fits)
+        return Proposal(rest, self.nodes, self.placed + count)
+
+
+def proposal_of(fleet: Fleet, request: Request, plan: Plan) -> Proposal:
+    roster, names = fleet.roster, {each.node for each in plan.placements}
+    nodes = {name: roster.machines[roster.slots[name]].description for name in names}
+    return Proposal(plan, nodes, _placed(fleet, request))
+
+
+def still_valid(
+    fleet: Fleet, request: Request, reservation: Reservation | None, proposal: Proposal, most: int
+) -> list[Placement] | None:
+    """Those of its first `most` placements that can be made now. None if the job has moved on."""
+    if proposal.placed != _placed(fleet, request):
+        return None
+    rooms = _Rooms(fleet, view_for(fleet, reservation), proposal.nodes)
+    quota = request.quota.left if request.quota else float("inf")
+    valid = []
+    for placement in proposal.plan.placements[:most]:
+        if len(uuids := placement.uuids) <= quota and rooms.take(placement, uuids):
+            quota -= len(uuids)
+            valid.append(placement)
+    return valid
+
+
+def _placed(fleet: Fleet, request: Request) -> int:
+    return len(fleet.holdings.of_job(request.job)) + len(request.finished)
+
+
+class _Rooms:
+    """What is left on the nodes that are still as a proposal found them."""
+
+    def __init__(self, fleet: Fleet, view: View, assumed: Mapping[str, NodeDescription]) -> None:
+        self._roster, self._view, self._assumed = fleet.roster, view, assumed
+        self._left: dict[int, Room | None] = {}
+
+    def take(self, placement: Placement, uuids: Sequence[str]) -> bool:
+        if (slot := self._roster.slots.get(placement.node)) is None:
+            return False
+        machine = self._roster.machines[slot]
+        if slot not in self._left:
+            is_same = machine.description == self._assumed[machine.name]
+            self._left[slot] = self._view.rooms.get(slot) if is_same else None
+        room, cards = self._left[slot], machine.positions(uuids)
+        asked = placement.cpu_mhz, placement.memory_mib, placement.disk_mib
+        if room is None or cards & ~room.cards.free or not room.has(*asked):
+            return False
+        self._left[slot] = room.less(cards, *asked)
+        return True

@@ -3,14 +3,13 @@
 from scheduling.caching import ENTRY, MIB
 from scheduling.engine import allowance
 from scheduling.engine.bitsets import Tiers, bitset, members, without
-from scheduling.engine.cards.blocks import GpuNeed, anonymous
-from scheduling.engine.cards.choice import Choice, Miss, choose
-from scheduling.engine.cards.offer import Offer, own_offer, plain_offer
+from scheduling.engine.capacity import Cards, View
+from scheduling.engine.card_choice import Choice, Miss, Offer, choose, own_offer, plain_offer
+from scheduling.engine.device_blocks import GpuNeed, anonymous
+from scheduling.engine.machine import Machine
+from scheduling.engine.memo import Recent
 from scheduling.engine.needs import Need
-from scheduling.engine.snapshot.machine import Machine
-from scheduling.engine.snapshot.memory import Recent
-from scheduling.engine.snapshot.roster import Roster
-from scheduling.engine.snapshot.view import Cards, View
+from scheduling.engine.roster import Roster
 
 REMEMBERED_NEEDS = 64 * MIB
 SETS_IN_A_RANKING = 16  # about, counting its tiers

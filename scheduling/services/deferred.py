@@ -8,8 +8,7 @@ from django.utils import timezone
 
 from audit import trail
 from scheduling.engine import allowance
-from scheduling.engine.planner import plan
-from scheduling.engine.proposals import Proposal, proposal_of
+from scheduling.engine.planner import Proposal, plan, proposal_of
 from scheduling.services import queue
 from scheduling.services import snapshot as snapshots
 from scheduling.services.snapshot import Snapshot

@@ -17,9 +17,8 @@ from audit import trail
 from audit.kinds import Touches
 from scheduling.engine import allowance
 from scheduling.engine.allowance import OutOfTime
-from scheduling.engine.planner import plan
-from scheduling.engine.proposals import Proposal, proposal_of, still_valid
-from scheduling.engine.reserving import claim_quota, reserve
+from scheduling.engine.planner import Proposal, plan, proposal_of, still_valid
+from scheduling.engine.reservations import claim_quota, reserve
 from scheduling.engine.types import Plan
 from scheduling.models import Job, StoredGuards
 from scheduling.services import snapshot as snapshots

@@ -11,9 +11,9 @@ from audit.models import Event
 from scheduling.caching import ENTRY, MIB, size_of
 from scheduling.engine.admission import check_against
 from scheduling.engine.allowance import OutOfTime
-from scheduling.engine.explain import explain
+from scheduling.engine.memo import Memo
 from scheduling.engine.planner import plan
-from scheduling.engine.snapshot.memory import Memo
+from scheduling.engine.reasons.explain import explain
 from scheduling.engine.types import Explanation, Plan
 from scheduling.events import JobEvent
 from scheduling.models import Job

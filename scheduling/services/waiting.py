@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 from django.conf import settings
 from msgspec import Struct
 
-from scheduling.engine.proposals import Proposal
+from scheduling.engine.planner import Proposal
 from scheduling.engine.types import Placement, Reservation
 from scheduling.models import Job
 from scheduling.spec.types import Demand

@@ -1,1 +1,1 @@
-"""The parts of an explanation."""
+"""Why a job waits. explain.py is the way in."""

@@ -5,17 +5,17 @@ from typing import Literal
 
 from msgspec import Struct
 
-from scheduling.engine.attempt import Attempt, attempt
 from scheduling.engine.bitsets import union
+from scheduling.engine.capacity import View
 from scheduling.engine.draft import Draft
-from scheduling.engine.filling import Order
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
-from scheduling.engine.orders import orders_for, unspread
-from scheduling.engine.remains import Remains
-from scheduling.engine.snapshot.view import View
-from scheduling.engine.totals import (
+from scheduling.engine.planner import Remains, orders_for, unspread
+from scheduling.engine.search import (
     MANY_INSTANCES,
+    Attempt,
+    Order,
+    attempt,
     count_places,
     is_large,
     usable_nodes,

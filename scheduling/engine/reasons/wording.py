@@ -1,6 +1,24 @@
-"""Small pieces of English."""
+"""The sentences of a reason: nearest misses, and what keeps a job from the GPUs that it names."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from difflib import get_close_matches
+from fractions import Fraction
+from math import ceil
+
+from gpuledger_agent.uuids import is_slice
+from gpuledger_agent.wire import Gpu
+from scheduling.engine.device_blocks import Block, GpuNeed
+from scheduling.engine.fleet import Fleet
+from scheduling.engine.machine import Machine
+from scheduling.engine.node_tests import HasDriver, NodeTest
+from scheduling.spec.rules.attributes import DEVICE_TARGETS
+from scheduling.spec.rules.devices import device_value, gpu_satisfies, is_known_attribute
+from scheduling.spec.rules.operators import VERSIONS
+from scheduling.spec.rules.targets import key_in, targets_of
+from scheduling.spec.rules.units import parse_quantity
+from scheduling.spec.rules.versions import parse_version
+from scheduling.spec.types import Rule
 
 MAX_QUOTED = 160
 
@@ -29,3 +47,202 @@ def size(mib: int, beside: int | None = None) -> str:
 
 def _gib(mib: int) -> str:
     return f"{mib / 1024:.1f}".removesuffix(".0")
+
+
+MEMORY = "${device.attr.memory}"
+MIB = 1 << 20
+BOUNDS = {">=": "", ">": "more than ", "<=": "at most ", "<": "less than "}
+VERSION_NAMES = {
+    "${device.attr.cuda_version}": "CUDA",
+    "${device.attr.compute_capability}": "compute capability",
+    "${device.attr.driver_version}": "driver",
+}
+_LONE_BOUND = re.compile(r"\s*([<>]=?)\s*([^\s,]+)\s*")
+
+
+def of_node_test(fleet: Fleet, test: NodeTest, nodes: int) -> str:
+    if test.target is None or _unknown_meta_key(fleet, test):
+        return ""
+    values = fleet.attributes.columns[test.target].nodes
+    return _values(test.target, (value for value, alike in values.items() if alike & nodes))
+
+
+def lacking(fleet: Fleet, test: NodeTest, nodes: int) -> list[str]:
+    """What has to be set up on the nodes."""
+    if isinstance(test, HasDriver):
+        where = counted(nodes.bit_count(), "node")
+        return [f"The driver {clipped(test.driver)} is missing on {where}."]
+    if key := _unknown_meta_key(fleet, test):
+        return [
+            f'No node has the meta key "{clipped(key)}". Meta is set on the node, not in the '
+            "job: add that key to each node that can serve it."
+        ]
+    return []
+
+
+def of_device_rule(rule: Rule, gpus: Iterable[Gpu]) -> str:
+    """`gpus` have failed the rule."""
+    if targets_of(rule) != (rule.left,) or not is_known_attribute(rule.left):
+        return ""
+    values = {device_value(rule.left, gpu) for gpu in gpus}
+    of_values = _of_versions if rule.left in VERSION_NAMES else _of_quantities
+    return of_values(rule, sorted(filter(None, values))) or _values(rule.left, values)
+
+
+def of_amount(what: str, needed: int, largest: int, free: bool = False) -> str:
+    if what == "CPU":
+        asked, found = f"{needed} MHz", f"{largest} MHz"
+    else:
+        asked, found = size(needed, largest), size(largest, needed)
+    best = "the most free on one node" if free else "the largest"
+    return f"Nearest miss, in node {what}: needs {asked}; {best} is {found}"
+
+
+def _unknown_meta_key(fleet: Fleet, test: NodeTest) -> str | None:
+    if test.target is None or fleet.attributes.columns[test.target].nodes.keys() != {None}:
+        return None
+    return key_in("meta", test.target)
+
+
+def _of_versions(rule: Rule, values: Sequence[str]) -> str:
+    relation, wanted = rule.operator, rule.right
+    if rule.operator in VERSIONS and (lone := _LONE_BOUND.fullmatch(rule.right)):
+        relation, wanted = lone.groups()
+    versions = {version.release: value for value in values if (version := parse_version(value))}
+    if not (versions and relation in BOUNDS and parse_version(wanted)):
+        return ""
+    extreme, nearest = (
+        ("newest", max(versions)) if relation[0] == ">" else ("oldest", min(versions))
+    )
+    asked = f"{VERSION_NAMES[rule.left]} {BOUNDS[relation]}{clipped(wanted)}"
+    return f"Nearest miss: needs {asked}; the {extreme} is {clipped(versions[nearest])}"
+
+
+def _of_quantities(rule: Rule, values: Sequence[str]) -> str:
+    amounts = {q.amount: value for value in values if (q := parse_quantity(value))}
+    wanted = parse_quantity(rule.right)
+    if not (amounts and wanted and wanted.kind and rule.operator in BOUNDS):
+        return ""
+    extreme, nearest = (
+        ("largest", max(amounts)) if rule.operator[0] == ">" else ("smallest", min(amounts))
+    )
+    asked, found = clipped(rule.right), amounts[nearest]
+    if rule.left == MEMORY and wanted.kind == "size":
+        asked, found = _sizes(rule.right, wanted.amount, nearest)
+    bound = BOUNDS[rule.operator]
+    return f"Nearest miss, in {rule.left}: needs {bound}{asked}; the {extreme} is {found}"
+
+
+def _sizes(written: str, wanted: Fraction, found: Fraction) -> tuple[str, str]:
+    wanted_mib, found_mib = ceil(wanted / MIB), int(found / MIB)
+    shown = size(found_mib, wanted_mib)
+    is_as_shown = written.endswith(("GB", "GiB")) and not shown.endswith("MiB")
+    return clipped(written) if is_as_shown else size(wanted_mib, found_mib), shown
+
+
+def _values(target: str, values: Iterable[str | None]) -> str:
+    found = sorted(f'"{value}"' for value in values if value is not None)
+    if not found:
+        return f"{clipped(target)} is not set"
+    return f"Nearest miss, in {clipped(target)}: found only {listed(found)}"
+
+
+MAX_PINS_SHOWN = 8
+
+
+def about_pins(fleet: Fleet, need: GpuNeed) -> list[str]:
+    """Holders come first, so that they are the last to be left out."""
+    named = sorted({uuid for block in need.blocks for uuid in _named(block)})
+    held = [sentence for uuid in named if (sentence := _held(fleet, uuid))]
+    sentences = held + [sentence for uuid in named if (sentence := _unusable(fleet, uuid))]
+    if len(sentences) > MAX_PINS_SHOWN:
+        more = len(sentences) - MAX_PINS_SHOWN
+        sentences[MAX_PINS_SHOWN:] = [f"The like holds for {more:,} more of the GPUs named."]
+    return [*sentences, *_contradictions(fleet, need)]
+
+
+def about_attributes(need: GpuNeed) -> Iterator[str]:
+    rules = (rule for block in need.blocks for rule in block.kinds.rules)
+    for target in dict.fromkeys(target for rule in rules for target in targets_of(rule)):
+        if not is_known_attribute(target):
+            near = get_close_matches(clipped(target), DEVICE_TARGETS, n=1, cutoff=0.85)
+            hint = f"; the nearest name is {near[0]}" if near else ""
+            yield f"No GPU has an attribute {clipped(target)}{hint}."
+
+
+def about_slices(fleet: Fleet, need: GpuNeed) -> Iterator[str]:
+    """For a short job whose model is found only among the slices, which it did not ask for."""
+    whole = (block.kinds for block in need.blocks if not block.kinds.takes_slices)
+    for rule in filter(is_model_words, (rule for kinds in whole for rule in kinds.rules)):
+        alikes = fleet.installed().look_alikes(fleet.roster.everyone)
+        kinds = {kind for cards, _ in alikes for kind in cards.layout.kinds}
+        matches = [kind.example for kind in kinds if gpu_satisfies(rule, kind.example)]
+        if matches and all(is_slice(gpu.uuid) for gpu in matches):
+            model = clipped(rule.right)
+            yield f'Only MIG slices match "{model}". To ask for one, write "MIG {model}".'
+
+
+def is_model_words(rule: Rule) -> bool:
+    """What the `model` of a short job becomes."""
+    return (rule.left, rule.operator) == ("${device.model}", "has_words")
+
+
+def out_of_service(machine: Machine, gpu: Gpu) -> str:
+    """A sentence, or nothing if the GPU is in service."""
+    if state := _state(machine, gpu.uuid):
+        return f"{gpu.uuid} is {state}."
+    if gpu.parent and (state := _state(machine, gpu.parent)):
+        return f"{gpu.uuid} is a slice of {gpu.parent}, which is {state}."
+    return ""
+
+
+def _state(machine: Machine, uuid: str) -> str:
+    if uuid in machine.node.withheld:
+        return clipped(machine.node.withheld[uuid]) or "withheld"
+    gpu = _find(machine, uuid)
+    return f"faulty ({clipped(gpu.fault)})" if gpu and gpu.fault else ""
+
+
+def _named(block: Block) -> frozenset[str]:
+    return block.required | (block.allowed or frozenset())
+
+
+def _find(machine: Machine | None, uuid: str) -> Gpu | None:
+    gpus = machine.description.fingerprint.gpus if machine else ()
+    return next((gpu for gpu in gpus if gpu.uuid == uuid), None)
+
+
+def _held(fleet: Fleet, uuid: str) -> str:
+    gpu = _find(fleet.roster.home_of(uuid), uuid)
+    hold = fleet.holdings.blocking(uuid, gpu.parent if gpu else None)
+    if hold is None:
+        return ""
+    how = "" if uuid in hold.placement.uuids else ", through another part of the same card"
+    return f"{uuid} is held by {clipped(hold.job_name)}{how}."
+
+
+def _unusable(fleet: Fleet, uuid: str) -> str:
+    machine = fleet.roster.home_of(uuid)
+    if machine is None and (why := fleet.roster.departed.get(uuid)):
+        return f"{uuid} is missing: it was {clipped(why)}."
+    if machine is None:
+        return f"{clipped(uuid)} is unknown or missing: no node has it."
+    gpu = _find(machine, uuid)
+    if gpu is None or not machine.positions({uuid}):
+        return f"{uuid} is in MIG mode, so only its slices can be used."
+    if state := machine.node.unavailable:
+        return f"{uuid} is on {clipped(machine.name)}, which is {clipped(state)}."
+    return out_of_service(machine, gpu)
+
+
+def _contradictions(fleet: Fleet, need: GpuNeed) -> Iterator[str]:
+    needed: set[str] = set()
+    for block in need.blocks:
+        if block.allowed is not None and len(block.allowed) < block.count:
+            allowed = counted(len(block.allowed), "GPU")
+            yield f"A device block asks for {block.count}, but its lists allow {allowed}."
+        is_exact = block.allowed is not None and len(block.allowed) == block.count
+        needed |= _named(block) if is_exact else block.required
+    homes = sorted({home.name for uuid in needed if (home := fleet.roster.home_of(uuid))})
+    if len(homes) > 1:
+        yield f"An instance runs on one node, but the GPUs named are on {listed(homes)}."

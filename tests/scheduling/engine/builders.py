@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
 from scheduling.engine.checker import violations
-from scheduling.engine.explain import explain
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.planner import plan
+from scheduling.engine.reasons.explain import explain
 from scheduling.engine.types import Hold, Node, Placement, Request
 from scheduling.spec.types import Affinity, Demand, DeviceRequest, Group, Rule, Task
 

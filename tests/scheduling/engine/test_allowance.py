@@ -7,9 +7,9 @@ from random import Random
 import pytest
 
 from scheduling.engine import allowance
-from scheduling.engine.explain import explain
 from scheduling.engine.planner import plan
-from scheduling.engine.reserving import reserve
+from scheduling.engine.reasons.explain import explain
+from scheduling.engine.reservations import reserve
 from tests.scheduling.engine.test_properties import fleet_of
 from tests.scheduling.engine.worlds import random_world
 

@@ -1,7 +1,7 @@
 from random import Random
 
 from scheduling.engine.bitsets import Gauge, bitset, members
-from scheduling.engine.snapshot.name_order import NameOrder
+from scheduling.engine.roster import NameOrder
 
 
 def test_a_gauge_agrees_with_a_list_of_numbers():

@@ -1,6 +1,6 @@
 import pytest
 
-from scheduling.engine.explain import MAX_LENGTH
+from scheduling.engine.reasons.explain import MAX_LENGTH
 from scheduling.engine.types import Quota
 from scheduling.spec.types import Rule
 from tests.scheduling.engine.builders import Site, block, cards, demand, group, node, pin

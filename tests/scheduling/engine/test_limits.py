@@ -2,7 +2,7 @@
 
 from uuid import UUID
 
-from scheduling.engine import horizon
+from scheduling.engine import search_budget
 from scheduling.engine.needs import needs_of
 from scheduling.spec.types import Rule
 from tests.scheduling.engine.builders import IDS, Site, block, cards, demand, group, node
@@ -30,7 +30,7 @@ def test_a_packing_too_hard_to_decide_is_not_called_impossible():
 
 
 def test_a_job_with_too_many_rules_for_the_fleet_sees_part_of_it(monkeypatch):
-    monkeypatch.setattr(horizon, "EFFORT", 1)
+    monkeypatch.setattr(search_budget, "EFFORT", 1)
     site = Site(*(node(f"far{number:02}") for number in range(30)))
 
     def named(pattern):
@@ -41,7 +41,7 @@ def test_a_job_with_too_many_rules_for_the_fleet_sees_part_of_it(monkeypatch):
 
 
 def test_a_job_with_too_many_blocks_for_the_fleet_sees_some_kinds_of_node(monkeypatch):
-    monkeypatch.setattr(horizon, "EFFORT", 1)
+    monkeypatch.setattr(search_budget, "EFFORT", 1)
     site = Site(*(node(f"n{n:02}", cards(f"n{n}-", 1, f"Far{n}")) for n in range(30)))
     assert site.where(demand(block(model="Far5"))) == ["n05"]
     assert_undecided(site.why(demand(block(model="Far25"))))

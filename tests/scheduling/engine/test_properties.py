@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from scheduling.engine.checker import violations
-from scheduling.engine.explain import explain
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.planner import plan
+from scheduling.engine.reasons.explain import explain
 from scheduling.engine.types import Hold, Reservation
 from tests.scheduling.engine.brute_force import further_placements, waiting_instances
 from tests.scheduling.engine.worlds import random_node, random_world

@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from scheduling.engine.reserving import claim_quota, reserve
+from scheduling.engine.reservations import claim_quota, reserve
 from scheduling.engine.types import Quota, Request
 from tests.scheduling.engine.builders import Site, block, demand, group, node, pin
 

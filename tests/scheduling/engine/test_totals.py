@@ -4,12 +4,10 @@ from random import Random
 
 import pytest
 
-from scheduling.engine.attempt import attempt
 from scheduling.engine.draft import Draft
-from scheduling.engine.orders import orders_for
-from scheduling.engine.remains import remains_of
-from scheduling.engine.reserving import reserve
-from scheduling.engine.totals import count_places
+from scheduling.engine.planner import orders_for, remains_of
+from scheduling.engine.reservations import reserve
+from scheduling.engine.search import attempt, count_places
 from scheduling.engine.types import Quota, Request
 from scheduling.spec.types import Rule, Spread
 from tests.scheduling.engine.builders import IDS, Site, block, demand, group, node

@@ -2,22 +2,46 @@
 
 from collections.abc import Iterator, Sequence
 
-from scheduling.engine.attempt import Attempt, attempt
+from msgspec import Struct
+
+from scheduling.engine.capacity import View
 from scheduling.engine.draft import Draft
-from scheduling.engine.filling import Order
 from scheduling.engine.fleet import Fleet
-from scheduling.engine.orders import orders_for
-from scheduling.engine.planner import view_for
-from scheduling.engine.reasons.funnel import funnel
+from scheduling.engine.planner import Remains, gpus_wanted, orders_for, remains_of, view_for
+from scheduling.engine.reasons.funnel import Removal, funnel
 from scheduling.engine.reasons.outlook import BUSY, Diagnosis, diagnose
-from scheduling.engine.reasons.pins import about_attributes, about_pins, about_slices
-from scheduling.engine.reasons.quota import excess_of
-from scheduling.engine.reasons.sieve import Removal
-from scheduling.engine.reasons.wording import clipped, counted
-from scheduling.engine.remains import Remains, remains_of
-from scheduling.engine.snapshot.view import View
-from scheduling.engine.totals import count_places, is_large
+from scheduling.engine.reasons.wording import (
+    about_attributes,
+    about_pins,
+    about_slices,
+    clipped,
+    counted,
+)
+from scheduling.engine.search import Attempt, Order, attempt, count_places, is_large
 from scheduling.engine.types import Explanation, FunnelStep, Request, Reservation
+
+
+class Excess(Struct, frozen=True):
+    for_good: bool  # even if the team held nothing
+    sentence: str
+
+
+def excess_of(request: Request, orders: Sequence[Order]) -> Excess | None:
+    quota, wanted = request.quota, gpus_wanted(orders)
+    if quota is None or wanted <= quota.left:
+        return None
+    at_once = wanted if request.demand.all_at_once else max(o.need.gpus.count for o in orders)
+    team = f"Team {clipped(quota.team)} has a quota of {counted(quota.limit, 'GPU')}"
+    if at_once > quota.limit:
+        return Excess(True, f"{team}, and the job needs {at_once} at once.")
+    sentence = f"{team} and holds {quota.held}; the job needs {wanted} more."
+    if quota.claimed:
+        sentence += (
+            f" {counted(quota.claimed, 'GPU')} of the quota must be left for "
+            f"{clipped(quota.claimant)}, which is ahead in the queue."
+        )
+    return Excess(False, sentence)
+
 
 NEVER_IN_QUOTA = "Can never fit in its quota."
 NO_NODES = "Can never fit while there are no nodes: join an agent, or declare a fleet."

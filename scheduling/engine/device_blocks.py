@@ -9,11 +9,21 @@ from gpuledger_agent.uuids import is_slice
 from gpuledger_agent.wire import Gpu
 from scheduling.caching import cached, size_of
 from scheduling.engine import allowance
-from scheduling.engine.snapshot.layout import Kind
+from scheduling.engine.machine import Kind
 from scheduling.spec.rules.devices import gpu_satisfies, listed_uuids, required_uuids
 from scheduling.spec.rules.operators import PRESENCE
 from scheduling.spec.rules.targets import is_about_ids
 from scheduling.spec.types import Affinity, DeviceRequest, Rule
+
+# Regret is a whole number, so that sums are exact. This is fine enough for shares of a weight.
+PER_WEIGHT = 1 << 14
+# Having to wait for a holder outweighs any preference.
+PER_BUSY_GPU = 1 << 56
+
+
+def regret_of(affinity: Affinity, matches: bool) -> int:
+    return 0 if matches == (affinity.weight > 0) else abs(affinity.weight) * PER_WEIGHT
+
 
 NAME_STEP, SLICE_STEP, FIRST_RULE_STEP = 1, 2, 3
 

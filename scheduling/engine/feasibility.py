@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from scheduling.engine import allowance
 from scheduling.engine.bitsets import bitset
+from scheduling.engine.capacity import Room, View
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
 from scheduling.engine.node_tests import NodeTest
-from scheduling.engine.snapshot.view import Room, View
 
 
 def eligible(fleet: Fleet, only_node: str | None) -> int:

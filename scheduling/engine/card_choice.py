@@ -1,4 +1,4 @@
-"""The best cards of one node for an instance, and how good they are."""
+"""Which cards of one node an instance gets: whether its blocks can be served, and how best."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -8,13 +8,163 @@ from math import comb
 
 from msgspec import Struct
 
-from scheduling.caching import ENTRY, cached
+from gpuledger_agent.wire import Gpu
+from scheduling.caching import ENTRY, cached, size_of
 from scheduling.engine import allowance
 from scheduling.engine.bitsets import bitset, members, union
-from scheduling.engine.cards.matching import Search, SearchLimitError, Want
-from scheduling.engine.cards.offer import BlockOffer, Offer
-from scheduling.engine.cards.topology import Topology
-from scheduling.engine.regret import PER_BUSY_GPU
+from scheduling.engine.device_blocks import (
+    PER_BUSY_GPU,
+    Block,
+    GpuNeed,
+    KindFilter,
+    first_failure,
+    regret_of,
+)
+from scheduling.engine.machine import Kind, Layout, Machine, Topology
+from scheduling.spec.rules.devices import gpu_satisfies
+from scheduling.spec.types import Affinity
+
+SEARCH_STEPS = 20_000
+
+
+class SearchLimitError(Exception):
+    """The search was given up, so an assignment may or may not exist."""
+
+
+class Want(Struct, frozen=True):
+    """`count` cards, all from any one of the `pools`, which are disjoint."""
+
+    count: int
+    pools: tuple[int, ...]
+
+    def within(self, cards: int) -> "Want":
+        pools = (pool & cards for pool in self.pools)
+        return Want(self.count, tuple(pool for pool in pools if pool.bit_count() >= self.count))
+
+
+class Search:
+    """Exact. Only the choice between pools can take many steps: it is bin packing."""
+
+    def __init__(self) -> None:
+        self._steps_left = SEARCH_STEPS
+
+    def assign(self, wants: Sequence[Want]) -> list[int] | None:
+        """The cards of each want."""
+        allowance.check()
+        self._steps_left -= sum(want.count for want in wants)
+        if self._steps_left < 0:
+            raise SearchLimitError
+        taken = _match(wants)
+        if taken is None:
+            return None
+        mixed = [at for at, want in enumerate(wants) if not _in_one_pool(taken[at], want)]
+        if not mixed:
+            return taken
+        return self._try_pools(list(wants), max(mixed, key=lambda at: wants[at].count))
+
+    def _try_pools(self, wants: list[Want], at: int) -> list[int] | None:
+        while pools := wants[at].pools:
+            want = wants[at]
+            found = self.assign([*wants[:at], Want(want.count, pools[:1]), *wants[at + 1 :]])
+            if found is not None:
+                return found
+            # A pool that fails for this want fails for its twins too.
+            wants = [Want(want.count, pools[1:]) if other == want else other for other in wants]
+        return None
+
+
+def _in_one_pool(cards: int, want: Want) -> bool:
+    return any(cards & pool == cards for pool in want.pools)
+
+
+def _match(wants: Sequence[Want]) -> list[int] | None:
+    """Bipartite matching by augmenting paths, as if each want could mix its pools."""
+    eligible = [union(want.pools) for want in wants]
+    taken = [0] * len(wants)
+    spare = union(eligible)
+
+    def take_one(at: int, visited: set[int]) -> bool:
+        nonlocal spare
+        visited.add(at)
+        if cards := eligible[at] & spare:
+            spare ^= cards & -cards
+            taken[at] |= cards & -cards
+            return True
+        for other in range(len(wants)):
+            cards = taken[other] & eligible[at]
+            if cards and other not in visited and take_one(other, visited):
+                taken[other] ^= cards & -cards
+                taken[at] |= cards & -cards
+                return True
+        return False
+
+    served = all(take_one(at, set()) for at, want in enumerate(wants) for _ in range(want.count))
+    return taken if served else None
+
+
+class BlockOffer(Struct, frozen=True):
+    """The part of an offer that serves one block."""
+
+    want: Want
+    regrets: tuple[int, ...]  # of each position; empty if the block has no affinity
+
+
+class Offer(Struct, frozen=True, cache_hash=True):
+    topology: Topology
+    blocks: tuple[BlockOffer, ...]
+
+
+@cached(32, lambda need, layout: need.size)
+def plain_offer(need: GpuNeed, layout: Layout) -> Offer:
+    """For every node of this layout that has no GPU which the need singles out."""
+    gpus = layout.examples
+    return Offer(layout.topology, tuple(_block_offer(block, layout, gpus) for block in need.blocks))
+
+
+@cached(64, lambda need, machine: need.size)
+def own_offer(need: GpuNeed, machine: Machine) -> Offer:
+    blocks = (
+        _block_offer(block, machine.layout, machine.gpus)
+        if not block.required or block.required <= machine.listed_uuids()
+        else BlockOffer(Want(block.count, ()), ())
+        for block in need.blocks
+    )
+    return Offer(machine.layout.topology, tuple(blocks))
+
+
+@cached(16, lambda kinds, layout: kinds.size)
+def cards_of_kind(kinds: KindFilter, layout: Layout) -> int:
+    return bitset(at for at, kind in enumerate(layout.kinds) if first_failure(kinds, kind) is None)
+
+
+def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffer:
+    cards = cards_of_kind(block.kinds, layout)
+    if block.allowed is not None:
+        cards &= bitset(at for at, gpu in enumerate(gpus) if gpu.uuid in block.allowed)
+    for rule in block.id_rules:
+        allowance.check()
+        cards = bitset(at for at in members(cards) if gpu_satisfies(rule, gpus[at]))
+    pools = layout.models if block.one_model and block.count > 1 else (cards,)
+    want = Want(block.count, pools).within(cards)
+    if not want.pools or not (block.kind_affinities or block.id_affinities):
+        return BlockOffer(want, ())
+    regrets = (
+        _regret_of_kind(block.kind_affinities, kind) + _regret_of_gpu(block.id_affinities, gpu)
+        for kind, gpu in zip(layout.kinds, gpus, strict=True)
+    )
+    # Averaged over the block, so that an affinity weighs the same whatever its count.
+    return BlockOffer(want, tuple(regret // block.count for regret in regrets))
+
+
+@cached(8, lambda affinities, kind: size_of(affinities))
+def _regret_of_kind(affinities: tuple[Affinity, ...], kind: Kind) -> int:
+    return _regret_of_gpu(affinities, kind.example)
+
+
+def _regret_of_gpu(affinities: tuple[Affinity, ...], gpu: Gpu) -> int:
+    allowance.check()
+    return sum(regret_of(each, gpu_satisfies(each.rule, gpu)) for each in affinities)
+
 
 COMPARED_SETS = 128  # every set of up to nine cards; past that, sets are grown from seeds
 SEEDS = 16

@@ -1,16 +1,55 @@
-"""How much of a fleet one job may have examined, so that no job can stall the engine.
+"""How much of a fleet one job may have examined, from what its rules cost to judge.
 
 The bounds follow from the job alone, never from a clock or from what happens to be cached, so
 that the same state and job still give the same plan. Ordinary jobs come nowhere near them.
 """
 
+import re
 from collections.abc import Collection, Iterable
 
+import re2
 from msgspec import Struct
 
-from scheduling.engine.cards.blocks import Block, GpuNeed
-from scheduling.engine.effort import extra_effort
+from scheduling.caching import cached
+from scheduling.engine import allowance
+from scheduling.engine.device_blocks import Block, GpuNeed
 from scheduling.engine.node_tests import MeetsRule, NodeTest
+from scheduling.spec.rules.operators import VERSIONS
+from scheduling.spec.rules.patterns import MAX_PATTERN_MEMORY
+from scheduling.spec.rules.targets import is_target
+from scheduling.spec.types import Rule
+
+STEPS_PER_EFFORT = 5
+FREE_STEPS = 32
+# However long it is, plain text such as a UUID keeps RE2 in one state at a time.
+_PLAIN_TEXT = re.compile(r"[\w-]{8,}")
+
+
+def extra_effort(rule: Rule) -> int:
+    if rule.operator in VERSIONS:
+        return rule.right.count(",") // 2
+    return pattern_steps(rule) // STEPS_PER_EFFORT
+
+
+def pattern_steps(rule: Rule) -> int:
+    """The RE2 instructions that each character may have to pass, beyond those of a small one."""
+    if rule.operator != "regexp" or is_target(rule.right):
+        return 0
+    size = _program_size(_PLAIN_TEXT.sub("x", rule.right)) or _program_size(rule.right)
+    return max(0, size - FREE_STEPS)
+
+
+@cached(8)
+def _program_size(pattern: str) -> int:
+    allowance.check()
+    options = re2.Options()
+    options.max_mem = MAX_PATTERN_MEMORY  # re2 has a cache of its own
+    options.log_errors, options.never_capture = False, True
+    try:
+        return int(re2.compile(pattern.encode(errors="replace"), options).programsize)
+    except re2.error:
+        return 0
+
 
 EFFORT = 500_000  # about one for each plain rule judged on a node
 EFFORT_OF_A_BLOCK = 8

@@ -4,16 +4,20 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from scheduling.engine.attempt import attempt
 from scheduling.engine.bitsets import without
-from scheduling.engine.filling import Order
+from scheduling.engine.capacity import View
+from scheduling.engine.device_blocks import PER_BUSY_GPU
 from scheduling.engine.fleet import Fleet
-from scheduling.engine.orders import orders_for, unspread, within_quota
-from scheduling.engine.planner import is_ruled_out, placements_of
-from scheduling.engine.regret import PER_BUSY_GPU
-from scheduling.engine.remains import Remains, remains_of
-from scheduling.engine.snapshot.view import View
-from scheduling.engine.totals import MANY_INSTANCES, is_large
+from scheduling.engine.planner import (
+    Remains,
+    is_ruled_out,
+    orders_for,
+    placements_of,
+    remains_of,
+    unspread,
+    within_quota,
+)
+from scheduling.engine.search import MANY_INSTANCES, Order, attempt, is_large
 from scheduling.engine.types import Placement, Quota, Request, Reservation
 
 DRAIN_STEPS = 4  # a node's free CPU, memory and disk count in these parts of what is needed

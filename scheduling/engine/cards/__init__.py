@@ -1,1 +1,0 @@
-"""Which cards of one node an instance gets."""

@@ -1,0 +1,218 @@
+"""One node as the engine has it, with its cards' wiring and the layout that alike nodes share."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, fields
+from itertools import combinations
+from operator import attrgetter
+from weakref import WeakValueDictionary
+
+from msgspec import Struct
+
+from gpuledger_agent.uuids import is_slice
+from gpuledger_agent.wire import Gpu, NodeDescription
+from scheduling.engine.bitsets import members, union
+from scheduling.engine.types import Node
+
+# On NVML's scale, for pairs that it did not measure.
+SAME_NUMA_NODE = 40
+UNKNOWN = 45
+ACROSS_SOCKETS = 50
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    cards: int  # every position
+    links: tuple[int, ...]  # the NVLink peers of each position
+    linked_sets: tuple[int, ...]
+    distances: tuple[tuple[int, ...], ...]  # over PCIe; empty if nothing is known
+
+    @property
+    def is_flat(self) -> bool:
+        return not self.linked_sets and not self.distances
+
+    def distance(self, one: int, other: int) -> int:
+        return self.distances[one][other] if self.distances else UNKNOWN
+
+    def span(self, cards: int) -> tuple[int, int, int]:
+        """The pairs that have no NVLink, their PCIe distance, and the distance of all pairs."""
+        if self.is_flat:
+            pairs = cards.bit_count() * (cards.bit_count() - 1) // 2
+            return pairs, pairs * UNKNOWN, pairs * UNKNOWN
+        unlinked = unlinked_distance = total = 0
+        for one, other in combinations(members(cards), 2):
+            distance = self.distance(one, other)
+            total += distance
+            if not self.links[one] >> other & 1:
+                unlinked += 1
+                unlinked_distance += distance
+        return unlinked, unlinked_distance, total
+
+    def sets_broken(self, cards: int, free: int) -> int:
+        """The linked sets that are wholly free, of which `cards` takes only a part."""
+        return sum(s & free == s and s & cards not in (0, s) for s in self.linked_sets)
+
+    def ties_cut(self, cards: int, free: int) -> tuple[int, int]:
+        """The links, and the PCIe closeness, between `cards` and those left free."""
+        taken, left = members(cards), free & ~cards
+        links = sum((self.links[one] & left).bit_count() for one in taken)
+        if not self.distances:
+            return links, 0
+        others = members(left)
+        # Squared, so that one close neighbour outweighs several distant ones.
+        return links, sum(
+            (ACROSS_SOCKETS - self.distances[one][other]) ** 2 for one in taken for other in others
+        )
+
+
+_topologies: WeakValueDictionary[tuple[object, ...], Topology] = WeakValueDictionary()
+
+
+def topology_of(gpus: Sequence[Gpu]) -> Topology:
+    links, distances = _links(gpus), _distances(gpus)
+    topology = _topologies.get((links, distances))
+    if topology is None:
+        topology = Topology((1 << len(gpus)) - 1, links, _linked_sets(links), distances)
+        _topologies[links, distances] = topology
+    return topology
+
+
+def _links(gpus: Sequence[Gpu]) -> tuple[int, ...]:
+    positions = {gpu.uuid: position for position, gpu in enumerate(gpus)}
+    links = [0] * len(gpus)
+    for one, gpu in enumerate(gpus):
+        for peer in gpu.nvlinks:
+            if (other := positions.get(peer, one)) != one:
+                links[one] |= 1 << other
+                links[other] |= 1 << one
+    return tuple(links)
+
+
+def _linked_sets(links: Sequence[int]) -> tuple[int, ...]:
+    sets: list[int] = []
+    for position, peers in enumerate(links):
+        if peers:
+            near = peers | 1 << position
+            joined = near | union(s for s in sets if s & near)
+            sets = [*(s for s in sets if not s & near), joined]
+    return tuple(sets)
+
+
+def _distances(gpus: Sequence[Gpu]) -> tuple[tuple[int, ...], ...]:
+    if not any(gpu.pcie_distances or gpu.numa_node is not None for gpu in gpus):
+        return ()
+    rows = [[0] * len(gpus) for _ in gpus]
+    for one, other in combinations(range(len(gpus)), 2):
+        rows[one][other] = rows[other][one] = _distance(gpus[one], gpus[other])
+    return tuple(map(tuple, rows))
+
+
+def _distance(one: Gpu, other: Gpu) -> int:
+    if other.uuid in one.pcie_distances:
+        return one.pcie_distances[other.uuid]
+    if one.uuid in other.pcie_distances:
+        return other.pcie_distances[one.uuid]
+    if one.numa_node is None or other.numa_node is None:
+        return UNKNOWN
+    return SAME_NUMA_NODE if one.numa_node == other.numa_node else ACROSS_SOCKETS
+
+
+# No rule can read these, but for the UUID. A field added to Gpu is part of its kind by default.
+_OF_ONE_CARD = {"uuid", "index", "minor", "pci_bus_id", "parent", "mig_enabled", "fault"}
+_OF_WIRING = {"numa_node", "nvlinks", "pcie_distances"}
+_ON_RECORD = {"serial", "part_number", "vbios", "ecc_enabled", "gpu_instance", "compute_instance"}
+_UNREAD = _OF_ONE_CARD | _OF_WIRING | _ON_RECORD
+_KIND_FIELDS = [field.name for field in fields(Gpu) if field.name not in _UNREAD]
+_kind_values = attrgetter(*_KIND_FIELDS)
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    example: Gpu  # its UUID has a comma, so that no list can name it
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    kinds: tuple[Kind, ...]  # at each position
+    models: tuple[int, ...]  # the positions of each vendor and model
+    topology: Topology
+
+    @property
+    def examples(self) -> list[Gpu]:
+        return [kind.example for kind in self.kinds]
+
+
+_kinds: WeakValueDictionary[tuple[object, ...], Kind] = WeakValueDictionary()
+_layouts: WeakValueDictionary[tuple[object, ...], Layout] = WeakValueDictionary()
+
+
+def layout_of(gpus: Sequence[Gpu]) -> Layout:
+    topology = topology_of(gpus)
+    key = (topology, *[(_kind_values(gpu), is_slice(gpu.uuid)) for gpu in gpus])
+    layout = _layouts.get(key)
+    if layout is None:
+        layout = _layouts[key] = _new_layout(gpus, topology)
+    return layout
+
+
+def _new_layout(gpus: Sequence[Gpu], topology: Topology) -> Layout:
+    models: dict[tuple[str, str], int] = {}
+    for position, gpu in enumerate(gpus):
+        model = gpu.vendor, gpu.model
+        models[model] = models.get(model, 0) | 1 << position
+    return Layout(tuple(map(_kind_of, gpus)), tuple(models.values()), topology)
+
+
+def _kind_of(gpu: Gpu) -> Kind:
+    values = _kind_values(gpu)
+    key = (values, is_slice(gpu.uuid))
+    kind = _kinds.get(key)
+    if kind is None:
+        uuid = "MIG-," if is_slice(gpu.uuid) else "GPU-,"
+        kind = _kinds[key] = Kind(Gpu(uuid, **dict(zip(_KIND_FIELDS, values, strict=True))))
+    return kind
+
+
+class Machine(Struct, frozen=True, eq=False):
+    """A node that changes gets a new one, so caches may go by its identity."""
+
+    slot: int
+    name: str
+    node: Node
+    gpus: tuple[Gpu, ...]  # by position; split cards are left out, as they are never capacity
+    layout: Layout
+    in_service: int  # positions
+
+    @property
+    def description(self) -> NodeDescription:
+        return self.node.description
+
+    def listed_uuids(self) -> set[str]:
+        return {gpu.uuid for gpu in self.description.fingerprint.gpus}
+
+    def uuids(self, cards: int) -> tuple[str, ...]:
+        return tuple([self.gpus[position].uuid for position in members(cards)])
+
+    def positions(self, uuids: Container[str]) -> int:
+        cards = 0
+        for position, gpu in enumerate(self.gpus):
+            if gpu.uuid in uuids:
+                cards |= 1 << position
+        return cards
+
+
+def machine_of(node: Node, slot: int) -> Machine:
+    listed = {gpu.uuid: gpu for gpu in node.description.fingerprint.gpus}
+    parents = {gpu.parent for gpu in listed.values()}
+    gpus = [gpu for gpu in listed.values() if not gpu.mig_enabled and gpu.uuid not in parents]
+    gpus.sort(key=_position)
+    out = {*node.withheld, *(gpu.uuid for gpu in listed.values() if gpu.fault)}
+    in_service = 0
+    for position, gpu in enumerate(gpus):
+        if gpu.uuid not in out and gpu.parent not in out:
+            in_service |= 1 << position
+    return Machine(slot, node.description.name, node, tuple(gpus), layout_of(gpus), in_service)
+
+
+def _position(gpu: Gpu) -> tuple[bool, int | None, str, str]:
+    """A card's slices go by profile, so that cards which are split alike look alike."""
+    return gpu.index is None, gpu.index, gpu.model if gpu.parent else "", gpu.uuid

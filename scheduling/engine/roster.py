@@ -1,0 +1,261 @@
+"""Indexes of the fleet's nodes: by name, by the GPUs that they list, and by attribute."""
+
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from scheduling.caching import ENTRY, MIB, size_of
+from scheduling.engine import allowance
+from scheduling.engine.bitsets import bitset, members, union, without
+from scheduling.engine.machine import Machine, machine_of
+from scheduling.engine.memo import Journal, Recent
+from scheduling.engine.node_tests import MeetsRule, NodeTest
+from scheduling.engine.types import Node
+from scheduling.spec.rules.nodes import node_value
+
+PAGE_SIZE = 32
+
+
+class NameOrder:
+    """Names in sorted pages, each with the set of all nodes up to its end."""
+
+    def __init__(self) -> None:
+        self._pages: list[list[tuple[str, int]]] = []
+        self._up_to: list[int] = []
+        self._names: dict[int, str] = {}
+
+    def add(self, name: str, slot: int) -> None:
+        if not self._pages:
+            self._pages.append([])
+            self._up_to.append(0)
+        page = self._page_of(name)
+        self._names[slot] = name
+        insort(self._pages[page], (name, slot))
+        self._flip(page, slot)
+        if len(self._pages[page]) == 2 * PAGE_SIZE:
+            self._split(page)
+
+    def remove(self, name: str, slot: int) -> None:
+        page = self._page_of(name)
+        del self._names[slot]
+        self._pages[page].remove((name, slot))
+        self._flip(page, slot)
+        if not self._pages[page]:
+            del self._pages[page], self._up_to[page]
+
+    def walk(self, nodes: int) -> Iterator[int]:
+        while nodes:
+            page = bisect_left(self._up_to, True, key=lambda seen: seen & nodes != 0)
+            found = self._up_to[page] & nodes
+            yield from self._walk_page(page, found)
+            nodes ^= found
+
+    def first(self, nodes: int, most: int) -> int:
+        return nodes if nodes.bit_count() <= most else bitset(islice(self.walk(nodes), most))
+
+    def _walk_page(self, page: int, found: int) -> Iterator[int]:
+        if found.bit_count() < PAGE_SIZE // 4:
+            return iter(sorted(members(found), key=self._names.__getitem__))
+        return (slot for _, slot in self._pages[page] if found >> slot & 1)
+
+    def _page_of(self, name: str) -> int:
+        return bisect_left(self._pages, name, hi=len(self._pages) - 1, key=lambda p: p[-1][0])
+
+    def _flip(self, page: int, slot: int) -> None:
+        node = 1 << slot
+        self._up_to[page:] = [seen ^ node for seen in self._up_to[page:]]
+
+    def _split(self, page: int) -> None:
+        first, second = self._pages[page][:PAGE_SIZE], self._pages[page][PAGE_SIZE:]
+        self._pages[page : page + 1] = [first, second]
+        self._up_to.insert(page, self._up_to[page] ^ bitset(slot for _, slot in second))
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.machines: dict[int, Machine] = {}
+        self.slots: dict[str, int] = {}
+        self.everyone = 0
+        self.by_name = NameOrder()
+        self.pools: Counter[str] = Counter()
+        self.departed: dict[str, str] = {}  # GPUs that a node withholds and no longer lists: why
+        self._spare_slots: list[int] = []
+        # A card that was moved is listed twice until its old node is read again.
+        self._listed_on: dict[str, tuple[int, ...]] = {}
+
+    @property
+    def size_of_a_set(self) -> int:
+        """In bytes, of a set of nodes."""
+        return 32 + len(self.slots) // 7
+
+    def put(self, node: Node) -> set[int]:
+        """Returns the slots of this node and of those that list, or listed, one of its GPUs."""
+        name = node.description.name
+        slot = self.slots.get(name)
+        affected = set() if slot is None else self._unlist(self.machines[slot])
+        if slot is None:
+            slot = self._enrol(name)
+        self.machines[slot] = machine_of(node, slot)
+        return affected | self._list(self.machines[slot])
+
+    def remove(self, name: str) -> set[int]:
+        slot = self.slots.pop(name)
+        self.everyone ^= 1 << slot
+        self.by_name.remove(name, slot)
+        self._spare_slots.append(slot)
+        return self._unlist(self.machines.pop(slot))
+
+    def listing(self, uuids: Iterable[str]) -> set[int]:
+        """The slots that list any of these cards, or a slice of one."""
+        return {slot for uuid in uuids for slot in self._listed_on.get(uuid, ())}
+
+    def home_of(self, uuid: str) -> Machine | None:
+        """The one node that may offer this GPU."""
+        listing = (self.machines[slot] for slot in self._listed_on.get(uuid, ()))
+        return min(listing, key=lambda at: (bool(at.node.unavailable), at.name), default=None)
+
+    def at_home(self, machine: Machine) -> int:
+        """The positions of the GPUs that no other node has a better claim to."""
+        cards = (1 << len(machine.gpus)) - 1
+        for position, gpu in enumerate(machine.gpus):
+            if len(self._listed_on[gpu.uuid]) > 1 and self.home_of(gpu.uuid) is not machine:
+                cards ^= 1 << position
+        return cards
+
+    def _enrol(self, name: str) -> int:
+        slot = self._spare_slots.pop() if self._spare_slots else len(self.slots)
+        self.slots[name] = slot
+        self.everyone |= 1 << slot
+        self.by_name.add(name, slot)
+        return slot
+
+    def _list(self, machine: Machine) -> set[int]:
+        self.pools[machine.description.labels.pool] += 1
+        self.departed |= _departed(machine)
+        here, affected = (machine.slot,), {machine.slot}
+        for uuid in _uuids_on(machine):
+            elsewhere = self._listed_on.get(uuid, ())
+            self._listed_on[uuid] = elsewhere + here
+            affected.update(elsewhere)
+        return affected
+
+    def _unlist(self, machine: Machine) -> set[int]:
+        self.pools -= Counter([machine.description.labels.pool])
+        for uuid in _departed(machine):
+            self.departed.pop(uuid, None)
+        affected = {machine.slot}
+        for uuid in _uuids_on(machine):
+            listing = self._listed_on.pop(uuid)
+            if len(listing) > 1:
+                self._listed_on[uuid] = tuple(slot for slot in listing if slot != machine.slot)
+                affected.update(listing)
+        return affected
+
+
+def _departed(machine: Machine) -> dict[str, str]:
+    withheld = machine.node.withheld
+    return (
+        {uuid: withheld[uuid] for uuid in withheld.keys() - _uuids_on(machine)} if withheld else {}
+    )
+
+
+def _uuids_on(machine: Machine) -> set[str]:
+    gpus = machine.description.fingerprint.gpus
+    return {gpu.uuid for gpu in gpus} | {gpu.parent for gpu in gpus if gpu.parent}
+
+
+REMEMBERED_ATTRIBUTES = 32  # a target is short, so these are bounded by the fleet
+REMEMBERED_TESTS = 32 * MIB
+FEW_NODES = 16  # so few are asked one by one, without an index
+
+
+class Column:
+    """One attribute of every node. None stands for a missing value."""
+
+    def __init__(self, target: str, machines: Iterable[Machine]) -> None:
+        self.values: dict[int, str | None] = {}
+        self.nodes: dict[str | None, int] = {}
+        self._target = target
+        for machine in machines:
+            self.put(machine)
+
+    def put(self, machine: Machine) -> None:
+        value = self.values[machine.slot] = node_value(self._target, machine.description)
+        self.nodes[value] = self.nodes.get(value, 0) | 1 << machine.slot
+
+    def drop(self, slot: int) -> None:
+        if slot in self.values:
+            value = self.values.pop(slot)
+            if rest := self.nodes.pop(value) ^ 1 << slot:
+                self.nodes[value] = rest
+
+
+class _Answers:
+    def __init__(self, revision: int) -> None:
+        self.revision = revision
+        self.asked = 0
+        self.passed = 0
+
+
+class Attributes:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._journal = Journal()
+        self.columns: Recent[str, Column] = Recent(
+            REMEMBERED_ATTRIBUTES,
+            lambda target: Column(target, roster.machines.values()),
+            lambda _: 1,
+        )
+        self._answers: Recent[NodeTest, _Answers] = Recent(
+            REMEMBERED_TESTS,
+            lambda _: _Answers(self._journal.revision),
+            lambda test: ENTRY + size_of(test) + 2 * roster.size_of_a_set,
+        )
+
+    def reread(self, slot: int) -> None:
+        self._journal.record(1 << slot)
+        for column in self.columns.values():
+            column.drop(slot)
+            if slot in self._roster.machines:
+                column.put(self._roster.machines[slot])
+
+    def passing(self, test: NodeTest, nodes: int) -> int:
+        allowance.check()
+        answers = self._answers[test]
+        if answers.revision != self._journal.revision:
+            answers.asked = without(answers.asked, self._journal.changed_since(answers.revision))
+            answers.passed &= answers.asked
+            answers.revision = self._journal.revision
+        if nodes & answers.asked != nodes:
+            answers.passed |= self._ask(test, without(nodes, answers.asked))
+            answers.asked |= nodes
+        return nodes & answers.passed
+
+    def _ask(self, test: NodeTest, nodes: int) -> int:
+        machines = self._roster.machines
+
+        def passes(slot: int) -> bool:
+            allowance.check()
+            return test.passes(machines[slot].description)
+
+        target = test.target
+        if target is None or not self._column_pays(target, nodes.bit_count()):
+            return bitset(filter(passes, members(nodes)))
+        alikes = (alike & nodes for alike in self._same_answer(test, self.columns[target], nodes))
+        return union(alike for alike in alikes if alike and passes(alike.bit_length() - 1))
+
+    def _column_pays(self, target: str, asked: int) -> bool:
+        if target in self.columns:
+            return asked > FEW_NODES
+        return asked > max(FEW_NODES, len(self._roster.machines) // 4)
+
+    def _same_answer(self, test: NodeTest, column: Column, nodes: int) -> Iterable[int]:
+        if isinstance(test, MeetsRule) and test.is_equality:
+            # Naming one of 10,000 hosts should not cost 10,000 comparisons.
+            sides = {test.rule.left, test.rule.right, None}
+            named = [column.nodes.get(side, 0) for side in sides]
+            return [*named, without(nodes, union(named))]
+        if nodes.bit_count() < len(column.nodes):
+            return [1 << slot for slot in members(nodes)]
+        return column.nodes.values()

@@ -1,1 +1,0 @@
-"""The indexes behind a Fleet."""
