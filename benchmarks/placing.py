@@ -9,7 +9,7 @@ from benchmarks.schedulers import peak_mib
 from inventory.readers.fleet import read_fleet
 from scheduling.engine.checker import block_violations
 from scheduling.spec.reader import read_job
-from scheduling.spec.rules.nodes import node_satisfies
+from scheduling.spec.rules.evaluation import node_satisfies
 
 CLIENTS = 8
 

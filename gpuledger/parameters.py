@@ -11,7 +11,7 @@ from typing import NamedTuple
 from django.http import QueryDict
 
 from audit.refusals import Invalid
-from scheduling.spec.messages import quoted
+from scheduling.spec.text import quoted
 
 
 class Parameter(NamedTuple):

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from scheduling.caching import cached
-from scheduling.spec.rules.devices import listed_uuids
+from scheduling.spec.rules.evaluation import listed_uuids
 from scheduling.spec.types import DeviceRequest, Group
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from scheduling.engine import types as engine
-from scheduling.spec.supplied import read_assignment
+from scheduling.spec.text import read_assignment
 
 
 class Proposal(Struct):

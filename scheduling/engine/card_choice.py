@@ -21,7 +21,7 @@ from scheduling.engine.device_blocks import (
     regret_of,
 )
 from scheduling.engine.machine import Kind, Layout, Machine, Topology
-from scheduling.spec.rules.devices import gpu_satisfies
+from scheduling.spec.rules.evaluation import gpu_satisfies
 from scheduling.spec.types import Affinity
 
 SEARCH_STEPS = 20_000

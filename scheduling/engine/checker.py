@@ -11,9 +11,14 @@ from fnmatch import fnmatchcase
 from gpuledger_agent.uuids import is_slice
 from gpuledger_agent.wire import Gpu, NodeDescription
 from scheduling.engine.types import Hold, Node, Placement, Request
-from scheduling.spec.rules.devices import gpu_satisfies, listed_uuids, required_uuids
-from scheduling.spec.rules.nodes import node_satisfies, node_value
-from scheduling.spec.rules.operators import DISTINCT
+from scheduling.spec.rules.evaluation import (
+    gpu_satisfies,
+    listed_uuids,
+    node_satisfies,
+    node_value,
+    required_uuids,
+)
+from scheduling.spec.rules.language import DISTINCT
 from scheduling.spec.types import Demand, DeviceRequest, Group, Rule
 
 

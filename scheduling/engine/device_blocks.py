@@ -10,9 +10,8 @@ from gpuledger_agent.wire import Gpu
 from scheduling.caching import cached, size_of
 from scheduling.engine import allowance
 from scheduling.engine.machine import Kind
-from scheduling.spec.rules.devices import gpu_satisfies, listed_uuids, required_uuids
-from scheduling.spec.rules.operators import PRESENCE
-from scheduling.spec.rules.targets import is_about_ids
+from scheduling.spec.rules.evaluation import gpu_satisfies, listed_uuids, required_uuids
+from scheduling.spec.rules.language import PRESENCE, is_about_ids
 from scheduling.spec.types import Affinity, DeviceRequest, Rule
 
 # Regret is a whole number, so that sums are exact. This is fine enough for shares of a weight.

@@ -8,7 +8,7 @@ from scheduling.engine import allowance
 from scheduling.engine.device_blocks import GpuNeed, gpu_need_of
 from scheduling.engine.node_tests import HasDriver, InDatacenter, InPool, MeetsRule, NodeTest
 from scheduling.engine.search_budget import MAX_LOOKED_UP, Horizon, horizon_of, is_lookup
-from scheduling.spec.rules.operators import DISTINCT
+from scheduling.spec.rules.language import DISTINCT
 from scheduling.spec.types import Affinity, Demand, Group, Rule, Spread
 
 

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from msgspec import Struct
 
 from gpuledger_agent.wire import NodeDescription
-from scheduling.spec.rules.nodes import node_satisfies
-from scheduling.spec.rules.targets import targets_of
+from scheduling.spec.rules.evaluation import node_satisfies
+from scheduling.spec.rules.language import targets_of
 from scheduling.spec.types import Rule
 
 

@@ -12,7 +12,7 @@ from scheduling.engine.machine import Machine, machine_of
 from scheduling.engine.memo import Journal, Recent
 from scheduling.engine.node_tests import MeetsRule, NodeTest
 from scheduling.engine.types import Node
-from scheduling.spec.rules.nodes import node_value
+from scheduling.spec.rules.evaluation import node_value
 
 PAGE_SIZE = 32
 

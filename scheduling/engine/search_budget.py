@@ -14,9 +14,8 @@ from scheduling.caching import cached
 from scheduling.engine import allowance
 from scheduling.engine.device_blocks import Block, GpuNeed
 from scheduling.engine.node_tests import MeetsRule, NodeTest
-from scheduling.spec.rules.operators import VERSIONS
-from scheduling.spec.rules.patterns import MAX_PATTERN_MEMORY
-from scheduling.spec.rules.targets import is_target
+from scheduling.spec.rules.language import VERSIONS, is_target
+from scheduling.spec.rules.values import MAX_PATTERN_MEMORY
 from scheduling.spec.types import Rule
 
 STEPS_PER_EFFORT = 5

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from accounts.services import check_name
 from audit.refusals import Invalid
 from inventory.selectors import get_node
-from scheduling.spec.digest import digest_of
-from scheduling.spec.durations import seconds_in
+from scheduling.spec.documents import digest_of
 from scheduling.spec.launching import check_one_task
 from scheduling.spec.types import JobSpec, Rule
+from scheduling.spec.units import seconds_in
 
 
 class Terms(Struct, frozen=True):

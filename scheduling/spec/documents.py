@@ -1,17 +1,25 @@
-"""JSON text -> plain values -> typed structs, refusing whatever could be read two ways."""
+"""Reading JSON into typed structs, refusing what could be read two ways, and digests of it."""
 
 import json
 import math
 import re
+from hashlib import sha256
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
 from scheduling.spec.limits import MAX_NESTING
-from scheduling.spec.messages import quoted, suggestion
-from scheduling.spec.pasted import UNSTORABLE, stray_character_advice
+from scheduling.spec.text import UNSTORABLE, quoted, stray_character_advice, suggestion
 from scheduling.spec.types import SpecError
+
+_SORTED = msgspec.json.Encoder(order="sorted")
+
+
+def digest_of(content: object) -> str:
+    """SHA-256 that does not depend on the order of mapping keys."""
+    return sha256(_SORTED.encode(content)).hexdigest()
+
 
 Document = dict[str, Any]
 Shape = TypeVar("Shape", bound=msgspec.Struct)

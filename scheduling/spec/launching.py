@@ -6,11 +6,10 @@ from collections.abc import Mapping
 
 from gpuledger_agent.client.terms import Launch
 from scheduling.spec.documents import parse_document
-from scheduling.spec.messages import quoted
 from scheduling.spec.nomad.from_json import api_job
 from scheduling.spec.nomad.launching import nomad_launch
-from scheduling.spec.pasted import job_text
 from scheduling.spec.short import short_job
+from scheduling.spec.text import job_text, quoted
 from scheduling.spec.types import Demand, JobSpec, SpecError
 
 OWN_COMMAND = "Give the command yourself, after --."

@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from scheduling.spec.arvados.request import read_arvados
+from scheduling.spec.arvados import read_arvados
 from scheduling.spec.documents import Document, parse_document
 from scheduling.spec.limits import (
     MAX_ALLOCATIONS_WITH_NO_GPU,
@@ -14,9 +14,9 @@ from scheduling.spec.limits import (
     MAX_WEIGHTLESS_ALLOCATIONS,
 )
 from scheduling.spec.nomad.from_json import read_nomad_json
-from scheduling.spec.pasted import job_text
-from scheduling.spec.rules.warnings import rule_warnings
+from scheduling.spec.rules.validation import rule_warnings
 from scheduling.spec.short import read_short
+from scheduling.spec.text import job_text
 from scheduling.spec.types import Demand, JobSpec, SpecError
 
 _NOMAD_KEYS = frozenset({"Job", "ID", "Name", "TaskGroups"})

@@ -7,14 +7,12 @@ from msgspec import Meta, Struct, structs
 
 from gpuledger_agent.uuids import normalise_uuid
 from scheduling.spec import limits
-from scheduling.spec.digest import digest_of
-from scheduling.spec.documents import Document, shaped
-from scheduling.spec.durations import seconds_in
-from scheduling.spec.messages import quoted
-from scheduling.spec.names import checked_name
-from scheduling.spec.rules.targets import IDS
+from scheduling.spec.documents import Document, digest_of, shaped
+from scheduling.spec.rules.language import IDS
 from scheduling.spec.rules.validation import checked_rule
+from scheduling.spec.text import checked_name, quoted
 from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Rule, SpecError, Task
+from scheduling.spec.units import seconds_in
 
 _Uuids = Annotated[list[str], Meta(max_length=limits.MAX_LIST_ITEMS)]
 _OTHER_VENDORS_ID = re.compile(r"[\w.:-]{1,200}", re.ASCII)

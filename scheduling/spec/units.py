@@ -1,4 +1,10 @@
-"""Conversions between the forms' units and the ledger's MHz and MiB."""
+"""Lengths of time as people write them, and the forms' units as the ledger's MHz and MiB."""
+
+import math
+import re
+
+from scheduling.spec.text import quoted
+from scheduling.spec.types import SpecError
 
 # Nodes offer CPU in MHz. Nearly all server cores run at least this fast, so a request for all
 # of a node's cores still fits it.
@@ -7,3 +13,26 @@ MHZ_PER_CORE = 2000
 
 def whole_mib(size_in_bytes: int) -> int:
     return -(-size_in_bytes // 2**20)
+
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_WORDS = re.compile(r"(?<![a-z])(sec|second|min|minute|hr|hour|day)s?(?![a-z])")
+_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(ms|[smhd]) ?"
+_MAX_DAYS = 3650
+
+
+def seconds_in(value: object, what: str) -> int | None:
+    """None for empty text. A JSON number is seconds; text needs units, as 30 could mean minutes."""
+    if value == "":
+        return None
+    text = str(value).strip().lower() + ("s" if type(value) is int else "")
+    text = _WORDS.sub(lambda word: word[0][0], text)
+    if not re.fullmatch(f"(?:{_PART}){{1,5}}", text):
+        raise SpecError(
+            f"{what}: {quoted(str(value))} is not a length of time. "
+            "Write it with units, such as 90s, 30m, 1h30m or 2d."
+        )
+    seconds = math.ceil(sum(float(n) * _UNITS[unit] for n, unit in re.findall(_PART, text)))
+    if not 0 < seconds <= _MAX_DAYS * _UNITS["d"]:
+        raise SpecError(f"{what} must be from 1s to {_MAX_DAYS}d. Leave it out for no limit.")
+    return seconds

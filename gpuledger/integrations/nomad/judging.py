@@ -11,8 +11,8 @@ from gpuledger.integrations.nomad.descriptions import canonical
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
 from inventory.readers.reply import printable
 from scheduling.engine.checker import block_violations
-from scheduling.spec.rules.devices import device_value, required_uuids
-from scheduling.spec.rules.targets import targets_of
+from scheduling.spec.rules.evaluation import device_value, required_uuids
+from scheduling.spec.rules.language import targets_of
 from scheduling.spec.types import DeviceRequest, JobSpec
 
 MAX_VIOLATIONS = 20

@@ -39,8 +39,8 @@ from scheduling.engine.reasons.wording import (
 )
 from scheduling.engine.search import Attempt
 from scheduling.engine.types import Reservation
-from scheduling.spec.rules.devices import gpu_satisfies
-from scheduling.spec.rules.targets import is_about_ids
+from scheduling.spec.rules.evaluation import gpu_satisfies
+from scheduling.spec.rules.language import is_about_ids
 from scheduling.spec.types import Rule
 
 SEARCH_LIMIT = "the search limit"

@@ -12,12 +12,9 @@ from scheduling.engine.device_blocks import Block, GpuNeed
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.machine import Machine
 from scheduling.engine.node_tests import HasDriver, NodeTest
-from scheduling.spec.rules.attributes import DEVICE_TARGETS
-from scheduling.spec.rules.devices import device_value, gpu_satisfies, is_known_attribute
-from scheduling.spec.rules.operators import VERSIONS
-from scheduling.spec.rules.targets import key_in, targets_of
-from scheduling.spec.rules.units import parse_quantity
-from scheduling.spec.rules.versions import parse_version
+from scheduling.spec.rules.evaluation import device_value, gpu_satisfies, is_known_attribute
+from scheduling.spec.rules.language import DEVICE_TARGETS, VERSIONS, key_in, targets_of
+from scheduling.spec.rules.values import parse_quantity, parse_version
 from scheduling.spec.types import Rule
 
 MAX_QUOTED = 160

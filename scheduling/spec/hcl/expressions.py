@@ -6,11 +6,14 @@ from dataclasses import dataclass, field, replace
 from lark import Token
 
 from scheduling.spec.hcl import operators, templates
-from scheduling.spec.hcl.errors import Budget, ExpressionError, TooMuchWork, Unsupported
 from scheduling.spec.hcl.functions import call
 from scheduling.spec.hcl.syntax import Node, branches, has_token, word
 from scheduling.spec.hcl.values import (
     OUT_OF_RANGE,
+    Budget,
+    ExpressionError,
+    TooMuchWork,
+    Unsupported,
     Value,
     as_bool,
     as_list,
@@ -22,7 +25,7 @@ from scheduling.spec.hcl.values import (
 )
 from scheduling.spec.hcl.variable_types import converter
 from scheduling.spec.limits import MAX_EXPRESSION_DEPTH
-from scheduling.spec.messages import quoted
+from scheduling.spec.text import quoted
 
 _KEYWORDS = {"true": True, "false": False, "null": None}
 _STEPS = ("get_attr_expr_term", "index_expr_term")

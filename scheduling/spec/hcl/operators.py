@@ -4,8 +4,7 @@ import operator
 from collections.abc import Callable
 from decimal import Decimal
 
-from scheduling.spec.hcl.errors import ExpressionError
-from scheduling.spec.hcl.values import Value, as_bool, as_number, bounded, identity
+from scheduling.spec.hcl.values import ExpressionError, Value, as_bool, as_number, bounded, identity
 
 _LOGIC = {"DOUBLE_AMP": all, "DOUBLE_PIPE": any}
 _ORDER: dict[str, Callable[[Decimal, Decimal], bool]] = {

@@ -5,10 +5,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from scheduling.spec.hcl.errors import ExpressionError, TooMuchWork, at_line
 from scheduling.spec.hcl.expressions import Scope
 from scheduling.spec.hcl.syntax import Block, branches, word
-from scheduling.spec.hcl.values import Value, as_texts, entries
+from scheduling.spec.hcl.values import (
+    ExpressionError,
+    TooMuchWork,
+    Value,
+    as_texts,
+    at_line,
+    entries,
+)
 
 Read = TypeVar("Read")
 

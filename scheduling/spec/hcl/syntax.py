@@ -8,10 +8,9 @@ from typing import TypeAlias
 from hcl2.parser import parser
 from lark import Token, Tree, UnexpectedInput
 
-from scheduling.spec.hcl.errors import ExpressionError, at_line
+from scheduling.spec.hcl.values import ExpressionError, at_line
 from scheduling.spec.limits import MAX_HCL_TOKENS, MAX_NESTING
-from scheduling.spec.messages import quoted
-from scheduling.spec.pasted import stray_character_advice
+from scheduling.spec.text import quoted, stray_character_advice
 from scheduling.spec.types import SpecError
 
 Node: TypeAlias = Tree[Token]

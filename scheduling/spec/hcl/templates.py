@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from lark import Token
 
-from scheduling.spec.hcl.errors import Budget, ExpressionError, TooMuchWork
 from scheduling.spec.hcl.syntax import Node, branches, literal, parse_expression, word
-from scheduling.spec.hcl.values import Value, as_bool, as_text
+from scheduling.spec.hcl.values import Budget, ExpressionError, TooMuchWork, Value, as_bool, as_text
 from scheduling.spec.limits import MAX_NESTING
 
 if TYPE_CHECKING:

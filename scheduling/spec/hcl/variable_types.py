@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from scheduling.spec.hcl.errors import ExpressionError
 from scheduling.spec.hcl.syntax import Node, branches, word
 from scheduling.spec.hcl.values import (
+    ExpressionError,
     Value,
     as_bool,
     as_list,

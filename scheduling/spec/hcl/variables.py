@@ -4,14 +4,21 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 
 from scheduling.spec.hcl import variable_types
-from scheduling.spec.hcl.errors import Budget, ExpressionError, Unsupported, at_line
 from scheduling.spec.hcl.expressions import Scope, SuppliedReads
 from scheduling.spec.hcl.sections import Section, located
 from scheduling.spec.hcl.syntax import Attribute, Block
 from scheduling.spec.hcl.templates import parsed
-from scheduling.spec.hcl.values import Value, as_bool, as_number, as_text
-from scheduling.spec.messages import quoted, suggestion
-from scheduling.spec.supplied import unquoted
+from scheduling.spec.hcl.values import (
+    Budget,
+    ExpressionError,
+    Unsupported,
+    Value,
+    as_bool,
+    as_number,
+    as_text,
+    at_line,
+)
+from scheduling.spec.text import quoted, suggestion, unquoted
 from scheduling.spec.types import SpecError
 
 

@@ -7,20 +7,17 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from scheduling.spec.digest import digest_of
-from scheduling.spec.hcl.errors import at_line
+from scheduling.spec.documents import digest_of
 from scheduling.spec.hcl.sections import Section, generated_type
 from scheduling.spec.hcl.syntax import Block, outline, parse_file
-from scheduling.spec.hcl.values import Value, as_bool, as_map, as_text, as_texts, as_whole
+from scheduling.spec.hcl.values import Value, as_bool, as_map, as_text, as_texts, as_whole, at_line
 from scheduling.spec.hcl.variables import file_scope
 from scheduling.spec.limits import MAX_JOB_BYTES
-from scheduling.spec.messages import quoted
 from scheduling.spec.nomad import api, unasked_gpus
-from scheduling.spec.nomad.grammar import kind_of
+from scheduling.spec.nomad.hcl_structure import check_labels, check_structure, kind_of
 from scheduling.spec.nomad.job import job_spec
-from scheduling.spec.nomad.refusal import Refusal
-from scheduling.spec.nomad.structure import check_labels, check_structure
-from scheduling.spec.pasted import check_storable
+from scheduling.spec.nomad.placement_rules import Refusal
+from scheduling.spec.text import check_storable, quoted
 from scheduling.spec.types import JobSpec, SpecError
 
 Built = TypeVar("Built", bound=api.Part)

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from scheduling.spec.digest import digest_of
-from scheduling.spec.documents import Document, shaped
-from scheduling.spec.messages import quoted
+from scheduling.spec.documents import Document, digest_of, shaped
 from scheduling.spec.nomad import api
 from scheduling.spec.nomad.job import job_spec
-from scheduling.spec.nomad.refusal import Refusal
+from scheduling.spec.nomad.placement_rules import Refusal
+from scheduling.spec.text import quoted
 from scheduling.spec.types import JobSpec, SpecError
 
 # Credentials, and what a Nomad server notes on a job. Neither is part of what the job says.

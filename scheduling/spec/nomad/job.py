@@ -1,16 +1,252 @@
 """The one validator of Nomad jobs, however they were written: api.Job -> JobSpec."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
 
 from scheduling.spec import limits
-from scheduling.spec.messages import quoted, suggestion
-from scheduling.spec.nomad import api, preferences
-from scheduling.spec.nomad.facilities import facility_count
-from scheduling.spec.nomad.groups import check_distinct_names, read_group
-from scheduling.spec.nomad.ports import rules_between_groups
-from scheduling.spec.nomad.refusal import Refusal, checked_literal, name_in, number_in
-from scheduling.spec.nomad.warnings import job_warnings
-from scheduling.spec.types import Demand, Group, JobSpec
+from scheduling.spec.limits import MAX_AMOUNT, MAX_GPUS_PER_ALLOCATION
+from scheduling.spec.nomad import api, placement_rules
+from scheduling.spec.nomad.placement_rules import (
+    Refusal,
+    checked_literal,
+    facility_count,
+    facility_rules,
+    facility_warnings,
+    name_in,
+    number_in,
+    port_warnings,
+    rules_between_groups,
+    rules_within_group,
+)
+from scheduling.spec.nomad.unasked_gpus import unasked_gpu_warnings
+from scheduling.spec.text import quoted, suggestion
+from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Task
+from scheduling.spec.units import MHZ_PER_CORE
+
+_HOOKS = ("prestart", "poststart", "poststop")
+_THROUGHOUT = "throughout"
+
+
+def at_peak(tasks: list[Task], lifecycles: list[api.Lifecycle | None]) -> tuple[Task, ...]:
+    """The tasks, with CPU and memory that add up to the most that they use at once."""
+    if not any(lifecycles):
+        return tuple(tasks)
+    phases = [_phase(lifecycle) for lifecycle in lifecycles]
+    cpu = _in_busiest_phase([task.cpu_mhz for task in tasks], phases)
+    memory = _in_busiest_phase([task.memory_mib for task in tasks], phases)
+    return tuple(
+        replace(task, cpu_mhz=mhz, memory_mib=mib)
+        for task, mhz, mib in zip(tasks, cpu, memory, strict=True)
+    )
+
+
+def _phase(lifecycle: api.Lifecycle | None) -> str:
+    if lifecycle is None:
+        return "main"
+    hook = lifecycle.hook or ""
+    if hook not in _HOOKS:
+        message = f"Unknown lifecycle hook {quoted(hook)}. {suggestion(hook, _HOOKS)}"
+        raise Refusal(lifecycle, "hook", message)
+    if hook == "prestart" and lifecycle.sidecar:
+        return _THROUGHOUT
+    return "main" if hook == "poststart" else hook
+
+
+def _in_busiest_phase(amounts: list[int], phases: list[str]) -> list[int]:
+    totals = Counter(main=0)
+    for amount, phase in zip(amounts, phases, strict=True):
+        if phase != _THROUGHOUT:
+            totals[phase] += amount
+    counted = (totals.most_common(1)[0][0], _THROUGHOUT)
+    return [amount * (phase in counted) for amount, phase in zip(amounts, phases, strict=True)]
+
+
+_DEFAULT_CPU_MHZ = 100
+_DEFAULT_MEMORY_MIB = 300
+_NO_MEMORY_MAX = (None, 0, -1)
+_NUMA_AFFINITIES = ("none", "prefer", "require")
+
+
+def read_task(task: api.Task) -> Task:
+    name = name_in(task, "name", "A task's name")
+    if "/" in name or "\\" in name or name == "alloc":
+        message = f'A task cannot be named {quoted(name)}. Avoid slashes, and the word "alloc".'
+        raise Refusal(task, "name", message)
+    if not task.driver:
+        raise Refusal(task, "driver", 'The task has no driver. Add one, such as "docker".')
+    resources = task.resources or api.Resources()
+    if resources.numa:
+        _check_numa(resources.numa)
+    return Task(
+        name=name,
+        driver=name_in(task, "driver", "The driver"),
+        cpu_mhz=_cpu_mhz(resources),
+        memory_mib=_memory_mib(resources),
+        devices=tuple([_device(device) for device in resources.devices or ()]),
+        constraints=placement_rules.constraints(task.constraints, "task"),
+        affinities=placement_rules.affinities(task.affinities, "task"),
+    )
+
+
+def _cpu_mhz(resources: api.Resources) -> int:
+    if resources.cores and resources.cpu:
+        raise Refusal(resources, "cores", "The task asks for both cpu and cores. Keep one.")
+    if resources.cores or (resources.cores == 0 and resources.cpu is None):
+        most = MAX_AMOUNT // MHZ_PER_CORE
+        return number_in(resources, "cores", "cores", 1, most, default=1) * MHZ_PER_CORE
+    return number_in(resources, "cpu", "cpu, in MHz,", 1, MAX_AMOUNT, _DEFAULT_CPU_MHZ)
+
+
+def _memory_mib(resources: api.Resources) -> int:
+    memory = number_in(
+        resources, "memory_mb", "memory, in MiB,", 10, MAX_AMOUNT, _DEFAULT_MEMORY_MIB
+    )
+    if resources.memory_max_mb not in _NO_MEMORY_MAX:
+        number_in(resources, "memory_max_mb", "memory_max", memory, MAX_AMOUNT, default=0)
+    # The secrets folder lives in memory, on top of the task's own.
+    return memory + number_in(resources, "secrets_mb", "secrets", 0, memory, default=0)
+
+
+def _check_numa(numa: api.Numa) -> None:
+    if numa.affinity and numa.affinity not in _NUMA_AFFINITIES:
+        advice = suggestion(numa.affinity, _NUMA_AFFINITIES)
+        raise Refusal(numa, "affinity", f"Unknown numa affinity {quoted(numa.affinity)}. {advice}")
+
+
+def _device(device: api.Device) -> DeviceRequest:
+    if not device.name:
+        raise Refusal(device, "name", 'The device has no name. Give one, such as "nvidia/gpu".')
+    parts = name_in(device, "name", "The device's name").split("/", 2)
+    vendor, kind, model = ("", parts[0], "") if len(parts) == 1 else (*parts, "")[:3]
+    return DeviceRequest(
+        count=number_in(device, "count", "The device count", 1, MAX_GPUS_PER_ALLOCATION, default=1),
+        vendor=vendor,
+        type=kind,
+        model=model,
+        constraints=placement_rules.constraints(device.constraints, "device"),
+        affinities=placement_rules.affinities(device.affinities, "device"),
+    )
+
+
+_DEFAULT_DISK_MIB = 300
+_DEFAULT_LOG_FILES = _DEFAULT_LOG_FILE_MIB = 10
+
+
+def read_group(group: api.Group) -> Group:
+    name = name_in(group, "name", "A group's name")
+    return Group(
+        name=name,
+        tasks=_tasks(group),
+        count=_count(group),
+        disk_mib=_disk_mib(group),
+        constraints=(
+            *placement_rules.constraints(group.constraints, "group"),
+            *facility_rules(group),
+            *rules_within_group(group),
+        ),
+        affinities=placement_rules.affinities(group.affinities, "group"),
+        spreads=placement_rules.spreads(group.spreads),
+    )
+
+
+def check_distinct_names(parts: Sequence[api.Group | api.Task], what: str) -> None:
+    seen = set()
+    for part in parts:
+        if part.name in seen:
+            message = f"There is already a {what} named {quoted(part.name or '')}. Rename one."
+            raise Refusal(part, "name", message)
+        seen.add(part.name)
+
+
+def _count(group: api.Group) -> int:
+    if group.scaling is None:
+        return number_in(group, "count", "count", 0, limits.MAX_ALLOCATIONS, default=1)
+    low = number_in(group.scaling, "min", "scaling's min", 0, limits.MAX_ALLOCATIONS, default=0)
+    default = 1 if group.scaling.min is None else low
+    count = number_in(group, "count", "count", 0, limits.MAX_ALLOCATIONS, default)
+    if count < low or (group.scaling.max is not None and count > group.scaling.max):
+        message = f"count is {count}, outside the scaling block's min and max. Change one of them."
+        raise Refusal(group, "count", message)
+    return count
+
+
+def _disk_mib(group: api.Group) -> int:
+    disk = group.ephemeral_disk or api.EphemeralDisk()
+    size = number_in(disk, "size_mb", "The disk", 10, limits.MAX_AMOUNT, _DEFAULT_DISK_MIB)
+    for task in group.tasks or ():
+        if (logs := _log_mib(task)) >= size:
+            message = (
+                f"The task's logs may take {logs:,} MiB, which must be less than the group's "
+                f"disk of {size:,} MiB. Raise ephemeral_disk's size, or keep fewer logs."
+            )
+            raise Refusal(task, "log_config", message)
+    return size
+
+
+def _log_mib(task: api.Task) -> int:
+    logs, most = task.log_config or api.Logs(), limits.MAX_AMOUNT
+    try:
+        files = number_in(logs, "max_files", "max_files", 1, most, _DEFAULT_LOG_FILES)
+        each = number_in(logs, "max_file_size_mb", "max_file_size", 1, most, _DEFAULT_LOG_FILE_MIB)
+    except Refusal as refusal:
+        raise Refusal(task, "log_config", refusal) from None
+    return files * each
+
+
+def _tasks(group: api.Group) -> tuple[Task, ...]:
+    if not group.tasks:
+        raise Refusal(group, "tasks", "The group has no task. Add one.")
+    _check_at_most(group, len(group.tasks), limits.MAX_TASKS_PER_GROUP, "tasks")
+    tasks = [read_task(task) for task in group.tasks]
+    check_distinct_names(group.tasks, "task")
+    counts = [device.count for task in tasks for device in task.devices]
+    _check_at_most(group, len(counts), limits.MAX_DEVICE_BLOCKS_PER_GROUP, "device blocks")
+    _check_at_most(group, sum(counts), limits.MAX_GPUS_PER_ALLOCATION, "GPUs")
+    return at_peak(tasks, [task.lifecycle for task in group.tasks])
+
+
+def _check_at_most(group: api.Group, found: int, limit: int, what: str) -> None:
+    if found > limit:
+        message = f"The group has {found:,} {what}, and the limit is {limit:,}. Split it."
+        raise Refusal(group, "", message)
+
+
+_AT_ONCE = "the job is placed once, and at once"
+
+
+def job_warnings(job: api.Job) -> Iterator[str]:
+    """Expects a job that has passed validation."""
+    yield from _when_and_where(job)
+    yield from port_warnings(job)
+    for group in job.task_groups or ():
+        yield from facility_warnings(group)
+        for task in group.tasks or ():
+            yield from unasked_gpu_warnings(task)
+            if task.resources:
+                yield from _of_cpus(task.resources)
+
+
+def _when_and_where(job: api.Job) -> Iterator[str]:
+    if job.periodic is not None:
+        yield f"periodic is ignored: {_AT_ONCE}. Submit it again for each run."
+    if job.parameterized_job is not None and not job.dispatched:
+        yield f"parameterized is ignored: {_AT_ONCE}. Submit it again for each run."
+    if job.multiregion is not None:
+        yield f"multiregion is ignored, with its regions' counts and datacenters: {_AT_ONCE}."
+    if job.stop:
+        yield f"Stop is ignored: {_AT_ONCE}."
+    if job.region not in (None, "", "global"):
+        yield "region is ignored. Choose nodes with datacenters or node_pool."
+
+
+def _of_cpus(resources: api.Resources) -> Iterator[str]:
+    if resources.cores:
+        yield f"cores counts as {MHZ_PER_CORE:,} MHz each. No particular cores are set aside."
+    if resources.numa and resources.numa.affinity in ("prefer", "require"):
+        yield "numa is ignored: gpuledger does not assign CPU cores."
+
 
 _TYPES = ("service", "batch", "system", "sysbatch")
 _SYSTEM = "A system job runs once on every node that suits it"
@@ -52,9 +288,9 @@ def _demand(job: api.Job) -> Demand:
         all_at_once=bool(job.all_at_once),
         datacenters=_datacenters(job),
         pool=name_in(job, "node_pool", "The node pool", default="default"),
-        constraints=preferences.constraints(job.constraints, "job") + rules_between_groups(job),
-        affinities=preferences.affinities(job.affinities, "job"),
-        spreads=preferences.spreads(job.spreads),
+        constraints=placement_rules.constraints(job.constraints, "job") + rules_between_groups(job),
+        affinities=placement_rules.affinities(job.affinities, "job"),
+        spreads=placement_rules.spreads(job.spreads),
     )
 
 

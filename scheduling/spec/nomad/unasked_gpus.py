@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuledger_agent.client.terms import VISIBLE_VARIABLE
-from scheduling.spec.messages import quoted
 from scheduling.spec.nomad import api
+from scheduling.spec.text import quoted
 
 VARIABLES = (
     VISIBLE_VARIABLE,

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from scheduling.spec.durations import seconds_in
 from scheduling.spec.hcl.sections import Section, generated_type
 from scheduling.spec.hcl.values import Value, as_map, as_text, as_whole
 from scheduling.spec.nomad import api
 from scheduling.spec.nomad.from_hcl import Builder, parse_job
 from scheduling.spec.nomad.launching import NANOSECONDS, UNHONOURED
+from scheduling.spec.units import seconds_in
 
 
 def whole_job(text: str, variables: Mapping[str, str]) -> api.Job:

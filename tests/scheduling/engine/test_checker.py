@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
 from scheduling.engine.checker import violations
 from scheduling.engine.types import Hold, Node, Placement, Quota, Request
-from scheduling.spec.rules.targets import IDS
+from scheduling.spec.rules.language import IDS
 from scheduling.spec.types import Demand, DeviceRequest, Group, Rule, Task
 
 GPUS = (

@@ -5,7 +5,7 @@ import pytest
 from gpuledger_agent.wire import Gpu
 from scheduling.engine.machine import layout_of, machine_of
 from scheduling.engine.memo import JOURNAL_LENGTH
-from scheduling.spec.rules.attributes import DEVICE_TARGETS
+from scheduling.spec.rules.language import DEVICE_TARGETS
 from scheduling.spec.types import Rule
 from tests.scheduling.engine.builders import Site, block, cards, demand, group, node, pin
 

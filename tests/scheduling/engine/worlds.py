@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
 from scheduling.engine.types import Hold, Node, Placement, Quota, Request
-from scheduling.spec.rules.targets import IDS
+from scheduling.spec.rules.language import IDS
 from scheduling.spec.types import Affinity, Demand, DeviceRequest, Group, Rule, Spread, Task
 from tests.scheduling.engine.brute_force import further_placements
 

@@ -17,7 +17,7 @@ from audit.models import Event as TrailEvent
 from scheduling.engine import allowance
 from scheduling.models import Allocation, Job, UnfinishedStop
 from scheduling.services import deferred, jobs, queue, records, scenes, submission
-from scheduling.spec.rules import nodes
+from scheduling.spec.rules import evaluation
 from tests.api_client import Api, gpus_of
 from tests.nomad_jobs import nomad_job
 from tests.polled import PolledNode
@@ -29,14 +29,14 @@ class Judged:
     def __init__(self, monkeypatch):
         self.now, self.seconds, self.under_the_lock = 0.0, 0.02, 0
         self._patterns = count()
-        satisfies = nodes.text_satisfies
+        satisfies = evaluation.text_satisfies
 
         def judge(*question):
             self.now += self.seconds
             self.under_the_lock += trail._current.write is not None
             return satisfies(*question)
 
-        monkeypatch.setattr(nodes, "text_satisfies", judge)
+        monkeypatch.setattr(evaluation, "text_satisfies", judge)
         monkeypatch.setattr(allowance, "thread_time", lambda: self.now)
         monkeypatch.setattr(allowance, "perf_counter", lambda: self.now)
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from scheduling.spec.durations import seconds_in
 from scheduling.spec.reader import read_job
 from scheduling.spec.rules.validation import checked_rule
-from scheduling.spec.supplied import read_assignment
+from scheduling.spec.text import read_assignment
 from scheduling.spec.types import Rule, SpecError
+from scheduling.spec.units import seconds_in
 from tests.scheduling.spec.job_texts import hcl, only_device
 
 

@@ -1,14 +1,14 @@
 import pytest
 
 from gpuledger_agent.wire import Gpu
-from scheduling.spec.rules.devices import (
+from scheduling.spec.rules.evaluation import (
     device_value,
     gpu_satisfies,
     is_known_attribute,
     listed_uuids,
     required_uuids,
 )
-from scheduling.spec.rules.targets import IDS
+from scheduling.spec.rules.language import IDS
 from scheduling.spec.rules.validation import checked_rule
 from scheduling.spec.types import Rule
 

@@ -1,8 +1,8 @@
 import pytest
 
 from gpuledger_agent.wire import Fingerprint, Host, Labels, NodeDescription
-from scheduling.spec.rules.nodes import node_satisfies, node_value
-from scheduling.spec.rules.targets import targets_of
+from scheduling.spec.rules.evaluation import node_satisfies, node_value
+from scheduling.spec.rules.language import targets_of
 from scheduling.spec.rules.validation import checked_rule
 from scheduling.spec.types import Rule
 

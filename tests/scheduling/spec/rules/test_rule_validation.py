@@ -3,11 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
-from scheduling.spec.rules import operators
-from scheduling.spec.rules.attributes import DEVICE_TARGETS
-from scheduling.spec.rules.devices import gpu_satisfies
-from scheduling.spec.rules.nodes import node_satisfies
-from scheduling.spec.rules.targets import IDS
+from scheduling.spec.rules import language
+from scheduling.spec.rules.evaluation import gpu_satisfies, node_satisfies
+from scheduling.spec.rules.language import DEVICE_TARGETS, IDS
 from scheduling.spec.rules.validation import (
     checked_affinity,
     checked_rule,
@@ -192,7 +190,7 @@ SIDES = st.sampled_from([RACK, *DEVICE_TARGETS]) | st.lists(st.sampled_from(PIEC
 
 
 @settings(max_examples=400, derandomize=True, database=None, deadline=None)
-@given(SIDES, st.sampled_from(operators.ALL), SIDES)
+@given(SIDES, st.sampled_from(language.ALL), SIDES)
 def test_any_rule_is_refused_or_has_a_stable_form_that_can_be_judged(left, operator, right):
     level = "device" if "${device" in left + right else "group"
     try:
@@ -202,6 +200,6 @@ def test_any_rule_is_refused_or_has_a_stable_form_that_can_be_judged(left, opera
     assert checked_rule(rule, level) == rule
     if level == "device":
         assert gpu_satisfies(rule, Gpu(A, "T4", memory_mib=1, cuda_version="1")) in (True, False)
-    elif operator not in operators.DISTINCT:
+    elif operator not in language.DISTINCT:
         node = NodeDescription("n", Labels(meta={"rack": "1"}), Fingerprint(Host(1, 1, 1)))
         assert node_satisfies(rule, node) in (True, False)

@@ -1,1 +1,0 @@
-"""Arvados container requests."""
