@@ -14,8 +14,8 @@ from accounts.admin_forms import ReasonForm
 from accounts.models import User
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.admin_base import ReadOnlyAdmin
-from audit.refusals import Refusal
+from gpuledger_common.admin import ReadOnlyAdmin
+from gpuledger_common.errors import Refusal
 
 M = TypeVar("M", bound=Model)
 MAX_ROWS = 2000  # of one action: each is a write of its own, inside one request

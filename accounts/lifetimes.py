@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 
-from audit.refusals import Invalid
+from gpuledger_common.errors import Invalid
 
 DEFAULT = "90d"
 HELP = "such as 30m, 12h, 90d or 1y, or never"

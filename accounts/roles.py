@@ -5,8 +5,8 @@ from functools import cached_property
 
 from django.db import models
 
-from audit import bulk
-from audit.refusals import Forbidden
+from gpuledger_common import bulk
+from gpuledger_common.errors import Forbidden
 
 
 class Role(models.TextChoices):

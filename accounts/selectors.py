@@ -3,7 +3,7 @@
 from django.db.models import F
 
 from accounts.models import FormerTeam, Team
-from audit import bulk
+from gpuledger_common import bulk
 
 
 def team_names() -> list[str]:

@@ -8,9 +8,10 @@ from accounts.events import TeamEvent, TokenEvent, UserEvent
 from accounts.models import FormerTeam, Team, Token, User
 from accounts.roles import Actor, Role
 from accounts.selectors import find_team
-from audit import bulk, trail
-from audit.refusals import Conflict, Invalid
+from audit import trail
 from gpuledger_agent.wire import PIN_SEPARATOR
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict, Invalid
 
 MAX_NAME = 200
 AUDITED_USER_FIELDS = (

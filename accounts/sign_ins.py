@@ -15,7 +15,7 @@ from accounts.roles import Actor, Role
 from accounts.services import ensure_team, record_user
 from audit import trail
 from audit.models import Event
-from audit.refusals import Forbidden
+from gpuledger_common.errors import Forbidden
 
 PROVIDER = Actor("identity provider", Role.ADMIN)
 LOCK_OUTS_AN_HOUR = 10  # strangers cause these events, and the trail is kept for good

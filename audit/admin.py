@@ -4,8 +4,8 @@ from django.contrib import admin
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
-from audit.admin_base import ReadOnlyAdmin
 from audit.models import Event
+from gpuledger_common.admin import ReadOnlyAdmin
 
 NEWEST = 1000
 # Fixed, since to ask the table which kinds it has would read all of it.

@@ -7,10 +7,11 @@ from typing import Any
 
 from django.db import connection
 
-from audit import bulk, links
-from audit.links import HASHED_FIELDS, BrokenChain, Link, Walk
+from audit import hashing
+from audit.hashing import HASHED_FIELDS, BrokenChain, Link, Walk
 from audit.models import Event, Head, Mention
-from audit.snapshots import snapshot
+from gpuledger_common import bulk
+from gpuledger_common.transactions import snapshot
 
 __all__ = ["HASHED_FIELDS", "BrokenChain", "head", "link", "verify"]
 
@@ -19,7 +20,7 @@ _NODE, _GPUS = map(HASHED_FIELDS.index, ("node", "gpus"))
 
 
 def link(previous_hash: str, event: Event) -> str:
-    return links.digest(previous_hash, _hashed_values(event))
+    return hashing.digest(previous_hash, _hashed_values(event))
 
 
 def head() -> Head:
@@ -30,13 +31,13 @@ def head() -> Head:
 def verify(noted_head: str = "") -> Walk:
     """Names the first event that was altered, removed or hidden."""
     with closing(_stored()) as stored:
-        seen = links.walk(stored, noted_head)
+        seen = hashing.walk(stored, noted_head)
     end = head()
     if seen.number < end.number:
         raise BrokenChain(f"Event {seen.number + 1} was removed.")
     if (seen.number, seen.hash) != (end.number, end.hash):
         raise BrokenChain(f"The head does not match the end of the trail, at event {seen.number}.")
-    links.require_head(seen, noted_head)
+    hashing.require_head(seen, noted_head)
     return seen
 
 

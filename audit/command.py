@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Sequence
 
-from audit import files, links
-from audit.links import BrokenChain, Walk
+from audit import export_files, hashing
+from audit.hashing import BrokenChain, Walk
 from gpuledger_agent.terminal import escaped
 
 HELP = "Check that no event of the audit trail was altered or removed, or print its head hash."
@@ -59,14 +59,14 @@ def main(arguments: Sequence[str]) -> int:
 def check_file(path: str, head: str, after: str) -> tuple[int, str]:
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
-            seen = links.walk(files.read_links(file), head)
+            seen = hashing.walk(export_files.read_links(file), head)
         return _outcome(seen, head, after) if seen.count else (UNREADABLE, f"{path} has no events.")
     except BrokenChain as error:
-        return BROKEN, f"{error} {files.ADVICE}" if "altered" in str(error) else str(error)
-    except files.Unreadable as error:
+        return BROKEN, f"{error} {export_files.ADVICE}" if "altered" in str(error) else str(error)
+    except export_files.Unreadable as error:
         return UNREADABLE, str(error)
     except UnicodeDecodeError:
-        return UNREADABLE, f"{path} is not UTF-8 text. {files.ADVICE}"
+        return UNREADABLE, f"{path} is not UTF-8 text. {export_files.ADVICE}"
     except OSError as error:
         return UNREADABLE, f"{path} cannot be read. {error.strerror}."
 
@@ -82,7 +82,7 @@ def _outcome(seen: Walk, head: str, after: str) -> tuple[int, str]:
         )
     if after and seen.starts_after != after:
         return BROKEN, f"Event {seen.first}, the file's first, does not follow the hash in --after."
-    links.require_head(seen, head)
+    hashing.require_head(seen, head)
     if seen.first == 1:
         return 0, whole(seen)
     run = f"Events {seen.first} to {seen.number} are unbroken"

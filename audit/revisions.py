@@ -10,9 +10,9 @@ from collections.abc import Mapping, Set
 
 import msgspec
 
-from audit import bulk
 from audit.kinds import Touches
 from audit.models import Revision
+from gpuledger_common import bulk
 
 Touched = defaultdict[Touches, set[str]]
 

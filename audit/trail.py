@@ -14,11 +14,12 @@ from django.db import InterfaceError, InternalError, OperationalError, connectio
 from django.dispatch import Signal
 from django.utils import timezone
 
-from audit import bulk, chain, revisions
+from audit import chain, revisions
 from audit.kinds import EventKind, Touches
-from audit.locks import FairLock
 from audit.models import Event, Head
-from audit.refusals import Invalid
+from gpuledger_common import bulk
+from gpuledger_common.errors import Invalid
+from gpuledger_common.locks import FairLock
 
 SYSTEM = "system"
 MAX_REASON = 2000

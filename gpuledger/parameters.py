@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from django.http import QueryDict
 
-from audit.refusals import Invalid
+from gpuledger_common.errors import Invalid
 from scheduling.spec.text import quoted
 
 

@@ -9,8 +9,8 @@ from accounts.models import FormerTeam, Team, Token, User
 from accounts.roles import Actor, Role
 from accounts.services import claim_team_name, record_user, set_quota
 from audit import trail
-from audit.refusals import NotFound
 from gpuledger.integrations.alerts.models import Route
+from gpuledger_common.errors import NotFound
 from scheduling.models import Allocation, Job
 from scheduling.services import jobs, queue
 from scheduling.services.teams import move_team_rules

@@ -5,11 +5,11 @@ from typing import Any
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Lower
 
-from audit import bulk
 from audit.models import Event
-from audit.refusals import NotFound
-from audit.statements import KEYS, NOW, Statement
 from gpuledger_agent.uuids import normalise_uuid
+from gpuledger_common import bulk
+from gpuledger_common.errors import NotFound
+from gpuledger_common.statements import KEYS, NOW, Statement
 from inventory.events import GpuEvent
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY

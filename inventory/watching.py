@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from audit import bulk
 from gpuledger_agent.observation import KUBERNETES, NOMAD, SLURM, Watch
+from gpuledger_common import bulk
 from inventory.models import Gpu, LastObservation, Node
 
 TITLES = {NOMAD: "Nomad", KUBERNETES: "Kubernetes", SLURM: "Slurm"}

@@ -8,11 +8,11 @@ from django.db.models import Count, F, Model, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
-from audit import bulk
 from audit.models import Event
-from audit.refusals import NotFound
-from audit.snapshots import snapshot
-from audit.statements import NOW, Moment
+from gpuledger_common import bulk
+from gpuledger_common.errors import NotFound
+from gpuledger_common.statements import NOW, Moment
+from gpuledger_common.transactions import snapshot
 from scheduling.drift.types import Verdict
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, AllowRule, Finding, Holding, Job

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from django.db.models import Exists, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Coalesce
 
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from scheduling.models import Allocation, Tenure
 
 _FIRST, _LAST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)

@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from accounts.roles import COMMAND_LINE
 from accounts.services import ensure_team
-from audit import bulk, trail
+from audit import trail
 from benchmarks.showing import past, work
 from gpuledger.demo import hardware
 from gpuledger.demo.machine import computing
@@ -25,6 +25,7 @@ from gpuledger.usage import rollup
 from gpuledger.usage.models import Progress, Watch
 from gpuledger_agent.observation import Observation, Workload
 from gpuledger_agent.wire import Reading
+from gpuledger_common import bulk
 from inventory.models import Agent, LastObservation, Node, ReadingSpan
 from inventory.models.telemetry import COARSE, FINE
 from inventory.services import telemetry

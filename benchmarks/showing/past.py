@@ -2,8 +2,9 @@
 
 from datetime import timedelta
 
-from audit import bulk, trail
+from audit import trail
 from benchmarks.showing import work
+from gpuledger_common import bulk
 from scheduling.events import AllocationEvent, JobEvent
 from scheduling.models import Allocation, Evidence, Finding, Holding, Job
 

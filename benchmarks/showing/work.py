@@ -3,7 +3,8 @@
 import json
 import random
 
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from inventory.models import Gpu
 from scheduling.engine.types import Placement
 from scheduling.models import Job

@@ -8,7 +8,6 @@ from ninja import Router
 
 from accounts.roles import Role
 from accounts.selectors import as_stored
-from audit.refusals import Invalid
 from gpuledger.api import auth, shapes
 from gpuledger.api.bodies import ContainerOutput, Finish, Progress, Reason
 from gpuledger.api.http import (
@@ -28,6 +27,7 @@ from gpuledger.api.report_urls import add_report_urls, reporter
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.allocations import ALLOCATIONS
 from gpuledger_agent.client.terms import Launch, Standing, difference
+from gpuledger_common.errors import Invalid
 from inventory.readers.report import MAX_REPORT_BYTES
 from scheduling.drift.types import Verdict
 from scheduling.models import Allocation

@@ -8,9 +8,8 @@ from django.db.models import QuerySet
 from msgspec import Struct
 from ninja import Router
 
-from audit import bulk, models
-from audit.links import HASHED_FIELDS
-from audit.refusals import Invalid, NotFound
+from audit import models
+from audit.hashing import HASHED_FIELDS
 from gpuledger.api import selection
 from gpuledger.api.http import Error, Page, Reply, Request, page, reply
 from gpuledger.api.marks import about
@@ -18,6 +17,8 @@ from gpuledger.dashboard.forms import EventFilter
 from gpuledger.dashboard.listing import fields_of
 from gpuledger.dashboard.selectors.events import filtered
 from gpuledger.parameters import TEXT, check_value
+from gpuledger_common import bulk
+from gpuledger_common.errors import Invalid, NotFound
 
 router = Router(tags=["Audit"])
 # The page's filters, and the range as exports take it.

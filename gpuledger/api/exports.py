@@ -14,9 +14,7 @@ from msgspec.structs import asdict
 from ninja import Query, Router
 
 from accounts.roles import Actor, Role
-from audit.links import EXPORTED_FIELDS
-from audit.refusals import Invalid
-from audit.snapshots import snapshot
+from audit.hashing import EXPORTED_FIELDS
 from gpuledger.api import events, formats, selection, shapes
 from gpuledger.api.http import Error, Request
 from gpuledger.api.marks import about
@@ -24,6 +22,8 @@ from gpuledger.api.selection import Selection
 from gpuledger.usage import report
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS, Usage
+from gpuledger_common.errors import Invalid
+from gpuledger_common.transactions import snapshot
 from scheduling.drift.types import Verdict
 from scheduling.models import Allocation
 from scheduling.tenures import During, Held

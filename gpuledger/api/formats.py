@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from audit.cells import GUARDED, guard
 from gpuledger_agent.terminal import escaped, escaped_json
+from gpuledger_common.csv_cells import GUARDED, guard
 
 Batches = Iterable[Sequence[Any]]  # of objects that have the columns as attributes
 Writer = Callable[[Sequence[str], Batches, tzinfo], Iterator[str | bytes]]

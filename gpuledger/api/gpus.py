@@ -6,7 +6,6 @@ from msgspec import Struct
 from ninja import Field, Query, Router, Schema
 
 from accounts.roles import Role
-from audit.refusals import Invalid
 from gpuledger.api import shapes
 from gpuledger.api.bodies import Reason
 from gpuledger.api.http import (
@@ -23,6 +22,7 @@ from gpuledger.api.http import (
 from gpuledger.api.marks import Time, about, says
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.gpus import GPUS
+from gpuledger_common.errors import Invalid
 from inventory.models import Gpu
 from inventory.selectors import card_of, get_gpu
 from inventory.series import gpu_series, latest_reading

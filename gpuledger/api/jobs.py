@@ -8,7 +8,6 @@ from msgspec.structs import asdict
 from ninja import Router
 
 from accounts.roles import Role
-from audit.refusals import Invalid
 from gpuledger.api import shapes
 from gpuledger.api.bodies import JobText
 from gpuledger.api.http import MAX_LIMIT, Page, Posted, Reply, Request, page, read_text, reply
@@ -18,6 +17,7 @@ from gpuledger.api.report_urls import add_report_urls
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.selectors.jobs import without_text
+from gpuledger_common.errors import Invalid
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocation_counts, allocations_of, get_job, some_allocations_of
 from scheduling.services import jobs, running, submission

@@ -11,9 +11,9 @@ from django.http import HttpRequest
 from django.utils.crypto import constant_time_compare, salted_hmac
 
 from accounts.roles import Actor, Role
-from audit.refusals import Forbidden
 from gpuledger.api import shapes
 from gpuledger_agent.client.terms import CA_VARIABLE, REPORT_URL_VARIABLE
+from gpuledger_common.errors import Forbidden
 from inventory.authority import authority
 
 

@@ -8,7 +8,6 @@ from django.views.decorators.csrf import csrf_exempt
 from ninja import NinjaAPI
 from ninja.errors import AuthenticationError, ValidationError
 
-from audit.refusals import Refusal
 from gpuledger.api import (
     agents,
     alerts,
@@ -28,6 +27,7 @@ from gpuledger.api.http import Error, Reply, Request, reply
 from gpuledger.api.openapi.document import Document
 from gpuledger.api.openapi.glossary import INTRODUCTION
 from gpuledger_agent import __version__
+from gpuledger_common.errors import Refusal
 
 api = NinjaAPI(
     title="gpuledger",

@@ -11,12 +11,12 @@ from ninja import Field, Schema
 
 from accounts.selectors import team_names_ever
 from audit.models import Event
-from audit.refusals import Invalid
 from gpuledger.api.http import parse_time
 from gpuledger.api.marks import one_of
 from gpuledger.parameters import Parameters
 from gpuledger.usage import cards
 from gpuledger_agent.uuids import normalise_uuid
+from gpuledger_common.errors import Invalid
 from inventory.models import Gpu, Node
 from inventory.selectors import canonical_uuid
 from scheduling.models import Allocation, Finding, Holding

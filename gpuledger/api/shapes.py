@@ -8,9 +8,9 @@ from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, Value, When
 from msgspec import Struct, json
 
 from accounts.roles import Actor
-from audit.statements import KEYS, Statement
 from gpuledger.api.marks import Time, one_of, says
 from gpuledger.api.plans import Proposal, Waits, waits
+from gpuledger_common.statements import KEYS, Statement
 from inventory import models as inventory
 from inventory.selectors import groups_of, in_state
 from inventory.watching import CordonAdvice, Watching, watching_of

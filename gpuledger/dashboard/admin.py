@@ -16,9 +16,9 @@ from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import EditForm, ReasonForm, TeamField, TeamInput
 from accounts.models import Team, Token
 from accounts.roles import Actor, Role
-from audit.admin_base import by_presence
 from gpuledger import teams
 from gpuledger.dashboard.http import refusal_shown_in
+from gpuledger_common.admin import by_presence
 from inventory.authority import authority
 
 WHAT_FOLLOWS = (

@@ -12,8 +12,8 @@ from django.shortcuts import render
 from django.views.decorators.cache import cache_control
 
 from accounts.models import User
-from audit.refusals import Refusal
 from gpuledger.parameters import Parameters, check_query
+from gpuledger_common.errors import Refusal
 
 View = Callable[..., HttpResponseBase]
 

@@ -14,9 +14,9 @@ from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 from django.shortcuts import render
 from django.utils.text import slugify
 
-from audit import bulk
 from gpuledger.api.formats import as_csv
 from gpuledger.parameters import NUMBER, TEXT, Parameter, Parameters, check_value
+from gpuledger_common import bulk
 
 PAGE_SIZE = 50
 EXPORTING = {"format": Parameter(["csv"])}

@@ -12,7 +12,7 @@ import msgspec
 from django.conf import settings
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.demo import hardware, story
 from gpuledger.demo.agents import Agents
 from gpuledger.demo.load import Duty
@@ -20,6 +20,7 @@ from gpuledger.demo.machine import Machine
 from gpuledger.demo.world import Script, World
 from gpuledger.operations.clock import steps
 from gpuledger.usage import rollup
+from gpuledger_common import bulk
 from inventory.models.telemetry import COARSE, FINE, Means
 from inventory.services import history, polling
 from inventory.transport import Answer

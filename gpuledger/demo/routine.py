@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from django.utils import timezone
 
-from audit.refusals import Refusal
 from gpuledger.demo.hardware import A40, A100, H100, L4, L40S, MIG, T4
 from gpuledger.demo.load import EXPLORING, HOUR, SERVING, TRAINING, TUNING, Load, daylight
 from gpuledger.demo.world import Script, World, member
+from gpuledger_common.errors import Refusal
 from scheduling.models import Job
 from scheduling.services.jobs import finish_allocation, stop_job
 

@@ -16,12 +16,12 @@ from typing import Any
 from django.utils import timezone
 
 from accounts.roles import Actor, Role
-from audit import bulk
-from audit.refusals import Refusal
 from gpuledger.demo import hardware
 from gpuledger.demo.load import TUNING, Load
 from gpuledger.demo.machine import Machine, computing
 from gpuledger_agent.observation import Workload
+from gpuledger_common import bulk
+from gpuledger_common.errors import Refusal
 from inventory.models import Gpu
 from scheduling.drift.readings import ADOPTED
 from scheduling.models import Allocation, Holding, Job

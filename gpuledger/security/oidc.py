@@ -18,8 +18,8 @@ from joserfc.errors import JoseError
 from requests import RequestException
 
 from accounts.admission import Identity
-from audit.refusals import Forbidden, Refusal
 from gpuledger.security.provider import Provider
+from gpuledger_common.errors import Forbidden, Refusal
 
 # A sign-in under way is kept in a signed cookie: a session would let strangers fill the database.
 COOKIE = f"{settings.SESSION_COOKIE_NAME}_oidc"

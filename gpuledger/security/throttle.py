@@ -20,8 +20,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.crypto import salted_hmac
 
 from accounts import sign_ins
-from audit.refusals import Refusal
 from gpuledger.security.addresses import caller_address
+from gpuledger_common.errors import Refusal
 
 NAMES_PER_ADDRESS = 10  # an address has this many times the wrong passwords of one name
 BROWSER_COOKIE = f"{settings.SESSION_COOKIE_NAME}_browser"

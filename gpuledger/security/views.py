@@ -16,10 +16,10 @@ from django.views.decorators.http import require_GET
 
 from accounts import sign_ins
 from accounts.models import User
-from audit.refusals import Refusal
 from gpuledger.security import throttle
 from gpuledger.security.addresses import caller_address
 from gpuledger.security.provider import Provider
+from gpuledger_common.errors import Refusal
 
 # The provider is asked only at sign-in, so this is how long its last word stands.
 PROVIDER_SESSION_SECONDS = 12 * 3600

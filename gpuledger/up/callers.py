@@ -15,12 +15,12 @@ from django.db import close_old_connections
 from django.http import HttpRequest, HttpResponse
 from django.urls import Resolver404, resolve
 
-from audit.refusals import Refusal
 from audit.trail import OUTAGES
 from gpuledger.api import auth
 from gpuledger.api.report_urls import reporter
 from gpuledger.outages import RefuseInOutage
 from gpuledger.security.throttle import network_of
+from gpuledger_common.errors import Refusal
 from scheduling.selectors import get_allocation
 
 Environ = dict[str, Any]

@@ -11,8 +11,8 @@ from django.core.exceptions import RequestDataTooBig
 from django.http import HttpResponseBase
 from granian.rsgi import RSGIReadError
 
-from audit.refusals import Invalid
 from gpuledger.shares import Turns
+from gpuledger_common.errors import Invalid
 from inventory.readers.fleet import MAX_FLEET_BYTES
 from inventory.readers.report import MAX_REPORT_BYTES
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from django.db.models import Q
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.usage.models import FormerCard
+from gpuledger_common import bulk
 from inventory.models import Gpu
 
 _FIRST, _LAST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)

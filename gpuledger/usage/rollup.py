@@ -8,13 +8,14 @@ from math import ceil
 from django.db.models import Min, Q
 from django.utils import timezone
 
-from audit import bulk, chain, trail
-from audit.snapshots import snapshot
+from audit import chain, trail
 from gpuledger.usage import measuring, report, shares
 from gpuledger.usage.measuring import Measure
 from gpuledger.usage.models import FormerShare, MeasuredHour, Progress, Recount, UsageDay, Watch
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS
+from gpuledger_common import bulk
+from gpuledger_common.transactions import snapshot
 from inventory.models.telemetry import COARSE, FINE
 from scheduling.models import Allocation, Tenure
 

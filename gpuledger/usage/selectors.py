@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from django.utils import timezone
 
-from audit.snapshots import snapshot
 from gpuledger.usage import report
 from gpuledger.usage.models import Progress, UsageDay
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS, Usage
+from gpuledger_common.transactions import snapshot
 
 MAX_AGE = timedelta(minutes=15)
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.usage.models import FormerShare
 from gpuledger_agent.uuids import is_slice
+from gpuledger_common import bulk
 from inventory.models import Gpu
 from scheduling.models.allocations import Allocation, read_placement
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from django.conf import settings
 from django.db.models import Q
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.usage.models import Watch
 from gpuledger.usage.scope import Scope
+from gpuledger_common import bulk
 from inventory.models import Gpu, Node
 from inventory.selectors import groups_of
 from scheduling.selectors import polls_run_out_before

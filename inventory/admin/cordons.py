@@ -11,7 +11,7 @@ from django.utils.text import Truncator
 from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
-from audit.refusals import Refusal
+from gpuledger_common.errors import Refusal
 from inventory.models import Gpu, Node
 from inventory.readers.errors import ReadError
 

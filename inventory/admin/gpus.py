@@ -5,7 +5,7 @@ from django.http import HttpRequest, HttpResponse
 
 from accounts.admin_base import actor_of
 from accounts.roles import Actor
-from audit.admin_base import ReadOnlyAdmin, by_presence, by_value
+from gpuledger_common.admin import ReadOnlyAdmin, by_presence, by_value
 from inventory.admin.cordons import CORDON_FIELDS, CordonAdmin, CordonForm
 from inventory.models import Gpu, GpuGroup, Node
 from inventory.models.gpus import CAPACITY

@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 
 from accounts.admin_base import actor_of
 from audit import trail
-from audit.refusals import Conflict
+from gpuledger_common.errors import Conflict
 from inventory.admin.cordons import CordonAdmin
 from inventory.admin.node_forms import MaintenanceForm, RelabelForm
 from inventory.models import Agent, Node

@@ -10,7 +10,7 @@ from django.utils.formats import localize
 
 from accounts.admin_base import actor_of
 from accounts.roles import Actor
-from audit.admin_base import by_presence
+from gpuledger_common.admin import by_presence
 from inventory.admin.cordons import CORDON_FIELDS
 from inventory.admin.node_actions import NodeActions
 from inventory.admin.node_forms import FleetForm, NodeForm

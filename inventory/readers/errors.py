@@ -1,4 +1,4 @@
-from audit.refusals import Invalid
+from gpuledger_common.errors import Invalid
 
 
 class ReadError(Invalid, ValueError):

@@ -2,7 +2,7 @@
 
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.refusals import Invalid
+from gpuledger_common.errors import Invalid
 from inventory.events import GpuEvent
 from inventory.readers.validation import MAX_NAME, MAX_TEXT
 from inventory.selectors import get_gpu

@@ -9,7 +9,7 @@ import msgspec
 from django.utils import timezone
 
 from audit import trail
-from audit.refusals import Conflict, Invalid
+from gpuledger_common.errors import Conflict, Invalid
 from inventory import transport
 from inventory.events import NodeEvent
 from inventory.models import Agent

@@ -8,8 +8,8 @@ from django.conf import settings
 
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.refusals import Conflict
 from gpuledger_agent.membership import CheckIn, Standing
+from gpuledger_common.errors import Conflict
 from inventory import certificates, transport
 from inventory.authority import authority
 from inventory.events import CertificateEvent

@@ -8,9 +8,9 @@ from django.db.models import Max
 from accounts.roles import Actor, Role
 from audit import trail
 from audit.models import Event
-from audit.refusals import Conflict, Gone
 from gpuledger_agent import wire
 from gpuledger_agent.membership import Enrol, Join
+from gpuledger_common.errors import Conflict, Gone
 from inventory import certificates
 from inventory.authority import authority
 from inventory.events import NodeEvent

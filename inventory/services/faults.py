@@ -6,9 +6,10 @@ from dataclasses import replace
 from datetime import timedelta
 
 from accounts.roles import Actor, Role
-from audit import bulk, trail
-from audit.refusals import Conflict
+from audit import trail
 from gpuledger_agent import wire
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict
 from inventory.events import GpuEvent, XidEvent
 from inventory.models import Agent, Gpu, Node
 from inventory.readers import symptoms

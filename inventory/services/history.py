@@ -9,9 +9,10 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
 from audit.events import ClockEvent
 from audit.models import Event
+from gpuledger_common import bulk
 from inventory.models import ReadingSpan
 from inventory.models.telemetry import COARSE, FINE, Grain, Means
 

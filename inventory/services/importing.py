@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.refusals import Invalid
 from gpuledger_agent import wire
+from gpuledger_common.errors import Invalid
 from inventory.models import Gpu, Node
 from inventory.readers.fleet import default_node
 from inventory.readers.output.types import ADVICE

@@ -8,9 +8,10 @@ from hashlib import blake2b
 
 import msgspec
 
-from audit import bulk, trail
+from audit import trail
 from audit.kinds import Touches
 from gpuledger_agent import wire
+from gpuledger_common import bulk
 from inventory.events import NodeEvent
 from inventory.models import Gpu, GpuGroup, LastFingerprint, Node
 from inventory.models.gpus import MISSING

@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.refusals import Conflict, Invalid
+from gpuledger_common.errors import Conflict, Invalid
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 from inventory.selectors import get_node

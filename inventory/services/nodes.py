@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from accounts.roles import Actor, Role
-from audit import bulk, trail
-from audit.refusals import Conflict
+from audit import trail
 from gpuledger_agent import wire
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict
 from inventory.events import NodeEvent
 from inventory.models import Agent, Gpu, LastFingerprint, LastObservation, Node, Telemetry
 from inventory.readers.validation import check_labels

@@ -9,8 +9,9 @@ from django.conf import settings
 from django.db.models import QuerySet
 
 from accounts.roles import Actor, Role
-from audit import bulk, trail
-from audit.refusals import Conflict
+from audit import trail
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict
 from inventory import transport
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node

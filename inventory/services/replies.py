@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger_agent import wire
 from gpuledger_agent.digests import digest_of
 from gpuledger_agent.observation import COMPUTE, Observation
+from gpuledger_common import bulk
 from inventory.events import NodeEvent
 from inventory.models import Agent, LastObservation, Node
 from inventory.readers import reply

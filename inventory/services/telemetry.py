@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from django.conf import settings
 
-from audit import bulk
 from gpuledger_agent import wire
+from gpuledger_common import bulk
 from inventory.models import Telemetry
 from inventory.models.telemetry import FINE, GAUGES, UTILISATION, Gauges, add_to
 from inventory.services import history

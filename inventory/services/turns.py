@@ -13,7 +13,8 @@ from django.conf import settings
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from inventory import transport
 from inventory.models import Agent
 from inventory.pool import open_files

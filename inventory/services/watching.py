@@ -2,8 +2,8 @@
 
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.refusals import Invalid
 from gpuledger_agent.observation import SCHEDULERS
+from gpuledger_common.errors import Invalid
 from inventory.events import NodeEvent
 from inventory.models import Node
 from inventory.models.nodes import NOT_WATCHED

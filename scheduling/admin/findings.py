@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 
 from accounts.admin_base import ROWS_NAMED, ServiceAdmin, actor_of
 from accounts.admin_forms import HiddenList, TeamField
-from audit.admin_base import by_presence
+from gpuledger_common.admin import by_presence
 from scheduling.models import Finding
 from scheduling.services import adoption, triage
 

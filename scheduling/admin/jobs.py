@@ -11,8 +11,8 @@ from accounts.admin_forms import EditForm, TeamField
 from accounts.roles import Actor
 from accounts.selectors import team_names_ever
 from audit import trail
-from audit.admin_base import by_value
 from gpuledger_agent.observation import SCHEDULERS
+from gpuledger_common.admin import by_value
 from scheduling.models import Job
 from scheduling.selectors import get_job
 from scheduling.services import jobs

@@ -7,8 +7,8 @@ import msgspec
 from accounts.roles import Actor, Role
 from accounts.services import ensure_team
 from audit import trail
-from audit.refusals import Conflict
 from gpuledger_agent.observation import Workload
+from gpuledger_common.errors import Conflict
 from inventory.models import Node
 from scheduling.drift.readings import ADOPTED, binding
 from scheduling.drift.strays import what_joining_does

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 
-from audit import bulk, trail
+from audit import trail
 from audit.kinds import Touches
+from gpuledger_common import bulk
 from scheduling.engine.types import Hold, Placement, Plan
 from scheduling.models import Allocation, Job
 from scheduling.services import records

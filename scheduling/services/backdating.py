@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from django.db.models import Q
 
-from audit import bulk, trail
+from audit import trail
 from audit.kinds import EventKind
+from gpuledger_common import bulk
 from scheduling.models import Allocation, Holding
 
 LONGEST = timedelta(days=5 * 365)  # any older, and its scheduler's clock was not set

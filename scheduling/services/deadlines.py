@@ -7,7 +7,8 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from accounts.roles import Actor, Role
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from scheduling.models import Allocation, Job
 from scheduling.selectors import past_time_limit
 from scheduling.services import jobs, leases, queue

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from django.db.models import Exists, OuterRef
 
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from inventory.services import turns
 from scheduling.drift.types import Kind
 from scheduling.events import AllocationEvent

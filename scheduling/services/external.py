@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from accounts.roles import Actor, Role
 from accounts.services import ensure_team
-from audit import bulk, trail
+from audit import trail
 from audit.kinds import Touches
+from gpuledger_common import bulk
 from inventory.models import Gpu
 from scheduling import tenures
 from scheduling.drift.readings import binding

@@ -8,8 +8,9 @@ import msgspec
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
 from audit.models import Event
+from gpuledger_common import bulk
 from inventory.models import Node
 from scheduling.drift.repeats import Known
 from scheduling.drift.types import Problem, Severity

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from django.db.models import F, Q, QuerySet
 
-from audit import bulk, trail
-from audit.refusals import Conflict
+from audit import trail
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict
 from inventory.models import Agent, Gpu, Node
 from inventory.models.gpus import FAULTY, MISSING
 from scheduling.drift import hardware as problems

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from accounts.roles import Actor, Role
 from accounts.services import ensure_team
-from audit import bulk, trail
-from audit.refusals import Conflict, Refusal
+from audit import trail
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict, Refusal
 from scheduling.events import JobEvent
 from scheduling.models import Job
 from scheduling.services import jobs, records, reuse

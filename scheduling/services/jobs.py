@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from accounts.roles import Actor, Role
 from accounts.services import ensure_team
-from audit import bulk, trail
-from audit.refusals import Conflict, Forbidden, Invalid
+from audit import trail
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict, Forbidden, Invalid
 from inventory.models import Node
 from scheduling import tenures
 from scheduling.events import JobEvent

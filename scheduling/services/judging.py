@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from datetime import datetime
 
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from scheduling.drift.types import Judgement, Reading, Verdict
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Evidence

@@ -11,7 +11,8 @@ from django.conf import settings
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from scheduling.models import Allocation, Job
 
 # What an agent has seen ends when it has gone, so a broken network costs it nothing.

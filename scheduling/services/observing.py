@@ -6,8 +6,9 @@ from datetime import datetime
 from django.db.models import F
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger_agent.wire import NodeDescription
+from gpuledger_common import bulk
 from inventory.models import LastObservation, Node
 from scheduling.drift.types import REPORT, Verdict
 from scheduling.engine.checker import block_violations

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from django.db.models import Q
 from msgspec.structs import replace
 
-from audit import bulk, trail
+from audit import trail
 from audit.kinds import Touches
 from gpuledger_agent.observation import CONTAINER, NOMAD, Workload
+from gpuledger_common import bulk
 from inventory.events import GpuEvent
 from scheduling.drift import repeats, strays
 from scheduling.drift.readings import bindings, computed_on

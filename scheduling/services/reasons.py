@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from audit import bulk
 from audit.models import Event
+from gpuledger_common import bulk
 from scheduling.caching import ENTRY, MIB, size_of
 from scheduling.engine.admission import check_against
 from scheduling.engine.allowance import OutOfTime

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import msgspec
 
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from scheduling.asked import asked_by
 from scheduling.engine.types import Explanation, Placement
 from scheduling.events import AllocationEvent, JobEvent

@@ -9,7 +9,8 @@ from operator import attrgetter
 
 from django.db.models import F
 
-from audit import bulk, trail
+from audit import trail
+from gpuledger_common import bulk
 from scheduling.drift.types import Judgement, Kind, Problem
 from scheduling.models import Allocation, Finding
 from scheduling.services import ending, findings, judging, occupying, presence, scenes

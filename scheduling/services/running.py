@@ -6,8 +6,8 @@ from django.db.models import QuerySet
 
 from accounts.roles import Actor
 from audit.models import Event
-from audit.refusals import Conflict
 from gpuledger_agent.client.terms import Launch, Standing
+from gpuledger_common.errors import Conflict
 from inventory.services.polling import poll_node_now
 from scheduling.events import AllocationEvent, JobEvent
 from scheduling.models import Allocation, Job

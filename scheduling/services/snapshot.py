@@ -15,11 +15,12 @@ from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from accounts.models import Team
-from audit import bulk, revisions, trail
+from audit import revisions, trail
 from audit.kinds import Touches
-from audit.locks import FairLock
-from audit.snapshots import snapshot as one_instant
 from gpuledger_agent.wire import NodeDescription
+from gpuledger_common import bulk
+from gpuledger_common.locks import FairLock
+from gpuledger_common.transactions import snapshot as one_instant
 from inventory.models import Gpu, Node
 from inventory.models.nodes import Nodes, cordon_text
 from inventory.services.polling import expire_overdue_nodes

@@ -14,7 +14,7 @@ from django.utils import timezone
 from accounts.roles import Actor, Role
 from accounts.services import team_meant
 from audit import trail
-from audit.refusals import Conflict, Forbidden, Invalid, Refusal
+from gpuledger_common.errors import Conflict, Forbidden, Invalid, Refusal
 from inventory.selectors import get_node
 from scheduling.caching import MIB
 from scheduling.engine.admission import check_against, check_effort

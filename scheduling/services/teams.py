@@ -8,8 +8,8 @@ from accounts.roles import Actor, Role
 from accounts.selectors import teams_by_name
 from accounts.services import check_name, ensure_team
 from audit import trail
-from audit.refusals import Invalid, NotFound
 from gpuledger_agent.observation import SCHEDULERS
+from gpuledger_common.errors import Invalid, NotFound
 from scheduling.events import TeamRuleEvent
 from scheduling.models.teams import TeamRule
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from accounts.services import check_name
-from audit.refusals import Invalid
+from gpuledger_common.errors import Invalid
 from inventory.selectors import get_node
 from scheduling.spec.documents import digest_of
 from scheduling.spec.launching import check_one_task

@@ -4,8 +4,8 @@ import msgspec
 
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.refusals import Conflict, Invalid
 from gpuledger_agent.observation import COMPUTE, Workload
+from gpuledger_common.errors import Conflict, Invalid
 from inventory.models import LastObservation
 from scheduling.events import AllowRuleEvent, FindingEvent
 from scheduling.models import AllowRule, Finding

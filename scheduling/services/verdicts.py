@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from accounts.roles import Actor
 from audit import trail
-from audit.refusals import Invalid
 from gpuledger_agent.uuids import is_slice
+from gpuledger_common.errors import Invalid
 from inventory.readers.report import Report, read_report
 from scheduling.drift import compare
 from scheduling.drift.readings import with_reading

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from audit.refusals import Invalid
+from gpuledger_common.errors import Invalid
 
 Form = Literal["nomad", "arvados", "short"]
 Level = Literal["job", "group", "task", "device"]

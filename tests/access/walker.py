@@ -8,7 +8,7 @@ from typing import NamedTuple
 from django.db import connection, transaction
 from django.test import Client
 
-from audit.refusals import Forbidden
+from gpuledger_common.errors import Forbidden
 from tests.api.world import TEAM, World
 from tests.api_client import Api
 from tests.dashboard.browser import sign_in

@@ -8,7 +8,7 @@ from django.test import Client
 from accounts import lifetimes
 from accounts.models import Token
 from accounts.services import actor_for_token
-from audit.refusals import Invalid
+from gpuledger_common.errors import Invalid
 from tests.dashboard.browser import last_event, send, sign_in, text_of
 
 pytestmark = pytest.mark.django_db

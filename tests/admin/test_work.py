@@ -4,7 +4,7 @@ import pytest
 
 from accounts.models import Team, User
 from accounts.roles import Actor, Role
-from audit.refusals import Forbidden
+from gpuledger_common.errors import Forbidden
 from scheduling.models import AllowRule, Finding, Job
 from scheduling.services.jobs import revise_job
 from tests.admin.actions import act

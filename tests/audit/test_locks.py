@@ -1,4 +1,4 @@
-from audit.locks import FairLock
+from gpuledger_common.locks import FairLock
 from tests import threads
 
 

@@ -7,7 +7,7 @@ import pytest
 from django.db import connections
 from django.utils import timezone
 
-from audit.statements import KEYS, NOW, Statement
+from gpuledger_common.statements import KEYS, NOW, Statement
 from inventory.models import Node
 
 AWKWARD = ["it's", 'a "b"', "c,d", "{e}", "f\\", "100%s", "\N{SNOWMAN}", "NULL", "1"]

@@ -9,11 +9,11 @@ import re
 import pytest
 
 from audit import command
-from audit.cells import guard, unguard
-from audit.links import EXPORTED_FIELDS
+from audit.hashing import EXPORTED_FIELDS
 from gpuledger_agent.__main__ import main
 from gpuledger_agent.client import exit_status, status
 from gpuledger_agent.errors import AgentError
+from gpuledger_common.csv_cells import guard, unguard
 from tests.api_client import listing
 from tests.dashboard.browser import sign_in
 

@@ -11,7 +11,6 @@ from django.utils import timezone
 
 from audit import chain, trail
 from audit.models import Event
-from audit.refusals import Conflict
 from gpuledger.beat import Scheduler
 from gpuledger.celery import app
 from gpuledger.integrations.alerts import tasks as alerts
@@ -23,6 +22,7 @@ from gpuledger.operations.doctor import storage
 from gpuledger.operations.tasks import pulse
 from gpuledger.usage import report, rollup
 from gpuledger.usage.scope import Scope
+from gpuledger_common.errors import Conflict
 from inventory.models import Agent, ReadingSpan
 from inventory.services import history, maintenance, turns
 from scheduling.models import Allocation, Finding, Job

@@ -7,7 +7,7 @@ from django.core.exceptions import ValidationError
 from accounts.models import User
 from accounts.roles import COMMAND_LINE
 from accounts.services import check_new_username, record_user
-from audit.refusals import Conflict
+from gpuledger_common.errors import Conflict
 
 
 class Command(createsuperuser.Command):

@@ -5,12 +5,13 @@ from django.http import QueryDict
 
 from accounts.admin_forms import HiddenList, TeamField
 from accounts.roles import Actor
-from audit import bulk, trail
-from audit.refusals import Conflict, Invalid
+from audit import trail
 from gpuledger.dashboard.actions.base import Action, reason
 from gpuledger.dashboard.lists.findings import FINDINGS
 from gpuledger.dashboard.selectors.findings import UNSEEN
 from gpuledger_agent.observation import Workload
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict, Invalid
 from scheduling.models import AllowRule, Finding
 from scheduling.selectors import get_finding
 from scheduling.services import adoption, triage

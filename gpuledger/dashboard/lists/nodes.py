@@ -7,7 +7,6 @@ from django.db.models import CharField, Count, Func, OuterRef, Q, Subquery, Valu
 from django.db.models.functions import Coalesce, Length
 from django.db.models.lookups import Exact
 
-from audit.statements import KEYS, Statement
 from gpuledger.dashboard.listing import (
     Column,
     Filter,
@@ -19,6 +18,7 @@ from gpuledger.dashboard.listing import (
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from gpuledger.dashboard.selectors.gpus import Cell, cells_of
 from gpuledger.dashboard.selectors.status import MAINTENANCE, WATCHED, Status, node_state
+from gpuledger_common.statements import KEYS, Statement
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
 from inventory.models.nodes import watcher_of

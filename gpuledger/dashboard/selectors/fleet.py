@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from itertools import compress, count
 from typing import NamedTuple
 
-from audit import bulk
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from gpuledger.dashboard.selectors.gpus import fresh_telemetry
 from gpuledger.dashboard.selectors.status import (
@@ -17,6 +16,7 @@ from gpuledger.dashboard.selectors.status import (
     rare_statuses,
     status_of_its_gpus,
 )
+from gpuledger_common import bulk
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
 from inventory.models.telemetry import UTILISATION, readings_in

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from django.db.models import Exists, F, OuterRef, QuerySet
 
-from audit.statements import KEYS, Statement
 from gpuledger.dashboard.selectors.status import gpu_status
+from gpuledger_common.statements import KEYS, Statement
 from inventory.models import Gpu, Node, Telemetry
 from inventory.models.gpus import CAPACITY
 from inventory.models.telemetry import readings_in

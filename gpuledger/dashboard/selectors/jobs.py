@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from django.db.models import Count, Q, QuerySet
 
 from accounts.roles import Actor
-from audit.statements import KEYS, Statement
+from gpuledger_common.statements import KEYS, Statement
 from inventory.models import Node
 from scheduling.drift.types import REPORT, Verdict
 from scheduling.engine.types import Explanation, FunnelStep

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from django.db.models import Count, QuerySet
 
-from audit.statements import Moment, Statement
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
+from gpuledger_common.statements import Moment, Statement
 from inventory.models import Agent
 from scheduling.drift.types import Severity
 from scheduling.models import Finding

@@ -10,7 +10,7 @@ from django.db.models import BooleanField, Case, Exists, OuterRef, Q, QuerySet, 
 from django.db.models.expressions import RawSQL
 from django.db.models.lookups import Exact
 
-from audit.statements import Statement
+from gpuledger_common.statements import Statement
 from inventory.models import Gpu, Node
 from inventory.models.gpus import FAULTY
 from inventory.models.nodes import NOT_WATCHED

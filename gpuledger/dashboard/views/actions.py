@@ -3,10 +3,10 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 from django.utils.http import url_has_allowed_host_and_scheme
 
-from audit.refusals import NotFound, Refusal
 from gpuledger.dashboard.actions import ACTIONS
 from gpuledger.dashboard.actions.base import Action
 from gpuledger.dashboard.http import Request, page
+from gpuledger_common.errors import NotFound, Refusal
 
 MAX_MESSAGES = 3
 

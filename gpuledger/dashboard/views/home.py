@@ -2,12 +2,12 @@ from django.http import HttpResponse
 from django.shortcuts import render
 
 from accounts.roles import Actor
-from audit.snapshots import snapshot
 from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.pictures import fleet_map, painting
 from gpuledger.dashboard.selectors import comparisons, findings, fleet, jobs
 from gpuledger.integrations.alerts.selectors import failing_routes
 from gpuledger.integrations.nomad.selectors import troubled_mirrors
+from gpuledger_common.transactions import snapshot
 from inventory.models import Node
 
 # The rest of each is one link away.

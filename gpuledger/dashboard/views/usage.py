@@ -4,7 +4,6 @@ from django.http import HttpResponseBase, QueryDict
 from django.shortcuts import render
 from django.utils import timezone
 
-from audit.refusals import Invalid
 from gpuledger.api.http import parse_time
 from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.listing import EXPORTING, csv_file, wants_csv
@@ -13,6 +12,7 @@ from gpuledger.dashboard.selectors import usage
 from gpuledger.parameters import NUMBER, TEXT
 from gpuledger.usage.selectors import daily_usage
 from gpuledger.usage.tally import Usage
+from gpuledger_common.errors import Invalid
 
 PERIODS = (7, 30, 90)
 MAX_DAYS = 1100

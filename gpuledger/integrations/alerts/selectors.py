@@ -2,8 +2,8 @@ from datetime import datetime
 
 from django.db.models import Count, Min, QuerySet
 
-from audit.refusals import NotFound
 from gpuledger.integrations.alerts.models import Message, Route
+from gpuledger_common.errors import NotFound
 
 
 def get_route(name: str) -> Route:

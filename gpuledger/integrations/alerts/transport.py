@@ -6,8 +6,8 @@ from bisect import bisect_left
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from audit.refusals import Invalid
 from gpuledger.integrations.alerts.models import Message
+from gpuledger_common.errors import Invalid
 
 SEND_SECONDS = 45
 MAX_URL = 4000

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from django.db.models import Case, Count, Min, Q, Value, When
 from django.utils import timezone
 
-from audit import bulk
 from gpuledger.dashboard.selectors.status import Status, gpu_status
 from gpuledger.integrations.alerts.models import Route
 from gpuledger.integrations.alerts.selectors import backlogs
 from gpuledger.integrations.nomad.models import Mirror
+from gpuledger_common import bulk
 from inventory.models import Agent, Gpu, Node
 from inventory.models.gpus import MISSING
 from inventory.selectors import in_state

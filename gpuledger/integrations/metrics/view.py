@@ -5,12 +5,12 @@ from django.http import HttpRequest, HttpResponse
 from django.views.decorators.gzip import gzip_page
 from django.views.decorators.http import require_GET
 
-from audit.refusals import Refusal
 from gpuledger.api import auth
 from gpuledger.api.http import reply
 from gpuledger.integrations.metrics.gauges import Gauge, gauges
 from gpuledger.parameters import Parameter, check_query
 from gpuledger_agent.terminal import escaped
+from gpuledger_common.errors import Refusal
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import aiohttp
 import msgspec
 
-from audit import bulk
+from gpuledger_common import bulk
 
 TIMEOUT_SECONDS = 20
 PAGE_SIZE = 1000

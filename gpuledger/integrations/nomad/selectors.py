@@ -1,5 +1,5 @@
-from audit.refusals import NotFound
 from gpuledger.integrations.nomad.models import Mirror
+from gpuledger_common.errors import NotFound
 
 
 def get_mirror(name: str) -> Mirror:

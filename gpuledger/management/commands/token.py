@@ -7,7 +7,7 @@ from accounts import lifetimes, services
 from accounts.models import Token
 from accounts.roles import COMMAND_LINE, Role
 from audit import trail
-from audit.refusals import NotFound, Refusal
+from gpuledger_common.errors import NotFound, Refusal
 from inventory.authority import authority
 
 

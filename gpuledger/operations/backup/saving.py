@@ -11,13 +11,13 @@ from django.conf import settings
 from django.utils import timezone
 
 from audit import chain
-from audit.snapshots import snapshot
 from gpuledger import database
 from gpuledger.operations import key_files, keys
 from gpuledger.operations.backup import archive, rows
 from gpuledger.operations.backup.archive import Manifest, Table, Writer
 from gpuledger.operations.models import Installation
 from gpuledger_agent import __version__
+from gpuledger_common.transactions import snapshot
 
 
 def save(path: Path) -> Manifest:

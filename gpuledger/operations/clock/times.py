@@ -16,12 +16,13 @@ from django.db.models import F, Max, Model, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce, Greatest
 
 from accounts.models import Token
-from audit import bulk, trail
+from audit import trail
 from audit.kinds import Touches
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations.models import ClockStep
 from gpuledger.usage.models import FormerCard, FormerShare, Progress, Watch
+from gpuledger_common import bulk
 from inventory.models import Agent, Gpu, Node, Telemetry
 from inventory.models.telemetry import FINE
 from scheduling.models import Allocation, Evidence, Finding, Job, Occupation, Tenure

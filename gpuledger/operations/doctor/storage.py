@@ -6,13 +6,14 @@ from datetime import UTC, datetime, timedelta
 from django.db import DatabaseError, connection
 from django.utils import timezone
 
-from audit import bulk, chain, triggers
+from audit import chain, triggers
 from audit.models import Event
 from gpuledger import database
 from gpuledger.operations import keys
 from gpuledger.operations.clock import steps
 from gpuledger.operations.doctor.problems import SHOWN, Problem
 from gpuledger.schema import Schema
+from gpuledger_common import bulk
 
 MAX_SKEW = timedelta(seconds=2)
 SET_THE_CLOCKS = "Run NTP on every machine: `timedatectl set-ntp true`."

@@ -8,9 +8,9 @@ from dataclasses import replace
 from accounts.roles import COMMAND_LINE
 from accounts.services import set_quota
 from audit import chain
-from audit.refusals import Refusal
 from gpuledger_agent import wire
 from gpuledger_agent.observation import Assignment, Watch
+from gpuledger_common.errors import Refusal
 from inventory.models import Agent, Gpu, Node
 from scheduling.models import Allocation, Finding, Job
 from scheduling.services import jobs, snapshot

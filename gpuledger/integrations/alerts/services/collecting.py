@@ -11,11 +11,12 @@ from django.db.models import Max, Value
 from django.db.models.functions import Greatest
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
 from audit.models import Event, Head
 from gpuledger.integrations.alerts import timing
 from gpuledger.integrations.alerts.models import MIRROR, Alert, Route, is_worse
 from gpuledger.integrations.nomad.events import MirrorEvent
+from gpuledger_common import bulk
 from inventory.events import NodeEvent
 from inventory.models import Node
 from scheduling.drift.types import Kind, Severity

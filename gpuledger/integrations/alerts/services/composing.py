@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.integrations.alerts import timing, wording
 from gpuledger.integrations.alerts.models import SEVERITIES, Alert, Message, Route
 from gpuledger.integrations.alerts.transport import PAGERDUTY
+from gpuledger_common import bulk
 
 
 def new_incident() -> str:

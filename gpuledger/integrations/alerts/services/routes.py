@@ -8,13 +8,13 @@ from msgspec import Struct
 from accounts.models import Team
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.refusals import Conflict, Invalid
 from gpuledger.integrations.alerts import transport, wording
 from gpuledger.integrations.alerts.events import RouteEvent
 from gpuledger.integrations.alerts.models import KINDS, SEVERITIES, Message, Route
 from gpuledger.integrations.alerts.selectors import get_route, waiting_messages
 from gpuledger.integrations.alerts.services import composing, sending
 from gpuledger.integrations.nomad.sealing import seal
+from gpuledger_common.errors import Conflict, Invalid
 from scheduling.drift.types import Severity
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,99}")

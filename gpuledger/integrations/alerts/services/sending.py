@@ -9,13 +9,13 @@ from django.db.models import Count, F, Min, QuerySet
 from django.utils import timezone
 
 from audit import trail
-from audit.refusals import Invalid
 from gpuledger.integrations.alerts import timing, transport
 from gpuledger.integrations.alerts.events import RouteEvent
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.alerts.selectors import waiting_messages
 from gpuledger.integrations.alerts.transport import Outcome, Result
 from gpuledger.integrations.nomad.sealing import unseal
+from gpuledger_common.errors import Invalid
 
 # How long a sender that was killed holds up its route.
 CLAIM = timedelta(seconds=transport.SEND_SECONDS + 15)

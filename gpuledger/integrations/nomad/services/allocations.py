@@ -7,13 +7,14 @@ from datetime import timedelta
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.integrations.nomad import reading, replies
 from gpuledger.integrations.nomad.client import Client
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.integrations.nomad.services.leases import Lease
 from gpuledger.integrations.nomad.services.recording import News, linked_rows, record
 from gpuledger_agent.observation import NOMAD
+from gpuledger_common import bulk
 from inventory.models import Node
 from scheduling.drift.readings import binding
 from scheduling.models import Allocation

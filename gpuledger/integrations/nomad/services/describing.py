@@ -6,9 +6,10 @@ from dataclasses import asdict, replace
 
 from django.db.models import QuerySet
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.integrations.nomad.models import FRESH_FOR, Mirror, MirroredNode
 from gpuledger_agent.wire import Fingerprint, Labels
+from gpuledger_common import bulk
 from inventory.events import NodeEvent
 from inventory.models import Node
 from inventory.services import ingest

@@ -11,10 +11,10 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from audit import trail
-from audit.refusals import Conflict
 from gpuledger.integrations.nomad.client import TIMEOUT_SECONDS
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.integrations.nomad.selectors import get_mirror
+from gpuledger_common.errors import Conflict
 
 RENEW_AFTER = timedelta(seconds=5)
 # How long a sync that was killed holds up the next.

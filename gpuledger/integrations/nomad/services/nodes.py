@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.integrations.nomad import reading, replies
 from gpuledger.integrations.nomad.client import Client
 from gpuledger.integrations.nomad.descriptions import describe
@@ -15,6 +15,7 @@ from gpuledger.integrations.nomad.services import allocations
 from gpuledger.integrations.nomad.services.describing import describe_nodes
 from gpuledger.integrations.nomad.services.leases import Lease
 from gpuledger.integrations.nomad.services.matching import Matcher
+from gpuledger_common import bulk
 from inventory.events import NodeEvent
 from inventory.models import LastObservation, Node
 from inventory.readers.errors import ReadError

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from django.db.models import QuerySet
 
-from audit import bulk, trail
+from audit import trail
 from gpuledger.integrations.nomad import judging, reading, replies
 from gpuledger.integrations.nomad.models import Mirror, MirroredNode
 from gpuledger_agent.observation import NOMAD
 from gpuledger_agent.wire import Gpu as Card
+from gpuledger_common import bulk
 from inventory.models import Gpu, Node
 from inventory.signals import nodes_changed
 from scheduling.engine.types import Placement

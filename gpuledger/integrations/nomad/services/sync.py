@@ -10,7 +10,6 @@ from django.utils import timezone
 
 from accounts.roles import Actor, Role
 from audit import trail
-from audit.refusals import Conflict, NotFound
 from gpuledger.integrations.nomad import reading
 from gpuledger.integrations.nomad.client import (
     TIMEOUT_SECONDS,
@@ -25,6 +24,7 @@ from gpuledger.integrations.nomad.sealing import unseal
 from gpuledger.integrations.nomad.selectors import get_mirror
 from gpuledger.integrations.nomad.services import allocations, describing, nodes
 from gpuledger.integrations.nomad.services.leases import Lease, Superseded, leased
+from gpuledger_common.errors import Conflict, NotFound
 from inventory.readers.reply import printable
 
 WAIT_SECONDS = 10  # of a blocking query

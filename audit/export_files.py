@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 import msgspec
 
-from audit.cells import unguard
-from audit.links import EXPORTED_FIELDS, Link
+from audit.hashing import EXPORTED_FIELDS, Link
+from gpuledger_common.csv_cells import unguard
 
 MAX_ROW = 2**26  # characters
 SEPARATORS = ",;\t|"

@@ -5,8 +5,6 @@ from contextlib import contextmanager
 
 from django.db import connection
 
-from audit.models import Head
-
 # Not atomic(), which on SQLite begins by taking the write lock.
 _BEGIN = {
     "sqlite": "BEGIN DEFERRED",
@@ -23,7 +21,8 @@ def snapshot() -> Iterator[None]:
     with connection.cursor() as cursor:
         cursor.execute(_BEGIN[connection.vendor])
     try:
-        Head.objects.exists()  # the instant is that of the first read
+        with connection.cursor() as cursor:  # the instant is that of the first read
+            cursor.execute("SELECT count(*) FROM django_migrations")
         yield
     finally:
         connection.rollback()

@@ -14,7 +14,7 @@ from django.db import DEFAULT_DB_ALIAS, connection
 from django.db.models import DateTimeField, Expression, QuerySet, TextField
 from django.utils import timezone
 
-from audit import bulk
+from gpuledger_common import bulk
 
 _is_being_kept = ContextVar("is_being_kept", default=False)
 
