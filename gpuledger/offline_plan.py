@@ -10,9 +10,8 @@ from gpuledger.api.plans import Plan, plan_shape, read_variables
 from gpuledger_agent.client.exit_status import REFUSED
 from gpuledger_agent.client.plan import parse, show_plan
 from gpuledger_agent.terminal import escaped
-from inventory.readers.errors import ReadError
 from inventory.readers.fleet import read_fleet
-from inventory.readers.text import decode
+from inventory.readers.text import ReadError, decode
 from scheduling.engine.admission import check_admissible
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.planner import plan

@@ -6,8 +6,8 @@ from django.utils import timezone
 from gpuledger_agent import wire
 from gpuledger_agent.observation import HOST, Observation, Process, Workload
 from inventory.models import Agent, Node
-from inventory.services import polling
-from inventory.transport import Answer
+from inventory.polling import poller
+from inventory.polling.transport import Answer
 from tests.api_client import gpu_uuid
 
 MACHINE = wire.Host(cpu_mhz=80_000, memory_mib=163_840, disk_mib=1_000_000, drivers=("docker",))
@@ -50,7 +50,7 @@ class PolledNode:
 
     def send(self):
         """A poll that is on its way, to be given to `poll` later."""
-        return polling.number_polls([self.name])[0]
+        return poller.number_polls([self.name])[0]
 
     def poll(self, *workloads, sent=None, utilisation=90, **fields):
         used = {each.gpu for workload in workloads for each in workload.processes}
@@ -60,7 +60,7 @@ class PolledNode:
             observation=Observation(workloads, **fields),
             readings=tuple(wire.Reading(e.uuid, utilisation * (e.uuid in used)) for e in self.gpus),
         )
-        polling.apply_answers([Answer(sent or self.send(), msgspec.json.encode(reply))])
+        poller.apply_answers([Answer(sent or self.send(), msgspec.json.encode(reply))])
 
     def fail(self):
-        polling.apply_answers([Answer(self.send(), error="The agent could not be reached.")])
+        poller.apply_answers([Answer(self.send(), error="The agent could not be reached.")])

@@ -8,7 +8,7 @@ import re
 import pytest
 from django.db import connection
 
-from inventory.services.maintenance import expire_maintenance
+from inventory.health.maintenance import expire_maintenance
 from scheduling import tasks
 from tests.dashboard.browser import sign_in
 from tests.polled import PolledNode, container

@@ -26,10 +26,10 @@ from gpuledger.usage.models import Progress, Watch
 from gpuledger_agent.observation import Observation, Workload
 from gpuledger_agent.wire import Reading
 from gpuledger_common import bulk
+from inventory.health import readings as telemetry
 from inventory.models import Agent, LastObservation, Node, ReadingSpan
 from inventory.models.telemetry import COARSE, FINE
-from inventory.services import telemetry
-from inventory.services.nodes import declare_nodes
+from inventory.nodes import declare_nodes
 from scheduling.models import Allocation, AllowRule
 from scheduling.services import review
 

@@ -19,8 +19,8 @@ from gpuledger.api.marks import about
 from gpuledger.security.addresses import caller_address
 from gpuledger_agent.membership import CheckIn, Enrol, Join, Standing
 from gpuledger_agent.wire import Credentials
+from inventory.enrolment import joining, renewal
 from inventory.models import Agent
-from inventory.services import credentials, enrolment
 
 router = Router(tags=["Agents"])
 
@@ -34,7 +34,7 @@ class Enrolled(Struct):
 
 
 def enrolled_node(request: HttpRequest) -> Agent | None:
-    return credentials.agent_for_ticket(
+    return renewal.agent_for_ticket(
         request.headers.get("Authorization", "").removeprefix("Bearer ")
     )
 
@@ -54,7 +54,7 @@ def join(request: Posted[Join]) -> Reply[Credentials]:
 
     It stores nothing. 409 if the name is taken.
     """
-    return reply(enrolment.issue_credentials(request=read_json(request, Join), actor=request.auth))
+    return reply(joining.issue_credentials(request=read_json(request, Join), actor=request.auth))
 
 
 @router.post("/agents/enrol", auth=auth.anyone)
@@ -65,7 +65,7 @@ def enrol(request: Posted[Enrol]) -> Reply[Enrolled]:
     The server calls the agent back, and answers 409 if it cannot. 410 means that the ticket is of
     no use, and the agent must join again.
     """
-    name = enrolment.enrol_node(
+    name = joining.enrol_node(
         request=read_json(request, Enrol), peer_address=caller_address(request), actor=request.auth
     )
     return reply(Enrolled(name))
@@ -75,7 +75,7 @@ def enrol(request: Posted[Enrol]) -> Reply[Enrolled]:
 @about(needs=None)
 def check_in(request: NodeRequest) -> Reply[Standing]:
     """Tell the server where an agent is, and renew its certificate if that is due."""
-    standing = credentials.check_in(
+    standing = renewal.check_in(
         agent=request.auth,
         request=read_json(request, CheckIn),
         peer_address=caller_address(request),
@@ -91,7 +91,7 @@ def revoke(request: Posted[Reason], name: str) -> Reply[shapes.Node]:
     The node goes stale, and keeps its GPUs, allocations and name.
     """
     reason = read_json(request, Reason).reason
-    node = credentials.revoke_certificate(name=name, reason=reason, actor=request.auth)
+    node = renewal.revoke_certificate(name=name, reason=reason, actor=request.auth)
     return reply(shapes.nodes([node])[0])
 
 
@@ -100,5 +100,5 @@ def revoke(request: Posted[Reason], name: str) -> Reply[shapes.Node]:
 def readmit(request: Posted[Reason], name: str) -> Reply[shapes.Node]:
     """Let one machine, within a day, take a node's place."""
     reason = read_json(request, Reason).reason
-    node = credentials.readmit_node(name=name, reason=reason, actor=request.auth)
+    node = renewal.readmit_node(name=name, reason=reason, actor=request.auth)
     return reply(shapes.nodes([node])[0])

@@ -23,10 +23,11 @@ from gpuledger.api.marks import Time, about, says
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.gpus import GPUS
 from gpuledger_common.errors import Invalid
+from inventory import assets
+from inventory.health import cordons, faults
+from inventory.health.readings import gpu_series, latest_reading
 from inventory.models import Gpu
 from inventory.selectors import card_of, get_gpu
-from inventory.series import gpu_series, latest_reading
-from inventory.services import assets, cordons, faults
 
 router = Router(tags=["GPUs"])
 

@@ -3,7 +3,7 @@ from django.http import HttpRequest, HttpResponse
 
 from audit.models import Head
 from gpuledger.api.http import reply
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 
 
 def healthz(request: HttpRequest) -> HttpResponse:

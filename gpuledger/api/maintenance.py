@@ -6,8 +6,8 @@ from ninja import Router
 from accounts.roles import Role
 from gpuledger.api.http import Posted, Reply, Request, read_json, reply
 from gpuledger.api.marks import Time, about, one_of, says
+from inventory.health import maintenance
 from inventory.models import Agent, Node
-from inventory.services import maintenance
 
 router = Router(tags=["Nodes"])
 

@@ -20,11 +20,13 @@ from gpuledger.api.http import (
 from gpuledger.api.marks import about
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.nodes import NODES
+from inventory import nodes
+from inventory.health import cordons
 from inventory.models import Node
+from inventory.polling import poller
 from inventory.readers.fleet import MAX_FLEET_BYTES, read_fleet
 from inventory.readers.report import MAX_REPORT_BYTES
 from inventory.selectors import get_node
-from inventory.services import cordons, importing, nodes, polling
 
 router = Router(tags=["Nodes"])
 
@@ -74,7 +76,7 @@ def retire(request: Request, name: str, reason: str = "") -> Reply[shapes.Node]:
 def import_gpus(request: Posted[NodeOutput], name: str) -> Reply[ImportedNode]:
     """Declare a node's GPUs from a tool's output."""
     text = read_text(request, MAX_REPORT_BYTES)
-    node, warnings = importing.import_gpus(name=name, text=text, actor=request.auth)
+    node, warnings = nodes.import_gpus(name=name, text=text, actor=request.auth)
     return reply(ImportedNode(**asdict(shapes.nodes([node])[0]), warnings=warnings))
 
 
@@ -85,7 +87,7 @@ def poll(request: Request, name: str) -> Reply[shapes.Node]:
 
     It answers when inventory and findings are up to date, or with 409 if the poll fails.
     """
-    return _reply(polling.poll_node_now(name=name, actor=request.auth))
+    return _reply(poller.poll_node_now(name=name, actor=request.auth))
 
 
 @router.post("/nodes/{name}/cordon")

@@ -14,7 +14,7 @@ from accounts.roles import Actor, Role
 from gpuledger.api import shapes
 from gpuledger_agent.client.terms import CA_VARIABLE, REPORT_URL_VARIABLE
 from gpuledger_common.errors import Forbidden
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 
 
 def add_report_urls(request: HttpRequest, allocations: Iterable[shapes.Allocation]) -> None:

@@ -13,7 +13,7 @@ from gpuledger.api.plans import Proposal, Waits, waits
 from gpuledger_common.statements import KEYS, Statement
 from inventory import models as inventory
 from inventory.selectors import groups_of, in_state
-from inventory.watching import CordonAdvice, Watching, watching_of
+from inventory.watched_nodes import CordonAdvice, Watching, watching_of
 from scheduling import models as scheduling
 from scheduling.drift.types import Kind, Severity, Verdict
 from scheduling.engine.types import Explanation

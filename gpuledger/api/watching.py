@@ -9,8 +9,8 @@ from accounts.roles import Role
 from gpuledger.api import shapes
 from gpuledger.api.http import Page, Posted, Reply, Request, page, read_json, reply
 from gpuledger.api.marks import about, one_of
+from inventory import watched_nodes
 from inventory.selectors import get_node
-from inventory.services import watching
 from scheduling.models.teams import TeamRule
 from scheduling.services import teams
 
@@ -18,7 +18,7 @@ router = Router(tags=["Watching"])
 
 
 class Override(Struct, forbid_unknown_fields=True):
-    override: Annotated[str, one_of([*watching.OVERRIDES, ""])] | None
+    override: Annotated[str, one_of([*watched_nodes.OVERRIDES, ""])] | None
     reason: str = ""
 
 
@@ -41,7 +41,7 @@ def set_override(request: Posted[Override], name: str) -> Reply[shapes.Node]:
     With null, it is again whatever its agent or a mirror finds.
     """
     body = read_json(request, Override)
-    watching.set_override(
+    watched_nodes.set_override(
         name=name, override=body.override or "", reason=body.reason, actor=request.auth
     )
     return reply(shapes.nodes([get_node(name)])[0])

@@ -19,7 +19,7 @@ from accounts.roles import Actor, Role
 from gpuledger import teams
 from gpuledger.dashboard.http import refusal_shown_in
 from gpuledger_common.admin import by_presence
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 
 WHAT_FOLLOWS = (
     "Tokens, users, live jobs, team rules and alert routes follow, and the old name goes on "

@@ -8,7 +8,7 @@ from gpuledger.agent_file import NAME
 from gpuledger.up.address import bracketed
 from gpuledger_agent.transport import Endpoint
 from gpuledger_agent.wire import SERVER_IDENTITY
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 
 _OWN_TOKEN = "${GPULEDGER_TOKEN:?}"
 

@@ -21,9 +21,10 @@ from gpuledger.demo.world import Script, World
 from gpuledger.operations.clock import steps
 from gpuledger.usage import rollup
 from gpuledger_common import bulk
+from inventory.health import readings
 from inventory.models.telemetry import COARSE, FINE, Means
-from inventory.services import history, polling
-from inventory.transport import Answer
+from inventory.polling import poller
+from inventory.polling.transport import Answer
 from scheduling.services.queue import serve_queue
 
 WEEK = timedelta(days=7)
@@ -107,17 +108,17 @@ class Replay:
             self._duties[each.name].append((at, {} if each.is_down else each.duties()))
         if down := [each for each in machines if each.is_down]:
             self._agents.show(down)
-            polling.poll_nodes([each.name for each in down])
+            poller.poll_nodes([each.name for each in down])
         up = [each.name for each in machines if not each.is_down]
         for names in bulk.chunks(up, NODES_AT_ONCE):
             with trail.writing():
-                polls = [each for each in polling.number_polls(names) if not each.in_maintenance]
+                polls = [each for each in poller.number_polls(names) if not each.in_maintenance]
                 replies = (self._world.machines[each.node].reply(at) for each in polls)
                 bodies = map(msgspec.json.encode, replies)
-                polling.apply_answers(list(map(Answer, polls, bodies)))
+                poller.apply_answers(list(map(Answer, polls, bodies)))
 
     def _write_readings(self) -> None:
-        history.thin_history()
+        readings.thin_history()
         end = self._clock.end
         day = FINE.oldest_span(end)
         steps = {
@@ -129,7 +130,7 @@ class Replay:
             for nodes in bulk.chunks(list(self._duties), NODES_AT_ONCE):
                 points = (each for node in nodes for each in series.of(node, self._duties[node]))
                 with trail.writing():
-                    history.store(grain, points)
+                    readings.store(grain, points)
 
 
 class _Series(dict[Duty, list[Means]]):
@@ -142,10 +143,10 @@ class _Series(dict[Duty, list[Means]]):
     def __missing__(self, duty: Duty) -> list[Means]:
         return self.setdefault(duty, [duty.gauges(at) for at in self._times])
 
-    def of(self, node: str, changes: list[Change]) -> Iterator[history.Point]:
+    def of(self, node: str, changes: list[Change]) -> Iterator[readings.Point]:
         starts = [bisect_left(self._times, at) for at, _ in changes]
         for (_, duties), span in zip(changes, pairwise([*starts, len(self._times)]), strict=True):
             series = {uuid: self[duty] for uuid, duty in duties.items()}
             for step in range(*span):
                 means = {uuid: values[step] for uuid, values in series.items()}
-                yield history.Point(node, self._moments[step], means)
+                yield readings.Point(node, self._moments[step], means)

@@ -9,9 +9,9 @@ from django.utils import timezone
 from gpuledger.demo.hardware import H100, L4, Kind, fitted, made_up_uuid
 from gpuledger.demo.machine import counters
 from gpuledger.demo.world import OPERATOR, Script, World
-from inventory.services.assets import describe_gpu
-from inventory.services.cordons import set_gpu_cordon, set_node_cordon
-from inventory.services.maintenance import start_maintenance
+from inventory.assets import describe_gpu
+from inventory.health.cordons import set_gpu_cordon, set_node_cordon
+from inventory.health.maintenance import start_maintenance
 
 FELL_OFF_THE_BUS = 79
 

@@ -10,7 +10,7 @@ from gpuledger.operations import key_files
 from gpuledger.operations.events import KeysEvent
 from gpuledger.operations.key_files import AUTHORITY, SECRET_KEY
 from gpuledger.operations.models import Installation
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 
 FIX = (
     "Copy both from a machine that has them. If they are lost, or changed on purpose, "

@@ -17,7 +17,7 @@ from gpuledger_agent.nvidia import has_gpus
 from gpuledger_agent.nvidia.reader import NvmlReader
 from gpuledger_agent.options import Options
 from gpuledger_agent.poll_server import Reply
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 
 
 def start_local_agent(url: str, cleanup: ExitStack) -> str:

@@ -11,8 +11,8 @@ from django.conf import settings
 
 from gpuledger.up.web import WebServer
 from gpuledger_agent.files import replace_file
-from inventory.authority import authority
-from inventory.certificates import SERVER_LIFE, is_due
+from inventory.enrolment.authority import authority
+from inventory.enrolment.certificates import SERVER_LIFE, is_due
 
 AUTHORITY_FILE = settings.DATA_DIR / "ca.crt"
 SERVED_LINK = settings.DATA_DIR / "served.pem"

@@ -20,7 +20,7 @@ from granian.server import MTServer
 from gpuledger import outages
 from gpuledger.up.address import Address
 from gpuledger.up.gateway import Gateway
-from inventory.pool import open_files
+from inventory.polling.transport import open_files
 
 GRACE_SECONDS = 3.0
 BUFFER_BYTES = 2**16  # for each connection, in each direction; a request's headers must fit

@@ -1,5 +1,5 @@
 """The fleet in the admin. What a poll measures is read-only here."""
 
-from inventory.admin import gpus, nodes
+from inventory.admin import nodes
 
 __all__ = ["gpus", "nodes"]

@@ -13,7 +13,7 @@ from accounts.admin_forms import EditForm
 from accounts.roles import Actor
 from gpuledger_common.errors import Refusal
 from inventory.models import Gpu, Node
-from inventory.readers.errors import ReadError
+from inventory.readers.text import ReadError
 
 M = TypeVar("M", Gpu, Node)
 CORDON_FIELDS = ("cordoned", "cordon_reason")

@@ -6,10 +6,11 @@ from django.http import HttpRequest, HttpResponse
 from accounts.admin_base import actor_of
 from accounts.roles import Actor
 from gpuledger_common.admin import ReadOnlyAdmin, by_presence, by_value
+from inventory import assets
 from inventory.admin.cordons import CORDON_FIELDS, CordonAdmin, CordonForm
+from inventory.health import cordons, faults
 from inventory.models import Gpu, GpuGroup, Node
 from inventory.models.gpus import CAPACITY
-from inventory.services import assets, cordons, faults
 
 HEADING = ("node", "model", "condition", "fault")
 DETAILS = (

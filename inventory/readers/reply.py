@@ -12,7 +12,7 @@ import msgspec
 
 from gpuledger_agent import wire
 from gpuledger_agent.observation import Observation, Watch, Workload
-from inventory.readers.errors import ReadError
+from inventory.readers.text import ReadError
 from inventory.readers.validation import MAX_ENTRIES, MAX_NAME, MAX_TEXT, check_fingerprint
 
 T = TypeVar("T")

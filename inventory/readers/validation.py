@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sized
 
 from gpuledger_agent.uuids import is_slice, normalise_uuid
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels
-from inventory.readers.errors import ReadError, quoted
+from inventory.readers.text import ReadError, quoted
 
 MAX_NAME = 200  # characters in a name, model or version
 MAX_TEXT = 2_000  # characters in a fault, or in the value of an attribute or meta key

@@ -6,7 +6,7 @@ from django.db.models import Exists, OuterRef
 
 from audit import trail
 from gpuledger_common import bulk
-from inventory.services import turns
+from inventory.polling import schedule
 from scheduling.drift.types import Kind
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Finding, Holding, Job
@@ -34,7 +34,7 @@ def wind_down(allocations: Sequence[Allocation], *, actor: str) -> None:
             **each.subjects,
         )
     bulk.update(allocations, ["ending", "exit_code", "stopping_since", "review_at"])
-    turns.poll_soon({each.node_id for each in allocations})
+    schedule.poll_soon({each.node_id for each in allocations})
 
 
 def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> None:

@@ -8,7 +8,7 @@ from accounts.roles import Actor
 from audit.models import Event
 from gpuledger_agent.client.terms import Launch, Standing
 from gpuledger_common.errors import Conflict
-from inventory.services.polling import poll_node_now
+from inventory.polling.poller import poll_node_now
 from scheduling.events import AllocationEvent, JobEvent
 from scheduling.models import Allocation, Job
 from scheduling.selectors import get_allocation, get_job

@@ -23,7 +23,7 @@ from gpuledger_common.locks import FairLock
 from gpuledger_common.transactions import snapshot as one_instant
 from inventory.models import Gpu, Node
 from inventory.models.nodes import Nodes, cordon_text
-from inventory.services.polling import expire_overdue_nodes
+from inventory.polling.poller import expire_overdue_nodes
 from scheduling.engine import allowance
 from scheduling.engine import types as engine
 from scheduling.engine.fleet import Fleet

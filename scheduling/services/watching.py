@@ -7,7 +7,7 @@ from datetime import datetime
 
 from gpuledger_agent.observation import NOMAD, SCHEDULERS, Assignment, Observation, Watch
 from inventory.models import Node
-from inventory.services.watching import note_scheduler
+from inventory.watched_nodes import note_scheduler
 from scheduling.engine.types import Placement
 from scheduling.models import Allocation
 from scheduling.services import backdating, external

@@ -5,7 +5,7 @@ import pytest
 from gpuledger_agent.agent import start_agent
 from gpuledger_agent.options import Options
 from gpuledger_agent.wire import PollReply
-from inventory.certificates import Authority
+from inventory.enrolment.certificates import Authority
 from tests.agent.registrar import FakeRegistrar
 from tests.nvml_stub import stub
 

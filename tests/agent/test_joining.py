@@ -6,7 +6,7 @@ from gpuledger_agent.errors import AgentError
 from gpuledger_agent.options import Options
 from gpuledger_agent.transport import Endpoint
 from gpuledger_agent.wire import Labels, PollReply
-from inventory.certificates import Authority
+from inventory.enrolment.certificates import Authority
 from tests.agent.registrar import FakeRegistrar
 
 

@@ -8,8 +8,8 @@ import pytest
 from gpuledger_agent import poll_server
 from gpuledger_agent.poll_server import MAX_CONNECTIONS, PollServer, listen, serving_context
 from gpuledger_agent.wire import Credentials, PollReply
-from inventory import certificates
-from inventory.certificates import Authority
+from inventory.enrolment import certificates
+from inventory.enrolment.certificates import Authority
 from tests.agent.registrar import connect, poll_over
 
 NODE = "n1.node.gpuledger.invalid"

@@ -6,7 +6,7 @@ from audit import trail
 from gpuledger.integrations.alerts.services import collecting
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.integrations.nomad.services import sync
-from inventory.services import maintenance
+from inventory.health import maintenance
 from tests.api_client import listing
 from tests.polled import PolledNode, container
 

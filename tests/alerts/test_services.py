@@ -7,7 +7,7 @@ import pytest
 from aiosmtpd.controller import Controller
 from apprise.plugins import N_MGR, pagerduty
 
-from inventory.certificates import Authority
+from inventory.enrolment.certificates import Authority
 from scheduling.models import Finding
 from tests.api_client import listing
 from tests.polled import PolledNode

@@ -1,5 +1,5 @@
 from audit.models import Event
-from inventory.services import nodes
+from inventory import nodes
 from tests.api_client import gpu_uuid, gpus_of, listing, node
 
 

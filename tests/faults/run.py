@@ -22,7 +22,7 @@ from tests.faults.users import LEASED_NODE, Users
 from tests.story.clients import HttpApi
 
 PATIENCE_SECONDS = 120
-POLL_TIMEOUT_SECONDS = 6  # inventory.transport's, which cannot be imported without Django
+POLL_TIMEOUT_SECONDS = 6  # inventory.polling.transport's, which cannot be imported without Django
 WRONG_CLOCKS = (-3650, -3, -1, 1, 100, 3650)  # days
 SPARE_NODE = "spare"  # for jobs that must not wait behind the users'
 LEAST_ERRANDS = 9

@@ -23,8 +23,9 @@ from gpuledger.operations.tasks import pulse
 from gpuledger.usage import report, rollup
 from gpuledger.usage.scope import Scope
 from gpuledger_common.errors import Conflict
+from inventory.health import maintenance, readings
 from inventory.models import Agent, ReadingSpan
-from inventory.services import history, maintenance, turns
+from inventory.polling import schedule
 from scheduling.models import Allocation, Finding, Job
 from scheduling.services import deadlines, leases, observing, queue, reuse
 from tests.api_client import Api, listing
@@ -115,10 +116,10 @@ def usage(start, end):
 def test_a_node_is_polled_within_an_interval(machine, lengths):
     node = PolledNode()
     for seconds in lengths:
-        node.poll(sent=turns.claim_due_polls()[0])
+        node.poll(sent=schedule.claim_due_polls()[0])
         machine.step(seconds)
         machine.wait(10)
-    assert [poll.node for poll in turns.claim_due_polls()] == ["n1"]
+    assert [poll.node for poll in schedule.claim_due_polls()] == ["n1"]
 
 
 @any_steps
@@ -193,11 +194,11 @@ def test_a_grace_period_runs_on_and_nobody_is_blamed(machine, api, lengths):
 @pytest.mark.parametrize("seconds", [HOUR, -HOUR])
 def test_a_poll_from_before_the_step_is_asked_again(machine, api, seconds):
     node = PolledNode()
-    [under_way] = turns.claim_due_polls()
+    [under_way] = schedule.claim_due_polls()
     machine.set_clock(seconds)
     node.poll(sent=under_way)
     assert api.get("/nodes/n1")["state"] == "ready"
-    assert len(turns.claim_due_polls()) == 1
+    assert len(schedule.claim_due_polls()) == 1
     machine.wait(31)
     assert api.get("/nodes/n1")["state"] == "stale"
 
@@ -273,10 +274,10 @@ def test_use_is_still_measured(machine, api, lengths):
 def test_readings_outlive_a_step_forward_for_a_day(machine):
     keep_polling(machine, PolledNode(), 400)
     machine.set_clock(60 * DAY)
-    history.thin_history()
+    readings.thin_history()
     assert ReadingSpan.objects.exists()
     machine.wait(DAY + 1)
-    history.thin_history()
+    readings.thin_history()
     assert not ReadingSpan.objects.exists()
 
 
@@ -389,8 +390,8 @@ def test_a_step_is_followed_though_the_write_that_noticed_it_was_refused(machine
 def test_a_turn_that_an_unnoticed_step_left_far_off_is_recalled(db):
     PolledNode()
     Agent.objects.update(next_poll_at=timezone.now() + timedelta(hours=1))
-    turns.recall_distant_turns()
-    assert turns.workers_wanted() == 1
+    schedule.recall_distant_turns()
+    assert schedule.workers_wanted() == 1
 
 
 def test_beat_keeps_its_pace(monkeypatch):

@@ -1,6 +1,6 @@
 """Answers that were held up, and so are applied together."""
 
-from inventory.services import polling
+from inventory.polling import poller
 from tests.polled import PolledNode, container
 
 
@@ -14,10 +14,10 @@ def test_a_change_is_judged_though_the_next_answer_in_its_wave_shows_nothing_new
 
     wave = []
     with monkeypatch.context() as patch:
-        patch.setattr(polling, "apply_answers", wave.extend)
+        patch.setattr(poller, "apply_answers", wave.extend)
         node.poll()
         node.poll()
-    polling.apply_answers(wave)
+    poller.apply_answers(wave)
     assert api.job(job)["state"] == "complete"
 
 

@@ -6,8 +6,8 @@ from django.utils import timezone
 
 from gpuledger_agent import wire
 from inventory.models import Agent, Node
-from inventory.services import polling, turns
-from inventory.transport import Answer
+from inventory.polling import poller, schedule
+from inventory.polling.transport import Answer
 from tests.api_client import gpu_uuid
 
 HOST = wire.Host(cpu_mhz=8000, memory_mib=16384, disk_mib=100_000)
@@ -34,12 +34,12 @@ def body(*gpus, unreadable=(), **parts):
 
 
 def answer(name, body=b"", error=""):
-    [poll] = polling.number_polls([name])
-    polling.apply_answers([Answer(poll, body, error)])
+    [poll] = poller.number_polls([name])
+    poller.apply_answers([Answer(poll, body, error)])
 
 
 def claim_due():
-    return [poll.node for poll in turns.claim_due_polls()]
+    return [poll.node for poll in schedule.claim_due_polls()]
 
 
 def present(api):

@@ -8,8 +8,8 @@ import pytest
 from cryptography import x509
 
 from gpuledger_agent.wire import SERVER_IDENTITY
-from inventory import certificates
-from inventory.certificates import Authority
+from inventory.enrolment import certificates
+from inventory.enrolment.certificates import Authority
 
 NODE = "abc.node.gpuledger.invalid"
 

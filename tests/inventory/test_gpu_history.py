@@ -7,9 +7,9 @@ import pytest
 from audit.models import Event
 from gpuledger_agent.wire import Health
 from inventory.models import Gpu
+from inventory.polling import poller
+from inventory.polling.transport import Answer
 from inventory.selectors import gpu_events
-from inventory.services import polling
-from inventory.transport import Answer
 from tests.api_client import Api, gpus_of
 from tests.inventory.polls import answer, body, card, join, open_findings, present
 
@@ -97,8 +97,8 @@ def test_clones_give_a_finding_and_no_card_moves_when_one_of_them_falters(api):
 
 
 def test_a_node_that_comes_back_with_a_card_that_was_taken_is_the_clone(api):
-    first, second = polling.number_polls(["n1"]) + polling.number_polls(["n2"])
-    polling.apply_answers([Answer(first, **DOWN), Answer(second, body(A))])
+    first, second = poller.number_polls(["n1"]) + poller.number_polls(["n2"])
+    poller.apply_answers([Answer(first, **DOWN), Answer(second, body(A))])
     answer("n1", body(A, B))
     assert present(api) == {A.uuid: "n2", B.uuid: "n1"}
     assert f"{A.uuid} (on n2)" in open_findings(api)[0]["summary"]

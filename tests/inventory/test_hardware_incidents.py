@@ -10,10 +10,11 @@ from gpuledger_agent.fingerprint import Fingerprinter
 from gpuledger_agent.nvidia.reader import NvmlReader
 from gpuledger_agent.poll_server import PollServer, listen, serving_context
 from gpuledger_agent.wire import Credentials
-from inventory import tasks, transport
-from inventory.authority import authority
+from inventory import tasks
+from inventory.enrolment import renewal
+from inventory.enrolment.authority import authority
 from inventory.models import Agent
-from inventory.services import credentials
+from inventory.polling import transport
 from scheduling.models import Finding
 from tests.agent.processes import children
 from tests.api_client import gpu_uuid, gpus_of
@@ -198,10 +199,10 @@ def test_maintenance_says_when_the_agent_could_not_be_told(api, boot):
 
 def test_neither_maintenance_nor_a_poll_by_hand_reaches_a_revoked_agent(api):
     join("n1")
-    credentials.revoke_certificate(name="n1", actor=COMMAND_LINE)
+    renewal.revoke_certificate(name="n1", actor=COMMAND_LINE)
     api.post("/nodes/n1/maintenance", {"minutes": 5})
-    assert api.delete("/nodes/n1/maintenance")["poll_error"] == credentials.REVOKED
-    assert credentials.REVOKED in api.post("/nodes/n1/poll", status=409)["detail"]
+    assert api.delete("/nodes/n1/maintenance")["poll_error"] == renewal.REVOKED
+    assert renewal.REVOKED in api.post("/nodes/n1/poll", status=409)["detail"]
     assert claim_due() == []
 
 

@@ -20,9 +20,9 @@ from gpuledger_agent import wire
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.options import Options
 from gpuledger_agent.poll_server import PollServer, listen, serving_context
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 from inventory.models import Agent, Node
-from inventory.services import polling
+from inventory.polling import poller
 from tests.api_client import Api, gpu_uuid, gpus_of
 from tests.dashboard.browser import sign_in
 from tests.inventory.polls import claim_due
@@ -99,7 +99,7 @@ def test_one_token_enrols_many_nodes_at_once(start, api):
     names = [f"n{at}" for at in range(12)]
     with ThreadPoolExecutor(len(names)) as pool:
         list(pool.map(start, names, names))
-    polling.poll_nodes(names)
+    poller.poll_nodes(names)
     assert [node["state"] for node in api.items("/nodes")] == ["ready"] * len(names)
 
 

@@ -4,8 +4,8 @@ from django.utils import timezone
 
 from accounts.roles import COMMAND_LINE
 from gpuledger_agent.membership import Join
+from inventory.enrolment import joining
 from inventory.models import Node
-from inventory.services import enrolment
 from tests.api_client import Api, gpu_uuid, listing, node
 from tests.inventory.test_starting_afresh import join
 from tests.polled import PolledNode
@@ -31,6 +31,6 @@ def test_an_agent_is_told_of_the_live_node_and_takes_over_a_retired_one(api):
     refusal = Api("joiner", "agent").post("/agents/join", {"name": "N1"}, 409)
     assert "a node named n1" in refusal["detail"]
     api.delete("/nodes/n1")
-    assert enrolment.issue_credentials(request=Join("N1"), actor=COMMAND_LINE)
+    assert joining.issue_credentials(request=Join("N1"), actor=COMMAND_LINE)
     join(polled, "N1")
     assert [(each["name"], each["state"]) for each in api.items("/nodes")] == [("n1", "ready")]

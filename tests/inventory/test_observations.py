@@ -10,10 +10,10 @@ from django.utils import timezone
 from gpuledger_agent.observation import Assignment, Observation, Process, Watch, Workload
 from gpuledger_agent.wire import Health, Reading
 from inventory.models import LastObservation, Node, Telemetry
+from inventory.polling import poller
+from inventory.polling.transport import Answer
 from inventory.readers import reply
-from inventory.services import polling
 from inventory.signals import nodes_observed
-from inventory.transport import Answer
 from tests.inventory.polls import HOST, answer, body, card, encode, join, present
 
 A, B, STRANGER = map(card, "abx")
@@ -54,8 +54,8 @@ def test_receivers_are_told_of_every_poll_and_of_which_need_a_look(signals, cloc
     assert [is_news(A, B), is_news(A, B)] == [True, False]
     clock(seconds=31)
     assert is_news(A, B)
-    [poll] = polling.number_polls(["n1"])
-    polling.apply_answers([Answer(poll, body(A, B, observation=QUIET))], by_hand=True)
+    [poll] = poller.number_polls(["n1"])
+    poller.apply_answers([Answer(poll, body(A, B, observation=QUIET))], by_hand=True)
     assert (signals, Node.objects.get().observed_at) == ([(["n1"], ["n1"])], poll.sent_at)
 
 

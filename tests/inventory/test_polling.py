@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 
 from audit.models import Event
-from inventory import transport
 from inventory.models import Agent
-from inventory.services import polling, turns
-from inventory.transport import Answer
+from inventory.polling import poller, schedule, transport
+from inventory.polling.transport import Answer
 from tests.api_client import gpus_of, node
 from tests.inventory.polls import answer, body, card, claim_due, join, present
 
@@ -65,16 +64,16 @@ def test_three_silent_intervals_make_a_node_stale_with_no_worker_running(api, po
 
 
 def test_a_reply_older_than_the_last_one_applied_is_dropped(api, polled):
-    [older], [newer] = polling.number_polls(["n1"]), polling.number_polls(["n1"])
-    polling.apply_answers([Answer(newer, body(A, B, C))])
-    polling.apply_answers([Answer(older, body(A))])
+    [older], [newer] = poller.number_polls(["n1"]), poller.number_polls(["n1"])
+    poller.apply_answers([Answer(newer, body(A, B, C))])
+    poller.apply_answers([Answer(older, body(A))])
     assert len(present(api)) == 3
 
 
 def test_a_reply_for_a_node_retired_meanwhile_is_dropped(api, polled):
-    [poll] = polling.number_polls(["n1"])
+    [poll] = poller.number_polls(["n1"])
     api.delete("/nodes/n1")
-    polling.apply_answers([Answer(poll, body(A, B))])
+    poller.apply_answers([Answer(poll, body(A, B))])
     assert (api.get("/nodes/n1")["state"], present(api)) == ("retired", {})
 
 
@@ -118,7 +117,7 @@ def test_an_agents_node_cannot_be_declared(api, polled):
 def test_each_node_is_due_once_an_interval(api, clock):
     for at in range(20):
         join(f"n{at}")
-        Agent.objects.filter(node=f"n{at}").update(number=at * turns.POLLED_TOGETHER)
+        Agent.objects.filter(node=f"n{at}").update(number=at * schedule.POLLED_TOGETHER)
     assert len(claim_due()) == 20
     ticks = []
     for _ in range(20):
@@ -132,7 +131,7 @@ def test_after_an_outage_the_longest_overdue_go_first_a_wave_at_a_time(api, monk
     monkeypatch.setattr(transport, "WAVE_SIZE", 4)
     for at in range(10):
         join(f"n{at}")
-    assert turns.workers_wanted() == 3
+    assert schedule.workers_wanted() == 3
     assert claim_due() == ["n0", "n1", "n2", "n3"]
 
 
@@ -150,9 +149,9 @@ def test_a_backlog_does_not_keep_nodes_that_have_caught_up_from_their_turns(
 
 
 def test_an_answer_that_waited_for_the_database_is_no_fresher_for_it(api, polled, clock):
-    [poll] = polling.number_polls(["n1"])
+    [poll] = poller.number_polls(["n1"])
     clock(minutes=5)
-    polling.apply_answers([Answer(poll, body(A, B))])
+    poller.apply_answers([Answer(poll, body(A, B))])
     assert api.get("/nodes/n1")["state"] == "stale"
 
 

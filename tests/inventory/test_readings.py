@@ -5,10 +5,9 @@ from django.utils import timezone
 
 from gpuledger_agent.wire import Reading
 from inventory import tasks
+from inventory.health.readings import Point, gpu_series, store
 from inventory.models import Gpu, ReadingSpan
 from inventory.models.telemetry import FINE
-from inventory.series import gpu_series
-from inventory.services.history import Point, store
 from tests.inventory.polls import answer, body, card, join
 
 A, B = card("a"), card("b")

@@ -7,8 +7,8 @@ from accounts.roles import COMMAND_LINE
 from gpuledger_agent import wire
 from gpuledger_agent.membership import Enrol
 from gpuledger_agent.observation import Watch
+from inventory.enrolment import joining
 from inventory.models import Agent, Gpu, Node
-from inventory.services import enrolment
 from tests.api_client import gpu_uuid, listing
 from tests.polled import PolledNode
 
@@ -29,7 +29,7 @@ def retired(api):
 def join(node, name="n1"):
     """The write that follows the call back to the agent, and its first poll."""
     agent = Agent(node_id=name, identity="new", address="::1", port=1)
-    enrolment._enrol(agent, Enrol(ticket="", port=1, labels=wire.Labels()), COMMAND_LINE)
+    joining._enrol(agent, Enrol(ticket="", port=1, labels=wire.Labels()), COMMAND_LINE)
     node.poll()
 
 

@@ -18,10 +18,10 @@ from django.utils import timezone
 from accounts.roles import COMMAND_LINE
 from gpuledger_agent import poll_server, wire
 from gpuledger_agent.observation import Observation
-from inventory import connections, pool, transport
-from inventory.authority import authority
+from inventory.enrolment import renewal
+from inventory.enrolment.authority import authority
 from inventory.models import Agent, Gpu, Node, Telemetry
-from inventory.services import credentials, polling, replies, turns
+from inventory.polling import poller, replies, schedule, transport
 from tests.api_client import Api
 from tests.inventory.polls import HOST, answer, body, card, join, open_findings, present
 from tests.polled import container
@@ -70,7 +70,7 @@ class Served:
 def serve(db, tmp_path, monkeypatch):
     monkeypatch.setattr(transport, "_network", cache(lambda pid: transport._Network()))
     # A turn that came by itself would be a poll that no test counted on.
-    monkeypatch.setattr(turns, "next_turn", lambda number, now: now + timedelta(days=1))
+    monkeypatch.setattr(schedule, "next_turn", lambda number, now: now + timedelta(days=1))
     with ExitStack() as stack:
         yield lambda name: stack.enter_context(closing(Served(name, tmp_path)))
 
@@ -84,19 +84,19 @@ def node(serve):
 
 @pytest.fixture
 def applied(monkeypatch):
-    answers, apply = [], polling.apply_answers
+    answers, apply = [], poller.apply_answers
 
     def noting(wave, **options):
         answers.extend(wave)
         apply(wave, **options)
 
-    monkeypatch.setattr(polling, "apply_answers", noting)
+    monkeypatch.setattr(poller, "apply_answers", noting)
     return answers
 
 
 def take_turns():
     Agent.objects.update(next_poll_at=timezone.now())
-    turns.poll_due_nodes()
+    schedule.poll_due_nodes()
 
 
 def test_one_connection_serves_every_turn_but_no_poll_by_hand(node, api):
@@ -142,9 +142,9 @@ def test_a_replaced_agent_is_not_reached_under_its_old_certificate(node):
 
 
 def test_a_revoked_agent_is_not_reached(node):
-    credentials.revoke_certificate(name="n1", actor=COMMAND_LINE)
+    renewal.revoke_certificate(name="n1", actor=COMMAND_LINE)
     take_turns()
-    assert (len(node.connections), node.error) == (1, credentials.REVOKED)
+    assert (len(node.connections), node.error) == (1, renewal.REVOKED)
 
 
 def test_a_renewed_agent_must_show_its_certificate_again(node):
@@ -156,14 +156,14 @@ def test_a_renewed_agent_must_show_its_certificate_again(node):
 
 
 def test_a_connection_is_closed_when_its_time_is_up(serve, monkeypatch):
-    monkeypatch.setattr(pool, "LIFE_SECONDS", 0.01)
+    monkeypatch.setattr(transport, "LIFE_SECONDS", 0.01)
     node = serve("n1")
     take_turns()
     until(lambda: not node.connections[0].is_alive())
 
 
 def test_nodes_beyond_the_pool_are_polled_all_the_same(serve, monkeypatch):
-    monkeypatch.setattr(pool, "MOST_KEPT", 2)
+    monkeypatch.setattr(transport, "MOST_KEPT", 2)
     monkeypatch.setattr(transport, "WAVE_SIZE", 2)
     nodes = [serve(f"n{at}") for at in range(5)]
     take_turns()
@@ -218,10 +218,10 @@ def test_an_older_agent_that_always_says_everything_is_understood(node, applied,
 def test_a_brief_reply_is_dropped_if_the_node_lost_a_gpu_meanwhile(node, api):
     answer("n1", error="It is down.")
     node.edit(next_poll_at=timezone.now())
-    [[brief]] = transport.ask(turns.claim_due_polls())
+    [[brief]] = transport.ask(schedule.claim_due_polls())
     join("n2")
     answer("n2", body(node.card))
-    polling.apply_answers([brief])
+    poller.apply_answers([brief])
     assert (brief.is_brief, api.get("/nodes/n1")["state"]) == (True, "stale")
 
 
@@ -261,7 +261,7 @@ def test_a_reply_that_trips_a_bug_fails_only_its_own_node(serve, monkeypatch, ca
     monkeypatch.setattr(replies, "take_reply", tripping)
     nodes = [serve(f"n{at}") for at in (1, 2, 3)]
     take_turns()
-    assert [each.error for each in nodes] == ["", turns.NOT_TAKEN_IN, ""]
+    assert [each.error for each in nodes] == ["", schedule.NOT_TAKEN_IN, ""]
     assert set(Gpu.objects.values_list("node", flat=True)) == {"n1", "n3"}
     assert "The poll of n2 could not be applied" in caplog.text
 
@@ -269,14 +269,14 @@ def test_a_reply_that_trips_a_bug_fails_only_its_own_node(serve, monkeypatch, ca
 def test_a_server_that_stalls_blames_no_node(serve, applied, monkeypatch):
     monkeypatch.setattr(transport, "TIMEOUT_SECONDS", 1)
     monkeypatch.setattr(transport, "STALL_SECONDS", 0.5)
-    resolve, stalls = connections._resolve, [1.1]
+    resolve, stalls = transport._resolve, [1.1]
 
     def stalling(*where):
         time.sleep(stalls.pop() if stalls else 0)
         monkeypatch.setattr(transport, "TIMEOUT_SECONDS", 60)
         return resolve(*where)
 
-    monkeypatch.setattr(connections, "_resolve", stalling)
+    monkeypatch.setattr(transport, "_resolve", stalling)
     serve("n1")
     take_turns()
     assert [each.error for each in applied] == [""]
@@ -286,7 +286,7 @@ def test_a_server_that_is_out_of_files_blames_no_node(serve, api, monkeypatch, c
     def refusing(*where):
         raise OSError(errno.EMFILE, "")
 
-    monkeypatch.setattr(connections, "_resolve", refusing)
+    monkeypatch.setattr(transport, "_resolve", refusing)
     node = serve("n1")
     take_turns()
     assert (node.error, "Too many open files" in caplog.text) == ("", True)
@@ -335,12 +335,12 @@ def test_a_port_that_says_nothing_fails_the_poll_in_time(node, monkeypatch):
 @pytest.mark.parametrize("size", [500, 1000, 10_000])
 def test_turns_are_spread_evenly_over_the_interval(size, settings):
     settings.POLL_SECONDS, now = 10, timezone.now()
-    waits = [(turns.next_turn(number, now) - now).total_seconds() for number in range(size)]
+    waits = [(schedule.next_turn(number, now) - now).total_seconds() for number in range(size)]
     assert 0 < min(waits) <= max(waits) <= 10
     busiest = max(Counter(map(int, waits)).values())
-    assert busiest <= size / 10 + 2 * turns.POLLED_TOGETHER
+    assert busiest <= size / 10 + 2 * schedule.POLLED_TOGETHER
 
 
 def test_nodes_that_joined_together_share_a_turn():
     now = timezone.now()
-    assert turns.next_turn(16, now) == turns.next_turn(31, now) != turns.next_turn(32, now)
+    assert schedule.next_turn(16, now) == schedule.next_turn(31, now) != schedule.next_turn(32, now)

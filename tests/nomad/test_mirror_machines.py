@@ -8,9 +8,8 @@ import pytest
 
 from gpuledger_agent import wire
 from gpuledger_agent.observation import NOMAD, Assignment, Observation, Process, Watch, Workload
-from inventory import transport
 from inventory.models import Node
-from inventory.services import polling
+from inventory.polling import poller, transport
 from tests.api_client import gpu_uuid, node
 from tests.nomad.clients import node_id
 from tests.nomad.mirrored import A, B, C, D
@@ -32,7 +31,7 @@ def join(cluster, monkeypatch):
 
     def join_as(name):
         with monkeypatch.context() as patch:
-            patch.setattr("inventory.services.callbacks.call_back", lambda *_: None)
+            patch.setattr("inventory.enrolment.addresses.call_back", lambda *_: None)
             ticket = cluster.api.post("/agents/join", {"name": name})["ticket"]
             cluster.api.post("/agents/enrol", {"ticket": ticket, "port": 1, "labels": {}})
 
@@ -42,8 +41,8 @@ def join(cluster, monkeypatch):
 def poll(name, *workloads, cards=CARDS, watches=()):
     observation = Observation(workloads, watches=watches)
     reply = wire.PollReply("1", wire.Fingerprint(HOST, cards), observation=observation)
-    [asked] = polling.number_polls([name])
-    polling.apply_answers([transport.Answer(asked, msgspec.json.encode(reply))])
+    [asked] = poller.number_polls([name])
+    poller.apply_answers([transport.Answer(asked, msgspec.json.encode(reply))])
 
 
 def container(allocation, task, *uuids):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from gpuledger import environment
-from inventory.certificates import Authority
+from inventory.enrolment.certificates import Authority
 from tests.story.processes import Process, free_port, until
 
 

@@ -18,7 +18,7 @@ from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations import keys
 from gpuledger.operations.doctor import background, examination, machine
 from gpuledger.operations.models import Installation
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 from inventory.events import NodeEvent
 from inventory.models import Agent
 from tests.polled import PolledNode

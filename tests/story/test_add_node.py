@@ -15,7 +15,7 @@ import subprocess
 import pytest
 
 from gpuledger_agent.wire import SERVER_IDENTITY
-from inventory.certificates import Authority
+from inventory.enrolment.certificates import Authority
 from tests.agent.pythons import python39
 from tests.story.clients import Browser, HttpApi, http_client
 from tests.story.processes import PATIENCE_SECONDS, Process, until

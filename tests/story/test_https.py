@@ -9,7 +9,7 @@ import pytest
 
 from gpuledger.up.address import Address
 from gpuledger.up.command import needs_https
-from inventory.certificates import Authority
+from inventory.enrolment.certificates import Authority
 from tests.story.clients import Browser, HttpApi, http_client
 
 

@@ -8,8 +8,8 @@ from audit import trail
 from gpuledger.usage import holding, rollup
 from gpuledger.usage.models import MeasuredHour
 from gpuledger.usage.selectors import daily_usage
+from inventory.health import readings
 from inventory.models import ReadingSpan
-from inventory.services import history
 from scheduling.engine.types import Placement
 from scheduling.services import external
 from tests.api_client import gpu_uuid, listing
@@ -155,7 +155,7 @@ def test_real_use_comes_from_readings_and_outlives_them(api, vision, wait, usage
     rollup.roll_up()
     for days in (2, 40):
         wait(days=days)
-        history.thin_history()
+        readings.thin_history()
         rollup.roll_up()
     assert not ReadingSpan.objects.exists()
     assert MeasuredHour.objects.count() == 4

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from inventory.watching import cordon_advice
+from inventory.watched_nodes import cordon_advice
 from tests.api_client import Api
 from tests.dashboard.browser import last_event, send, sign_in
 

@@ -4,7 +4,8 @@ from django import forms
 
 from accounts.roles import Actor
 from gpuledger.dashboard.actions.base import Action, reason
-from inventory.services import cordons, faults, maintenance, polling
+from inventory.health import cordons, faults, maintenance
+from inventory.polling import poller
 
 _ADVISORY = " On a watched node a cordon is only advice."
 
@@ -81,5 +82,5 @@ class PollNow(Action):
     name, label = "poll", "Poll now"
 
     def run(self, target: str, actor: Actor) -> str:
-        polling.poll_node_now(name=target, actor=actor)
+        poller.poll_node_now(name=target, actor=actor)
         return f"{target} was polled."

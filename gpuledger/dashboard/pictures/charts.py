@@ -10,7 +10,7 @@ from typing import NamedTuple
 from django.urls import reverse
 from django.utils.safestring import SafeString, mark_safe
 
-from inventory.series import Mean
+from inventory.health.readings import Mean
 
 _HOUR, _DAY = 3600, 86400
 _TICK_STEPS = (_HOUR, 4 * _HOUR, _DAY, 4 * _DAY)

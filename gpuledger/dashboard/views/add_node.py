@@ -10,7 +10,7 @@ from gpuledger.dashboard.http import Request, page
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.transport import Endpoint
 from gpuledger_agent.trust import is_loopback
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 
 
 class ServerForm(forms.Form):

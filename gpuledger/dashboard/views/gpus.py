@@ -11,10 +11,10 @@ from gpuledger.dashboard.lists import allocations
 from gpuledger.dashboard.lists.gpus import GPUS
 from gpuledger.dashboard.pictures import charts
 from gpuledger.dashboard.selectors import findings, gpus
-from inventory import series
+from inventory.health import readings
 from inventory.models import Gpu
 from inventory.selectors import card_of, get_gpu, gpu_events
-from inventory.watching import watching_of
+from inventory.watched_nodes import watching_of
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Occupation
 
@@ -46,7 +46,7 @@ def show_gpu(request: Request, uuid: str) -> HttpResponse:
         "row": row,
         "slices": slices,
         "has_held_slices": any(each.holders for each in slices),
-        "reading": series.latest_reading(gpu),
+        "reading": readings.latest_reading(gpu),
         "occupation": Occupation.objects.filter(gpu=gpu, ended_at=None).first(),
         "watching": watching_of([gpu.node]).get(gpu.node_id),
         "actions": list(offers.for_gpu(gpu, card, request.user.actor)),
@@ -61,7 +61,7 @@ def _charts(gpu: Gpu, span: str | None) -> dict[str, object]:
     span = span or DEFAULT_SPAN
     now = timezone.now()
     window = charts.Window(now - timedelta(hours=SPANS[span]), now)
-    means = series.gpu_series(gpu, since=window.start)
+    means = readings.gpu_series(gpu, since=window.start)
     overlapping = Q(ended_at=None) | Q(ended_at__gt=window.start)
     held = Allocation.objects.filter(overlapping, holdings__gpu=gpu).order_by("number")
     spells = held.values_list("id", "job__name", "started_at", "ended_at", "ever_drifted")

@@ -12,9 +12,9 @@ from gpuledger.dashboard.lists.nodes import NODES
 from gpuledger.dashboard.pictures.topology import topology
 from gpuledger.dashboard.selectors import events, findings, gpus, workloads
 from inventory.models import LastObservation
+from inventory.nodes import import_gpus
 from inventory.selectors import get_node
-from inventory.services.importing import import_gpus
-from inventory.watching import watching_of
+from inventory.watched_nodes import watching_of
 
 FINDINGS_SHOWN = 5
 

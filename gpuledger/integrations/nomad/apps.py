@@ -6,6 +6,6 @@ class NomadConfig(AppConfig):
 
     def ready(self) -> None:
         from gpuledger.integrations.nomad.services.nodes import follow_merge
-        from inventory.services.merging import nodes_merged
+        from inventory.polling.uuid_conflicts import nodes_merged
 
         nodes_merged.connect(follow_merge)

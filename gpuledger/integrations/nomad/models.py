@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from gpuledger_agent.wire import NodeDescription
 from inventory.models import Node
-from inventory.services.merging import uuids_of
+from inventory.polling.uuid_conflicts import uuids_of
 
 # How long what was last heard still counts, if no worker runs to ask again.
 FRESH_FOR = timedelta(minutes=2)

@@ -8,7 +8,7 @@ from accounts.models import Token
 from accounts.roles import COMMAND_LINE, Role
 from audit import trail
 from gpuledger_common.errors import NotFound, Refusal
-from inventory.authority import authority
+from inventory.enrolment.authority import authority
 
 
 class Command(BaseCommand):

@@ -11,7 +11,7 @@ from gpuledger.integrations.alerts.selectors import failing_routes
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations.doctor.machine import CERTIFICATE_NOTICE
 from gpuledger.operations.doctor.problems import SHOWN, Problem, some
-from inventory.certificates import NODE_LIFE
+from inventory.enrolment.certificates import NODE_LIFE
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 

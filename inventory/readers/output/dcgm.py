@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from gpuledger_agent.wire import Gpu
-from inventory.readers.errors import ReadError, quoted
 from inventory.readers.output import gaps, values
 from inventory.readers.output.types import Report, Unidentified
+from inventory.readers.text import ReadError, quoted
 
 _SERIES = re.compile(r'\b(dcgm_\w{1,80}) ?\{|\{__name__="(dcgm_\w{1,80})"', re.IGNORECASE)
 _CUT_NAME = re.compile(r"^(?:DC?G?M?|DCGM_\w*)$", re.MULTILINE)

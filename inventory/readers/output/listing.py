@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpuledger_agent.wire import Gpu
-from inventory.readers.errors import quoted
 from inventory.readers.output import gaps, values
 from inventory.readers.output.types import Report, refusal
+from inventory.readers.text import quoted
 from inventory.readers.validation import MAX_NAME
 
 # Patterns see text whose every run of white space is one space or one line break.

@@ -2,7 +2,7 @@ import re
 from dataclasses import dataclass, field
 
 from gpuledger_agent.wire import Gpu
-from inventory.readers.errors import ReadError
+from inventory.readers.text import ReadError
 
 ADVICE = "Run `nvidia-smi -L` and send all that it prints, unedited."
 NO_DEVICES = "No devices (?:were )?found"

@@ -10,8 +10,8 @@ from gpuledger_agent import pcie
 from gpuledger_agent.nvidia.survey import UNKNOWN_MODEL
 from gpuledger_agent.uuids import is_slice, normalise_uuid
 from gpuledger_agent.wire import Gpu
-from inventory.readers.errors import quoted
 from inventory.readers.output.types import refusal
+from inventory.readers.text import quoted
 from inventory.readers.validation import MAX_ENTRIES, MAX_NAME
 
 SEVERAL_LISTINGS = "The text holds several listings that differ. Send one."

@@ -5,9 +5,9 @@ import tracemalloc
 
 import pytest
 
-from inventory.readers.errors import ReadError
 from inventory.readers.fleet import read_fleet
 from inventory.readers.report import read_report
+from inventory.readers.text import ReadError
 
 MIB = 2**20
 LISTED = "GPU 0: NVIDIA L4 (UUID: GPU-7f3a9c10-52be-41d7-9a06-c81e5d20b4f1)\n"

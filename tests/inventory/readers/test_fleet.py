@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
-from inventory.readers.errors import ReadError
-from inventory.readers.fleet import MAX_FLEET_BYTES, read_fleet
-from inventory.readers.fleet_schema import MAX_NODES
+from inventory.readers.fleet import MAX_FLEET_BYTES, MAX_NODES, read_fleet
+from inventory.readers.text import ReadError
 
 A = "GPU-7f3a9c10-52be-41d7-9a06-c81e5d20b4f1"
 B = "GPU-2c86e4d9-0a73-4b58-8f12-6d94a7c3e05b"

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuledger_agent.wire import Gpu
-from inventory.readers.errors import ReadError
 from inventory.readers.report import read_report
+from inventory.readers.text import ReadError
 from tests.inventory.readers.outputs import (
     CSV,
     DCGM,

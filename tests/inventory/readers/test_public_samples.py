@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from inventory.readers.errors import ReadError
 from inventory.readers.output import inspect_json, pasted
 from inventory.readers.report import read_report
+from inventory.readers.text import ReadError
 from tests.shared import shared_file
 
 ERRORS = {

@@ -4,8 +4,8 @@ from contextlib import suppress
 import pytest
 
 from gpuledger_agent.wire import Gpu
-from inventory.readers.errors import ReadError
 from inventory.readers.report import MAX_REPORT_BYTES, Report, read_report
+from inventory.readers.text import ReadError
 
 A = "GPU-7f3a9c10-52be-41d7-9a06-c81e5d20b4f1"
 B = "GPU-2c86e4d9-0a73-4b58-8f12-6d94a7c3e05b"

@@ -3,7 +3,7 @@ from dataclasses import fields, replace
 import pytest
 
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels
-from inventory.readers.errors import ReadError
+from inventory.readers.text import ReadError
 from inventory.readers.validation import check_fingerprint, check_labels, check_node_name
 
 HOST = Host(1, 1, 1)

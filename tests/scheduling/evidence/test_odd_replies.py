@@ -16,8 +16,8 @@ from gpuledger_agent.observation import (
     Watch,
     Workload,
 )
-from inventory.services import polling
-from inventory.transport import Answer
+from inventory.polling import poller
+from inventory.polling.transport import Answer
 from tests.nomad_jobs import nomad_job
 from tests.polled import MACHINE, PolledNode, allocation_id, container
 
@@ -81,7 +81,7 @@ def test_an_odd_reply_spoils_no_other_in_its_batch(api, node, verdict, seed):
     for turn in range(20):
         box = container("c1", job, node.uuids[turn % 2 :][:1])
         oddity = odd_observation(draw, odd.uuids, allocation_id(theirs))
-        polling.apply_answers([answer(odd, oddity), answer(node, Observation((box,)))])
+        poller.apply_answers([answer(odd, oddity), answer(node, Observation((box,)))])
         assert verdict(job) == (["verified", "drift"][turn % 2], "access")
         assert api.get(f"/nodes/{odd.name}")["state"] == "ready"
         for finding in api.items("/findings?open=true&kind=unmanaged")[:1]:

@@ -10,10 +10,10 @@ from audit import trail
 from gpuledger.integrations.nomad.models import FRESH_FOR, Mirror, MirroredNode
 from gpuledger_agent.wire import Fingerprint, Labels
 from gpuledger_common import bulk
+from inventory import ingest
 from inventory.events import NodeEvent
 from inventory.models import Node
-from inventory.services import ingest
-from inventory.services.nodes import LABEL_FIELDS, set_labels
+from inventory.nodes import LABEL_FIELDS, set_labels
 from inventory.signals import nodes_changed
 
 DOWN = "Nomad does not say that it is ready."

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from audit import trail
 from gpuledger.integrations.nomad.models import Mirror, MirroredNode
+from inventory import ingest
 from inventory.events import NodeEvent
 from inventory.models import Node
+from inventory.nodes import set_labels, start_afresh
+from inventory.polling.uuid_conflicts import is_same_machine, uuids_of
 from inventory.selectors import stored_spellings
-from inventory.services import ingest
-from inventory.services.merging import is_same_machine, uuids_of
-from inventory.services.nodes import set_labels, start_afresh
 
 
 class Matcher:

@@ -16,11 +16,11 @@ from gpuledger.integrations.nomad.services.describing import describe_nodes
 from gpuledger.integrations.nomad.services.leases import Lease
 from gpuledger.integrations.nomad.services.matching import Matcher
 from gpuledger_common import bulk
+from inventory import ingest
 from inventory.events import NodeEvent
 from inventory.models import LastObservation, Node
-from inventory.readers.errors import ReadError
-from inventory.services import ingest
-from inventory.services.nodes import LABEL_FIELDS
+from inventory.nodes import LABEL_FIELDS
+from inventory.readers.text import ReadError
 from inventory.signals import nodes_changed
 from scheduling.models import Allocation
 from scheduling.services import watching

@@ -9,8 +9,8 @@ from audit import trail
 from gpuledger_common.errors import Conflict, Invalid
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node
+from inventory.polling import poller, schedule
 from inventory.selectors import get_node
-from inventory.services import polling, turns
 from inventory.signals import nodes_changed
 
 MAX_MINUTES = 30 * 24 * 60
@@ -29,7 +29,7 @@ def start_maintenance(*, name: str, minutes: float, reason: str, actor: Actor) -
         summary = f"{node} is in maintenance until {until:%Y-%m-%d %H:%M} UTC"
         _set(node, until, summary, trail.checked_reason(reason), actor.name)
         nodes_changed.send(Node, names=[name])
-    polling.poll_nodes([name], by_hand=True)
+    poller.poll_nodes([name], by_hand=True)
     return get_node(name)
 
 
@@ -41,7 +41,7 @@ def end_maintenance(*, name: str, reason: str = "", actor: Actor) -> Node:
             return node
         _set(node, None, f"{node} is out of maintenance", trail.checked_reason(reason), actor.name)
         nodes_changed.send(Node, names=[name])
-    polling.poll_nodes([name], by_hand=True)
+    poller.poll_nodes([name], by_hand=True)
     return get_node(name)
 
 
@@ -58,7 +58,7 @@ def _set(node: Node, until: datetime | None, summary: str, reason: str, actor: s
     before = {"maintenance_until": node.maintenance_until, "state": node.state}
     node.maintenance_until, node.maintenance_reason = until, reason if until else ""
     if Agent.objects.filter(node=node, revoked_at=None).update(error=""):
-        turns.poll_soon([node.name])
+        schedule.poll_soon([node.name])
         # Its cards may be reset or swapped, so it is not ready again before it has been read.
         node.state, node.fresh_until = Node.State.STALE, None
     node.save(update_fields=["maintenance_until", "maintenance_reason", "state", "fresh_until"])

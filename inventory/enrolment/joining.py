@@ -11,16 +11,15 @@ from audit.models import Event
 from gpuledger_agent import wire
 from gpuledger_agent.membership import Enrol, Join
 from gpuledger_common.errors import Conflict, Gone
-from inventory import certificates
-from inventory.authority import authority
+from inventory.enrolment import addresses, certificates
+from inventory.enrolment.authority import authority
+from inventory.enrolment.renewal import agent_for_ticket, new_identity, ticket_digest
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node
+from inventory.nodes import set_labels, start_afresh
+from inventory.polling.schedule import HAND_OVER
 from inventory.readers.validation import check_labels, check_node_name
 from inventory.selectors import stored_spellings
-from inventory.services import callbacks
-from inventory.services.credentials import agent_for_ticket, new_identity, ticket_digest
-from inventory.services.nodes import set_labels, start_afresh
-from inventory.services.turns import HAND_OVER
 from inventory.signals import nodes_changed
 
 TICKET_SALT = "gpuledger.enrol"
@@ -41,16 +40,16 @@ def enrol_node(*, request: Enrol, peer_address: str, actor: Actor) -> str:
     actor.require(Role.AGENT)
     check_labels(request.labels)
     address = request.advertise or peer_address
-    claim = callbacks.checked(
-        callbacks.Claim(address, request.port, request.machine, request.instance)
+    claim = addresses.checked(
+        addresses.Claim(address, request.port, request.machine, request.instance)
     )
     if known := agent_for_ticket(request.ticket):
-        callbacks.follow(known, claim, actor=actor.name, was_told=True)
+        addresses.follow(known, claim, actor=actor.name, was_told=True)
         return known.node_id
     name, identity = _read_ticket(request.ticket)
     name = _as_stored(name)
     _refuse_spent_identity(name, identity)
-    callbacks.call_back(name, identity, claim)
+    addresses.call_back(name, identity, claim)
     agent = Agent(node_id=name, identity=identity, ticket_digest=ticket_digest(request.ticket))
     agent.address, agent.port, agent.machine = claim.address, claim.port, claim.machine
     _enrol(agent, request, actor)
@@ -60,8 +59,8 @@ def enrol_node(*, request: Enrol, peer_address: str, actor: Actor) -> str:
 @trail.writing()
 def set_agent_address(*, name: str, address: str, port: int, actor: Actor) -> None:
     actor.require(Role.OPERATOR)
-    claim = callbacks.checked(callbacks.Claim(address, port))
-    callbacks.store(callbacks.agent_of(name), claim, actor.name)
+    claim = addresses.checked(addresses.Claim(address, port))
+    addresses.store(addresses.agent_of(name), claim, actor.name)
 
 
 def _read_ticket(ticket: str) -> tuple[str, str]:

@@ -10,12 +10,12 @@ from audit import trail
 from gpuledger_agent import wire
 from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict
+from inventory import ingest
 from inventory.events import GpuEvent, XidEvent
 from inventory.models import Agent, Gpu, Node
 from inventory.readers import symptoms
 from inventory.readers.reply import MAX_XID_KINDS
 from inventory.selectors import card_of, get_gpu
-from inventory.services import ingest
 from inventory.signals import nodes_changed
 
 # An application in a crash loop can raise an Xid every second.

@@ -15,10 +15,9 @@ from django.utils import timezone
 
 from audit import trail
 from gpuledger_common import bulk
-from inventory import transport
 from inventory.models import Agent
-from inventory.pool import open_files
-from inventory.services import polling
+from inventory.polling import poller, transport
+from inventory.polling.transport import open_files
 
 # A poll between the installer and its service would raise a false alarm. The service's first
 # check-in cuts this wait short.
@@ -86,7 +85,7 @@ def _poll_while_wanted(flight: transport.Flight) -> None:
 def _apply_or_isolate(answers: list[transport.Answer]) -> None:
     """A wave is one transaction, and one node that trips a bug must not cost the others theirs."""
     try:
-        polling.apply_answers(answers)
+        poller.apply_answers(answers)
     except trail.OUTAGES:
         raise
     except Exception:
@@ -106,7 +105,7 @@ def claim_due_polls() -> list[transport.Poll]:
         return []
     with trail.writing():
         agents = _next_in_line()
-        polls = [polling.next_poll(agent, may_be_brief=True) for agent in agents]
+        polls = [poller.next_poll(agent, may_be_brief=True) for agent in agents]
         for agent in agents:
             agent.next_poll_at = next_turn(agent.number, trail.now())
         bulk.update(agents, ["polls_sent", "next_poll_at"])
@@ -119,7 +118,7 @@ def _next_in_line() -> list[Agent]:
     A node whose evidence has run out costs twenty times as much to poll. If a backlog of those
     went first, the others' would run out too, and a large fleet would never catch up.
     """
-    line = polling.for_numbering(_due().order_by("next_poll_at"))
+    line = poller.for_numbering(_due().order_by("next_poll_at"))
     a_turn_ago = trail.now() - timedelta(seconds=settings.POLL_SECONDS + settings.TICK_SECONDS)
     agents = list(line.filter(next_poll_at__gt=a_turn_ago)[: transport.WAVE_SIZE])
     return [

@@ -10,12 +10,14 @@ from gpuledger_agent import wire
 from gpuledger_agent.digests import digest_of
 from gpuledger_agent.observation import COMPUTE, Observation
 from gpuledger_common import bulk
+from inventory import ingest
 from inventory.events import NodeEvent
+from inventory.health import faults
 from inventory.models import Agent, LastObservation, Node
+from inventory.polling import uuid_conflicts
 from inventory.readers import reply
-from inventory.readers.errors import ReadError
+from inventory.readers.text import ReadError
 from inventory.readers.validation import MAX_NAME, MAX_TEXT
-from inventory.services import claims, faults, ingest
 
 _NO_OBSERVATION = digest_of(b"null")
 _GPUS_OF = "SELECT uuid, present, mig_enabled, reported_fault FROM inventory_gpu WHERE node_id = %s"
@@ -44,7 +46,7 @@ def take_brief_reply(agent: Agent, body: bytes, news: News) -> None:
     news.readings = reply.read_readings(parts.readings)
 
 
-def take_reply(agent: Agent, body: bytes, batch: claims.Batch, news: News) -> None:
+def take_reply(agent: Agent, body: bytes, batch: uuid_conflicts.Batch, news: News) -> None:
     """Fills in `news`, which may hold some even if this raises a ReadError."""
     parts = reply.split(body)
     agent.version = reply.printable(parts.agent_version, MAX_NAME)
@@ -56,7 +58,7 @@ def take_reply(agent: Agent, body: bytes, batch: claims.Batch, news: News) -> No
     if parts.error:
         _take_health(agent, cards or [], news)
         raise ReadError(parts.error)
-    is_new = fingerprint != had_fingerprint or claims.may_have_ended(agent, batch)
+    is_new = fingerprint != had_fingerprint or uuid_conflicts.may_have_ended(agent, batch)
     if is_new:
         _take_fingerprint(agent, reply.read_fingerprint(parts.fingerprint), batch, news)
     if is_new or cards:
@@ -68,10 +70,10 @@ def take_reply(agent: Agent, body: bytes, batch: claims.Batch, news: News) -> No
 
 
 def _take_fingerprint(
-    agent: Agent, claimed: wire.Fingerprint, batch: claims.Batch, news: News
+    agent: Agent, claimed: wire.Fingerprint, batch: uuid_conflicts.Batch, news: News
 ) -> None:
     node, actor = agent.node, f"agent:{agent}"
-    fingerprints = claims.settle(agent, claimed, batch)
+    fingerprints = uuid_conflicts.settle(agent, claimed, batch)
     if fingerprints[node] != ingest.as_reported(node):
         summary = f"{node} sent a new fingerprint"
         trail.record(NodeEvent.FINGERPRINTED, summary, actor=actor, node=node.name)

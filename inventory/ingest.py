@@ -1,4 +1,4 @@
-"""Bringing the GPU rows in line with fingerprints, whether polled or declared."""
+"""Bringing the GPU rows in line with fingerprints, with an event for each change."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,11 +12,109 @@ from audit import trail
 from audit.kinds import Touches
 from gpuledger_agent import wire
 from gpuledger_common import bulk
-from inventory.events import NodeEvent
+from inventory.events import GpuEvent, NodeEvent
 from inventory.models import Gpu, GpuGroup, LastFingerprint, Node
 from inventory.models.gpus import MISSING
-from inventory.services import gpu_events
 from inventory.signals import gpus_changing
+
+_Values = Mapping[str, object]
+_ASPECTS = {
+    "driver_version": "driver",
+    "cuda_version": "driver",
+    "vbios": "vbios",
+    "mig_enabled": "mig",
+    "fault": "fault",
+}
+
+
+def note_new(rows: Sequence[Gpu], actor: str) -> None:
+    """Takes the rows of one node."""
+    if rows:
+        models = ", ".join(dict.fromkeys(row.model for row in rows))
+        _record(GpuEvent.FIRST_SEEN, f"{len(rows)} new on {rows[0].node_id}: {models}", rows, actor)
+
+
+def note_change(old: Gpu, new: Gpu, actor: str) -> bool:
+    before, after = trail.differences(_whereabouts(old), _whereabouts(new))
+    by_aspect: dict[str, list[str]] = defaultdict(list)
+    others = "moved" if "node" in after else "back" if "present" in after else ""
+    for name in after:
+        by_aspect[_ASPECTS.get(name, others)].append(name)
+    for aspect, names in by_aspect.items():
+        kind, what = _describe(aspect, old, new, names)
+        sides = ({name: side[name] for name in names} for side in (before, after))
+        _record(kind, f"{new} {what}", [new], actor, *sides)
+    return bool(after)
+
+
+def note_gone(gpu: Gpu, *, card_is_there: bool, actor: str) -> None:
+    if card_is_there:
+        _record(GpuEvent.RETIRED, f"{gpu} is no longer a slice of {gpu.parent}", [gpu], actor)
+    else:
+        _record(GpuEvent.MISSING, f"{gpu} is no longer on {gpu.node_id}", [gpu], actor)
+
+
+def note_resliced(card: Gpu, before: Iterable[str], after: Iterable[str], actor: str) -> None:
+    was, now = sorted(before), sorted(after)
+    if was != now:
+        summary = f"{card} has other MIG slices: {len(now)}, where it had {len(was)}"
+        _record(GpuEvent.MIG_CHANGED, summary, [card], actor, {"slices": was}, {"slices": now})
+
+
+def note_replaced(old: Gpu, new: Gpu, actor: str) -> None:
+    summary = f"{new} replaced {old} at {new.pci_bus_id} on {new.node_id}"
+    sides = ({"uuid": each.uuid, "serial": each.serial} for each in (old, new))
+    _record(GpuEvent.REPLACED, summary, [old, new], actor, *sides)
+
+
+def _describe(aspect: str, old: Gpu, new: Gpu, names: Sequence[str]) -> tuple[GpuEvent, str]:
+    match aspect:
+        case "moved":
+            return GpuEvent.MOVED, f"moved from {old.node_id} to {new.node_id}"
+        case "back":
+            return GpuEvent.BACK, f"is back on {new.node_id}"
+        case "driver":
+            return (
+                GpuEvent.DRIVER_CHANGED,
+                f"has driver {_change(old.driver_version, new.driver_version)}",
+            )
+        case "vbios":
+            return GpuEvent.VBIOS_CHANGED, f"has VBIOS {_change(old.vbios, new.vbios)}"
+        case "mig":
+            return GpuEvent.MIG_CHANGED, f"has MIG {'on' if new.mig_enabled else 'off'}"
+        case "fault" if new.fault:
+            return GpuEvent.FAULTED, f"is out of service. {new.fault}"
+        case "fault":
+            return GpuEvent.RECOVERED, "is healthy again"
+    return GpuEvent.CHANGED, f"changed: {', '.join(names)}"
+
+
+def _change(old: str | None, new: str | None) -> str:
+    return f"{new or 'unknown'}, where it had {old or 'unknown'}"
+
+
+def _whereabouts(gpu: Gpu) -> dict[str, object]:
+    measured = {name: getattr(gpu, name) for name in Gpu.MEASURED}
+    return {"node": gpu.node_id, "present": gpu.present, **measured}
+
+
+def _record(
+    kind: GpuEvent,
+    summary: str,
+    gpus: Sequence[Gpu],
+    actor: str,
+    before: _Values | None = None,
+    after: _Values | None = None,
+) -> None:
+    trail.record(
+        kind,
+        summary,
+        actor=actor,
+        node=gpus[0].node_id,
+        gpus=[gpu.uuid for gpu in gpus],
+        before=before,
+        after=after,
+    )
 
 
 def owners_elsewhere(fingerprints: Mapping[str, wire.Fingerprint]) -> dict[str, str]:
@@ -46,7 +144,7 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
         node.last_fingerprint = _last_fingerprint(node.name, node.fingerprint)
         for gpu, as_reported in zip(node.fingerprint.gpus, reported.gpus, strict=True):
             rows[gpu.uuid] = _row(node, gpu, as_reported.fault, groups)
-        gpu_events.note_new([rows[g.uuid] for g in reported.gpus if g.uuid not in stored], actor)
+        note_new([rows[g.uuid] for g in reported.gpus if g.uuid not in stored], actor)
     new = [row for row in rows.values() if row.uuid not in stored]
     changed = [row for row in rows.values() if _differs(stored.get(row.uuid), row, actor)]
     arrived = [row for row in rows.values() if not _was_there(stored.get(row.uuid), row)]
@@ -135,7 +233,7 @@ def _row(node: Node, gpu: wire.Gpu, reported_fault: str, groups: dict[str, GpuGr
 def _differs(old: Gpu | None, new: Gpu, actor: str) -> bool:
     if old is None:
         return False
-    return gpu_events.note_change(old, new, actor) or old.group_id != new.group_id
+    return note_change(old, new, actor) or old.group_id != new.group_id
 
 
 def _was_there(old: Gpu | None, new: Gpu) -> bool:
@@ -155,7 +253,7 @@ def _note_gone(stored: Mapping[str, Gpu], rows: Mapping[str, Gpu], actor: str) -
     gone = [copy(gpu) for gpu in stored.values() if gpu.present and gpu.uuid not in rows]
     for gpu in gone:
         gpu.present = False
-        gpu_events.note_gone(gpu, card_is_there=gpu.parent in rows, actor=actor)
+        note_gone(gpu, card_is_there=gpu.parent in rows, actor=actor)
     return gone
 
 
@@ -163,7 +261,7 @@ def _note_slices(stored: Mapping[str, Gpu], rows: Mapping[str, Gpu], actor: str)
     before, after = _slices_by_card(stored.values()), _slices_by_card(rows.values())
     for uuid, card in rows.items():
         if card.mig_enabled and _was_there(stored.get(uuid), card) and stored[uuid].mig_enabled:
-            gpu_events.note_resliced(card, before[uuid], after[uuid], actor)
+            note_resliced(card, before[uuid], after[uuid], actor)
 
 
 def _slices_by_card(gpus: Iterable[Gpu]) -> dict[str, list[str]]:
@@ -185,5 +283,5 @@ def _note_replacements(arrived: Sequence[Gpu], actor: str) -> None:
         if new := slots.get((old.node_id, old.pci_bus_id or "")):
             old.replaced_by = new.uuid
             replaced.append(old)
-            gpu_events.note_replaced(old, new, actor)
+            note_replaced(old, new, actor)
     bulk.update(replaced, ["replaced_by"])

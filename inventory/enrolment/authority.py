@@ -4,7 +4,7 @@ from functools import cache
 
 from django.conf import settings
 
-from inventory.certificates import Authority
+from inventory.enrolment.certificates import Authority
 
 
 @cache

@@ -10,9 +10,9 @@ from django.utils import timezone
 
 from audit import trail
 from gpuledger_common.errors import Conflict, Invalid
-from inventory import transport
 from inventory.events import NodeEvent
 from inventory.models import Agent
+from inventory.polling import transport
 
 HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 MACHINE = re.compile(r"([0-9a-f]{64})?")

@@ -10,12 +10,12 @@ from accounts.roles import Actor, Role
 from audit import trail
 from gpuledger_agent.membership import CheckIn, Standing
 from gpuledger_common.errors import Conflict
-from inventory import certificates, transport
-from inventory.authority import authority
+from inventory.enrolment import addresses, certificates
+from inventory.enrolment.authority import authority
 from inventory.events import CertificateEvent
 from inventory.models import Agent, Node
+from inventory.polling import poller, schedule, transport
 from inventory.selectors import get_node
-from inventory.services import callbacks, polling, turns
 
 READMISSION = timedelta(hours=24)
 RENEWAL_PAUSE = timedelta(minutes=1)  # so that a faulty agent cannot flood the trail
@@ -41,15 +41,15 @@ def agent_for_ticket(ticket: str) -> Agent | None:
 def check_in(*, agent: Agent, request: CheckIn, peer_address: str) -> Standing:
     """The ticket has shown who is calling, so a certificate that has expired is renewed too."""
     address = request.advertise or peer_address
-    claim = callbacks.checked(
-        callbacks.Claim(address, request.port, request.machine, request.instance)
+    claim = addresses.checked(
+        addresses.Claim(address, request.port, request.machine, request.instance)
     )
     if certificates.is_due(request.certificate.encode(), certificates.NODE_LIFE):
         return _renew(agent.identity)
-    callbacks.follow(agent, claim, actor=f"agent:{agent}", was_told=False)
+    addresses.follow(agent, claim, actor=f"agent:{agent}", was_told=False)
     if agent.node.state == Node.State.STALE:
         with trail.writing():
-            turns.poll_soon([agent.node_id])
+            schedule.poll_soon([agent.node_id])
     return Standing(settings.POLL_SECONDS)
 
 
@@ -69,7 +69,7 @@ def _renew(identity: str) -> Standing:
 def revoke_certificate(*, name: str, reason: str = "", actor: Actor) -> Node:
     """The node goes stale and is no longer polled. It keeps its GPUs, allocations and name."""
     actor.require(Role.OPERATOR)
-    agent = callbacks.agent_of(get_node(name).name)
+    agent = addresses.agent_of(get_node(name).name)
     if agent.revoked_at and not agent.may_be_replaced:
         return agent.node
     trail.record(
@@ -84,8 +84,8 @@ def revoke_certificate(*, name: str, reason: str = "", actor: Actor) -> Node:
     agent.identity, agent.ticket_digest = new_identity(), ""
     agent.revoked_at, agent.readmitted_until, agent.next_poll_at = trail.now(), None, NEVER
     agent.save()
-    [poll] = polling.number_polls([name])
-    polling.apply_answers([transport.Answer(poll, error=REVOKED)])
+    [poll] = poller.number_polls([name])
+    poller.apply_answers([transport.Answer(poll, error=REVOKED)])
     return get_node(name)
 
 
@@ -93,7 +93,7 @@ def revoke_certificate(*, name: str, reason: str = "", actor: Actor) -> Node:
 def readmit_node(*, name: str, reason: str = "", actor: Actor) -> Node:
     """Lets one machine, within a day, take the node's place."""
     actor.require(Role.OPERATOR)
-    agent = callbacks.agent_of(get_node(name).name)
+    agent = addresses.agent_of(get_node(name).name)
     agent.readmitted_until = trail.now() + READMISSION
     agent.save(update_fields=["readmitted_until"])
     trail.record(

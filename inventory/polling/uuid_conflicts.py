@@ -1,12 +1,60 @@
-"""Which node has a GPU that two of them report: it has moved, or one machine is a clone."""
+"""Two nodes that report one GPU: it has moved, one is a clone, or they are the same machine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from dataclasses import replace
+
+from django.dispatch import Signal
 
 from audit import trail
 from gpuledger_agent import wire
+from inventory import ingest
 from inventory.events import NodeEvent
 from inventory.models import Agent, Gpu, Node
-from inventory.services import ingest, merging
+
+# Sent with the names `old` and `new`, inside the transaction and ahead of its `nodes_changed`.
+nodes_merged = Signal()
+
+
+def uuids_of(fingerprint: wire.Fingerprint | None) -> set[str]:
+    return {gpu.uuid for gpu in fingerprint.gpus} if fingerprint else set()
+
+
+def is_same_machine(ours: Set[str], theirs: Set[str]) -> bool:
+    """Either side may leave out cards, but one that moved does not make two machines one."""
+    return 2 * len(ours & theirs) > min(len(ours), len(theirs))
+
+
+def absorb_mirrored(
+    node: Node, fingerprint: wire.Fingerprint, owners: Mapping[str, str]
+) -> dict[str, str]:
+    """Takes the owners elsewhere of an agent's GPUs, and returns those that are other machines.
+
+    The caller then applies the fingerprint, which moves the GPUs.
+    """
+    merged = set()
+    for other in Node.objects.filter(name__in=set(owners.values()), source=Node.Source.NOMAD):
+        is_same = is_same_machine(uuids_of(fingerprint), uuids_of(other.fingerprint))
+        if is_same and node.mirror in ("", other.mirror):
+            _merge(other, node, owners)
+            merged.add(other.name)
+    return {uuid: owner for uuid, owner in owners.items() if owner not in merged}
+
+
+def _merge(old: Node, new: Node, claimed: Mapping[str, str]) -> None:
+    actor = f"agent:{new}"
+    summary = f"{old}, of the mirror {old.mirror}, has the same GPUs as {new} and is now that node"
+    for node in old, new:
+        trail.record(NodeEvent.MERGED, summary, actor=actor, node=node.name)
+    new.mirror, old.mirror = old.mirror, ""
+    old.state, old.fresh_until = Node.State.RETIRED, None
+    new.save(update_fields=["mirror"])
+    if old.fingerprint:
+        # Only the cards that the agent does not have go missing.
+        old.fingerprint = ingest.without(old.fingerprint, claimed)
+        ingest.apply_fingerprints({old: replace(old.fingerprint, gpus=())}, actor=actor)
+    old.save(update_fields=["mirror", "state", "fresh_until"])
+    nodes_merged.send(Node, old=old.name, new=new.name)
+
 
 # The agents whose polls are being applied together. They are newer than their rows.
 Batch = Mapping[str, Agent]
@@ -23,7 +71,7 @@ def may_have_ended(agent: Agent, batch: Batch) -> bool:
 def settle(agent: Agent, claimed: wire.Fingerprint, batch: Batch) -> dict[Node, wire.Fingerprint]:
     """The fingerprints to apply: this node's, and those of the nodes that lose GPUs to it."""
     node = agent.node
-    owners = merging.absorb_mirrored(node, claimed, ingest.owners_elsewhere({node.name: claimed}))
+    owners = absorb_mirrored(node, claimed, ingest.owners_elsewhere({node.name: claimed}))
     rivals = _rivals(owners, batch)
     moved = _given_up(agent, owners, rivals)
     contested = {uuid: owner for uuid, owner in owners.items() if uuid not in moved}

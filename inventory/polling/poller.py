@@ -12,13 +12,13 @@ from accounts.roles import Actor, Role
 from audit import trail
 from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict
-from inventory import transport
 from inventory.events import NodeEvent
+from inventory.health import readings
 from inventory.models import Agent, Node
+from inventory.polling import replies, transport
 from inventory.readers import reply
-from inventory.readers.errors import ReadError
+from inventory.readers.text import ReadError
 from inventory.selectors import get_node
-from inventory.services import replies, telemetry
 from inventory.signals import nodes_changed, nodes_observed
 
 MAX_ERROR = 500
@@ -76,7 +76,7 @@ class _Wave:
     changed: set[str] = field(default_factory=set)
     observed: dict[str, bool] = field(default_factory=dict)  # whether it needs a fresh look
     lapsed: dict[str, datetime] = field(default_factory=dict)  # when it was last observed
-    samples: list[telemetry.Sample] = field(default_factory=list)
+    samples: list[readings.Sample] = field(default_factory=list)
 
 
 @trail.writing()
@@ -95,7 +95,7 @@ def apply_answers(answers: Sequence[transport.Answer], *, by_hand: bool = False)
                 agent.error = answer.error or _why_not_released(answer.body)
     bulk.update(applied, POLLED_FIELDS)
     bulk.update([agent.node for agent in applied], ["state", "fresh_until", "observed_at"])
-    woke = telemetry.take_samples(wave.samples, max_gap=_lifetime())
+    woke = readings.take_samples(wave.samples, max_gap=_lifetime())
     # First, so that a gap in the evidence is recorded before anything is judged anew.
     if names := sorted(wave.observed):
         changed = [name for name in names if by_hand or wave.observed[name] or name in woke]
@@ -133,7 +133,7 @@ def _apply(agent: Agent, answer: transport.Answer, wave: _Wave) -> None:
     if agent.error:
         return
     agent.read_at = sent_at
-    wave.samples.append(telemetry.Sample(node.name, sent_at, news.readings, news.in_use))
+    wave.samples.append(readings.Sample(node.name, sent_at, news.readings, news.in_use))
     if news.is_observed:
         is_news = news.is_observation_new or node.name in news.affected or not was_ready
         _note_observed(node, sent_at, is_news, wave)

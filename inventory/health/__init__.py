@@ -1,0 +1,1 @@
+"""How GPUs are doing, and what takes them out of service."""

@@ -1,1 +1,0 @@
-"""Every write to the inventory. Pages, admin, API and tasks all come through here."""
