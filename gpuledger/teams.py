@@ -11,9 +11,10 @@ from accounts.services import claim_team_name, record_user, set_quota
 from audit import trail
 from gpuledger.integrations.alerts.models import Route
 from gpuledger_common.errors import NotFound
+from scheduling.external.team_rules import move_team_rules
+from scheduling.lifecycle import jobs
 from scheduling.models import Allocation, Job
-from scheduling.services import jobs, queue
-from scheduling.services.teams import move_team_rules
+from scheduling.placement import queue
 
 
 @trail.writing()

@@ -6,20 +6,21 @@ from django.db import transaction
 
 from audit import trail
 from audit.kinds import Touches
-from scheduling.services import hardware, observing, queue
+from scheduling.placement import queue
+from scheduling.verification import hardware_findings, triggers
 
 
 def on_nodes_changed(*, names: Sequence[str], **signal: Any) -> None:
     trail.touch(Touches.NODE, names)
-    hardware.review_nodes(names)
-    observing.after_hardware_changes(names)
+    hardware_findings.review_nodes(names)
+    triggers.after_hardware_changes(names)
     _wake_queue()
 
 
 def on_nodes_observed(
     *, names: Sequence[str], changed: Collection[str], lapsed: Mapping[str, datetime], **signal: Any
 ) -> None:
-    if observing.after_polls(names, changed, lapsed):
+    if triggers.after_polls(names, changed, lapsed):
         _wake_queue()
 
 

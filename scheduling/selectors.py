@@ -13,9 +13,9 @@ from gpuledger_common import bulk
 from gpuledger_common.errors import NotFound
 from gpuledger_common.statements import NOW, Moment
 from gpuledger_common.transactions import snapshot
-from scheduling.drift.types import Verdict
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, AllowRule, Finding, Holding, Job
+from scheduling.verification.rules.types import Verdict
 
 M = TypeVar("M", bound=Model)
 _NEVER = datetime.max.replace(tzinfo=UTC)

@@ -1,6 +1,8 @@
 from celery import shared_task
 
-from scheduling.services import deadlines, deferred, jobs, observing, queue
+from scheduling.lifecycle import deadlines, jobs
+from scheduling.placement import deferred, queue
+from scheduling.verification import triggers
 
 
 @shared_task
@@ -21,4 +23,4 @@ def serve_deferred() -> None:
 
 @shared_task
 def review_verdicts() -> None:
-    observing.sweep()
+    triggers.sweep()

@@ -24,7 +24,7 @@ def contents(snapshot):
 
 
 def fresh():
-    from scheduling.services.snapshot import Snapshot
+    from scheduling.placement.snapshot import Snapshot
 
     snapshot = Snapshot()
     snapshot.advance(revisions.latest())
@@ -58,7 +58,7 @@ class Follower:
             self._snapshot.advance(revisions.latest())
 
     def check(self):
-        from scheduling.services import snapshot
+        from scheduling.placement import snapshot
 
         if connection.needs_rollback:
             return

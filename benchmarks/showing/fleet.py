@@ -31,7 +31,7 @@ from inventory.models import Agent, LastObservation, Node, ReadingSpan
 from inventory.models.telemetry import COARSE, FINE
 from inventory.nodes import declare_nodes
 from scheduling.models import Allocation, AllowRule
-from scheduling.services import review
+from scheduling.verification import review
 
 KINDS = {
     **{hardware.H100: 30, hardware.A100: 25, hardware.MIG: 5, hardware.A40: 5},

@@ -7,8 +7,8 @@ from audit import trail
 from gpuledger_common import bulk
 from inventory.models import Gpu
 from scheduling.engine.types import Placement
+from scheduling.lifecycle import records
 from scheduling.models import Job
-from scheduling.services import records
 from scheduling.spec.reader import read_job
 
 TEAMS = [f"team-{number}" for number in range(20)]

@@ -29,11 +29,12 @@ from gpuledger.dashboard.lists.allocations import ALLOCATIONS
 from gpuledger_agent.client.terms import Launch, Standing, difference
 from gpuledger_common.errors import Invalid
 from inventory.readers.report import MAX_REPORT_BYTES
-from scheduling.drift.types import Verdict
+from scheduling.lifecycle import jobs, renewals
+from scheduling.lifecycle.tenures import During
 from scheduling.models import Allocation
 from scheduling.selectors import allocations_to_show, get_allocation, verdicts_at
-from scheduling.services import jobs, running, verdicts
-from scheduling.tenures import During
+from scheduling.verification import reports
+from scheduling.verification.rules.types import Verdict
 
 router = Router(tags=["Allocations"])
 
@@ -98,7 +99,7 @@ def check(request: Posted[ContainerOutput], id: str, task: str = "") -> Reply[Re
 
 def _report(request: Posted[ContainerOutput], id: str, task: str) -> Report:
     text = read_text(request, MAX_REPORT_BYTES)
-    judgement, error = verdicts.report_container(id=id, text=text, task=task, actor=request.auth)
+    judgement, error = reports.report_container(id=id, text=text, task=task, actor=request.auth)
     return Report(judgement.verdict, judgement.missing, judgement.unexpected, error or None)
 
 
@@ -110,14 +111,14 @@ def launch(request: Request, id: str) -> Reply[Launch]:
     409 if it has ended, or is another scheduler's.
     """
     allocation = jobs.live_allocation(id, request.auth)
-    return reply(running.launch_of(allocation.job, allocation.placement.group))
+    return reply(renewals.launch_of(allocation.job, allocation.placement.group))
 
 
 @router.post("/allocations/{id}/renew")
 @about(needs=Role.SUBMITTER)
 def renew(request: Request, id: str, poll: bool = False) -> Reply[Standing]:
     """Renew a running command's lease, and learn whether it must stop."""
-    return reply(running.renew_allocation(id=id, poll=poll, actor=request.auth))
+    return reply(renewals.renew_allocation(id=id, poll=poll, actor=request.auth))
 
 
 @router.post("/allocations/{id}/release")

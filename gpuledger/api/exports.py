@@ -24,9 +24,9 @@ from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS, Usage
 from gpuledger_common.errors import Invalid
 from gpuledger_common.transactions import snapshot
-from scheduling.drift.types import Verdict
+from scheduling.lifecycle.tenures import During, Held
 from scheduling.models import Allocation
-from scheduling.tenures import During, Held
+from scheduling.verification.rules.types import Verdict
 
 BATCH = 1000
 # Exports never hold a job's environment, whoever asks.

@@ -18,10 +18,10 @@ from gpuledger.api.http import (
 from gpuledger.api.marks import about, one_of, says
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.findings import FINDINGS
-from scheduling.drift.allowing import BUILT_IN
 from scheduling.models import AllowRule, Finding
 from scheduling.selectors import get_finding
-from scheduling.services import adoption, triage
+from scheduling.verification import adoption, triage
+from scheduling.verification.rules.allow_list import BUILT_IN
 
 router = Router(tags=["Findings"])
 

@@ -18,12 +18,13 @@ from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.selectors.jobs import without_text
 from gpuledger_common.errors import Invalid
+from scheduling.lifecycle import jobs, renewals
+from scheduling.lifecycle.leases import renewal_seconds
 from scheduling.models import Allocation, Job
+from scheduling.placement import submission
+from scheduling.placement.options import Terms
+from scheduling.placement.reasons import explanations
 from scheduling.selectors import allocation_counts, allocations_of, get_job, some_allocations_of
-from scheduling.services import jobs, running, submission
-from scheduling.services.leases import renewal_seconds
-from scheduling.services.reasons import explanations
-from scheduling.services.terms import Terms
 from scheduling.spec.limits import MAX_JOB_BYTES
 
 # Of allocations in a list, so that no job makes it slow for everyone.
@@ -133,9 +134,9 @@ def show_job(request: Request, id: str) -> Reply[shapes.Job]:
 @about(needs=Role.SUBMITTER)
 def renew(request: Request, id: str) -> Reply[Renewal]:
     """Renew a waiting job's lease."""
-    job = running.renew_job(id=id, actor=request.auth)
+    job = renewals.renew_job(id=id, actor=request.auth)
     shown = _whole(job, request)
-    return reply(Renewal(shown, running.why_ended(job), renewal_seconds()))
+    return reply(Renewal(shown, renewals.why_ended(job), renewal_seconds()))
 
 
 @router.delete("/jobs/{id}")

@@ -19,10 +19,10 @@ from gpuledger_agent.uuids import normalise_uuid
 from gpuledger_common.errors import Invalid
 from inventory.models import Gpu, Node
 from inventory.selectors import canonical_uuid
+from scheduling.lifecycle.tenures import During
 from scheduling.models import Allocation, Finding, Holding
 from scheduling.selectors import allocations_to_show
-from scheduling.services.findings import closed_throughout
-from scheduling.tenures import During
+from scheduling.verification.findings import closed_throughout
 
 
 class Filters(Schema):

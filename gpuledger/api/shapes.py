@@ -15,9 +15,9 @@ from inventory import models as inventory
 from inventory.selectors import groups_of, in_state
 from inventory.watched_nodes import CordonAdvice, Watching, watching_of
 from scheduling import models as scheduling
-from scheduling.drift.types import Kind, Severity, Verdict
 from scheduling.engine.types import Explanation
 from scheduling.privacy import reason_for, shows_request
+from scheduling.verification.rules.types import Kind, Severity, Verdict
 
 NodeState = Annotated[str, one_of(inventory.Node.State)]
 

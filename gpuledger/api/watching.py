@@ -11,8 +11,8 @@ from gpuledger.api.http import Page, Posted, Reply, Request, page, read_json, re
 from gpuledger.api.marks import about, one_of
 from inventory import watched_nodes
 from inventory.selectors import get_node
+from scheduling.external import team_rules
 from scheduling.models.teams import TeamRule
-from scheduling.services import teams
 
 router = Router(tags=["Watching"])
 
@@ -58,7 +58,7 @@ def list_rules(request: Request) -> Reply[Page[ShownTeamRule]]:
 def set_rule(request: Posted[NewTeamRule]) -> Reply[ShownTeamRule]:
     """Add a team rule, or change its team."""
     new = read_json(request, NewTeamRule)
-    rule = teams.set_team_rule(
+    rule = team_rules.set_team_rule(
         scheduler=new.scheduler,
         field=new.field,
         pattern=new.pattern,
@@ -72,7 +72,7 @@ def set_rule(request: Posted[NewTeamRule]) -> Reply[ShownTeamRule]:
 @about(needs=Role.OPERATOR)
 def remove_rule(request: Request, id: int, reason: str = "") -> Reply[ShownTeamRule]:
     """Remove a team rule."""
-    return reply(_rule(teams.remove_team_rule(id=id, reason=reason, actor=request.auth)))
+    return reply(_rule(team_rules.remove_team_rule(id=id, reason=reason, actor=request.auth)))
 
 
 def _rule(row: TeamRule) -> ShownTeamRule:

@@ -11,7 +11,7 @@ from gpuledger.demo.load import SERVING, TRAINING, Load
 from gpuledger.demo.machine import computing
 from gpuledger.demo.world import OPERATOR, Script, World, container_id, image_of
 from gpuledger_agent.observation import KUBERNETES, SLURM, Assignment, Watch, Workload
-from scheduling.services.teams import set_team_rule
+from scheduling.external.team_rules import set_team_rule
 
 
 def kubernetes(world: World, node: str) -> Script:

@@ -11,12 +11,12 @@ from gpuledger.demo.load import DRAWING, EXPLORING, PARKED, SERVING, UNUSED
 from gpuledger.demo.machine import computing
 from gpuledger.demo.world import OPERATOR, Script, World, container_id, member
 from gpuledger_agent.observation import GRAPHICS, HOST, Process, Workload
+from scheduling.lifecycle.jobs import finish_allocation, force_release
 from scheduling.models import Allocation, Finding
-from scheduling.services import triage
-from scheduling.services.adoption import adopt
-from scheduling.services.jobs import finish_allocation, force_release
-from scheduling.services.submission import submit_job
-from scheduling.services.verdicts import report_container
+from scheduling.placement.submission import submit_job
+from scheduling.verification import triage
+from scheduling.verification.adoption import adopt
+from scheduling.verification.reports import report_container
 
 
 def wrong_pair(world: World, node: str) -> Script:

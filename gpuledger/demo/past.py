@@ -25,7 +25,7 @@ from inventory.health import readings
 from inventory.models.telemetry import COARSE, FINE, Means
 from inventory.polling import poller
 from inventory.polling.transport import Answer
-from scheduling.services.queue import serve_queue
+from scheduling.placement.queue import serve_queue
 
 WEEK = timedelta(days=7)
 MOMENT = timedelta(seconds=2)

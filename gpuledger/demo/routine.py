@@ -12,8 +12,8 @@ from gpuledger.demo.hardware import A40, A100, H100, L4, L40S, MIG, T4
 from gpuledger.demo.load import EXPLORING, HOUR, SERVING, TRAINING, TUNING, Load, daylight
 from gpuledger.demo.world import Script, World, member
 from gpuledger_common.errors import Refusal
+from scheduling.lifecycle.jobs import finish_allocation, stop_job
 from scheduling.models import Job
-from scheduling.services.jobs import finish_allocation, stop_job
 
 
 class Habit(NamedTuple):

@@ -23,9 +23,9 @@ from gpuledger_agent.observation import Workload
 from gpuledger_common import bulk
 from gpuledger_common.errors import Refusal
 from inventory.models import Gpu
-from scheduling.drift.readings import ADOPTED
 from scheduling.models import Allocation, Holding, Job
-from scheduling.services.submission import submit_job
+from scheduling.placement.submission import submit_job
+from scheduling.verification.rules.readings import ADOPTED
 
 OPERATOR = Actor("demo:operator", Role.OPERATOR)
 NEVER = datetime.max.replace(tzinfo=UTC)

@@ -30,7 +30,7 @@ from gpuledger.shares import Crowded, Turns
 from gpuledger.up import callers, transfers
 from gpuledger.up.callers import Environ
 from gpuledger.up.transfers import Protocol
-from scheduling.services import leases
+from scheduling.lifecycle import leases
 
 T = TypeVar("T")
 # Submissions that wait together are committed together. Each thread has a database connection,

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gpuledger.usage.scope import Scope
+from scheduling.lifecycle.tenures import During
 from scheduling.models import Allocation, Holding
 from scheduling.models.allocations import read_placement
-from scheduling.tenures import During
 
 
 class Stretch(NamedTuple):

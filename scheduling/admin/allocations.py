@@ -6,10 +6,10 @@ from django.http import HttpRequest, HttpResponse
 
 from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import ReasonForm
-from scheduling.drift.types import Verdict
+from scheduling.lifecycle import jobs
 from scheduling.models import Allocation
 from scheduling.selectors import with_verdict
-from scheduling.services import jobs
+from scheduling.verification.rules.types import Verdict
 
 STATES = {
     "live": Q(ended_at=None, stopping_since=None),

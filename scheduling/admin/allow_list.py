@@ -8,9 +8,9 @@ from django.http import HttpRequest, HttpResponse
 from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
-from scheduling.drift.allowing import BUILT_IN
 from scheduling.models import AllowRule
-from scheduling.services import triage
+from scheduling.verification import triage
+from scheduling.verification.rules.allow_list import BUILT_IN
 
 
 class AllowRuleForm(EditForm[AllowRule]):

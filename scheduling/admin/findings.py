@@ -9,7 +9,7 @@ from accounts.admin_base import ROWS_NAMED, ServiceAdmin, actor_of
 from accounts.admin_forms import HiddenList, TeamField
 from gpuledger_common.admin import by_presence
 from scheduling.models import Finding
-from scheduling.services import adoption, triage
+from scheduling.verification import adoption, triage
 
 
 class AdoptForm(forms.Form):

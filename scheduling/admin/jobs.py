@@ -13,9 +13,9 @@ from accounts.selectors import team_names_ever
 from audit import trail
 from gpuledger_agent.observation import SCHEDULERS
 from gpuledger_common.admin import by_value
+from scheduling.lifecycle import jobs
 from scheduling.models import Job
 from scheduling.selectors import get_job
-from scheduling.services import jobs
 from scheduling.spec.types import Form
 
 PRIORITY = "From 0 to 100. It orders the queue, highest first, and takes no GPU from anyone."

@@ -6,8 +6,8 @@ from django.http import HttpRequest, HttpResponse
 from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
+from scheduling.external import team_rules
 from scheduling.models.teams import TeamRule
-from scheduling.services import teams
 
 
 class TeamRuleForm(EditForm[TeamRule]):
@@ -26,7 +26,7 @@ class TeamRuleAdmin(ServiceAdmin[TeamRule]):
     actions = ["remove"]
 
     def save_through_services(self, row: TeamRule, form: forms.BaseForm, actor: Actor) -> None:
-        row.pk = teams.set_team_rule(
+        row.pk = team_rules.set_team_rule(
             scheduler=row.scheduler,
             field=row.field,
             pattern=row.pattern,
@@ -45,5 +45,7 @@ class TeamRuleAdmin(ServiceAdmin[TeamRule]):
             rows,
             words=("Remove", "Removed"),
             effect="Work that has started keeps its team.",
-            service=lambda rule, why: teams.remove_team_rule(id=rule.pk, reason=why, actor=actor),
+            service=lambda rule, why: team_rules.remove_team_rule(
+                id=rule.pk, reason=why, actor=actor
+            ),
         )

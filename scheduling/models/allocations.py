@@ -9,9 +9,9 @@ from django.db.models import Q
 from django.utils import timezone
 
 from inventory.models import Gpu, Node
-from scheduling.drift.types import Given, Reading, Verdict
 from scheduling.engine.types import Placement
 from scheduling.models.jobs import Job
+from scheduling.verification.rules.types import Given, Reading, Verdict
 
 read_placement = msgspec.json.Decoder(Placement).decode
 

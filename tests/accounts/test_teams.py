@@ -9,7 +9,7 @@ from accounts.models import Team, User
 from accounts.roles import COMMAND_LINE
 from accounts.services import actor_for_token, set_quota
 from audit import trail
-from scheduling.services.teams import team_for
+from scheduling.external.team_rules import team_for
 from tests.admin.actions import act
 from tests.api_client import Api
 from tests.dashboard.browser import PASSWORD, send, sign_in, text_of

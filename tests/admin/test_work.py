@@ -5,8 +5,8 @@ import pytest
 from accounts.models import Team, User
 from accounts.roles import Actor, Role
 from gpuledger_common.errors import Forbidden
+from scheduling.lifecycle.jobs import revise_job
 from scheduling.models import AllowRule, Finding, Job
-from scheduling.services.jobs import revise_job
 from tests.admin.actions import act
 from tests.dashboard.browser import last_event, send, sign_in, text_of
 from tests.polled import PolledNode, allocation_id, container, process

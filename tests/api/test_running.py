@@ -6,9 +6,9 @@ import pytest
 from django.test import Client
 from django.utils import timezone
 
+from scheduling.lifecycle.deadlines import enforce_deadlines
+from scheduling.lifecycle.leases import count_a_tick
 from scheduling.models import Allocation
-from scheduling.services.deadlines import enforce_deadlines
-from scheduling.services.leases import count_a_tick
 from tests.api_client import Api, listing
 from tests.nomad_jobs import nomad_job
 

@@ -1,7 +1,7 @@
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.test import Client
 
-from scheduling.services import verdicts
+from scheduling.verification import reports
 from tests.dashboard.browser import sign_in, text_of
 
 
@@ -14,7 +14,7 @@ def test_a_report_is_read_only_for_someone_who_may_send_it(api, monkeypatch):
     api.add_node()
     [allocation] = api.submit("train", team="vision")["allocations"]
     read = []
-    monkeypatch.setattr(verdicts, "read_report", lambda text, node: read.append(text))
+    monkeypatch.setattr(reports, "read_report", lambda text, node: read.append(text))
     page = sign_in("reader", "viewer").post(f"/allocations/{allocation['id']}", {"text": "long"})
     assert "reader" in page.context["form"].non_field_errors()[0]
     assert read == []

@@ -26,8 +26,10 @@ from gpuledger_common.errors import Conflict
 from inventory.health import maintenance, readings
 from inventory.models import Agent, ReadingSpan
 from inventory.polling import schedule
+from scheduling.lifecycle import deadlines, leases
 from scheduling.models import Allocation, Finding, Job
-from scheduling.services import deadlines, leases, observing, queue, reuse
+from scheduling.placement import deduplication, queue
+from scheduling.verification import triggers
 from tests.api_client import Api, listing
 from tests.polled import PolledNode, allocation_id, container
 
@@ -81,7 +83,7 @@ def tick():
     leases.count_a_tick()
     deadlines.enforce_deadlines()
     maintenance.expire_maintenance()
-    observing.sweep()
+    triggers.sweep()
     queue.serve_queue()
     pulse()
 
@@ -313,7 +315,7 @@ def test_a_step_forward_does_not_make_a_job_look_past_its_time_limit(machine, ap
     job = api.submit("train", time_limit="10m")
     machine.step(HOUR)
     with trail.writing():
-        assert not reuse.is_failing(Job.objects.get(id=job["id"]))
+        assert not deduplication.is_failing(Job.objects.get(id=job["id"]))
 
 
 def test_a_finding_that_closed_in_the_future_is_not_reopened(machine, api):

@@ -1,7 +1,7 @@
 """Nobody loses a job or a GPU for time in which the server could not have heard from them."""
 
-from scheduling.services.deadlines import enforce_deadlines
-from scheduling.services.leases import count_a_tick
+from scheduling.lifecycle.deadlines import enforce_deadlines
+from scheduling.lifecycle.leases import count_a_tick
 from tests.polled import PolledNode, allocation_id, container
 
 

@@ -2,7 +2,7 @@ import msgspec
 
 from gpuledger.demo import hardware
 from gpuledger_agent.wire import Fingerprint
-from scheduling.services.sharing import share_texts
+from scheduling.placement.snapshot import share_texts
 
 
 def test_fingerprints_that_share_their_texts_say_the_same():

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-from scheduling.drift.types import Kind
+from scheduling.verification.rules.types import Kind
 from tests.story.clients import Browser, HttpApi
 from tests.story.incident import A, C
 from tests.story.installation import Installation

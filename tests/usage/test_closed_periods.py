@@ -13,8 +13,9 @@ from gpuledger.usage import rollup
 from gpuledger.usage.selectors import daily_usage
 from gpuledger_agent import wire
 from scheduling.engine.types import Placement
+from scheduling.external import allocations as external_allocations
+from scheduling.lifecycle import jobs
 from scheduling.models import Allocation
-from scheduling.services import external, jobs
 from tests.api_client import gpu_uuid, listing
 from tests.polled import PolledNode, container, process
 from tests.usage.conftest import START
@@ -185,8 +186,10 @@ def test_a_gpu_that_was_held_before_it_was_declared_stays_unknown_then(api, wait
     api.add_node(gpus=1)
     placement = Placement("main", 0, "n1", {"main": ((gpu_uuid("n1/1"),),)})
     with trail.writing():
-        job = external.ExternalJob("nomad", "train", "train")
-        external.start([external.ExternalAllocation(job, "a", placement, START)], actor="test")
+        job = external_allocations.ExternalJob("nomad", "train", "train")
+        external_allocations.start(
+            [external_allocations.ExternalAllocation(job, "a", placement, START)], actor="test"
+        )
     wait(hours=3)
     unchanged_by(lambda: api.add_node(gpus=2))
 
@@ -196,7 +199,7 @@ def test_an_allocation_whose_node_is_merged_was_on_the_old_one(api, vision, wait
     api.add_node("n2")
     vision.submit("train", uuids=[a])
     wait(hours=3)
-    merge = trail.writing()(lambda: external.move(list(Allocation.objects.all()), "n2"))
+    merge = trail.writing()(lambda: external_allocations.move(list(Allocation.objects.all()), "n2"))
     unchanged_by(merge, "node=n1")
     then = stamp(START + timedelta(hours=1))
     assert [each["node"] for each in api.items(f"/allocations?node=n1&at={then}")] == ["n1"]

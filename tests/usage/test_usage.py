@@ -11,7 +11,7 @@ from gpuledger.usage.selectors import daily_usage
 from inventory.health import readings
 from inventory.models import ReadingSpan
 from scheduling.engine.types import Placement
-from scheduling.services import external
+from scheduling.external import allocations as external_allocations
 from tests.api_client import gpu_uuid, listing
 from tests.polled import PolledNode, container, process
 from tests.usage.conftest import START
@@ -19,9 +19,11 @@ from tests.usage.conftest import START
 
 @trail.writing()
 def assign(team, uuids, since):
-    job = external.ExternalJob("kubernetes", team, team, team=team)
+    job = external_allocations.ExternalJob("kubernetes", team, team, team=team)
     placement = Placement("main", 0, "n1", {"main": (tuple(uuids),)})
-    external.start([external.ExternalAllocation(job, team, placement, since, True)], actor="test")
+    external_allocations.start(
+        [external_allocations.ExternalAllocation(job, team, placement, since, True)], actor="test"
+    )
 
 
 def test_incident_31_hours_are_split_at_a_months_end(api, vision, wait, usage):

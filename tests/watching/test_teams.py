@@ -2,7 +2,7 @@ import pytest
 
 from accounts.models import Team
 from audit import trail
-from scheduling.services.teams import team_for
+from scheduling.external.team_rules import team_for
 from tests.admin.actions import act
 from tests.api_client import Api
 from tests.dashboard.browser import last_event, send, sign_in

@@ -14,7 +14,7 @@ from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict, Invalid
 from scheduling.models import AllowRule, Finding
 from scheduling.selectors import get_finding
-from scheduling.services import adoption, triage
+from scheduling.verification import adoption, triage
 
 # One transaction each, short enough that polls and submissions get their turn.
 ACKNOWLEDGED_AT_ONCE = 100

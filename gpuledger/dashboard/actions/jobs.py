@@ -3,7 +3,7 @@ from django import forms
 from accounts.admin_forms import TeamField
 from accounts.roles import Actor, Role
 from gpuledger.dashboard.actions.base import Action, reason
-from scheduling.services import jobs
+from scheduling.lifecycle import jobs
 
 
 class StopJob(Action):

@@ -8,8 +8,8 @@ from gpuledger.dashboard.actions.base import Action, choice_of
 from gpuledger.dashboard.selectors.gpus import GpuRow
 from gpuledger_agent.observation import Workload
 from inventory.models import Gpu, Node
-from scheduling.drift.types import Kind
 from scheduling.models import Allocation, Finding, Job
+from scheduling.verification.rules.types import Kind
 
 
 def for_finding(

@@ -16,9 +16,9 @@ from gpuledger.dashboard.listing import (
     one_of,
 )
 from inventory.selectors import canonical_uuid, containing
-from scheduling.drift.types import REPORT, Verdict
 from scheduling.models import Allocation, Job
 from scheduling.selectors import allocations_to_show, with_verdict
+from scheduling.verification.rules.types import REPORT, Verdict
 
 OBSERVED, SELF_REPORTED, EVER_DRIFTED = "verified by an agent", "self-reported", "ever drifted"
 _STATES = {

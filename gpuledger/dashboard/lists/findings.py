@@ -9,8 +9,8 @@ from gpuledger.dashboard.selectors.findings import (
     worst_first,
 )
 from inventory.selectors import containing
-from scheduling.drift.types import Kind, Severity
 from scheduling.models import Finding
+from scheduling.verification.rules.types import Kind, Severity
 
 _STATES = {
     "open": OPEN,

@@ -8,10 +8,10 @@ from accounts.roles import Actor
 from gpuledger.dashboard.selectors.gpus import Holder, all_holders
 from gpuledger_agent.observation import Workload
 from scheduling.asked import Asked, asked_by
-from scheduling.drift.readings import computed_on
-from scheduling.drift.types import ACCESS, POLLED, REPORT, REQUEST, USE, Kind
 from scheduling.models import Allocation, Evidence, Finding
 from scheduling.privacy import shows_request
+from scheduling.verification.rules.readings import computed_on
+from scheduling.verification.rules.types import ACCESS, POLLED, REPORT, REQUEST, USE, Kind
 
 _SOURCES = (ACCESS, USE, REPORT, REQUEST)
 _MARKS: dict[str, str] = {

@@ -7,8 +7,8 @@ from django.db.models import Case, Count, F, Q, QuerySet, Value, When
 from gpuledger.dashboard.selectors.gpus import GpuRow, Holder
 from gpuledger.dashboard.selectors.status import IN_MAINTENANCE
 from inventory.models import Node
-from scheduling.drift.types import Kind, Severity
 from scheduling.models import Finding
+from scheduling.verification.rules.types import Kind, Severity
 
 OPEN = Q(closed_at=None)
 UNSEEN = OPEN & Q(acknowledged_at=None)

@@ -7,9 +7,9 @@ from audit.models import Event
 from gpuledger.usage import cards
 from inventory.events import GpuEvent
 from inventory.models import Gpu
+from scheduling.lifecycle.tenures import During, Held
 from scheduling.models import Allocation, Holding, Occupation
 from scheduling.selectors import allocations_to_show, verdicts_at
-from scheduling.tenures import During, Held
 
 
 class Holder(NamedTuple):

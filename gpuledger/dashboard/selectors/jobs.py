@@ -8,12 +8,12 @@ from django.db.models import Count, Q, QuerySet
 from accounts.roles import Actor
 from gpuledger_common.statements import KEYS, Statement
 from inventory.models import Node
-from scheduling.drift.types import REPORT, Verdict
 from scheduling.engine.types import Explanation, FunnelStep
 from scheduling.models import Allocation, Job
+from scheduling.placement.reasons import explanations
 from scheduling.privacy import reason_for
 from scheduling.selectors import with_verdict
-from scheduling.services.reasons import explanations
+from scheduling.verification.rules.types import REPORT, Verdict
 
 
 class Verdicts(NamedTuple):

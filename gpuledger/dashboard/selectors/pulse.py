@@ -8,9 +8,9 @@ from django.db.models import Count, QuerySet
 from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from gpuledger_common.statements import Moment, Statement
 from inventory.models import Agent
-from scheduling.drift.types import Severity
 from scheduling.models import Finding
 from scheduling.selectors import polls_run_out_before
+from scheduling.verification.rules.types import Severity
 
 
 class Pulse(NamedTuple):

@@ -15,8 +15,8 @@ from inventory.models import Gpu, Node
 from inventory.models.gpus import FAULTY
 from inventory.models.nodes import NOT_WATCHED
 from inventory.selectors import in_state
-from scheduling.drift.types import Verdict
 from scheduling.models import Allocation, Holding, Occupation
+from scheduling.verification.rules.types import Verdict
 
 MAINTENANCE = "maintenance"
 IN_MAINTENANCE = Q(maintenance_until__isnull=False)

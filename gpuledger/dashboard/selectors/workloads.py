@@ -6,8 +6,8 @@ from typing import NamedTuple
 from gpuledger.dashboard.selectors.gpus import GpuRow
 from gpuledger_agent.observation import Workload
 from inventory.models import LastObservation
-from scheduling.drift.readings import bindings
 from scheduling.models import Allocation, Finding
+from scheduling.verification.rules.readings import bindings
 
 
 class WorkloadRow(NamedTuple):

@@ -22,8 +22,8 @@ from gpuledger.dashboard.selectors.jobs import Verdicts
 from gpuledger.dashboard.selectors.pulse import Pulse, pulse
 from gpuledger.dashboard.selectors.status import MAINTENANCE
 from inventory.models import Node
-from scheduling.drift.types import REPORT
 from scheduling.models import Allocation
+from scheduling.verification.rules.types import REPORT
 
 register = template.Library()
 

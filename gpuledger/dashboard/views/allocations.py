@@ -9,9 +9,9 @@ from gpuledger.dashboard.forms import ReportForm
 from gpuledger.dashboard.http import Request, page, refusal_shown_in
 from gpuledger.dashboard.lists.allocations import ALLOCATIONS
 from gpuledger.dashboard.selectors import comparisons, events, findings
-from scheduling.drift.types import Verdict
 from scheduling.selectors import get_allocation
-from scheduling.services import verdicts
+from scheduling.verification import reports
+from scheduling.verification.rules.types import Verdict
 
 LEVELS = {Verdict.VERIFIED: messages.SUCCESS, Verdict.DRIFT: messages.ERROR}
 
@@ -48,7 +48,7 @@ def show_allocation(request: Request, id: str) -> HttpResponse:
 
 
 def _report(request: Request, id: str, text: str, task: str = "") -> HttpResponse:
-    judgement, error = verdicts.report_container(
+    judgement, error = reports.report_container(
         id=id, text=text, task=task, actor=request.user.actor
     )
     what = "The report holds an error, which verifies nothing" if error else "Report recorded"

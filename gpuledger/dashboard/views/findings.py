@@ -11,7 +11,7 @@ from gpuledger.dashboard.lists.findings import FINDINGS
 from gpuledger.dashboard.selectors import comparisons, events, findings, gpus
 from scheduling.models import Finding
 from scheduling.selectors import get_finding
-from scheduling.services.triage import workload_of
+from scheduling.verification.triage import workload_of
 
 NEARBY = 5
 

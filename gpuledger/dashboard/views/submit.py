@@ -10,7 +10,7 @@ from gpuledger.dashboard.http import Request, is_from_htmx, page, refusal_shown_
 from gpuledger.dashboard.listing import values_of
 from gpuledger.dashboard.selectors.jobs import funnels
 from inventory.models import GpuGroup
-from scheduling.services import submission
+from scheduling.placement import submission
 
 _LINE = re.compile(r"\bline (\d{1,9})(?:, column (\d{1,9}))?")
 _FIRST_KEY = re.compile(r"[\"'`](\w+)[\"'`]|^[\w.\[\]]*?(\w+)(?:\[\d+\])?:")

@@ -3,8 +3,8 @@ from collections.abc import Set
 from django.db import models
 from django.db.models import Q
 
-from scheduling.drift.types import Kind, Severity
 from scheduling.models import Finding
+from scheduling.verification.rules.types import Kind, Severity
 
 MIRROR = "mirror"
 KINDS = (*(each.value for each in Kind), MIRROR)

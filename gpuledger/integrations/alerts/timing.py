@@ -5,7 +5,7 @@ from datetime import timedelta
 from django.conf import settings
 
 from gpuledger.integrations.alerts.models import MIRROR, Alert
-from scheduling.drift.types import Severity
+from scheduling.verification.rules.types import Severity
 
 LONGEST_SETTLING = timedelta(hours=1)
 FLAPS_FORGOTTEN_AFTER = timedelta(hours=6)

@@ -18,9 +18,9 @@ from gpuledger_common import bulk
 from inventory.models import Agent, Gpu, Node
 from inventory.models.gpus import MISSING
 from inventory.selectors import in_state
-from scheduling.drift.types import Kind, Severity, Verdict
 from scheduling.models import Allocation, Finding, Job
 from scheduling.selectors import live_holdings, with_verdict
+from scheduling.verification.rules.types import Kind, Severity, Verdict
 
 FINDING_STATUSES = ("active", "acknowledged", "maintenance")
 

@@ -10,9 +10,9 @@ from django.conf import settings
 from audit import trail
 from audit.models import Event
 from gpuledger_agent.observation import CONTAINER
-from scheduling.drift.readings import computed_on
 from scheduling.models import Allocation, Evidence, Finding, Occupation
-from scheduling.services import observing, review
+from scheduling.verification import review, triggers
+from scheduling.verification.rules.readings import computed_on
 from tests.api_client import listing
 from tests.nomad_jobs import nomad_job
 from tests.polled import allocation_id, container, process
@@ -117,7 +117,7 @@ class History:
 
     def wait(self):
         self.clock(seconds=self.random.choice([10, 20, 70, 1000]))
-        observing.sweep()
+        triggers.sweep()
 
     def poll_blind(self):
         self.node.poll(complete=False, unlisted=dict.fromkeys(self.node.uuids, "Too slow."))

@@ -6,7 +6,7 @@ import pytest
 
 from audit.models import Event
 from scheduling.models import Finding, Occupation
-from scheduling.services.observing import sweep
+from scheduling.verification.triggers import sweep
 from tests.api_client import listing
 from tests.dashboard.browser import sign_in, text_of
 from tests.polled import container, process

@@ -12,8 +12,9 @@ from gpuledger_agent import wire
 from gpuledger_agent.observation import Assignment, Watch
 from gpuledger_common.errors import Refusal
 from inventory.models import Agent, Gpu, Node
+from scheduling.lifecycle import jobs
 from scheduling.models import Allocation, Finding, Job
-from scheduling.services import jobs, snapshot
+from scheduling.placement import snapshot
 from tests import snapshots
 from tests.api_client import gpu_uuid, node
 from tests.nomad.mirrored import gpu_job

@@ -2,7 +2,7 @@ from queue import Queue
 
 from django.db import OperationalError
 
-from scheduling.services.batching import Batcher
+from scheduling.placement.group_commit import Batcher
 from tests import threads
 
 

@@ -15,9 +15,11 @@ from accounts.services import set_quota
 from audit import trail
 from audit.models import Event as TrailEvent
 from scheduling.engine import allowance
+from scheduling.lifecycle import jobs, records
 from scheduling.models import Allocation, Job, UnfinishedStop
-from scheduling.services import deferred, jobs, queue, records, scenes, submission
+from scheduling.placement import deferred, queue, submission
 from scheduling.spec.rules import evaluation
+from scheduling.verification import node_state
 from tests.api_client import Api, gpus_of
 from tests.nomad_jobs import nomad_job
 from tests.polled import PolledNode
@@ -289,7 +291,7 @@ def test_a_poll_does_not_read_a_request_once_for_each_of_its_allocations(api):
 def test_stopping_allocations_with_no_gpu_does_not_review_their_node(api, writes, monkeypatch):
     PolledNode()
     job = api.post("/jobs", nomad_job("crowd", gpus=0, count=8))
-    loaded, load = [], scenes.load
-    monkeypatch.setattr(scenes, "load", lambda names: loaded.append(names) or load(names))
+    loaded, load = [], node_state.load
+    monkeypatch.setattr(node_state, "load", lambda names: loaded.append(names) or load(names))
     assert len([each for each in api.stop(job)["allocations"] if each["ended_at"]]) == 8
     assert loaded == []

@@ -1,5 +1,5 @@
 from audit.models import Event
-from scheduling.services import deadlines
+from scheduling.lifecycle import deadlines
 
 
 def test_jobs_that_are_due_together_end_in_writes_of_their_own(api, clock):

@@ -7,7 +7,7 @@ from audit import revisions
 from audit.models import Revision
 from gpuledger_agent.observation import Assignment, Watch
 from inventory.models import Node
-from scheduling.services import snapshot
+from scheduling.placement import snapshot
 from tests import snapshots
 from tests.access.walker import undone
 from tests.api_client import gpu_uuid, gpus_of

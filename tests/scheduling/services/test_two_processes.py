@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from scheduling.models import Allocation
-from scheduling.services import queue, snapshot
+from scheduling.placement import queue, snapshot
 from tests.nomad_jobs import nomad_job
 
 GANG = "all_at_once = true"

@@ -19,9 +19,9 @@ from gpuledger.integrations.nomad.events import MirrorEvent
 from gpuledger_common import bulk
 from inventory.events import NodeEvent
 from inventory.models import Node
-from scheduling.drift.types import Kind, Severity
 from scheduling.events import FindingEvent
 from scheduling.models import Finding, Holding
+from scheduling.verification.rules.types import Kind, Severity
 
 OPENINGS = (FindingEvent.OPENED, FindingEvent.UPDATED, MirrorEvent.FAILED)
 CLOSINGS = (FindingEvent.CLOSED, MirrorEvent.RECOVERED, MirrorEvent.REMOVED)

@@ -15,7 +15,7 @@ from gpuledger.integrations.alerts.selectors import get_route, waiting_messages
 from gpuledger.integrations.alerts.services import composing, sending
 from gpuledger.integrations.nomad.sealing import seal
 from gpuledger_common.errors import Conflict, Invalid
-from scheduling.drift.types import Severity
+from scheduling.verification.rules.types import Severity
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,99}")
 MAX_ROUTES = 100

@@ -16,9 +16,9 @@ from gpuledger.integrations.nomad.services.recording import News, linked_rows, r
 from gpuledger_agent.observation import NOMAD
 from gpuledger_common import bulk
 from inventory.models import Node
-from scheduling.drift.readings import binding
+from scheduling.external import allocations as external_allocations
 from scheduling.models import Allocation
-from scheduling.services import external
+from scheduling.verification.rules.readings import binding
 
 NODES_PER_WRITE = 50
 RETRY_AFTER = timedelta(seconds=30)
@@ -108,12 +108,12 @@ def _began_and_ended(allocations: Iterable[replies.Allocation], since: int) -> s
 
 
 def end_on(mirror: Mirror, nodes: Sequence[Node], *, why: str) -> None:
-    live = external.live(NOMAD, [node.name for node in nodes])
-    external.end(list(live.values()), actor=mirror.actor, reason=why)
+    live = external_allocations.live(NOMAD, [node.name for node in nodes])
+    external_allocations.end(list(live.values()), actor=mirror.actor, reason=why)
 
 
 def move(*, old: str, new: str) -> None:
-    ours, agents = external.live(NOMAD, [old]), external.live(NOMAD, [new])
+    ours, agents = external_allocations.live(NOMAD, [old]), external_allocations.live(NOMAD, [new])
     doubles = [agents[new, id] for _, id in ours if (new, id) in agents]
-    external.end(doubles, actor=trail.SYSTEM, reason="It goes on as the mirror has it.")
-    external.move(list(ours.values()), new)
+    external_allocations.end(doubles, actor=trail.SYSTEM, reason="It goes on as the mirror has it.")
+    external_allocations.move(list(ours.values()), new)

@@ -22,8 +22,8 @@ from inventory.models import LastObservation, Node
 from inventory.nodes import LABEL_FIELDS
 from inventory.readers.text import ReadError
 from inventory.signals import nodes_changed
+from scheduling.external import assignments
 from scheduling.models import Allocation
-from scheduling.services import watching
 
 NODES_PER_WRITE = 100
 READY = "ready"
@@ -158,7 +158,7 @@ def _let_go(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
     bulk.update(nodes, ["mirror", "state", "fresh_until"])
     # An agent's next poll may bring nothing new, and Nomad's tasks would pass for leftovers.
     for last in LastObservation.objects.filter(node__in=nodes).select_related("node"):
-        watching.follow(last.node, last.observation)
+        assignments.follow(last.node, last.observation)
     emptied = {
         node: replace(node.fingerprint, gpus=())
         for node in nodes

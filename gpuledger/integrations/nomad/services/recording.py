@@ -17,10 +17,11 @@ from gpuledger_common import bulk
 from inventory.models import Gpu, Node
 from inventory.signals import nodes_changed
 from scheduling.engine.types import Placement
+from scheduling.external import allocations as external_allocations
+from scheduling.external.team_rules import team_for
 from scheduling.models import Allocation
-from scheduling.services import backdating, external, review
-from scheduling.services.teams import team_for
 from scheduling.spec.types import JobSpec
+from scheduling.verification import review
 
 INSTANCE = re.compile(r"\[([0-9]{1,9})\]\Z")
 
@@ -41,7 +42,7 @@ def record(mirror: Mirror, nomad_ids: Sequence[str], news: News) -> None:
     rows = {row.nomad_id: row for row in bulk.among(linked_rows(mirror), "nomad_id", nomad_ids)}
     names = sorted({str(row.node_id) for row in rows.values()})
     current, over = {}, {}
-    for (node, id), each in external.live(NOMAD, names).items():
+    for (node, id), each in external_allocations.live(NOMAD, names).items():
         theirs = news.listing.items.get(id)
         row = rows.get(theirs.node_id) if theirs and not theirs.has_ended else None
         # The agent's record of it stands until the mirror has read its job.
@@ -58,16 +59,16 @@ def record(mirror: Mirror, nomad_ids: Sequence[str], news: News) -> None:
     started = _start(mirror, lasting)
     _end(mirror, over, news)
     stopping = [e for id, e in (current | started).items() if news.listing.items[id].is_stopping]
-    external.note_stopping(stopping, actor=mirror.actor)
+    external_allocations.note_stopping(stopping, actor=mirror.actor)
     _pass_through(mirror, brief, news)
     nodes_changed.send(Node, names=names)
     review.review_nodes(names)
 
 
 def _start(
-    mirror: Mirror, assigned: Sequence[external.ExternalAllocation]
+    mirror: Mirror, assigned: Sequence[external_allocations.ExternalAllocation]
 ) -> dict[str, Allocation]:
-    started = external.start(assigned, actor=mirror.actor)
+    started = external_allocations.start(assigned, actor=mirror.actor)
     return {each.id: row for each, row in zip(assigned, started, strict=True)}
 
 
@@ -80,7 +81,7 @@ def _end(mirror: Mirror, allocations: Mapping[str, Allocation], news: News) -> N
         by_reason[_why_over(theirs)].append(each)
     codes = {e.id: news.exit_codes[id] for id, e in allocations.items() if id in news.exit_codes}
     for reason, some in by_reason.items():
-        external.end(some, actor=mirror.actor, exit_codes=codes, reason=reason)
+        external_allocations.end(some, actor=mirror.actor, exit_codes=codes, reason=reason)
 
 
 def _why_over(theirs: replies.Allocation | None) -> str:
@@ -91,18 +92,22 @@ def _why_over(theirs: replies.Allocation | None) -> str:
     return "It goes on as another allocation, as the mirror has it."
 
 
-def _pass_through(mirror: Mirror, brief: Sequence[external.ExternalAllocation], news: News) -> None:
+def _pass_through(
+    mirror: Mirror, brief: Sequence[external_allocations.ExternalAllocation], news: News
+) -> None:
     """They were over before we heard of them. A wrong GPU still leaves a finding, closed."""
     started = _start(mirror, brief)
     wrong = [each for each in started.values() if each.violations]
     if wrong:
         # Whoever has their GPUs now was not given them twice.
-        external.note_stopping(list(started.values()), actor=mirror.actor)
+        external_allocations.note_stopping(list(started.values()), actor=mirror.actor)
         review.review_nodes({each.node_id for each in wrong})
     for each in started.values():
         each.ending = ""
     _end(mirror, started, news)
-    backdating.end_as_claimed([(started[each.id], each.claim) for each in brief if each.claim])
+    external_allocations.end_as_claimed(
+        [(started[each.id], each.claim) for each in brief if each.claim]
+    )
 
 
 def _assignments(
@@ -110,7 +115,7 @@ def _assignments(
     allocations: Sequence[replies.Allocation],
     rows: Mapping[str, MirroredNode],
     specs: Mapping[str, JobSpec],
-) -> list[external.ExternalAllocation]:
+) -> list[external_allocations.ExternalAllocation]:
     # Nomad gives a whole group the memory of one card. An agent measures each.
     polled = Gpu.objects.filter(present=True, node__source=Node.Source.AGENT)
     names = {rows[each.node_id].node_id for each in allocations}
@@ -126,28 +131,32 @@ def _assignments(
         violations = judging.violations(spec, each, _as_placed(row, each, memory))
         job = _job(mirror, each, spec)
         assigned.append(
-            external.ExternalAllocation(
+            external_allocations.ExternalAllocation(
                 job, each.id, placement, trail.now(), False, violations, _claim(mirror, each)
             )
         )
     return assigned
 
 
-def _claim(mirror: Mirror, allocation: replies.Allocation) -> backdating.Claim:
+def _claim(mirror: Mirror, allocation: replies.Allocation) -> external_allocations.Claim:
     """Nomad holds the GPUs from when it creates the allocation. An ended one seldom changes."""
     is_new = mirror.listed_index is not None and allocation.create_index > mirror.listed_index
-    return backdating.Claim(
+    return external_allocations.Claim(
         allocation.create_time / 1e9,
         allocation.modify_time / 1e9 if allocation.has_ended else None,
         not_before=mirror.synced_at if is_new else None,
     )
 
 
-def _job(mirror: Mirror, allocation: replies.Allocation, spec: JobSpec) -> external.ExternalJob:
+def _job(
+    mirror: Mirror, allocation: replies.Allocation, spec: JobSpec
+) -> external_allocations.ExternalJob:
     """Versions of a Nomad job that ask for the same are one job here."""
     name, namespace = allocation.job_id, allocation.namespace
     team = team_for(NOMAD, namespace=namespace)
-    return external.ExternalJob(NOMAD, f"{mirror}/{spec.digest}", name, namespace, team, spec=spec)
+    return external_allocations.ExternalJob(
+        NOMAD, f"{mirror}/{spec.digest}", name, namespace, team, spec=spec
+    )
 
 
 def _as_placed(

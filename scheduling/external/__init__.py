@@ -1,0 +1,1 @@
+"""The work of other schedulers: Nomad, Kubernetes and Slurm."""

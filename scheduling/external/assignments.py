@@ -1,0 +1,107 @@
+"""What an agent says another scheduler has assigned on its node, as allocations.
+
+An operator's override decides only whether we place there: what is assigned is held either way.
+"""
+
+from datetime import datetime
+
+from gpuledger_agent.observation import NOMAD, SCHEDULERS, Assignment, Observation, Watch
+from inventory.models import Node
+from inventory.watched_nodes import note_scheduler
+from scheduling.engine.types import Placement
+from scheduling.external import allocations as external_allocations
+from scheduling.external.team_rules import team_for
+from scheduling.models import Allocation
+
+GROUP = "main"
+
+
+def follow(node: Node, observation: Observation, unseen_since: datetime | None = None) -> None:
+    """Inside the write of a poll that showed something new, before the node is reviewed.
+
+    `unseen_since` is its last poll before this one, if there was a gap between them.
+    """
+    watches = {each.scheduler: each for each in observation.watches}
+    if not (watches or node.scheduler):
+        return
+    # Work that is new to us began after the last poll, unless that was not yet watching.
+    not_before = (unseen_since or node.observed_at) if node.scheduler else None
+    present = []
+    for scheduler in SCHEDULERS:
+        watch = watches.get(scheduler)
+        is_mirrored = scheduler == NOMAD and node.mirror
+        has_work = not is_mirrored and _follow(node, scheduler, watch, observation, not_before)
+        if watch or has_work:
+            present.append(scheduler)
+    if node.scheduler not in present:
+        note_scheduler(node, present[0] if present else "")
+
+
+def _follow(
+    node: Node,
+    scheduler: str,
+    watch: Watch | None,
+    observation: Observation,
+    not_before: datetime | None,
+) -> bool:
+    """Returns whether any of its allocations stay."""
+    actor = f"agent:{node}"
+    live = {id: row for (_, id), row in external_allocations.live(scheduler, [node.name]).items()}
+    listed = (watch and watch.assignments) or ()
+    assigned = {each.id: each for each in listed if any(each.gpus.values())}
+    staying = {
+        id
+        for id, row in live.items()
+        if (_is_same(row, assigned[id]) if id in assigned else _may_live(id, watch, observation))
+    }
+    external_allocations.end([row for id, row in live.items() if id not in staying], actor=actor)
+    new = [
+        _allocation(node, scheduler, each, not_before)
+        for id, each in assigned.items()
+        if id not in staying
+    ]
+    if new:
+        started = external_allocations.start(new, actor=actor)
+        live |= {each.id: row for each, row in zip(new, started, strict=True)}
+    external_allocations.note_stopping(
+        [live[id] for id in assigned if assigned[id].stopping], actor=actor
+    )
+    return bool(staying)
+
+
+def _is_same(allocation: Allocation, assigned: Assignment) -> bool:
+    """A job that is requeued can come back under its id with other GPUs."""
+    given = {task: sorted(uuids) for task, uuids in allocation.gpus_by_task.items() if uuids}
+    return given == {task: sorted(uuids) for task, uuids in assigned.gpus.items() if uuids}
+
+
+def _may_live(id: str, watch: Watch | None, observation: Observation) -> bool:
+    """Of an allocation that is not listed: whether the agent just could not tell."""
+    running = {each.id for each in observation.workloads if each.scheduler_id == id}
+    if not watch:  # as when the agent has restarted while the scheduler's daemon is down
+        return bool(running) or not observation.complete
+    is_blind = observation.unlisted and not (observation.complete or observation.workloads)
+    return watch.assignments is None or bool(is_blind) or not running.isdisjoint(watch.excused)
+
+
+def _allocation(
+    node: Node, scheduler: str, assigned: Assignment, not_before: datetime | None
+) -> external_allocations.ExternalAllocation:
+    assert node.observed_at
+    job = external_allocations.ExternalJob(
+        scheduler,
+        # A Slurm job can span nodes, and two clusters can use one id.
+        f"{assigned.id} {assigned.user} {assigned.name}"[:500],
+        assigned.name,
+        assigned.namespace,
+        team_for(scheduler, assigned.namespace, assigned.account, assigned.user),
+        assigned.user,
+    )
+    gpus: dict[str, tuple[tuple[str, ...], ...]] = {
+        task: (uuids,) for task, uuids in assigned.gpus.items()
+    }
+    placement = Placement(GROUP, 0, node.name, gpus)
+    claim = external_allocations.Claim(assigned.started, not_before=not_before)
+    return external_allocations.ExternalAllocation(
+        job, assigned.id, placement, node.observed_at, assigned.shared, claim=claim
+    )

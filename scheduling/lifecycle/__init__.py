@@ -1,0 +1,1 @@
+"""How jobs and allocations begin, are kept alive, and end."""

@@ -1,0 +1,94 @@
+"""Ending jobs by the clock: start deadlines, time limits, and the leases of `gpuledger run`."""
+
+from collections.abc import Callable
+from datetime import timedelta
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.utils import timezone
+
+from accounts.roles import Actor, Role
+from audit import trail
+from gpuledger_common import bulk
+from scheduling.lifecycle import jobs, leases
+from scheduling.models import Allocation, Job
+from scheduling.placement import queue
+from scheduling.selectors import past_time_limit
+
+SERVER = Actor(trail.SYSTEM, Role.OPERATOR)
+_ALLOCATIONS = Allocation.objects.filter(job=OuterRef("pk"))
+_LIVE = Job.objects.filter(ended_at=None)
+_HAS_STARTED = (
+    Q(seen_at__isnull=False)
+    | Q(evidence__isnull=False)
+    | Q(progress__isnull=False)
+    | Q(exit_code__isnull=False)
+)
+# Most ticks end here, sooner than the ORM could compile the exact queries.
+_MAY_BE_DUE = "SELECT " + " OR ".join(
+    f"EXISTS (SELECT 1 FROM scheduling_job WHERE ended_at IS NULL AND {condition})"
+    for condition in (
+        "start_by <= %s",
+        "time_limit IS NOT NULL",
+        "renew_by IS NOT NULL AND overdue_seconds > 0",
+    )
+)
+
+
+def set_deadlines(job: Job) -> None:
+    """Of a job that is yet to be stored."""
+    if job.spec.start_within:
+        job.start_by = job.submitted_at + timedelta(seconds=job.spec.start_within)
+    if job.spec.time_limit:
+        job.time_limit = timedelta(seconds=job.spec.time_limit)
+    if job.run_key:
+        job.renew_by = job.submitted_at + leases.half_a_lease()
+
+
+def note_start(job: Job) -> None:
+    if job.start_by:
+        with trail.writing():
+            _LIVE.filter(pk=job.pk).update(start_by=None)
+
+
+def enforce_deadlines() -> None:
+    """Beat calls this once a tick. With nothing due, it takes no lock."""
+    if not bulk.fetch(_MAY_BE_DUE, timezone.now())[0][0]:
+        return
+    if not any(due().exists() for due in (_started, _unstarted, _over_time, leases.lapsed)):
+        return
+    with trail.writing():
+        _started().update(start_by=None)
+    _end(_unstarted, Job.State.FAILED, "It did not start by its deadline.")
+    _end(_over_time, Job.State.FAILED, "It reached its time limit.")
+    _end(leases.lapsed, Job.State.STOPPED, "Its `gpuledger run` did not renew the lease.")
+    queue.serve_queue()
+
+
+def _past_start() -> QuerySet[Job]:
+    return _LIVE.filter(start_by__lte=timezone.now())
+
+
+def _started() -> QuerySet[Job]:
+    return _past_start().filter(Exists(_ALLOCATIONS.filter(_HAS_STARTED)))
+
+
+def _unstarted() -> QuerySet[Job]:
+    """It may have started while we were down, so whoever would know of that is heard first."""
+    placed = _ALLOCATIONS.filter(ended_at=None)
+    unpolled = placed.filter(node__agent__error="", node__agent__read_at__lt=OuterRef("start_by"))
+    holder_is_heard = Q(renew_by=None) | ~Exists(placed) | leases.renewed_since("start_by")
+    return _past_start().filter(~Exists(unpolled), holder_is_heard)
+
+
+def _over_time() -> QuerySet[Job]:
+    old = _ALLOCATIONS.filter(past_time_limit(timezone.now()))
+    return _LIVE.filter(Exists(old), time_limit__isnull=False)
+
+
+def _end(due: Callable[[], QuerySet[Job]], state: Job.State, reason: str) -> None:
+    """Thousands can be due together, so each has a write of its own, and is checked again in it."""
+    for id in list(due().order_by("number").values_list("pk", flat=True)):
+        with trail.writing():
+            if job := due().defer("source", "spec_json").filter(pk=id).first():
+                jobs.end_job(job, reason=reason, actor=SERVER, state=state, await_poll=True)
+        queue.let_others_write()

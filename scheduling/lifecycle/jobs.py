@@ -1,0 +1,217 @@
+"""Stopping jobs and finishing their allocations. What is freed goes to the queue at once."""
+
+from collections.abc import Sequence
+
+from accounts.roles import Actor, Role
+from accounts.services import ensure_team
+from audit import trail
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict, Forbidden, Invalid
+from inventory.models import Node
+from scheduling.events import JobEvent
+from scheduling.lifecycle import release, tenures
+from scheduling.models import Allocation, Job, UnfinishedStop
+from scheduling.placement import queue
+from scheduling.placement.queue import Changes
+from scheduling.selectors import allocations_with_jobs, get_allocation, get_job
+from scheduling.verification import review
+
+RELEASED_AT_ONCE = 100
+
+
+def require_owner(job: Job, actor: Actor) -> None:
+    actor.require(Role.SUBMITTER)
+    if not actor.owns(submitter=job.submitter, team=job.team):
+        owner = f"the team {job.team}" if job.team else job.submitter
+        raise Forbidden(f"Job {job.name} belongs to {owner}. Ask them, or an operator.")
+
+
+def live_allocation(id: str, actor: Actor) -> Allocation:
+    """An allocation that this actor may speak for."""
+    allocation = get_allocation(id)
+    require_owner(allocation.job, actor)
+    if allocation.ended_at:
+        raise Conflict(f"Allocation {id} ended at {allocation.ended_at:%Y-%m-%d %H:%M:%S} UTC.")
+    return allocation
+
+
+def stop_job(*, id: str, reason: str = "", actor: Actor) -> Job:
+    """Stopping a job that has ended changes nothing."""
+    with trail.writing():
+        job = get_job(id)
+        require_owner(job, actor)
+        _refuse_foreign(job)
+        if job.ended_at:
+            return job
+        if end_job(job, reason=trail.checked_reason(reason), actor=actor):
+            queue.serve_queue()
+            return job
+    finish_stops(job=job)
+    return job
+
+
+def finish_stops(**which: Job) -> None:
+    """Releases, a part at a time, what large jobs held when they ended. Beat calls it too."""
+    unfinished = UnfinishedStop.objects.filter(**which)
+    if not unfinished.exists():
+        return
+    while unfinished.exists():
+        queue.let_others_write()
+        with trail.writing():
+            for stop in unfinished.order_by("pk")[:1]:
+                if _release_a_part(stop.job_id, stop.actor, await_poll=stop.await_poll):
+                    stop.delete()
+    queue.serve_wholly()
+
+
+def end_job(
+    job: Job,
+    *,
+    reason: str,
+    actor: Actor,
+    state: Job.State = Job.State.STOPPED,
+    await_poll: bool = False,
+) -> bool:
+    """Returns whether it had so few allocations that `finish_stops` has nothing to do.
+
+    With `await_poll`, even what no agent has seen yet keeps its GPUs until the next poll.
+    """
+    trail.record(
+        JobEvent[state.name],
+        f"Job {job.name} {'failed' if state == Job.State.FAILED else 'was stopped'}",
+        actor=actor.name,
+        job=job.id,
+        team=job.team,
+        before={"state": job.state},
+        after={"state": state},
+        reason=reason,
+    )
+    job.state, job.in_queue, job.ended_at = state, False, max(trail.now(), job.submitted_at)
+    job.save(update_fields=Changes.JOB_FIELDS)
+    if not (is_over := _release_a_part(job.id, actor.name, await_poll=await_poll)):
+        UnfinishedStop.objects.create(job=job, actor=actor.name, await_poll=await_poll)
+    return is_over
+
+
+def _release_a_part(job: str, actor: str, *, await_poll: bool) -> bool:
+    """Returns whether that was the last."""
+    running = Allocation.objects.filter(job=job, ended_at=None, stopping_since=None)
+    ids = list(running.order_by("number").values_list("id", flat=True)[: RELEASED_AT_ONCE + 1])
+    part = list(allocations_with_jobs().filter(id__in=ids[:RELEASED_AT_ONCE]).order_by("number"))
+    for allocation in part:
+        allocation.ending = Allocation.Ending.STOPPED
+    _release(part, actor, await_poll=await_poll)
+    return len(ids) <= RELEASED_AT_ONCE
+
+
+@trail.writing()
+def finish_allocation(*, id: str, exit_code: int, actor: Actor) -> Allocation:
+    """Saying the same again is harmless, so that a retry is safe."""
+    if not -(2**31) <= exit_code < 2**31:
+        raise Invalid("exit_code must fit in 32 bits.")
+    allocation = get_allocation(id)
+    require_owner(allocation.job, actor)
+    _refuse_foreign(allocation.job)
+    if allocation.exit_code == exit_code:
+        return allocation
+    allocation = live_allocation(id, actor)
+    if allocation.exit_code is not None:
+        raise Conflict(f"Allocation {id} has finished with exit code {allocation.exit_code}.")
+    allocation.ending = allocation.ending or Allocation.Ending.FINISHED
+    allocation.exit_code = exit_code
+    _release([allocation], actor.name)
+    queue.serve_queue()
+    return allocation
+
+
+@trail.writing()
+def force_release(*, id: str, reason: str, actor: Actor) -> Allocation:
+    """Ends it with no proof that it has left. A GPU that it still computes on stays off offer."""
+    actor.require(Role.OPERATOR)
+    if not (reason := trail.checked_reason(reason)):
+        raise Invalid("Give a reason for forcing a release.")
+    allocation = live_allocation(id, actor)
+    allocation.ending = Allocation.Ending.FORCED
+    release.end([allocation], actor=actor.name, reason=reason)
+    review.review_nodes([allocation.node_id])
+    queue.serve_queue()
+    return allocation
+
+
+def _refuse_foreign(job: Job) -> None:
+    if job.scheduler:
+        raise Conflict(f"Job {job.name} is run by {job.scheduler}, and ends when it ends there.")
+
+
+def _release(allocations: Sequence[Allocation], actor: str, *, await_poll: bool = False) -> None:
+    def must_wait(each: Allocation) -> bool:
+        is_observed = each.node.source == Node.Source.AGENT and each.node.observed_at is not None
+        return bool(each.seen_at) or (await_poll and is_observed)
+
+    release.wind_down([each for each in allocations if must_wait(each)], actor=actor)
+    over = [each for each in allocations if not must_wait(each)]
+    release.end(over, actor=actor)
+    review.review_released(over)
+
+
+def change_priority(job: Job, priority: float, *, actor: Actor) -> None:
+    trail.record(
+        JobEvent.PRIORITY_CHANGED,
+        f"Job {job.name} now has priority {priority:g}",
+        actor=actor.name,
+        job=job.id,
+        team=job.team,
+        before={"priority": job.priority},
+        after={"priority": priority},
+    )
+    job.priority = priority
+    job.save(update_fields=["priority"])
+
+
+@trail.writing()
+def note_progress(*, id: str, progress: float, actor: Actor) -> Allocation:
+    """A reading, not a change to the ledger, so it makes no event."""
+    if not 0 <= progress <= 1:
+        raise Invalid("progress must be from 0 to 1.")
+    allocation = live_allocation(id, actor)
+    allocation.progress = progress
+    allocation.save(update_fields=["progress"])
+    return allocation
+
+
+@trail.writing()
+def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
+    actor.require(Role.OPERATOR)
+    job = get_job(id)
+    if job.ended_at:
+        raise Conflict(f"Job {job.name} has ended, and history is not edited.")
+    if priority != job.priority:
+        _refuse_foreign(job)
+        if not 0 <= priority <= 100:
+            raise Invalid("A priority is from 0 to 100.")
+        change_priority(job, priority, actor=actor)
+    change_team([job], ensure_team(name=team, actor=actor) if team else "", actor=actor)
+    queue.serve_queue()
+
+
+def change_team(jobs: Sequence[Job], team: str, *, actor: Actor, reason: str = "") -> None:
+    """Inside writing(). What they have held until now stays with the team that they had."""
+    moving = [job for job in jobs if job.team != team]
+    for job in moving:
+        trail.record(
+            JobEvent.TEAM_CHANGED,
+            f"Job {job.name} is now of {f'the team {team}' if team else 'no team'}",
+            actor=actor.name,
+            job=job.id,
+            team=team,
+            before={"team": job.team},
+            after={"team": team},
+            reason=reason,
+        )
+        job.team = team
+    bulk.update(moving, ["team"])
+    live = list(bulk.among(Allocation.objects.filter(ended_at=None), "job", moving))
+    tenures.close(live)
+    for allocation in live:
+        allocation.team = team
+    bulk.update(live, ["team"])

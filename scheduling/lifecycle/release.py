@@ -1,0 +1,85 @@
+"""Ending allocations: at once, or when a poll shows that their containers have gone."""
+
+from collections.abc import Sequence
+
+from django.db.models import Exists, OuterRef
+
+from audit import trail
+from gpuledger_common import bulk
+from inventory.polling import schedule
+from scheduling.events import AllocationEvent
+from scheduling.lifecycle import records
+from scheduling.models import Allocation, Finding, Holding, Job
+from scheduling.verification import findings, hardware_findings
+from scheduling.verification.rules.types import Kind
+
+Ending = Allocation.Ending
+ENDED_FIELDS = ("ended_at", "ending", "exit_code", "review_at", "verified_until", "rests_on_polls")
+_HOW = {
+    Ending.FINISHED: "finished",
+    Ending.STOPPED: "was stopped",
+    Ending.GONE: "is no longer running",
+    Ending.FORCED: "was released by force",
+}
+
+
+def wind_down(allocations: Sequence[Allocation], *, actor: str) -> None:
+    """Each has its `ending` set. It keeps its GPUs until a later poll shows it gone."""
+    for each in allocations:
+        each.stopping_since = each.review_at = trail.now()
+        trail.record(
+            AllocationEvent.STOPPING,
+            f"{_summary(each)}, and holds its GPUs until it has left them",
+            actor=actor,
+            gpus=each.uuids,
+            **each.subjects,
+        )
+    bulk.update(allocations, ["ending", "exit_code", "stopping_since", "review_at"])
+    schedule.poll_soon({each.node_id for each in allocations})
+
+
+def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> None:
+    """Each has its `ending` set. The caller reviews their nodes, for what still runs there."""
+    if not allocations:
+        return
+    for each in allocations:
+        each.verified_until, each.rests_on_polls = each.evidence_runs_out_at, False
+        each.ended_at = max(trail.now(), each.started_at)
+        # A poll that is on its way may yet show its container.
+        each.review_at = trail.now() if each.node.observed_at else None
+        trail.record(
+            AllocationEvent.ENDED,
+            _summary(each),
+            actor=actor,
+            gpus=each.uuids,
+            after=None if each.exit_code is None else {"exit_code": each.exit_code},
+            reason=reason,
+            **each.subjects,
+        )
+    bulk.update(allocations, ENDED_FIELDS)
+    for chunk in bulk.chunks(allocations):
+        Holding.objects.filter(allocation__in=chunk).update(live=False)
+        own = Finding.objects.filter(allocation__in=chunk).exclude(kind=Kind.HARDWARE)
+        findings.reconcile(own, [], actor=actor, why_closed="The allocation ended.")
+    hardware_findings.review_holders({each.node_id for each in allocations})
+    _settle({each.job_id: each.job for each in allocations})
+
+
+def _summary(allocation: Allocation) -> str:
+    code = "" if allocation.exit_code is None else f" with exit code {allocation.exit_code}"
+    how = _HOW[Ending(allocation.ending)]
+    return f"Job {allocation.job.name} {how}{code} on {allocation.node_id}"
+
+
+def _settle(jobs: dict[str, Job]) -> None:
+    """A job that now holds nothing has ended or, if some of it is yet to be placed, waits."""
+    running = Exists(Allocation.objects.filter(job=OuterRef("pk"), ended_at=None))
+    empty = Job.objects.filter(~running, ended_at=None).values_list("pk", "in_queue")
+    undecided = [id for id, job in jobs.items() if not job.ended_at]
+    settled = dict(bulk.among(empty, "pk", undecided))
+    for id, in_queue in settled.items():
+        if in_queue:
+            jobs[id].state = Job.State.QUEUED
+        else:
+            records.conclude(jobs[id])
+    bulk.update([jobs[id] for id in settled], ["state", "ended_at"])

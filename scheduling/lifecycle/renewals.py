@@ -1,0 +1,75 @@
+"""What `gpuledger run` asks: what to start, and then again and again, whether to carry on."""
+
+from contextlib import suppress
+
+from django.db.models import QuerySet
+
+from accounts.roles import Actor
+from audit.models import Event
+from gpuledger_agent.client.terms import Launch, Standing
+from gpuledger_common.errors import Conflict
+from inventory.polling.poller import poll_node_now
+from scheduling.events import AllocationEvent, JobEvent
+from scheduling.lifecycle import deadlines, leases
+from scheduling.lifecycle.jobs import require_owner
+from scheduling.models import Allocation, Job
+from scheduling.selectors import get_allocation, get_job
+from scheduling.spec.launching import read_launch
+
+
+def launch_of(job: Job, group: str = "") -> Launch:
+    """It holds the job's environment, so it is for the job's owners alone."""
+    if job.scheduler:
+        raise Conflict(f"Job {job.name} is {job.scheduler}'s to start.")
+    return read_launch(job.spec, job.source, job.variables, group)
+
+
+def renew_job(*, id: str, actor: Actor) -> Job:
+    job = get_job(id)
+    require_owner(job, actor)
+    leases.renew_lease(job)
+    return job
+
+
+def renew_allocation(*, id: str, poll: bool = False, actor: Actor) -> Standing:
+    """Its command has started. With `poll`, its node's agent is asked first what it sees."""
+    allocation = get_allocation(id)
+    require_owner(allocation.job, actor)
+    deadlines.note_start(allocation.job)
+    leases.renew_lease(allocation.job)
+    if poll and not allocation.ended_at:
+        with suppress(Conflict):  # it has no agent, or none that answers
+            poll_node_now(name=allocation.node_id, actor=deadlines.SERVER)
+        allocation = get_allocation(id)
+    verdict, basis = allocation.current_verdict
+    mismatch = allocation.findings.filter(kind="mismatch", closed_at=None).first()
+    return Standing(
+        every=leases.renewal_seconds(),
+        ended=_why_released(allocation),
+        held=not allocation.ended_at,
+        verdict=verdict,
+        basis=basis,
+        missing=mismatch.missing if mismatch else [],
+        unexpected=mismatch.unexpected if mismatch else [],
+    )
+
+
+def why_ended(job: Job) -> str:
+    if not job.ended_at:
+        return ""
+    return _told(Event.objects.filter(job=job.id, kind=JobEvent[job.state.upper()]))
+
+
+def _why_released(allocation: Allocation) -> str:
+    if not (allocation.ended_at or allocation.stopping_since):
+        return ""
+    if allocation.ending == Allocation.Ending.STOPPED and allocation.job.ended_at:
+        return why_ended(allocation.job)
+    kinds = (AllocationEvent.STOPPING, AllocationEvent.ENDED)
+    return _told(Event.objects.filter(allocation=allocation.id, kind__in=kinds))
+
+
+def _told(events: QuerySet[Event]) -> str:
+    if not (event := events.order_by("number").last()):
+        return "It has ended."
+    return f"{event.summary} ({event.actor}). {event.reason}".strip()

@@ -1,0 +1,1 @@
+"""From a submission to its allocations: the queue, the snapshots that it reads, and reasons."""

@@ -1,0 +1,160 @@
+"""Whether a submission is a new job, or one that we have: by name, or for Arvados by content."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet
+
+from accounts.roles import Actor, Role
+from accounts.services import ensure_team
+from audit import trail
+from gpuledger_common import bulk
+from gpuledger_common.errors import Conflict, Refusal
+from scheduling.events import JobEvent
+from scheduling.lifecycle import jobs, records
+from scheduling.models import Allocation, Finding, Job
+from scheduling.selectors import past_time_limit
+from scheduling.verification.rules.types import Kind
+
+_ITS_OWN = Allocation.objects.filter(job=OuterRef("pk"))
+_CUT_SHORT = (Allocation.Ending.FORCED, Allocation.Ending.STOPPED)
+
+
+def is_failing(job: Job) -> bool:
+    return Job.objects.filter(_failing(), pk=job.pk).exists()
+
+
+def has_finished(job: Job) -> bool:
+    """Every instance has said that it is over, though some may hold GPUs until the next poll."""
+    return not (job.in_queue or job.allocations.filter(ended_at=None, stopping_since=None).exists())
+
+
+def _failing() -> Q:
+    """Live jobs that cannot be counted on to complete, though the ledger has yet to end them."""
+    failed = Q(exit_code__lt=0) | Q(exit_code__gt=0) | Q(ending__in=_CUT_SHORT)
+    over_time = past_time_limit(trail.now())
+    live = _ITS_OWN.filter(ended_at=None, stopping_since=None)
+    gone, there = live.filter(gone_since__isnull=False), live.filter(gone_since=None)
+    cut_off = Finding.objects.filter(kind=Kind.ACCESS_LOST, closed_at=None)
+    return (
+        Q(Exists(_ITS_OWN.filter(failed | over_time)))
+        | Q(Exists(gone), ~Exists(there), in_queue=False)
+        | Q(Exists(cut_off.filter(allocation__job=OuterRef("pk"))))
+    )
+
+
+def find_reusable(alike: QuerySet[Job]) -> Job | None:
+    """For Arvados: complete, else running, else placed but unheard from (Locked), else queued."""
+    # The result of a run that ever drifted came from other hardware than was asked for.
+    sound = alike.exclude(allocations__ever_drifted=True)
+    # One that vanished, with no exit code, may have left no result.
+    succeeded = sound.filter(state=Job.State.COMPLETE, allocations__exit_code=0)
+    if complete := succeeded.order_by("ended_at", "number").first():
+        return complete
+    live = list(
+        sound.filter(~_failing(), ended_at=None).annotate(
+            progress=Max("allocations__progress"),
+            started_at=Min("allocations__started_at"),
+            readings=Count("allocations__evidence"),
+        )
+    )
+    # To Arvados, a run at priority 0 is one that nobody wants finished. Still, it has a GPU.
+    wanted = [job for job in live if job.priority or job.state != Job.State.PLACED] or live
+    if running := [job for job in wanted if job.progress is not None or job.readings]:
+        return min(running, key=lambda job: (-(job.progress or 0), job.started_at, job.number))
+    return min(
+        wanted,
+        key=lambda job: (job.state != Job.State.PLACED, -job.priority, job.number),
+        default=None,
+    )
+
+
+class Submission(NamedTuple):
+    job: Job  # not yet stored
+    actor: Actor
+    replace: bool
+
+
+class Admission:
+    """Decides for the submissions of one transaction, which may match each other."""
+
+    def __init__(self, drafts: Sequence[Job]) -> None:
+        marks = ", ".join(["%s"] * len(drafts))
+        live = f"SELECT id FROM scheduling_job WHERE name IN ({marks}) AND ended_at IS NULL"
+        ours = "scheduler = '' AND (form <> 'arvados' OR run_key <> '')"
+        keys = f"run_key IN ({marks})"
+        names_and_keys = [*(job.name for job in drafts), *(job.run_key for job in drafts)]
+        ids = [id for (id,) in bulk.fetch(f"{live} AND {ours} AND {keys}", *names_and_keys)]
+        self._by_name = {_name_key(job): job for job in Job.objects.in_bulk(ids).values()}
+        self.new: list[Job] = []
+        self.stopping: list[Job] = []  # replaced, and left for `finish_stops`
+
+    def admit(self, submission: Submission) -> Job | Refusal:
+        job = submission.job
+        by_content = job.form == "arvados" and not job.run_key
+        earlier = self._by_content(submission) if by_content else self._named(submission)
+        if earlier:
+            return earlier
+        if job.team:
+            job.team = ensure_team(name=job.team, actor=submission.actor)
+        job.submitted_at = trail.now()
+        self.new.append(job)
+        return job
+
+    def _named(self, submission: Submission) -> Job | Refusal | None:
+        job = submission.job
+        earlier = self._by_name.get(_name_key(job))
+        # A run's key stands for that one run, however it fares.
+        if earlier and not job.run_key and has_finished(earlier):
+            records.conclude(earlier)
+            earlier.save(update_fields=["state", "ended_at"])
+        elif earlier:
+            is_same = (earlier.digest, earlier.team) == (job.digest, job.team)
+            if is_same and (job.run_key or not is_failing(earlier)):
+                return earlier
+            if not submission.actor.owns(submitter=earlier.submitter, team=earlier.team):
+                return Conflict(
+                    f"The live job {job.name} is of the team {earlier.team}. Rename yours."
+                )
+            if not submission.replace:
+                trouble = "that is failing" if is_same else "with other content"
+                return Conflict(
+                    f"You have a live job named {job.name} ({earlier.id}) {trouble}. "
+                    "Rename this one, or replace that one (in the API, with ?replace=true)."
+                )
+            if not jobs.end_job(earlier, reason=f"Replaced by {job.id}", actor=submission.actor):
+                self.stopping.append(earlier)
+        self._by_name[_name_key(job)] = job
+        return None
+
+    def _by_content(self, submission: Submission) -> Job | None:
+        job = submission.job
+        if not job.spec.use_existing:
+            return None
+        # Nobody is handed a job that they could neither start nor stop.
+        shares = job.team or submission.actor.can(Role.OPERATOR)
+        among = {"form": job.form, "digest": job.digest, "team": job.team}
+        among |= {"scheduler": "", "run_key": ""}
+        among |= {} if shares else {"submitter": job.submitter}
+        if earlier := find_reusable(Job.objects.filter(**among)):
+            trail.record(
+                JobEvent.REUSED,
+                f"Job {earlier.name} also serves the request {job.name}",
+                actor=job.submitter,
+                job=earlier.id,
+                team=job.team,
+            )
+            # A shared job waits no longer than its most urgent request would have.
+            if earlier.in_queue and job.priority > earlier.priority:
+                jobs.change_priority(earlier, job.priority, actor=submission.actor)
+            return earlier
+        for twin in self.new:
+            if all(getattr(twin, name) == value for name, value in among.items()):
+                twin.priority = max(twin.priority, job.priority)
+                return twin
+        return None
+
+
+def _name_key(job: Job) -> tuple[str, ...]:
+    """Each run has a key of its own, so only its own retry matches it."""
+    return job.submitter, job.namespace, job.name, job.run_key

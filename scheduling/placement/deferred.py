@@ -1,0 +1,108 @@
+"""Placing the jobs that a pass had no time for: planned without the lock, and checked under it."""
+
+import time
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
+
+from django.utils import timezone
+
+from audit import trail
+from scheduling.engine import allowance
+from scheduling.engine.planner import Proposal, plan, proposal_of
+from scheduling.placement import queue
+from scheduling.placement import snapshot as snapshots
+from scheduling.placement.snapshot import Guard, Snapshot, Waiting
+
+T = TypeVar("T")
+
+SECONDS_A_TICK = 0.3  # after which it starts on no further job
+TRIES = 3  # for a submission, whose plan others may keep overtaking
+QUICK = 0.05  # of its allowance: a job that takes less was only unlucky
+
+
+class _Found(NamedTuple):
+    proposal: Proposal | None  # None: nothing more of it fits
+    guard: Guard
+    is_quick: bool
+
+
+def serve_deferred() -> None:
+    """Beat calls this once a tick. With nothing deferred, it takes no lock."""
+    until = time.monotonic() + SECONDS_A_TICK
+    while snapshots.has_deferred_jobs() and time.monotonic() < until:
+        with trail.writing():
+            waiting = snapshots.current().waiting
+            if not (job := waiting.next_deferred()):
+                return
+            deferral = waiting.deferral_of(job)
+        _plan_and_place(job.id, deferral)
+
+
+def finish_placing(id: str) -> None:
+    """For the submitter of a job that the pass on its arrival could not finish."""
+    for _ in range(TRIES):
+        if not (deferral := _place_in_parts(id)):
+            return
+        if not _plan_and_place(id, deferral):
+            return
+
+
+def _plan_and_place(id: str, deferral: Hashable) -> bool:
+    """Returns whether it is deferred still."""
+    found = _plan(id)
+    with trail.writing():
+        snapshot = snapshots.current()
+        if not (job := snapshot.waiting.get(id)):
+            return False
+        if found and found.is_quick:
+            job.shape.is_slow = False
+        if not (found and found.proposal):
+            is_up_to_date = snapshot.waiting.deferral_of(job) is deferral
+            if found and found.guard != snapshot.guards.of(job):
+                job.guard, snapshot.is_due = found.guard, True
+                queue.serve(snapshot)
+            elif is_up_to_date:
+                snapshot.waiting.undefer(job)
+            return False
+        job.proposal = found.proposal
+    return bool(_place_in_parts(id))
+
+
+def _place_in_parts(id: str) -> Hashable:
+    """Returns its deferral, if it ends up with one."""
+    while True:
+        with trail.writing():
+            snapshot = snapshots.current()
+            if id in snapshot.waiting:
+                queue.serve(snapshot, own=[snapshot.waiting[id]])
+            if not (job := snapshot.waiting.get(id)):
+                return None
+            if not job.proposal:
+                return snapshot.waiting.deferral_of(job)
+        queue.let_others_write()
+
+
+def _plan(id: str) -> _Found | None:
+    snapshot = snapshots.for_slow_work
+    snapshot.catch_up()
+    with snapshot.held():
+        if not (job := snapshot.waiting.get(id)):
+            return None
+        (proposal, guard), is_quick = timed(snapshot, lambda: _work_out(snapshot, job))
+        return _Found(proposal, guard, is_quick)
+
+
+def _work_out(snapshot: Snapshot, job: Waiting) -> tuple[Proposal | None, Guard]:
+    request = snapshot.request(job)
+    found = plan(snapshot.fleet, request, snapshot.reservation_against(job))
+    stays_as_it_is = job.shape.demand.system or not found.fits
+    if found.placements or not stays_as_it_is:
+        return proposal_of(snapshot.fleet, request, found), Guard()
+    has_waited = not found.fits and job.reserves_from <= timezone.now()
+    return None, queue.guard_for(snapshot, job) if has_waited else Guard()
+
+
+def timed(snapshot: Snapshot, work: Callable[[], T]) -> tuple[T, bool]:
+    """The answer, and whether it came so quickly that its job need not count as slow."""
+    began = allowance.spent()
+    return work(), allowance.spent() - began < QUICK * snapshot.allowance

@@ -1,0 +1,320 @@
+"""Serving the queue: by priority, then age, keeping GPUs and quota for jobs that wait long.
+
+A pass holds the write lock, so it is bounded. It makes so many allocations and then leaves the
+rest to the next pass. It gives each submitter so much of the engine's time, and defers the jobs
+that it has no time for to `deferred`, which plans them without the lock.
+"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
+from operator import attrgetter
+from typing import TypeVar
+
+import msgspec
+
+from audit import trail
+from audit.kinds import Touches
+from gpuledger_common import bulk
+from scheduling.engine import allowance
+from scheduling.engine.allowance import OutOfTime
+from scheduling.engine.planner import Proposal, plan, proposal_of, still_valid
+from scheduling.engine.reservations import claim_quota, reserve
+from scheduling.engine.types import Hold, Placement, Plan
+from scheduling.lifecycle import records
+from scheduling.models import Allocation, Job, StoredGuards
+from scheduling.placement import snapshot as snapshots
+from scheduling.placement.snapshot import Guard, Guards, Snapshot, Waiting
+
+
+class Changes:
+    """The rows of one pass over the queue, gathered so that each table is written once."""
+
+    JOB_FIELDS = ("state", "in_queue", "ended_at")
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.arrivals: dict[str, Job] = {}
+        self.allocations: dict[str, list[Allocation]] = defaultdict(list)
+        self._advanced: list[Job] = []
+
+    def add_job(self, job: Job) -> Waiting:
+        records.note_submitted(job)
+        self.arrivals[job.id] = job
+        return self._snapshot.waiting.put(job)
+
+    def apply(self, waiting: Waiting, plan: Plan) -> None:
+        for placement in plan.placements:
+            self._allocate(waiting, placement)
+        is_over = plan.fits and not self._snapshot.fleet.holdings.of_job(waiting.id)
+        # A system job stays, for nodes that are yet to join.
+        leaves_queue = is_over or (plan.fits and not waiting.shape.demand.system)
+        if not (plan.placements or leaves_queue):
+            return
+        job = self.arrivals.get(waiting.id)
+        if not job:
+            self._advanced.append(job := Job(id=waiting.id, name=waiting.name, team=waiting.team))
+        job.state, job.in_queue = Job.State.PLACED, not leaves_queue
+        if leaves_queue:
+            self._snapshot.waiting.remove(job.id)
+            trail.touch(Touches.JOB, [job.id])
+        if is_over:
+            records.conclude(job)
+
+    def _allocate(self, job: Waiting, placement: Placement) -> None:
+        allocation = records.new_allocation(job, placement, actor=trail.SYSTEM)
+        self.allocations[job.id].append(allocation)
+        self._snapshot.hold(Hold(allocation.id, job.id, job.name, placement), job.team)
+
+    def save(self) -> None:
+        allocations = [each for of_job in self.allocations.values() for each in of_job]
+        bulk.insert(list(self.arrivals.values()))
+        bulk.update(self._advanced, self.JOB_FIELDS)
+        records.insert_allocations(allocations)
+
+
+T = TypeVar("T")
+
+ALLOCATIONS_A_PASS = 250
+ALLOWANCES_A_PASS = 3  # of which one submitter may have one
+PAUSE_SECONDS = 0.002
+
+
+def serve_queue() -> None:
+    """One pass, if one is due. With nobody waiting, it takes no lock and loads nothing."""
+    if Job.objects.filter(in_queue=True).exists():
+        with trail.writing():
+            serve(snapshots.current())
+
+
+def serve_wholly() -> None:
+    """Pass after pass, for a caller that can wait. Other writers have their turns between."""
+    while Job.objects.filter(in_queue=True).exists():
+        with trail.writing():
+            snapshot = snapshots.current()
+            serve(snapshot, is_patient=True)
+            if not snapshot.is_due:
+                return
+        let_others_write()
+
+
+def let_others_write() -> None:
+    """On SQLite, another process only tries for the lock now and then."""
+    time.sleep(PAUSE_SECONDS)
+
+
+def serve(
+    snapshot: Snapshot,
+    *,
+    arrivals: Iterable[Job] = (),
+    own: Collection[Waiting] = (),
+    is_patient: bool = False,
+) -> Changes:
+    """Tries the caller's `own` jobs and `arrivals`, and the whole queue if it is due a pass."""
+    with snapshot.changing():
+        changes = Changes(snapshot)
+        own = [*own, *map(changes.add_job, arrivals)]
+        _Pass(snapshot, changes, own, is_patient).run()
+        changes.save()
+    return changes
+
+
+class Budget:
+    """The engine's time that some jobs may have between them."""
+
+    def __init__(
+        self, snapshot: Snapshot, each: float = 1, total: float = ALLOWANCES_A_PASS
+    ) -> None:
+        """For `each` submitter and in `total`, as multiples of one job's allowance."""
+        self._of_a_job = snapshot.allowance
+        self._each, self._left = each * self._of_a_job, total * self._of_a_job
+        self._spent: dict[str, float] = defaultdict(float)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._left <= 0
+
+    def spend(self, job: Waiting, work: Callable[[], T]) -> T:
+        """Raises OutOfTime, at once for a job that is known to be slow."""
+        seconds = min(self._of_a_job, self._each - self._spent[job.submitter], self._left)
+        if job.shape.is_slow or seconds <= 0:
+            raise OutOfTime
+        began = allowance.spent()
+        try:
+            with allowance.limited_to(seconds):
+                return work()
+        except OutOfTime:
+            job.shape.is_slow = seconds > self._of_a_job / 2
+            raise
+        finally:
+            took = allowance.spent() - began
+            self._spent[job.submitter] += took
+            self._left -= took
+
+
+class _Full(Exception):
+    """The pass may make no more allocations."""
+
+
+class _Share:
+    """What a pass gives to its caller's jobs, or to all the others."""
+
+    def __init__(self, snapshot: Snapshot, *, is_patient: bool) -> None:
+        self.budget = Budget(snapshot)
+        self.is_patient = is_patient  # it carries on with large jobs, and writes gangs whole
+        self.room = ALLOCATIONS_A_PASS
+        self.served: Counter[str] = Counter()  # allocations, by submitter
+
+
+class _Pass:
+    def __init__(
+        self, snapshot: Snapshot, changes: Changes, own: Collection[Waiting], is_patient: bool
+    ) -> None:
+        self._snapshot, self._changes = snapshot, changes
+        self._own = {job.id: job for job in own}
+        self._for_own = _Share(snapshot, is_patient=True)
+        self._for_others = _Share(snapshot, is_patient=is_patient)
+        self._before = snapshot.guards
+        self._is_cut_short = False
+        self._moves_guards = self._has_one_ahead_of_a_guard()
+        # Room only shrinks during a pass, so what failed for one job fails for its like.
+        self._unplaceable: set[Hashable] = set()
+        self._considered: set[Hashable] = set()
+
+    def run(self) -> None:
+        snapshot, before = self._snapshot, self._before
+        jobs: Iterable[Waiting] = self._own.values()
+        has_aged = snapshot.due_at and snapshot.due_at <= trail.now()
+        if snapshot.is_due or has_aged or self._moves_guards:
+            snapshot.is_due, snapshot.due_at, snapshot.guards = False, None, Guards()
+            jobs = snapshot.waiting.values()
+        else:
+            snapshot.guards = Guards(before.reservation, dict(before.claims))
+        for job in sorted(jobs, key=attrgetter("rank")):
+            if self._is_cut_short and job.id not in self._own:
+                self._keep(job, before.of(job))
+            else:
+                self._try(job)
+        if snapshot.guards != before:
+            StoredGuards(1, msgspec.json.encode(snapshot.guards).decode()).save()
+            trail.touch(Touches.GUARDS, ["all"])
+
+    def _has_one_ahead_of_a_guard(self) -> bool:
+        """One that goes ahead of a long-waiting job may change what is to be kept for that job."""
+        snapshot = self._snapshot
+        return any(
+            kept and (kept[0] not in snapshot.waiting or job.rank <= snapshot.waiting[kept[0]].rank)
+            for job in self._own.values()
+            for kept in (snapshot.guards.reservation, snapshot.guards.claims.get(job.team))
+        )
+
+    def _try(self, job: Waiting) -> None:
+        snapshot, is_own = self._snapshot, job.id in self._own
+        share = self._for_own if is_own else self._for_others
+        kind = job.id if snapshot.has_begun(job) else (job.shape, job.team)
+        try:
+            if (kind in self._unplaceable and not job.proposal) or not self._place(job, share):
+                self._unplaceable.add(job.id if snapshot.has_begun(job) else kind)
+                self._guard(job, kind, share)
+            snapshot.waiting.undefer(job)
+        except (OutOfTime, _Full) as cause:
+            self._keep(job, job.guard or self._before.of(job))
+            # What was placed has left the queue, so the next pass gets further, and in order.
+            has_advanced = share.served if share.budget.is_spent else share.served[job.submitter]
+            if isinstance(cause, _Full) or (has_advanced and not job.shape.is_slow):
+                snapshot.is_due = self._is_cut_short = True
+            else:
+                snapshot.waiting.defer(job)
+            # The worker may be another process, and sees no cause for a pass in these two cases.
+            if job.id in self._changes.arrivals or self._moves_guards:
+                trail.touch(Touches.QUEUE, [job.id])
+        job.guard = None
+
+    def _place(self, job: Waiting, share: _Share) -> bool:
+        """Returns whether all of it has its place now."""
+        snapshot = self._snapshot
+        if job.proposal and not share.is_patient:
+            if _stands(snapshot, job, job.proposal):
+                raise _Full  # its submitter or the worker is seeing to it
+            job.proposal = None
+        if not job.proposal:
+            fleet, request = snapshot.fleet, snapshot.request(job)
+            reservation = snapshot.reservation_against(job)
+            found = share.budget.spend(job, lambda: plan(fleet, request, reservation))
+            if len(found.placements) <= share.room:
+                return self._apply(job, found, share)
+            if len(found.placements) <= ALLOCATIONS_A_PASS and not share.is_patient:
+                raise _Full  # any next pass has room for it
+            job.proposal = proposal_of(fleet, request, found)
+        return self._place_as_proposed(job, share)
+
+    def _place_as_proposed(self, job: Waiting, share: _Share) -> bool:
+        snapshot, proposal = self._snapshot, job.proposal
+        assert proposal
+        wanted, is_whole = len(proposal.plan.placements), job.shape.demand.all_at_once
+        most = wanted if is_whole else min(wanted, share.room)
+        if wanted and (not share.room or (most > share.room and not share.is_patient)):
+            raise _Full
+        question = snapshot.request(job), snapshot.reservation_against(job)
+        valid, job.proposal = still_valid(snapshot.fleet, *question, proposal, most), None
+        is_valid = valid is not None and len(valid) == most
+        if valid is not None and (is_valid or not is_whole):
+            is_all = is_valid and most == wanted
+            self._apply(job, Plan(tuple(valid), fits=is_all and proposal.plan.fits), share)
+        if is_valid and most < wanted:
+            job.proposal = proposal.after(most)
+            raise _Full
+        # There may be more room than when the proposal was made.
+        return job.id not in snapshot.waiting or self._place(job, share)
+
+    def _apply(self, job: Waiting, found: Plan, share: _Share) -> bool:
+        self._changes.apply(job, found)
+        if made := len(found.placements):
+            share.room = max(0, share.room - made)
+            share.served[job.submitter] += made
+        return found.fits
+
+    def _guard(self, job: Waiting, kind: Hashable, share: _Share) -> None:
+        snapshot = self._snapshot
+        if not any(_may_have(snapshot, job)):
+            return
+        if job.reserves_from > trail.now():
+            snapshot.serve_by(job.reserves_from)
+        elif kind not in self._considered:
+            self._keep(job, share.budget.spend(job, lambda: guard_for(snapshot, job)))
+            self._considered.add(kind)
+
+    def _keep(self, job: Waiting, guard: Guard) -> None:
+        snapshot = self._snapshot
+        if job.reserves_from > trail.now():
+            snapshot.serve_by(job.reserves_from)
+        elif guard.reservation or guard.claim:
+            may_reserve, may_claim = _may_have(snapshot, job)
+            if may_reserve and guard.reservation:
+                snapshot.guards.reservation = job.id, guard.reservation
+            if may_claim and guard.claim:
+                snapshot.guards.claims[job.team] = job.id, guard.claim
+
+
+def _stands(snapshot: Snapshot, job: Waiting, proposal: Proposal) -> bool:
+    """Whether it can be carried on with. Another process may have placed the job meanwhile."""
+    is_whole = job.shape.demand.all_at_once
+    most = len(proposal.plan.placements) if is_whole else ALLOCATIONS_A_PASS
+    question = snapshot.request(job), snapshot.reservation_against(job)
+    valid = still_valid(snapshot.fleet, *question, proposal, most) or ()
+    return len(valid) == most if is_whole else bool(valid)
+
+
+def guard_for(snapshot: Snapshot, job: Waiting) -> Guard:
+    """What a long-waiting job would keep, of what no job ahead of it has."""
+    request, (may_reserve, may_claim) = snapshot.request(job), _may_have(snapshot, job)
+    return Guard(
+        reserve(snapshot.fleet, request, job.name) if may_reserve else None,
+        claim_quota(snapshot.fleet, request) if may_claim else 0,
+    )
+
+
+def _may_have(snapshot: Snapshot, job: Waiting) -> tuple[bool, bool]:
+    """The fleet's reservation, and the claim on its team's quota."""
+    quota = snapshot.quota_for(job)
+    return snapshot.reservation_against(job) is None, quota is not None and not quota.claimed

@@ -1,0 +1,131 @@
+"""Why jobs wait, and what a job would get. These only read, and never take the write lock."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from audit.models import Event
+from gpuledger_common import bulk
+from scheduling.caching import ENTRY, MIB, size_of
+from scheduling.engine.admission import check_against
+from scheduling.engine.allowance import OutOfTime
+from scheduling.engine.memo import Memo
+from scheduling.engine.planner import plan
+from scheduling.engine.reasons.explain import explain
+from scheduling.engine.types import Explanation, Plan
+from scheduling.events import JobEvent
+from scheduling.models import Job
+from scheduling.placement import snapshot as snapshots
+from scheduling.placement.deferred import timed
+from scheduling.placement.queue import Budget, Changes
+from scheduling.placement.snapshot import ReadersSnapshot, Snapshot, Waiting
+
+# The engine's time for one list, as multiples of one job's allowance.
+OF_A_SUBMITTER, OF_A_LIST = 5, 15
+REMEMBERED_REASONS = 16 * MIB
+ABOUT_TO_BE_PLACED = Explanation("capacity", "It fits now, and is about to be placed.")
+LEFT_OUT = "Its reason takes too long to work out for a list: open the job itself."
+
+_Known = Memo[Hashable, Explanation | None]
+_known: WeakKeyDictionary[ReadersSnapshot, tuple[Hashable, _Known]] = WeakKeyDictionary()
+
+
+def why_it_waits(snapshot: Snapshot, job: Waiting) -> Explanation | None:
+    return explain(snapshot.fleet, snapshot.request(job), snapshot.reservation_against(job))
+
+
+def explanations(jobs: Sequence[Job]) -> dict[str, Explanation]:
+    """Why each of these jobs waits, as of now. A stored reason would go out of date.
+
+    Those of `jobs` that have left the queue since they were read are brought up to date.
+    """
+    if not (queued := [job for job in jobs if job.in_queue]):
+        return {}
+    snapshot = snapshots.for_quick_reads
+    snapshot.catch_up()
+    budget = Budget(snapshot, OF_A_SUBMITTER, OF_A_LIST)
+    found: dict[str, Explanation | None] = {}
+    left_out, gone = [], []
+    for job in queued:
+        try:
+            with snapshot.held():
+                if waiting := snapshot.waiting.get(job.id):
+                    found[job.id] = _recall(snapshot, waiting, budget)
+                else:
+                    gone.append(job)
+        except OutOfTime:
+            left_out.append(job.id)
+    if len(jobs) == 1 and left_out:
+        found[jobs[0].id] = _explain_slowly(jobs[0].id)
+    else:
+        found |= _as_on_arrival(left_out)
+    _refresh(gone)
+    return {id: why for id, why in found.items() if why}
+
+
+def _recall(snapshot: ReadersSnapshot, job: Waiting, budget: Budget | None) -> Explanation | None:
+    if snapshot not in _known or _known[snapshot][0] != snapshot.state:
+        fresh = _Known(REMEMBERED_REASONS, lambda _, why: ENTRY + size_of(why))
+        _known[snapshot] = snapshot.state, fresh
+    is_behind = snapshot.reservation_against(job) is not None
+    key = job.id if snapshot.has_begun(job) else (job.shape, snapshot.quota_for(job), is_behind)
+    work = partial(why_it_waits, snapshot, job)
+    why = _known[snapshot][1].recall(key, lambda _: budget.spend(job, work) if budget else work())
+    # A system job stays in the queue when it has all its places.
+    is_served = job.shape.demand.system and snapshot.has_begun(job)
+    return why or (None if is_served else ABOUT_TO_BE_PLACED)
+
+
+def _explain_slowly(id: str) -> Explanation | None:
+    slow, quick = snapshots.for_slow_work, snapshots.for_quick_reads
+    slow.catch_up()
+    with slow.held():
+        if not (job := slow.waiting.get(id)):
+            return None
+        why, is_quick = timed(slow, lambda: _recall(slow, job, None))
+    with quick.held():
+        if is_quick and id in quick.waiting:
+            quick.waiting[id].shape.is_slow = False
+    return why
+
+
+def _as_on_arrival(ids: Sequence[str]) -> dict[str, Explanation | None]:
+    events = Event.objects.filter(kind=JobEvent.QUEUED).values_list("job", "reason")
+    then = {id: f" When it arrived: {reason}" for id, reason in bulk.among(events, "job", ids)}
+    return {id: Explanation(None, LEFT_OUT + then.get(id, "")) for id in ids}
+
+
+def _refresh(jobs: Sequence[Job]) -> None:
+    latest = Job.objects.only(*Changes.JOB_FIELDS).in_bulk([job.id for job in jobs])
+    for job in jobs:
+        for name in Changes.JOB_FIELDS:
+            setattr(job, name, getattr(latest[job.id], name))
+
+
+def preview(job: Job, node: str | None) -> tuple[Plan, Explanation | None]:
+    """What a job that is not stored would get, behind all that wait at its priority."""
+    job.number = sys.maxsize
+    with suppress(OutOfTime):
+        return _preview_on(snapshots.for_quick_reads, job, node, is_limited=True)
+    return _preview_on(snapshots.for_slow_work, job, node, is_limited=False)
+
+
+def _preview_on(
+    snapshot: ReadersSnapshot, job: Job, node: str | None, *, is_limited: bool
+) -> tuple[Plan, Explanation | None]:
+    snapshot.catch_up()
+    with snapshot.held():
+        check_against(snapshot.fleet, job.spec)
+        waiting = snapshot.waiting.entry_for(job)
+        request, reservation = (
+            snapshot.request(waiting, node),
+            snapshot.reservation_against(waiting),
+        )
+
+        def work() -> tuple[Plan, Explanation | None]:
+            found = plan(snapshot.fleet, request, reservation)
+            return found, None if found.fits else explain(snapshot.fleet, request, reservation)
+
+        return Budget(snapshot).spend(waiting, work) if is_limited else work()

@@ -1,0 +1,471 @@
+"""Copies in memory of the fleet and the queue, kept in step by the log of revisions.
+
+Writers share one, which the write lock guards. Readers have their own, so that they neither
+wait for a write nor see one that is not committed.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, ValuesView
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+from django.conf import settings
+from django.db.models import F, Q, QuerySet
+from django.utils import timezone
+from msgspec import Struct
+
+from accounts.models import Team
+from audit import revisions, trail
+from audit.kinds import Touches
+from gpuledger_agent.wire import Fingerprint, NodeDescription
+from gpuledger_common import bulk
+from gpuledger_common.locks import FairLock
+from gpuledger_common.transactions import snapshot as one_instant
+from inventory.models import Gpu, Node
+from inventory.models.nodes import Nodes, cordon_text
+from inventory.polling.poller import expire_overdue_nodes
+from scheduling.engine import allowance
+from scheduling.engine import types as engine
+from scheduling.engine.fleet import Fleet
+from scheduling.engine.planner import Proposal
+from scheduling.engine.types import Placement, Reservation
+from scheduling.models import Allocation, Holding, Job, Occupation, StoredGuards
+from scheduling.models.allocations import read_placement
+from scheduling.spec.types import Demand
+
+_ALIKE_ON_MANY = (
+    *("model", "vendor", "pci_bus_id", "compute_capability", "driver_version", "cuda_version"),
+    *("part_number", "vbios", "display_state", "persistence_mode"),
+)
+_set = object.__setattr__  # they are frozen, and each value stays equal
+
+
+def share_texts(fingerprint: Fingerprint, seen: dict[str, str]) -> Fingerprint:
+    """In place. `seen` has those of the fingerprints before it."""
+    uuids = {gpu.uuid: gpu.uuid for gpu in fingerprint.gpus}
+    for gpu in fingerprint.gpus:
+        for name in _ALIKE_ON_MANY:
+            if text := getattr(gpu, name):
+                _set(gpu, name, seen.setdefault(text, text))
+        if links := gpu.nvlinks:
+            _set(gpu, "nvlinks", tuple(map(uuids.get, links, links)))
+        if far := gpu.pcie_distances:
+            peers = map(uuids.get, far, far)
+            _set(gpu, "pcie_distances", dict(zip(peers, far.values(), strict=True)))
+    return fingerprint
+
+
+@dataclass(eq=False)
+class Shape:
+    """What jobs with equal demands share. It is compared by identity, which is quick."""
+
+    demand: Demand
+    is_slow: bool = False  # the engine has run out of time on it
+
+
+class Guard(Struct, frozen=True):
+    """What is kept for one long-waiting job, from the jobs behind it."""
+
+    reservation: Reservation | None = None
+    claim: int = 0  # GPUs of its team's quota
+
+
+class Guards(Struct):
+    """The fleet has one reservation to give, and each team's quota one claim."""
+
+    reservation: tuple[str, Reservation] | None = None  # with its job's id
+    claims: dict[str, tuple[str, int]] = {}  # by team: a job's id, and GPUs
+
+    def of(self, job: "Waiting") -> Guard:
+        holder, reservation = self.reservation or ("", None)
+        claimant, gpus = self.claims.get(job.team, ("", 0))
+        return Guard(reservation if holder == job.id else None, gpus if claimant == job.id else 0)
+
+
+@dataclass
+class Waiting:
+    id: str
+    name: str
+    team: str
+    submitter: str
+    rank: tuple[float, int]  # the lowest goes first
+    reserves_from: datetime
+    shape: Shape = field(compare=False)
+    size: int  # of its stored request, in characters
+    finished: dict[str, Placement] = field(default_factory=dict)
+    # Worked out already, for the next pass to use.
+    proposal: Proposal | None = field(default=None, compare=False)
+    guard: Guard | None = field(default=None, compare=False)
+
+
+class Queue(Mapping[str, Waiting]):
+    """By id, in no order."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, Waiting] = {}
+        self._shapes: WeakValueDictionary[Demand, Shape] = WeakValueDictionary()
+        self.jobs_of: Counter[str] = Counter()  # by submitter
+        self.size_of: Counter[str] = Counter()
+        # By submitter: the jobs that a pass had no time for, each with a token of that occasion.
+        self._deferred: dict[str, dict[str, Hashable]] = {}
+
+    def __getitem__(self, id: str) -> Waiting:
+        return self._jobs[id]
+
+    def __contains__(self, id: object) -> bool:
+        return id in self._jobs
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._jobs)
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def values(self) -> ValuesView[Waiting]:
+        return self._jobs.values()
+
+    def entry_for(self, job: Job) -> Waiting:
+        """Not yet in the queue. A request never changes, so one that we have is not read again."""
+        if known := self._jobs.get(job.id):
+            shape, size = known.shape, known.size
+        else:
+            demand, size = job.spec.demand, len(job.spec_json)
+            shape = self._shapes.setdefault(demand, Shape(demand))
+        rank = (-job.priority, job.number)
+        reserves_from = job.submitted_at + timedelta(seconds=settings.RESERVE_AFTER_SECONDS)
+        return Waiting(job.id, job.name, job.team, job.submitter, rank, reserves_from, shape, size)
+
+    def put(self, job: Job) -> Waiting:
+        entry = self.entry_for(job)
+        if known := self._jobs.get(job.id):
+            entry.finished = known.finished
+        else:
+            self.jobs_of[entry.submitter] += 1
+            self.size_of[entry.submitter] += entry.size
+        self._jobs[job.id] = entry
+        return entry
+
+    def remove(self, id: str) -> None:
+        job = self._jobs.pop(id)
+        self.jobs_of[job.submitter] -= 1
+        self.size_of[job.submitter] -= job.size
+        self.undefer(job)
+
+    @property
+    def has_deferred(self) -> bool:
+        return bool(self._deferred)
+
+    def defer(self, job: Waiting) -> None:
+        self._deferred.setdefault(job.submitter, {})[job.id] = object()
+
+    def deferral_of(self, job: Waiting) -> Hashable:
+        """None if it is not deferred. It changes each time that the job is deferred anew."""
+        return self._deferred.get(job.submitter, {}).get(job.id)
+
+    def undefer(self, job: Waiting) -> None:
+        theirs = self._deferred.get(job.submitter)
+        if theirs and theirs.pop(job.id, None) and not theirs:
+            del self._deferred[job.submitter]
+
+    def next_deferred(self) -> Waiting | None:
+        """Submitters take turns, and so do the jobs of each."""
+        if not self._deferred:
+            return None
+        submitter = next(iter(self._deferred))
+        theirs = self._deferred[submitter] = self._deferred.pop(submitter)
+        id = next(iter(theirs))
+        theirs[id] = theirs.pop(id)
+        return self._jobs[id]
+
+
+NODES_AT_ONCE = 200
+# The engine's time for one job, where others wait for it. An ordinary rule is judged on each node.
+SECONDS_A_JOB = 0.03
+SECONDS_A_NODE = 0.00003
+QUEUED_JOBS = Job.objects.filter(in_queue=True).only(
+    "name", "team", "submitter", "priority", "number", "submitted_at", "spec_json"
+)
+ALLOCATIONS = Allocation.objects.filter(job__scheduler="").values_list(
+    "id", "job", "job__name", "job__team", "placement_json", "ended_at"
+)
+FINISHED = ALLOCATIONS.exclude(ended_at=None)
+# These holdings withhold a GPU of the node where it is now, which need not be the allocation's.
+WITHHOLDING = Holding.objects.filter(Q(ours=False) | Q(gpu__present=False))
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self.revision: int | None = None  # None: not to be trusted
+        self._clear()
+
+    def _clear(self) -> None:
+        self.fleet = Fleet()
+        self.waiting = Queue()
+        self.guards = Guards()
+        self.quotas: dict[str, int | None] = {}
+        self.held_by_team: Counter[str] = Counter()
+        self.holds: dict[str, tuple[engine.Hold, str]] = {}  # by allocation, with its team
+        self.is_due = True  # a change may have made room for a waiting job
+        self.due_at: datetime | None = None  # when a job will have waited long enough for a guard
+
+    @property
+    def allowance(self) -> float:
+        return SECONDS_A_JOB + SECONDS_A_NODE * len(self.fleet.roster.slots)
+
+    def request(self, job: Waiting, only_node: str | None = None) -> engine.Request:
+        finished = tuple(job.finished.values())
+        return engine.Request(job.id, job.shape.demand, finished, self.quota_for(job), only_node)
+
+    def quota_for(self, job: Waiting) -> engine.Quota | None:
+        if (limit := self.quotas.get(job.team)) is None:
+            return None
+        held, (id, gpus) = self.held_by_team[job.team], self.guards.claims.get(job.team, ("", 0))
+        if self._is_ahead(id, job):
+            return engine.Quota(job.team, limit, held, gpus, self.waiting[id].name)
+        return engine.Quota(job.team, limit, held)
+
+    def reservation_against(self, job: Waiting) -> engine.Reservation | None:
+        kept = self.guards.reservation
+        return kept[1] if kept and self._is_ahead(kept[0], job) else None
+
+    def _is_ahead(self, id: str, job: Waiting) -> bool:
+        return id in self.waiting and self.waiting[id].rank < job.rank
+
+    def has_begun(self, job: Waiting) -> bool:
+        """If not, the engine answers alike for the jobs of its shape."""
+        return bool(job.finished or self.fleet.holdings.of_job(job.id))
+
+    def serve_by(self, moment: datetime) -> None:
+        self.due_at = min(self.due_at or moment, moment)
+
+    def hold(self, hold: engine.Hold, team: str) -> None:
+        self.fleet.hold(hold)
+        self.holds[hold.allocation] = hold, team
+        self.held_by_team[team] += len(hold.placement.uuids)
+
+    def _release(self, allocation: str) -> None:
+        hold, team = self.holds.pop(allocation)
+        self.held_by_team[team] -= len(hold.placement.uuids)
+        self.fleet.release(allocation)
+        self.is_due = True
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """For changes made here and in the database together, once this is up to date.
+
+        A rollback later on shows as a revision that is not in the log.
+        """
+        self.revision = None
+        yield
+        self.revision = trail.revision()
+
+    def advance(self, latest: int) -> None:
+        """The database must stand still meanwhile, at that revision."""
+        if (was := self.revision) == latest:
+            return
+        self.revision, began = None, allowance.spent()
+        if was is not None and (touched := revisions.touched_since(was)) is not None:
+            self._follow(touched)
+        else:
+            self._load()
+        self.revision = latest
+        allowance.exempt(began)
+
+    def _load(self) -> None:
+        self._clear()
+        live = Node.objects.exclude(state=Node.State.RETIRED)
+        self.fleet = Fleet(self._engine_nodes(live, _withheld(Gpu.objects.all())))
+        self._load_quotas()
+        self._load_guards()
+        for job in QUEUED_JOBS.iterator(100):
+            self.waiting.put(job)
+        self._load_allocations(FINISHED.filter(job__in=QUEUED_JOBS.values("pk")))
+        self._load_allocations(ALLOCATIONS.filter(ended_at=None))
+
+    def _follow(self, touched: revisions.Touched) -> None:
+        allocations = touched[Touches.ALLOCATION]
+        withholding = WITHHOLDING.values_list("gpu__node", flat=True)
+        self.reload_nodes(
+            touched[Touches.NODE].union(bulk.among(withholding, "allocation", allocations))
+        )
+        self._reload_jobs(touched[Touches.JOB], allocations)
+        self._load_allocations(bulk.among(ALLOCATIONS, "pk", allocations))
+        if touched[Touches.TEAM]:
+            self._load_quotas()
+        if touched[Touches.GUARDS]:
+            self._load_guards()
+        self.is_due |= bool(touched[Touches.QUEUE] or touched[Touches.TEAM])
+
+    def _load_quotas(self) -> None:
+        self.quotas = dict(Team.objects.exclude(gpu_quota=None).values_list("name", "gpu_quota"))
+
+    def _load_guards(self) -> None:
+        stored = StoredGuards.objects.first()
+        self.guards = msgspec.json.decode(stored.guards_json, type=Guards) if stored else Guards()
+
+    def reload_nodes(self, names: Collection[str]) -> None:
+        for chunk in bulk.chunks(sorted(names)):
+            live = Node.objects.filter(name__in=chunk).exclude(state=Node.State.RETIRED)
+            gone = set(chunk)
+            for node in self._engine_nodes(live, _withheld(Gpu.objects.filter(node__in=chunk))):
+                self.fleet.put_node(node)
+                gone.remove(node.description.name)
+            for name in gone:
+                self.fleet.remove_node(name)
+                _descriptions.pop(name, None)
+            self.is_due = True
+
+    def _engine_nodes(
+        self, nodes: Nodes, withheld: Mapping[str, Mapping[str, str]]
+    ) -> Iterator[engine.Node]:
+        texts: dict[str, str] = {}
+        for node in nodes.with_fingerprints().iterator(NODES_AT_ONCE):
+            if node.fingerprint:
+                description = NodeDescription(node.name, node.labels, node.fingerprint)
+                if (shared := _descriptions.get(node.name)) is None or shared != description:
+                    share_texts(description.fingerprint, texts)
+                    shared = _descriptions[node.name] = description
+                yield engine.Node(shared, self._unavailable(node), withheld.get(node.name, {}))
+
+    def _unavailable(self, node: Node) -> str:
+        return node.unavailable
+
+    def _reload_jobs(self, ids: Collection[str], touched_allocations: set[str]) -> None:
+        """A job's priority and team can change, and it can join or leave the queue."""
+        queued = {job.id: job for job in bulk.among(QUEUED_JOBS, "pk", ids)}
+        new = [id for id in queued if id not in self.waiting]
+        for id in ids:
+            before = self.waiting.get(id)
+            if id in queued:
+                self.serve_by(self.waiting.put(queued[id]).reserves_from)
+                self.is_due |= before is not None
+            elif before:
+                self.waiting.remove(id)
+                self.is_due |= self.guards.of(before) != Guard()
+        self._load_allocations(bulk.among(FINISHED, "job", new))
+        self._reload_teams(ids, touched_allocations)
+
+    def _reload_teams(self, jobs: Collection[str], touched_allocations: set[str]) -> None:
+        held = {
+            id: [each for each in holds if each.allocation not in touched_allocations]
+            for id in jobs
+            if (holds := self.fleet.holdings.of_job(id))
+        }
+        teams = Job.objects.values_list("id", "team")
+        for id, team in bulk.among(teams, "pk", (id for id in held if held[id])):
+            for hold in held[id]:
+                self._put_hold(hold, team)
+
+    def _put_hold(self, hold: engine.Hold, team: str) -> None:
+        if (known := self.holds.get(hold.allocation)) != (hold, team):
+            if known:
+                self._release(hold.allocation)
+            self.hold(hold, team)
+
+    def _load_allocations(self, rows: Iterable[tuple[Any, ...]]) -> None:
+        # Those that ended go first: a newer one may hold the same GPU.
+        for id, job, name, team, text, ended_at in sorted(rows, key=lambda row: row[-1] is None):
+            if ended_at is None:
+                self._put_hold(engine.Hold(id, job, name, read_placement(text)), team)
+            elif id in self.holds:
+                self._release(id)
+            else:
+                self.is_due = True  # it came and went, and a job may have been queued meanwhile
+            if ended_at and job in self.waiting:
+                self.waiting[job].finished[id] = read_placement(text)
+
+
+def _withheld(gpus: QuerySet[Gpu]) -> dict[str, dict[str, str]]:
+    """By node, the GPUs that are off offer for a reason that no fingerprint shows."""
+    withheld: dict[str, dict[str, str]] = defaultdict(dict)
+    lost = gpus.filter(present=False, parent__isnull=False, holdings__live=True)
+    # While the card is still split, its other slices are fenced off and stay usable.
+    lost = lost.exclude(parent__in=gpus.filter(mig_enabled=True))
+    for node, card in lost.values_list("node", "parent"):
+        withheld[node][str(card)] = "the card of a held slice that is gone"
+    occupied = Occupation.objects.filter(ended_at=None, gpu__in=gpus, node=F("gpu__node"))
+    for node, uuid, occupant in occupied.values_list("node", "gpu", "occupant"):
+        withheld[node][uuid] = f"in use by {occupant}"
+    # The engine knows of one holder for each GPU, so those of other schedulers only withhold it.
+    foreign = Holding.objects.filter(ours=False, live=True, gpu__in=gpus).order_by("pk")
+    for node, uuid, job in foreign.values_list("gpu__node", "gpu", "allocation__job__name"):
+        withheld[node][uuid] = f"held by {job}"
+    for gpu in gpus.filter(cordoned=True):
+        withheld[gpu.node_id][gpu.uuid] = cordon_text(gpu.cordon_reason)
+    absent = gpus.filter(present=False, parent=None)
+    for node, uuid, successor in absent.values_list("node", "uuid", "replaced_by"):
+        withheld[node][uuid] = f"replaced by {successor}" if successor else f"last seen on {node}"
+    return withheld
+
+
+class ReadersSnapshot(Snapshot):
+    """One that threads take turns with, and that never writes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._turn = FairLock()
+        # A writer would mark these stale first.
+        self._overdue: frozenset[str] = frozenset()
+
+    @property
+    def state(self) -> tuple[int | None, frozenset[str]]:
+        """Equal states have equal answers."""
+        return self.revision, self._overdue
+
+    def catch_up(self) -> None:
+        # Asked before our turn, so that a frozen database keeps no queue of readers waiting.
+        if (revisions.latest(), _overdue_nodes()) != self.state:
+            with self._turn:
+                self._catch_up()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._turn:
+            if self.revision is None:  # another thread's catching up has failed
+                self._catch_up()
+            yield
+
+    def _catch_up(self) -> None:
+        with one_instant():
+            before, self._overdue = self._overdue, _overdue_nodes()
+            try:
+                self.advance(revisions.latest())
+                self.reload_nodes(before ^ self._overdue)
+            except BaseException:
+                self.revision = None
+                raise
+
+    def _unavailable(self, node: Node) -> str:
+        if node.name in self._overdue:
+            node.state = Node.State.STALE
+        return node.unavailable
+
+
+def _overdue_nodes() -> frozenset[str]:
+    rows = bulk.fetch("SELECT name FROM inventory_node WHERE fresh_until <= %s", timezone.now())
+    return frozenset(name for (name,) in rows)
+
+
+# The latest of each node. They are most of a snapshot's memory, so all snapshots share them.
+_descriptions: dict[str, NodeDescription] = {}
+_snapshot = Snapshot()
+# Each is loaded when it is first used. Work that runs out of time on the first goes to the second,
+# so that pages never wait behind it.
+for_quick_reads = ReadersSnapshot()
+for_slow_work = ReadersSnapshot()
+
+
+def current() -> Snapshot:
+    """Inside writing(): the writers' snapshot, as of now."""
+    expire_overdue_nodes()
+    _snapshot.advance(trail.revision())
+    return _snapshot
+
+
+def has_deferred_jobs() -> bool:
+    """A hint, for deciding whether to take the lock."""
+    return _snapshot.waiting.has_deferred

@@ -1,0 +1,234 @@
+"""Submitting a job, and previewing one."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from copy import copy
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from django.db import connection
+from django.utils import timezone
+
+from accounts.roles import Actor, Role
+from accounts.services import team_meant
+from audit import trail
+from gpuledger_common.errors import Conflict, Forbidden, Invalid, Refusal
+from inventory.selectors import get_node
+from scheduling.caching import MIB
+from scheduling.engine.admission import check_against, check_effort
+from scheduling.engine.allowance import OutOfTime
+from scheduling.engine.types import Explanation, Plan
+from scheduling.lifecycle import jobs, records
+from scheduling.lifecycle.deadlines import set_deadlines
+from scheduling.lifecycle.renewals import launch_of
+from scheduling.models import Allocation, Job
+from scheduling.placement import deferred, queue, reasons
+from scheduling.placement import snapshot as snapshots
+from scheduling.placement.deduplication import Admission, Submission
+from scheduling.placement.group_commit import Batcher
+from scheduling.placement.options import NO_TERMS, Terms
+from scheduling.placement.queue import Changes
+from scheduling.placement.snapshot import Snapshot
+from scheduling.selectors import allocations_of
+from scheduling.spec.reader import read_job
+from scheduling.spec.types import SpecError
+
+# For each submitter. A pass looks at every waiting job, and every process keeps their requests.
+MAX_WAITING_JOBS = 50_000
+MAX_WAITING_MIB = 64
+LARGE_JOB = 32_768  # characters; a caller's larger jobs are stored one at a time
+
+
+class Submitted(NamedTuple):
+    job: Job
+    reused: bool
+    allocations: list[Allocation]
+    explanation: Explanation | None
+
+
+class _Stored(NamedTuple):
+    submitted: Submitted
+    is_whole: bool  # or else it is yet to be finished
+    stopping: Sequence[Job]  # what it replaced, if that was too large to release at once
+
+
+class Preview(NamedTuple):
+    plan: Plan
+    explanation: Explanation | None
+    warnings: tuple[str, ...]
+
+
+def submit_job(
+    *,
+    source: str,
+    variables: Mapping[str, str] | None = None,
+    team: str = "",
+    replace: bool = False,
+    terms: Terms = NO_TERMS,
+    actor: Actor,
+) -> Submitted:
+    """Returns once the job is placed or queued, and that is on disk."""
+    actor.require(Role.SUBMITTER)
+    with _turn_of(actor):
+        job = _draft(source, variables, team, actor, terms)
+        if terms.launch:
+            launch_of(job)
+        if len(job.spec_json) > LARGE_JOB:
+            return _submit(Submission(job, actor, replace))
+    return _submit(Submission(job, actor, replace))
+
+
+def _submit(submission: Submission) -> Submitted:
+    # A caller's own transaction must not carry other people's jobs.
+    alone = submission.replace or connection.in_atomic_block
+    outcome = _submit_all([submission])[0] if alone else _batcher.submit(submission)
+    if isinstance(outcome, Refusal):
+        raise outcome
+    for replaced in outcome.stopping:
+        jobs.finish_stops(job=replaced)
+    if outcome.is_whole:
+        return outcome.submitted
+    with _turn_of(submission.actor):
+        return _finish(outcome.submitted)
+
+
+def _finish(submitted: Submitted) -> Submitted:
+    """What the lock left no time for: the rest of its placing, and its reason."""
+    job = submitted.job
+    if not submitted.reused:
+        deferred.finish_placing(job.id)
+    job.refresh_from_db(fields=Changes.JOB_FIELDS)
+    why = reasons.explanations([job]).get(job.id)
+    if why and not submitted.reused:
+        with trail.writing():
+            records.note_waiting(job, why)
+    return Submitted(job, submitted.reused, allocations_of([job.id])[job.id], why)
+
+
+def _turn_of(actor: Actor) -> AbstractContextManager[object]:
+    """Reading a job can take a second, and each thread that does so slows all the others."""
+    with _finding_a_turn:
+        return _turns.setdefault(actor.name, threading.RLock())
+
+
+def preview_job(
+    *,
+    source: str,
+    variables: Mapping[str, str] | None = None,
+    team: str = "",
+    node: str | None = None,
+    actor: Actor,
+) -> Preview:
+    """What the job would get if it were submitted now, whatever its name."""
+    actor.require(Role.VIEWER)
+    with _turn_of(actor):
+        job = _draft(source, variables, team, actor)
+        if node is not None:
+            get_node(node)
+        return Preview(*reasons.preview(job, node), job.spec.warnings)
+
+
+def _draft(
+    source: str,
+    variables: Mapping[str, str] | None,
+    team: str,
+    actor: Actor,
+    terms: Terms = NO_TERMS,
+) -> Job:
+    spec = terms.applied_to(read_job(source, variables or {}))
+    check_effort(spec.demand)
+    team, own = (
+        name if name in ("", actor.team) else team_meant(name) for name in (team, spec.team)
+    )
+    if team and own and team != own:
+        raise Invalid(f"The job names the team {own}, but the request names {team}.")
+    team = team or own or actor.team
+    if team != actor.team and not actor.can(Role.OPERATOR):
+        raise Forbidden(f"{actor.name} is not in the team {team}. Only operators act for any team.")
+    job = records.new_job(
+        spec,
+        submitter=actor.name,
+        team=team,
+        state=Job.State.QUEUED,
+        in_queue=True,
+        source=source,
+        variables=dict(variables or {}),
+        unix_user=terms.unix_user,
+        run_key=terms.run,
+        submitted_at=timezone.now(),
+    )
+    set_deadlines(job)
+    return job
+
+
+def _inadmissible(snapshot: Snapshot, job: Job) -> Refusal | None:
+    try:
+        check_against(snapshot.fleet, job.spec)
+    except SpecError as error:
+        return error
+    return None
+
+
+@trail.writing()
+def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
+    """Refusals are returned, not raised, so that they undo nothing for the others."""
+    # If this fails, the batch is tried again, and must not find what this attempt did to its jobs.
+    submissions = [each._replace(job=copy(each.job)) for each in submissions]
+    snapshot = snapshots.current()
+    admission = Admission([each.job for each in submissions])
+    admitted = [_inadmissible(snapshot, each.job) or admission.admit(each) for each in submissions]
+    _check_room_in_queue(snapshot, admission.new)
+    snapshot.advance(trail.revision())
+    changes = queue.serve(snapshot, arrivals=admission.new)
+    found = {} if admission.stopping else _reasons(snapshot, admission.new)
+    for job in admission.new:
+        if why := found.get(job.id):
+            records.note_waiting(job, why)
+    # An earlier job may have any number of allocations, so those are read after the lock.
+    return [
+        _Stored(
+            Submitted(job, job is not each.job, changes.allocations[job.id], found.get(job.id)),
+            is_whole=job.id in found,
+            stopping=admission.stopping,
+        )
+        if isinstance(job, Job)
+        else job
+        for each, job in zip(submissions, admitted, strict=True)
+    ]
+
+
+def _check_room_in_queue(snapshot: Snapshot, arrivals: Sequence[Job]) -> None:
+    """Raised, since a job that one of these replaces must not stay stopped."""
+    for job in arrivals:
+        if snapshot.waiting.jobs_of[job.submitter] >= MAX_WAITING_JOBS:
+            limit = f"{MAX_WAITING_JOBS:,} jobs"
+        elif snapshot.waiting.size_of[job.submitter] >= MAX_WAITING_MIB * MIB:
+            limit = f"{MAX_WAITING_MIB} MiB of requests"
+        else:
+            continue
+        raise Conflict(
+            f"{job.submitter} has {limit} in the queue, which is the limit. "
+            "Stop some, or let them start."
+        )
+
+
+def _reasons(snapshot: Snapshot, arrivals: Sequence[Job]) -> dict[str, Explanation | None]:
+    """It leaves out the jobs that the pass has not finished with, and those that take too long."""
+    found: dict[str, Explanation | None] = {}
+    budget = queue.Budget(snapshot)
+    for job in arrivals:
+        if not (waiting := snapshot.waiting.get(job.id)):
+            found[job.id] = None
+        elif not (waiting.proposal or snapshot.waiting.deferral_of(waiting)):
+            with suppress(OutOfTime):
+                why = budget.spend(waiting, partial(reasons.why_it_waits, snapshot, waiting))
+                if why or waiting.shape.demand.system:
+                    found[job.id] = why
+    return found
+
+
+_batcher = Batcher(_submit_all)
+_finding_a_turn = threading.Lock()
+_turns: WeakValueDictionary[str, AbstractContextManager[object]] = WeakValueDictionary()

@@ -1,1 +1,0 @@
-"""Every write to jobs, allocations and findings."""

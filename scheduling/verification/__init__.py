@@ -1,0 +1,1 @@
+"""Allocated against seen: verdicts, findings, and what an operator does about them."""

@@ -1,0 +1,162 @@
+"""Keeping open findings in line with the problems that there are."""
+
+from collections.abc import Container, Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import msgspec
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from audit import trail
+from audit.models import Event
+from gpuledger_common import bulk
+from inventory.models import Node
+from scheduling.events import FindingEvent
+from scheduling.models import Finding
+from scheduling.verification.rules.repeats import Known
+from scheduling.verification.rules.types import Problem, Severity
+
+# A problem that is back within this time reopens its finding.
+REOPENS_WITHIN = timedelta(hours=1)
+# A stray's finding that has reopened this often closes only once it has been quiet so long.
+RESTLESS_AFTER, QUIET_FOR = 2, timedelta(minutes=10)
+_LONG_AGO = datetime.fromtimestamp(0, UTC)
+_KNOWN = ("key", "kind", "likeness", "workload", "count")
+_UNSEEN = {"acknowledged_at": None, "acknowledged_by": ""}
+
+
+def reconcile(
+    scope: QuerySet[Finding],
+    problems: Iterable[Problem],
+    *,
+    actor: str,
+    why_closed: str,
+    kept: Container[str] = (),
+) -> None:
+    """Opens, updates and closes, so that the open findings in `scope` are these problems.
+
+    Those whose keys are `kept` are not closed.
+    """
+    stale = {finding.key: finding for finding in scope.filter(closed_at=None)}
+    for problem in problems:
+        fields = msgspec.json.decode(msgspec.json.encode(problem))
+        fields |= {"node_id": fields.pop("node"), "allocation_id": fields.pop("allocation")}
+        if finding := stale.pop(problem.key, None):
+            _update(finding, fields, actor)
+        else:
+            _open(fields, actor)
+    for finding in (each for key, each in stale.items() if key not in kept):
+        if actor != trail.SYSTEM or not _lingers(finding):
+            finding.closed_at, finding.quiet_since = trail.now(), None
+            finding.save(update_fields=["closed_at", "quiet_since"])
+            record(FindingEvent.CLOSED, finding, actor, why_closed)
+
+
+def about_strays(node: str) -> list[Known]:
+    """Those that a new stray may be a repeat of. The open ones come last."""
+    closed, live = (
+        rows.exclude(workload="").order_by("pk").values_list(*_KNOWN)
+        for rows in (_lately_closed(node), Finding.objects.filter(node=node, closed_at=None))
+    )
+    return [Known._make((*row, rows is live)) for rows in (closed, live) for row in rows]
+
+
+def quiet_for_long_enough() -> QuerySet[Finding]:
+    return Finding.objects.filter(closed_at=None, quiet_since__lte=timezone.now() - QUIET_FOR)
+
+
+def closed_throughout(start: datetime | None, end: datetime | None) -> list[int]:
+    """Of those that may have reopened since, whose rows no longer tell."""
+    if not (start and end and end - start < REOPENS_WITHIN):
+        return []
+    events = Event.objects.filter(kind__in=(FindingEvent.OPENED, FindingEvent.CLOSED), at__lt=end)
+    recent = events.filter(at__gte=max(start, _LONG_AGO) - REOPENS_WITHIN).order_by("number")
+    last = {int(msgspec.json.decode(each.after)["finding"]): each for each in recent}
+    closed = [
+        id for id, each in last.items() if each.kind == FindingEvent.CLOSED and each.at <= start
+    ]
+    reopened = Finding.objects.filter(reopenings__gt=0).values_list("pk", flat=True)
+    return list(bulk.among(reopened, "pk", closed))
+
+
+def _lately_closed(node: str) -> QuerySet[Finding]:
+    lately = (trail.now() - REOPENS_WITHIN, trail.now())  # the clock may have been put back
+    return Finding.objects.filter(node=node, closed_at__range=lately)
+
+
+def _lingers(finding: Finding) -> bool:
+    """Each opening and closing is an event, so strays that come and go would flood the trail."""
+    is_restless = finding.workload and finding.reopenings >= RESTLESS_AFTER
+    if not is_restless or finding.node.state == Node.State.RETIRED:
+        return False
+    if not finding.quiet_since:
+        finding.quiet_since = trail.now()
+        finding.save(update_fields=["quiet_since"])
+    # After the clock is put back, it lies in the future.
+    return timedelta() <= trail.now() - finding.quiet_since < QUIET_FOR
+
+
+def _open(fields: dict[str, Any], actor: str) -> None:
+    count = len(fields["workloads"]) or 1
+    fields["opening"] = trail.position().number + 1
+    if finding := _lately_closed(fields["node_id"]).filter(key=fields["key"]).order_by("pk").last():
+        again = {"count": finding.count + count, "reopenings": finding.reopenings + 1}
+        _set(finding, fields | again | _UNSEEN | {"closed_at": None})
+    else:
+        finding = Finding.objects.create(opened_at=trail.now(), count=count, **fields)
+    record(FindingEvent.OPENED, finding, actor)
+
+
+def _update(finding: Finding, fields: dict[str, Any], actor: str) -> None:
+    there_before = () if finding.quiet_since else (finding.workload, *finding.workloads)
+    newcomers = len(set(fields["workloads"]).difference(there_before))
+    fields |= {"count": finding.count + newcomers, "quiet_since": None}
+    changed = {name: value for name, value in fields.items() if getattr(finding, name) != value}
+    if not changed:
+        return
+    order = list(Severity)
+    is_worse = order.index(fields["severity"]) < order.index(Severity(finding.severity))
+    if is_worse or set(fields["gpus"]) - set(finding.gpus):
+        changed |= _UNSEEN
+    before = {"severity": finding.severity} if "severity" in changed else None
+    _set(finding, changed)
+    # Pids, hours and repeats come and go, and would flood the trail.
+    if changed.keys() & {"severity", "gpus", "missing", "unexpected", "allocation_id"}:
+        record(FindingEvent.UPDATED, finding, actor, before=before)
+
+
+def _set(finding: Finding, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        setattr(finding, name, value)
+    finding.save(update_fields=fields)
+
+
+def record(
+    kind: FindingEvent,
+    finding: Finding,
+    actor: str,
+    reason: str = "",
+    before: dict[str, str] | None = None,
+) -> None:
+    job = finding.allocation.job if finding.allocation else None
+    trail.record(
+        kind,
+        f"Finding {finding.pk} {kind.name.lower()}: {finding.summary}",
+        actor=actor,
+        node=finding.node_id,
+        gpus=finding.gpus,
+        job=job.id if job else "",
+        allocation=finding.allocation_id or "",
+        team=job.team if job else "",
+        before=before,
+        after={
+            "finding": str(finding.pk),
+            "count": finding.count,
+            **{
+                name: getattr(finding, name)
+                for name in ("kind", "severity", "missing", "unexpected")
+            },
+        },
+        reason=reason,
+    )

@@ -1,0 +1,118 @@
+"""All that is known of some nodes and what runs on them, loaded in a few queries."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property, lru_cache
+
+from gpuledger_agent.observation import Observation, Workload
+from inventory.models import Gpu, LastObservation, Node, Telemetry
+from scheduling.models import Allocation, AllowRule, Evidence, Occupation
+from scheduling.selectors import allocations_with_jobs
+from scheduling.verification.rules.allow_list import BUILT_IN, AllowList, Rule
+from scheduling.verification.rules.readings import bindings, computed_on
+
+
+@dataclass
+class Scene:
+    node: Node
+    allowed: AllowList
+    observation: Observation | None = None
+    present: set[str] = field(default_factory=set)
+    faulty: set[str] = field(default_factory=set)
+    split: set[str] = field(default_factory=set)
+    parents: dict[str, str] = field(default_factory=dict)
+    idle_since: dict[str, datetime] = field(default_factory=dict)
+    allocations: list[Allocation] = field(default_factory=list)  # the live ones
+    evidence: dict[str, list[Evidence]] = field(default_factory=lambda: defaultdict(list))
+    occupations: dict[str, Occupation] = field(default_factory=dict)
+
+    def observed_after(self, moment: datetime) -> datetime | None:
+        """When the observation was taken, if that was not before this moment."""
+        at = self.node.observed_at
+        return at if self.observation and at and at >= moment else None
+
+    def bound_workloads(self) -> tuple[dict[str, list[Workload]], list[Workload]]:
+        """By live allocation, and those that have none."""
+        ids = {key: each.id for each in self.allocations for key in (each.id, each.binding)}
+        bound: dict[str, list[Workload]] = defaultdict(list)
+        for workload in self.observation.workloads if self.observation else ():
+            bound[next((ids[key] for key in bindings(workload) if key in ids), "")].append(workload)
+        return bound, bound.pop("", [])
+
+    @cached_property
+    def usable(self) -> set[str]:
+        """GPUs that the host itself can open."""
+        lost = self.faulty.intersection(self.observation.unlisted if self.observation else ())
+        return self.present - self.split - lost
+
+    @cached_property
+    def computing(self) -> dict[str, list[Workload]]:
+        """By GPU: what computes on it and is not allow-listed."""
+        found: dict[str, list[Workload]] = {}
+        for workload in self.observation.workloads if self.observation else ():
+            for uuid in computed_on(self.allowed.remainder(workload)):
+                found.setdefault(uuid, []).append(workload)
+        return found
+
+    @cached_property
+    def disputed(self) -> dict[str, list[Allocation]]:
+        """By GPU: its holders, unless all share it. Read it after those that end are taken out."""
+        found: dict[str, list[Allocation]] = defaultdict(list)
+        for allocation in self.allocations:
+            for uuid in allocation.uuids:
+                found[uuid].append(allocation)
+        return {uuid: rivals for uuid, rivals in found.items() if not all(e.shared for e in rivals)}
+
+    @property
+    def in_doubt(self) -> set[str]:
+        """GPUs on which what was seen before may be there still, though it is not listed."""
+        unlisted = self.present.intersection(self.observation.unlisted if self.observation else ())
+        is_blind = self.observation and not self.observation.complete
+        return unlisted if is_blind else unlisted & self.occupations.keys()
+
+    @property
+    def holders(self) -> dict[str, str]:
+        return {uuid: each.job.name for each in self.allocations for uuid in each.uuids}
+
+
+def load(names: Sequence[str]) -> list[Scene]:
+    nodes = Node.objects.filter(name__in=names).defer("meta")
+    allowed = _allow_list(tuple(AllowRule.objects.order_by("pk").values_list("field", "pattern")))
+    scenes = {node.name: Scene(node, allowed) for node in nodes}
+    polled = [name for name, scene in scenes.items() if _has_agent(scene.node)]
+    for last in LastObservation.objects.filter(node__in=polled):
+        scenes[last.node_id].observation = last.observation
+    for latest in Telemetry.objects.filter(node__in=polled).only("packed"):
+        idle = {uuid: datetime.fromtimestamp(at, UTC) for uuid, at in latest.idle_since.items()}
+        scenes[latest.node_id].idle_since = idle
+    gpus = Gpu.objects.filter(node__in=names, present=True)
+    rows = gpus.values_list("node", "uuid", "parent", "fault", "mig_enabled")
+    for name, uuid, parent, fault, is_split in rows:
+        scenes[name].present.add(uuid)
+        if is_split:
+            scenes[name].split.add(uuid)
+        if fault:
+            scenes[name].faulty.add(uuid)
+        if parent:
+            scenes[name].parents[uuid] = parent
+    live = allocations_with_jobs().filter(node__in=names, ended_at=None)
+    by_id = {each.id: each for each in live.order_by("number")}
+    for allocation in by_id.values():
+        scenes[allocation.node_id].allocations.append(allocation)
+    of_live = Evidence.objects.filter(allocation__node__in=names, allocation__ended_at=None)
+    for row in of_live.order_by("pk"):
+        scenes[by_id[row.allocation_id].node_id].evidence[row.allocation_id].append(row)
+    for occupation in Occupation.objects.filter(node__in=names, ended_at=None):
+        scenes[occupation.node_id].occupations[occupation.gpu_id] = occupation
+    return list(scenes.values())
+
+
+@lru_cache(maxsize=1)
+def _allow_list(stored: tuple[tuple[str, str], ...]) -> AllowList:
+    return AllowList([*BUILT_IN, *(Rule(*each) for each in stored)])
+
+
+def _has_agent(node: Node) -> bool:
+    return node.source == Node.Source.AGENT and node.state != Node.State.RETIRED

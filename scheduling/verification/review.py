@@ -1,0 +1,132 @@
+"""Bringing verdicts, findings and releases in line with all that is known of some nodes.
+
+Only polls move these clocks, so a server that was away releases nothing.
+
+It may be run at any time, inside writing(): with nothing new, it changes nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from operator import attrgetter
+
+from django.conf import settings
+from django.db.models import F
+
+from audit import trail
+from gpuledger_agent.observation import Workload
+from gpuledger_common import bulk
+from scheduling.events import AllocationEvent
+from scheduling.lifecycle import release
+from scheduling.models import Allocation, Finding
+from scheduling.verification import findings, node_state, unmanaged_use, verdicts
+from scheduling.verification.node_state import Scene
+from scheduling.verification.rules.readings import id_of
+from scheduling.verification.rules.types import Judgement, Kind, Problem
+from scheduling.verification.verdicts import Assessment
+
+
+def has_left(scene: Scene, allocation: Allocation, workloads: Sequence[Workload]) -> bool:
+    """Notes what the last poll shows. True if the allocation is now to end."""
+    observation, at = scene.observation, scene.observed_after(allocation.timers_start)
+    if not (observation and at):
+        return False
+    if workloads:
+        if not allocation.seen_at:
+            summary = f"Job {allocation.job.name} is running on {allocation.node_id}"
+            trail.record(AllocationEvent.SEEN, summary, actor=trail.SYSTEM, **allocation.subjects)
+        allocation.seen_at, allocation.gone_since = allocation.seen_at or at, None
+        return False
+    if allocation.job.scheduler:
+        return False
+    on_its_gpus = [each for uuid in allocation.uuids for each in scene.computing.get(uuid, ())]
+    is_whole = observation.complete and not any(each.is_opaque for each in on_its_gpus)
+    if allocation.stopping_since:
+        is_later = at >= allocation.stopping_since
+        return is_later and (is_whole or (not on_its_gpus and _left_no_trace(scene, allocation)))
+    if not (allocation.seen_at and is_whole):
+        allocation.gone_since = None
+        return False
+    allocation.gone_since = allocation.gone_since or at
+    return at - allocation.gone_since >= timedelta(seconds=settings.GRACE_SECONDS)
+
+
+def _left_no_trace(scene: Scene, allocation: Allocation) -> bool:
+    """Enough for one that is said to be over, where the agent cannot see every binding."""
+    assert scene.observation
+    known = {id_of(run) for row in scene.evidence[allocation.id] for run in row.workloads}
+    is_listed = scene.observation.unlisted.keys().isdisjoint(allocation.uuids)
+    return is_listed and known.isdisjoint(each.id for each in scene.observation.workloads)
+
+
+NODES_AT_ONCE = 200
+REVIEWED_FIELDS = (*verdicts.VERDICT_FIELDS, "seen_at", "gone_since", "review_at")
+_reviewed = attrgetter(*REVIEWED_FIELDS)
+
+
+def review_nodes(names: Collection[str], actor: str = trail.SYSTEM) -> dict[str, Judgement]:
+    """Returns the judgement on each allocation that was live there."""
+    judgements: dict[str, Judgement] = {}
+    for chunk in bulk.chunks(sorted(names), NODES_AT_ONCE):
+        judgements |= _review(chunk, actor)
+    return judgements
+
+
+def review_released(ended: Collection[Allocation]) -> None:
+    """Something may compute on their GPUs still, and findings may name them as holders."""
+    # A review reads every allocation of its node, and those with no GPU can be thousands.
+    ended = [each for each in ended if each.uuids]
+    polled = {each.node_id for each in ended if each.node.observed_at}
+    others = {each.node_id for each in ended} - polled
+    troubled = Finding.objects.filter(closed_at=None).exclude(kind=Kind.HARDWARE)
+    review_nodes(polled.union(bulk.among(troubled.values_list("node", flat=True), "node", others)))
+
+
+def _review(names: Sequence[str], actor: str) -> dict[str, Judgement]:
+    loaded = node_state.load(names)
+    before = {each.id: _reviewed(each) for scene in loaded for each in scene.allocations}
+    release.end([each for scene in loaded for each in _leavers(scene)], actor=trail.SYSTEM)
+    judgements: dict[str, Judgement] = {}
+    problems: list[Problem] = []
+    undecided: set[str] = set()
+    for scene in loaded:
+        bound, _ = scene.bound_workloads()
+        for allocation in scene.allocations:
+            assessment = Assessment(scene, allocation, bound.get(allocation.id, ()), actor)
+            judgements[allocation.id] = assessment.judgement
+            problems += assessment.problems
+            undecided |= assessment.undecided
+        problems += unmanaged_use.review(scene)
+    live = [each for scene in loaded for each in scene.allocations]
+    bulk.update([each for each in live if _reviewed(each) != before[each.id]], REVIEWED_FIELDS)
+    Allocation.objects.filter(
+        node__in=names, ended_at__isnull=False, review_at__lte=F("node__observed_at")
+    ).update(review_at=None)
+    _reconcile(loaded, problems, undecided, actor)
+    return judgements
+
+
+def _leavers(scene: node_state.Scene) -> list[Allocation]:
+    """Takes out of the scene the allocations that are now to end."""
+    bound, _ = scene.bound_workloads()
+    gone = [e for e in scene.allocations if has_left(scene, e, bound.get(e.id, ()))]
+    for allocation in gone:
+        allocation.ending = allocation.ending or Allocation.Ending.GONE
+    leaving = {each.id for each in gone}
+    scene.allocations = [each for each in scene.allocations if each.id not in leaving]
+    return gone
+
+
+def _reconcile(
+    loaded: Sequence[node_state.Scene], problems: Sequence[Problem], undecided: set[str], actor: str
+) -> None:
+    """A finding that could not be checked this time is neither opened nor closed."""
+    names = [scene.node.name for scene in loaded]
+    scope = Finding.objects.filter(node__in=names, closed_at=None).exclude(kind=Kind.HARDWARE)
+    strays = defaultdict(list)
+    for finding in scope.exclude(workload="").only("node", "key", "severity", "gpus", "workload"):
+        strays[finding.node_id].append(finding)
+    kept = undecided.union(
+        *(unmanaged_use.undecided(each, strays[each.node.name]) for each in loaded)
+    )
+    findings.reconcile(scope, problems, actor=actor, why_closed="Its cause is gone.", kept=kept)

@@ -1,0 +1,133 @@
+"""The verdict on one allocation."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from gpuledger_agent.wire import Gpu
+from scheduling.verification.rules.types import (
+    ACCESS,
+    CONSTRAINT,
+    POLLED,
+    REPORT,
+    USE,
+    Given,
+    Judgement,
+    Reading,
+    Verdict,
+)
+
+REPORT_LIFETIME = timedelta(hours=1)
+SOURCES = (ACCESS, USE, REPORT)  # most trusted first
+
+
+class Circumstances(Struct, frozen=True):
+    now: datetime
+    parents: Mapping[str, str] = {}  # slice -> card
+    absent: frozenset[str] = frozenset()  # allocated GPUs that the node itself cannot open
+    polls_are_fresh: bool = False
+    is_gone: bool = False  # polls show that its container has left
+    breaks_constraints: bool = False
+
+
+def usable_gpus(listed: Sequence[Gpu]) -> frozenset[str]:
+    """A card that is listed with slices under it is there only as their parent."""
+    return frozenset(gpu.uuid for gpu in listed) - {gpu.parent for gpu in listed}
+
+
+def judge(given: Given, readings: Sequence[Reading], case: Circumstances) -> Judgement:
+    """Compares task by task and source by source. `readings` are oldest first."""
+    missing: set[str] = set()
+    unexpected: set[str] = set()
+    lost: set[str] = set()
+    accusers = {CONSTRAINT} if case.breaks_constraints else set()
+    for task, reading in _standing(given, readings):
+        strays = reading.seen - _allowed(given, reading.task, case.parents)
+        lacking = _lacking(given.tasks.get(task, ()), reading, case)
+        if strays or lacking:
+            accusers.add(reading.source)
+        unexpected |= strays
+        missing |= lacking
+        lost |= lacking & reading.lost
+    tasks = [task for task, uuids in given.tasks.items() if uuids] or list(given.tasks)
+    reports = [_latest(readings, REPORT, task) for task in tasks]
+    failure = next((each.error for each in reports if each and each.error), "")
+    if accusers:
+        basis = next(source for source in (*SOURCES, CONSTRAINT) if source in accusers)
+        lacks, has, had = (tuple(sorted(uuids)) for uuids in (missing, unexpected, lost))
+        return Judgement(Verdict.DRIFT, basis, lacks, has, had, failure)
+    proven = {task: proof for task in tasks if (proof := _proof(given, task, readings, case))}
+    tasks = [task for task in tasks if not _has_handed_over(given, task, proven, readings)]
+    proofs = list(proven.values())
+    if failure or case.absent or case.is_gone or not proofs or len(proofs) < len(tasks):
+        return Judgement(Verdict.UNVERIFIED, failure=failure)
+    reported = [proof.taken_at + REPORT_LIFETIME for proof in proofs if proof.source == REPORT]
+    return Judgement(
+        Verdict.VERIFIED,
+        max((proof.source for proof in proofs), key=SOURCES.index),
+        verified_until=min(reported, default=None),
+        rests_on_polls=len(reported) < len(proofs),
+    )
+
+
+def _has_handed_over(
+    given: Given, task: str, proven: Collection[str], readings: Sequence[Reading]
+) -> bool:
+    """It is not running and verified tasks have all its GPUs, as with a pod's init container."""
+    latest = (_latest(readings, source, task) for source in POLLED)
+    if task in proven or any(each and each.workloads for each in latest):
+        return False
+    theirs = {uuid for other in proven for uuid in given.tasks[other]}
+    return bool(given.tasks[task]) and theirs.issuperset(given.tasks[task])
+
+
+def _standing(given: Given, readings: Sequence[Reading]) -> Iterator[tuple[str, Reading]]:
+    """Each task, with every reading that can still be held against it."""
+    holds_any = bool(given.uuids)
+    for source in SOURCES:
+        of_source = [each for each in readings if each.source == source]
+        for task in {*given.tasks, *(each.task for each in of_source if each.task)}:
+            # A reading of the whole cannot show that one task's container was put right.
+            standing = _since_last_readable([each for each in of_source if each.task == task])
+            # Only its own readings speak of a sidecar with no GPU.
+            if given.tasks.get(task) or not holds_any:
+                standing += _since_last_readable([e for e in of_source if e.task in ("", task)])
+            yield from ((task, reading) for reading in standing)
+
+
+def _since_last_readable(readings: list[Reading]) -> list[Reading]:
+    """An error clears no drift, so the last good reading counts beside those after it."""
+    start = max((at for at, each in enumerate(readings) if not each.error), default=0)
+    return readings[start:]
+
+
+def _lacking(uuids: Collection[str], reading: Reading, case: Circumstances) -> set[str]:
+    if reading.error or reading.source == USE:
+        return set()
+    # An agent cannot place a card that the node has lost. That is a finding of its own.
+    return set(uuids) - reading.seen - (case.absent if reading.source in POLLED else set())
+
+
+def _allowed(given: Given, task: str, parents: Mapping[str, str]) -> set[str]:
+    uuids = set(given.tasks.get(task, ()) if task else given.uuids)
+    return uuids | {parents[uuid] for uuid in uuids if uuid in parents}
+
+
+def _latest(readings: Sequence[Reading], source: str, task: str) -> Reading | None:
+    found = (each for each in reversed(readings) if each.source == source and not each.partial)
+    return next((each for each in found if each.task in ("", task)), None)
+
+
+def _proof(
+    given: Given, task: str, readings: Sequence[Reading], case: Circumstances
+) -> Reading | None:
+    """The best reading that verifies a task against which nothing stands."""
+    access, use, report = (_latest(readings, source, task) for source in SOURCES)
+    # Use is all that counts for a host process. A container could reach more than it uses.
+    polled = access or use
+    if polled and case.polls_are_fresh and not polled.error and polled.seen >= {*given.tasks[task]}:
+        return polled
+    if report and not report.error and case.now < report.taken_at + REPORT_LIFETIME:
+        return report
+    return None

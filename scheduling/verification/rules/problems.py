@@ -1,0 +1,172 @@
+"""Problems with an allocation, in the words that an operator reads.
+
+`holders` gives the name of the job that holds a GPU, for those that have one.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from gpuledger_agent.observation import CONTAINER, Workload
+from scheduling.verification.rules.types import (
+    REPORT,
+    REQUEST,
+    Given,
+    Judgement,
+    Kind,
+    Problem,
+    Reading,
+    Severity,
+    key_of,
+)
+from scheduling.verification.rules.wording import listed, shown_by, with_holder
+
+HOUR = timedelta(hours=1)
+
+
+def evidence_of(workloads: Sequence[Workload], readings: Sequence[Reading]) -> tuple[str, ...]:
+    lines = [line for workload in workloads for line in shown_by(workload)]
+    for each in readings:
+        if each.source in (REPORT, REQUEST):
+            parts = (listed(sorted(each.seen)), each.error.rstrip("."))
+            said = ". ".join(filter(None, parts)) or "no GPU"
+            lines.append(f"{each.source.capitalize()}, sent by {each.author}: {said}.")
+    return tuple(lines)
+
+
+def mismatch(
+    given: Given,
+    judgement: Judgement,
+    workloads: Sequence[Workload],
+    holders: Mapping[str, str],
+    evidence: tuple[str, ...],
+) -> Problem | None:
+    missing = tuple(uuid for uuid in judgement.missing if uuid not in judgement.lost)
+    unexpected = judgement.unexpected
+    is_host = bool(workloads) and all(each.kind != CONTAINER for each in workloads)
+    parts = [f"lacks {listed(missing)}"] if missing else []
+    if unexpected:
+        strays = listed(with_holder(uuid, holders) for uuid in unexpected)
+        parts.append(f"{'computes on' if is_host else 'has'} {strays}, which it was not given")
+    if not parts:
+        return None
+    intrudes = any(uuid in holders for uuid in unexpected)
+    return _problem(
+        Kind.MISMATCH,
+        given,
+        Severity.CRITICAL if intrudes or missing else Severity.WARNING,
+        f"{'A process' if is_host else 'The container'} of {given.job} {' and '.join(parts)}.",
+        _mending(given, judgement, workloads, is_host),
+        gpus=(*missing, *unexpected),
+        missing=missing,
+        unexpected=unexpected,
+        evidence=evidence,
+    )
+
+
+def _mending(
+    given: Given, judgement: Judgement, workloads: Sequence[Workload], is_host: bool
+) -> str:
+    if is_host:
+        return "Restart it with `gpuledger run`, and see that it leaves CUDA_VISIBLE_DEVICES alone."
+    if judgement.basis == REPORT:
+        return (
+            "Recreate the container with the allocation's NVIDIA_VISIBLE_DEVICES, then report its "
+            "`nvidia-smi -L` again."
+        )
+    if any(given.uuids.intersection(each.denied) for each in workloads):
+        return (
+            "Its runtime made the device files, but no cgroup rule allows them. Give the GPUs as "
+            "devices or by CDI, not as volumes, and recreate it."
+        )
+    if any(each.requested and set(each.requested) <= given.uuids for each in workloads):
+        return (
+            "It asked its runtime for the right GPUs and got others. Check the node's NVIDIA hook, "
+            "regenerate its CDI spec, and look for --privileged or --device. Then recreate it."
+        )
+    by = f"have {given.scheduler} recreate it" if given.scheduler else "recreate it"
+    return f"Take any GPU setting of its own out of the job or its image, and {by}."
+
+
+def access_lost(given: Given, judgement: Judgement, evidence: tuple[str, ...]) -> Problem:
+    gpus = judgement.lost or tuple(sorted(given.uuids))
+    how = "" if judgement.lost else f" It reported: {judgement.failure.rstrip('.')}."
+    return _problem(
+        Kind.ACCESS_LOST,
+        given,
+        Severity.CRITICAL,
+        f"The container of {given.job} can no longer open {listed(gpus)}.{how}",
+        "Recreate the container; its GPUs stay held. The usual cause is a `systemctl "
+        "daemon-reload` or a container update, which drops device rules that the NVIDIA hook "
+        "added. GPUs given by CDI are not affected.",
+        gpus=gpus,
+        missing=judgement.lost,
+        evidence=evidence,
+    )
+
+
+def constraint(given: Given, violations: Sequence[str], others: Mapping[str, str]) -> Problem:
+    """`others` are the second holders of its GPUs."""
+    twice = [f"{uuid} was also given to {job}" for uuid, job in sorted(others.items())]
+    reasons = [*violations, *twice]
+    what = "does not have what it asked for" if violations else "shares a GPU"
+    named = tuple(uuid for uuid in sorted(given.uuids) if any(e.startswith(uuid) for e in reasons))
+    return _problem(
+        Kind.CONSTRAINT,
+        given,
+        Severity.CRITICAL,
+        f"{given.job} {what}: {'; '.join(reasons[:3]).rstrip('.')}.",
+        f"{given.scheduler.capitalize()} chose these GPUs. Stop the allocation there, and see that "
+        "its replacement gets others."
+        if given.scheduler
+        else "The hardware changed under it. Stop the job and submit it again.",
+        gpus=named or tuple(sorted(given.uuids)),
+        evidence=tuple(f"{each.rstrip('.')}." for each in reasons),
+    )
+
+
+def never_started(given: Given, after: timedelta) -> Problem:
+    return _problem(
+        Kind.NEVER_STARTED,
+        given,
+        Severity.WARNING,
+        f"{given.job} of {given.owner} has had no container or process in over {_span(after)}.",
+        f"See why {given.scheduler} has not started it."
+        if given.scheduler
+        else f"Start it with `gpuledger run --allocation {given.id}`, or stop the job. A container "
+        "started another way needs the allocation's GPULEDGER_ALLOCATION.",
+        gpus=tuple(sorted(given.uuids)),
+        evidence=(f"The agent on {given.node} sees nothing that is bound to {given.id}.",),
+    )
+
+
+def idle(given: Given, idle_for: Mapping[str, timedelta]) -> Problem:
+    hours = sum(idle_for.values(), timedelta()) / HOUR
+    return _problem(
+        Kind.IDLE,
+        given,
+        Severity.NOTICE,
+        f"{given.job} of {given.owner} has left {listed(sorted(idle_for))} idle for "
+        f"{_span(min(idle_for.values()))}: {hours:.1f} GPU-hours lost so far.",
+        f"Ask {given.owner} whether the job still needs them, or stop it.",
+        gpus=tuple(sorted(idle_for)),
+        evidence=tuple(
+            f"Every poll for {_span(span)} has shown {uuid} doing no work."
+            for uuid, span in sorted(idle_for.items())
+        ),
+    )
+
+
+def _span(span: timedelta) -> str:
+    seconds = span.total_seconds()
+    unit, size = ("hour", 3600) if seconds >= 3600 else ("minute", 60)
+    unit, size = (unit, size) if seconds >= 60 else ("second", 1)
+    count = int(seconds // size)
+    return f"{count} {unit}{'' if count == 1 else 's'}"
+
+
+def _problem(
+    kind: Kind, given: Given, severity: Severity, summary: str, next_step: str, **more: Any
+) -> Problem:
+    key = key_of(kind, given.id)
+    return Problem(key, kind, severity, given.node, summary, next_step, given.id, **more)

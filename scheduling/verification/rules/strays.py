@@ -1,0 +1,98 @@
+"""Containers and processes that have no live allocation.
+
+Each workload comes with only what the allow-list leaves of it.
+"""
+
+from collections.abc import Container, Mapping, Set
+from dataclasses import replace
+
+from gpuledger_agent.observation import ALLOCATION_VARIABLE, Observation, Workload
+from scheduling.verification.rules.readings import computed_on
+from scheduling.verification.rules.types import Given, Kind, Problem, Severity, key_of
+from scheduling.verification.rules.wording import called, listed, sentence, shown_by, with_holder
+
+
+def is_excused(workload: Workload, observation: Observation, *, mirrored: str) -> bool:
+    """Whether its scheduler may have given it GPUs that we do not know of yet.
+
+    `mirrored` is the scheduler, if any, whose allocations reach us apart from polls.
+    """
+    if any(workload.id in watch.excused for watch in observation.watches):
+        return True
+    for watch in observation.watches:
+        if watch.scheduler == workload.scheduler:
+            assigned = watch.assignments
+            return assigned is None or any(each.id == workload.scheduler_id for each in assigned)
+    return bool(mirrored) and workload.scheduler == mirrored
+
+
+def beyond_doubt(workload: Workload, held: Container[str]) -> Workload:
+    """Less its use of held GPUs, if it may be their holder for all that the agent can tell."""
+    if not workload.is_opaque:
+        return workload
+    return replace(workload, processes=tuple(e for e in workload.processes if e.gpu not in held))
+
+
+def gpus_to_adopt(workload: Workload, every: Set[str], held: Container[str]) -> set[str]:
+    """All that it can reach; but only what it uses, if it sees every card or others' cards."""
+    used, reached = computed_on(workload), set(workload.access or ())
+    sees_all = len(reached) > 1 and reached >= every
+    sees_others = any(uuid in held for uuid in reached - used)
+    return set(used) if used and (sees_all or sees_others) else reached | used
+
+
+def what_joining_does(given: Given) -> str:
+    return (
+        f"Adopting joins it to the job {given.job} of {given.owner}, whose allocation {given.id} "
+        "holds these GPUs and has shown no sign of life. That allocation then ends when this does."
+    )
+
+
+def unmanaged(node: str, workload: Workload, holders: Mapping[str, str]) -> Problem | None:
+    used = sorted(computed_on(workload))
+    if not (gpus := used or sorted(workload.access or ())):
+        return None
+    named = listed(with_holder(uuid, holders) for uuid in gpus)
+    what = f"{called(workload)} on {node} {'computes on' if used else 'can reach'} {named}"
+    carried = (
+        f"It carries {ALLOCATION_VARIABLE}={workload.allocation}, which is not live on {node}."
+    )
+    claim = [carried] if workload.allocation else []
+    return Problem(
+        key=key_of(Kind.UNMANAGED, node, workload.id),
+        kind=Kind.UNMANAGED,
+        severity=_severity(used, holders) if used else Severity.NOTICE,
+        node=node,
+        gpus=tuple(gpus),
+        summary=sentence(f"{what}, with no allocation."),
+        next_step="Adopt it as an allocation, allow-list it, or stop it. Meanwhile, what it "
+        "computes on is not offered."
+        if used
+        else "If it needs no GPU, recreate it with NVIDIA_VISIBLE_DEVICES=void and without "
+        "--privileged. Else adopt it or allow-list it. The GPUs stay on offer.",
+        evidence=(*shown_by(workload), *claim),
+        workload=workload.id,
+    )
+
+
+def leftover(ended: Given, workload: Workload, holders: Mapping[str, str]) -> Problem:
+    used = sorted(computed_on(workload))
+    named = listed(with_holder(uuid, holders) for uuid in used)
+    return Problem(
+        key=key_of(Kind.LEFTOVER, ended.node, workload.id),
+        kind=Kind.LEFTOVER,
+        severity=_severity(used, holders),
+        node=ended.node,
+        allocation=ended.id,
+        gpus=tuple(used),
+        summary=f"The allocation of {ended.job} has ended, but {called(workload)} still computes "
+        f"on {named}.",
+        next_step=f"Have {ended.owner} stop it on {ended.node}, or adopt it. Meanwhile, what it "
+        "computes on is not offered.",
+        evidence=tuple(shown_by(workload)),
+        workload=workload.id,
+    )
+
+
+def _severity(used: list[str], holders: Mapping[str, str]) -> Severity:
+    return Severity.CRITICAL if any(uuid in holders for uuid in used) else Severity.WARNING

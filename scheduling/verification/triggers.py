@@ -1,0 +1,96 @@
+"""When to review a node: after polls, after hardware changes, and as evidence ages."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+
+from django.db.models import F
+from django.utils import timezone
+
+from audit import trail
+from gpuledger_agent.wire import NodeDescription
+from gpuledger_common import bulk
+from inventory.models import LastObservation, Node
+from scheduling.engine.checker import block_violations
+from scheduling.external import assignments
+from scheduling.models import Allocation, Job, Occupation
+from scheduling.selectors import allocations_with_jobs, polls_run_out_before
+from scheduling.verification import findings, review, verdicts
+from scheduling.verification.rules.types import REPORT, Verdict
+
+LIVE = Allocation.objects.filter(ended_at=None)
+_WITHHELD = "its GPUs break a rule that comes from its variables"
+
+
+def after_polls(
+    names: Sequence[str], changed: Collection[str], lapsed: Mapping[str, datetime]
+) -> bool:
+    """`lapsed` gives the last observation of nodes that then went unseen. True if any was due."""
+    resting = allocations_with_jobs().filter(ended_at=None, rests_on_polls=True)
+    for allocation in bulk.among(resting, "node", lapsed):
+        allocation.node.observed_at = lapsed[allocation.node_id]
+        verdicts.note_expiry(allocation)
+    latest = LastObservation.objects.select_related("node")
+    for last in bulk.among(latest, "node", changed):
+        assignments.follow(last.node, last.observation, lapsed.get(last.node_id))
+    due = Allocation.objects.filter(review_at__lte=F("node__observed_at"))
+    nodes = {*changed, *bulk.among(due.values_list("node", flat=True), "node", names)}
+    review.review_nodes(nodes)
+    return bool(nodes)
+
+
+def after_hardware_changes(names: Sequence[str]) -> None:
+    """Nodes whose poll is being applied are reviewed again once that is done."""
+    held = set(bulk.among(LIVE.values_list("node", flat=True).distinct(), "node", names))
+    for chunk in bulk.chunks(sorted(held), review.NODES_AT_ONCE):
+        _recheck_constraints(chunk)
+    occupied = Occupation.objects.filter(ended_at=None).values_list("node", flat=True)
+    retired = Node.objects.filter(state=Node.State.RETIRED, observed_at__isnull=False)
+    gone = set(bulk.among(retired.values_list("name", flat=True), "name", names))
+    for chunk in bulk.chunks(sorted(gone)):
+        LastObservation.objects.filter(node__in=chunk).delete()
+    review.review_nodes(held | gone | set(bulk.among(occupied, "node", names)))
+
+
+def _recheck_constraints(names: Sequence[str]) -> None:
+    """Of our own allocations. Another scheduler's are judged once, on what was first seen."""
+    ours = list(LIVE.filter(node__in=names, job__scheduler=""))
+    nodes = Node.objects.with_fingerprints().in_bulk({each.node_id for each in ours})
+    jobs = Job.objects.only("spec_json", "private").in_bulk({each.job_id for each in ours})
+    changed = []
+    for each in ours:
+        violations = list(_violations(each, jobs[each.job_id], nodes[each.node_id]))
+        if violations != each.violations:
+            each.violations = violations
+            changed.append(each)
+    bulk.update(changed, ["violations"])
+
+
+def _violations(allocation: Allocation, job: Job, node: Node) -> Iterator[str]:
+    if not node.fingerprint:
+        return
+    description = NodeDescription(node.name, node.labels, node.fingerprint)
+    # A card that is missing or faulty has a finding of its own, and says little of itself.
+    sound = {gpu.uuid for gpu in node.fingerprint.gpus if not gpu.fault}
+    placement = allocation.placement
+    for group in (each for each in job.spec.demand.groups if each.name == placement.group):
+        for task in group.tasks:
+            for block, uuids in zip(task.devices, placement.gpus.get(task.name, ()), strict=False):
+                if sound.issuperset(uuids):
+                    found = list(block_violations(block, description, uuids))
+                    # Anyone reads them, in findings, alerts and the trail.
+                    yield from [_WITHHELD] if found and job.private else found
+
+
+def sweep() -> None:
+    """Expires evidence and quiet findings, and updates the holders that a report's drift names."""
+    unseen = Node.objects.filter(observed_at__lte=polls_run_out_before())
+    due = (
+        LIVE.filter(verified_until__lte=timezone.now()),
+        LIVE.filter(node__in=unseen, rests_on_polls=True),
+        LIVE.filter(verdict=Verdict.DRIFT, basis=REPORT),
+        findings.quiet_for_long_enough(),
+    )
+    names = {name for rows in due for name in rows.values_list("node", flat=True)}
+    for chunk in bulk.chunks(sorted(names), review.NODES_AT_ONCE):
+        with trail.writing():
+            review.review_nodes(chunk)

@@ -1,0 +1,150 @@
+"""What is on GPUs that it does not hold: its findings, and keeping those GPUs off offer."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from django.db.models import Q
+from msgspec.structs import replace
+
+from audit import trail
+from audit.kinds import Touches
+from gpuledger_agent.observation import CONTAINER, NOMAD, Workload
+from gpuledger_common import bulk
+from inventory.events import GpuEvent
+from scheduling.models import Allocation, Finding, Occupation
+from scheduling.selectors import allocations_with_jobs
+from scheduling.verification import findings
+from scheduling.verification.node_state import Scene
+from scheduling.verification.rules import repeats, strays
+from scheduling.verification.rules.readings import bindings, computed_on
+from scheduling.verification.rules.types import Problem, Severity
+from scheduling.verification.rules.wording import called
+
+RESTLESS_AFTER = 3
+
+
+def review(scene: Scene) -> list[Problem]:
+    bound, unbound = scene.bound_workloads()
+    holders = scene.holders
+    left = [strays.beyond_doubt(scene.allowed.remainder(each), holders) for each in unbound]
+    left = [each for each in left if each.processes or each.access]
+    ended = _ended_allocations(scene, left)
+    accused = [each for each in left if each.id in ended or not _is_excused(scene, each)]
+    each_alone = list(_problems(scene, accused, ended))
+    known = findings.about_strays(scene.node.name) if each_alone else ()
+    problems, sorts = repeats.gather(each_alone, {each.id: each for each in accused}, known)
+    occupants: dict[str, list[str]] = defaultdict(list)
+    # Where nothing is placed, what is excused must not count as unmanaged use either.
+    for workload in accused if scene.node.watched_by else left:
+        for uuid in computed_on(workload):
+            occupants[uuid] += filter(None, (sorts.get(workload.id), called(workload)))
+    for allocation in scene.allocations:
+        own = {*allocation.uuids, *(scene.parents.get(uuid) for uuid in allocation.uuids)}
+        for workload in bound.get(allocation.id, ()):
+            for uuid in computed_on(workload) - own:
+                occupants[uuid] = [f"{called(workload)}, of {allocation.job.name}"]
+    _set_occupants(scene, occupants)
+    return problems
+
+
+def gpus_to_adopt(scene: Scene, workload: Workload) -> set[str]:
+    return strays.gpus_to_adopt(workload, scene.present - scene.split, scene.holders)
+
+
+def joinable(scene: Scene, workload: Workload) -> Allocation | None:
+    """The allocation that it may have been started for, though without our variable."""
+    unstarted = [each for each in scene.allocations if not _shows_life(scene, each)]
+    if workload.allocation or not unstarted or not (uuids := gpus_to_adopt(scene, workload)):
+        return None
+    holder = next((each for each in unstarted if uuids.issubset(each.uuids)), None)
+    return holder if holder and not _ended_allocations(scene, [workload]) else None
+
+
+def _shows_life(scene: Scene, allocation: Allocation) -> bool:
+    is_seen = allocation.seen_at or allocation.binding or allocation.ever_drifted
+    has_spoken = scene.evidence[allocation.id] or allocation.progress is not None
+    # `gpuledger run` and other schedulers start their own work, and mark it.
+    is_tended = allocation.job.run_key or allocation.job.scheduler
+    return bool(is_seen or has_spoken or is_tended or allocation.stopping_since)
+
+
+def undecided(scene: Scene, open_ones: Iterable[Finding]) -> Iterator[str]:
+    """The keys of those whose cause this poll could not look for."""
+    workloads = scene.observation.workloads if scene.observation else ()
+    unread = {each.id for each in workloads if each.kind == CONTAINER and each.access is None}
+    in_doubt = scene.in_doubt
+    for finding in open_ones:
+        is_of_access = finding.workload in unread and finding.severity == Severity.NOTICE
+        if is_of_access or (finding.workload and in_doubt.intersection(finding.gpus)):
+            yield finding.key
+
+
+def _is_excused(scene: Scene, workload: Workload) -> bool:
+    assert scene.observation
+    mirrored = NOMAD if scene.node.mirror else ""
+    return strays.is_excused(workload, scene.observation, mirrored=mirrored)
+
+
+def _ended_allocations(scene: Scene, workloads: Sequence[Workload]) -> dict[str, Allocation]:
+    """By workload: the last allocation on this node that it belonged to."""
+    found: dict[str, Allocation] = {}
+    for keys in bulk.chunks([key for each in workloads for key in bindings(each)], 400):
+        theirs = Q(id__in=keys) | (Q(binding__in=keys) & ~Q(binding=""))
+        ids = Allocation.objects.filter(theirs).values("id")
+        for each in allocations_with_jobs().filter(id__in=ids).order_by("number"):
+            if each.node_id == scene.node.name:
+                found[each.id] = found[each.binding] = each
+    return {each.id: found[key] for each in workloads for key in bindings(each) if key in found}
+
+
+def _problems(
+    scene: Scene, workloads: Sequence[Workload], ended: Mapping[str, Allocation]
+) -> Iterator[Problem]:
+    holders = scene.holders
+    for workload in workloads:
+        former = ended.get(workload.id)
+        if former and former.review_at and not scene.observed_after(former.review_at):
+            continue  # the poll is from when it still had its allocation
+        if former and workload.processes:
+            yield strays.leftover(former.given, workload, holders)
+        elif problem := strays.unmanaged(scene.node.name, workload, holders):
+            if holder := joinable(scene, workload):
+                next_step = f"{problem.next_step} {strays.what_joining_does(holder.given)}"
+                problem = replace(problem, joins=holder.id, next_step=next_step)
+            yield problem
+
+
+def _set_occupants(scene: Scene, occupants: Mapping[str, Sequence[str]]) -> None:
+    """A GPU keeps the name of its occupant for as long as that is among those that fit."""
+    unlisted = scene.observation.unlisted if scene.observation else {}
+    staying = set()
+    for uuid, old in scene.occupations.items():
+        stays = old.occupant in occupants[uuid] if uuid in occupants else uuid in unlisted
+        if stays and uuid in scene.present:
+            staying.add(uuid)
+        else:
+            old.ended_at = trail.now()
+            old.save(update_fields=["ended_at"])
+            _record(GpuEvent.VACATED, old, f"{uuid} is no longer in use by {old.occupant}")
+    for uuid in sorted((occupants.keys() & scene.present) - staying):
+        row = Occupation.objects.create(
+            gpu_id=uuid,
+            node_id=scene.node.name,
+            occupant=occupants[uuid][0],
+            started_at=trail.now(),
+            in_trail=not _is_restless(uuid),
+        )
+        _record(GpuEvent.OCCUPIED, row, row.summary)
+
+
+def _is_restless(uuid: str) -> bool:
+    """Strays that come and go at every poll would flood the trail."""
+    latest = Occupation.objects.filter(gpu=uuid).order_by("-pk")[:RESTLESS_AFTER]
+    lately = trail.now() - findings.QUIET_FOR
+    return sum(at > lately for at in latest.values_list("started_at", flat=True)) == RESTLESS_AFTER
+
+
+def _record(kind: GpuEvent, row: Occupation, summary: str) -> None:
+    trail.touch(Touches.NODE, [row.node_id])
+    if row.in_trail:
+        trail.record(kind, summary, actor=trail.SYSTEM, node=row.node_id, gpus=[row.gpu_id])

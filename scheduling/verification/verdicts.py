@@ -1,0 +1,172 @@
+"""One allocation's verdict: working it out from the evidence on its node, and storing both."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+
+from django.conf import settings
+
+from audit import trail
+from gpuledger_agent.observation import Workload
+from gpuledger_common import bulk
+from inventory.models import Node
+from scheduling.events import AllocationEvent
+from scheduling.models import Allocation, Evidence
+from scheduling.selectors import holders_of, polls_run_out_before
+from scheduling.verification.node_state import Scene
+from scheduling.verification.rules import compare, problems
+from scheduling.verification.rules.readings import Poll, after_poll
+from scheduling.verification.rules.types import Judgement, Kind, Problem, Reading, Verdict, key_of
+
+VERDICT_FIELDS = (
+    *("verdict", "basis", "verified_until", "rests_on_polls", "ever_verified", "ever_drifted"),
+    *("verdict_since", "seconds_verified", "seconds_drifting"),
+)
+
+
+def keep(allocation: Allocation, rows: Sequence[Evidence], readings: Sequence[Reading]) -> None:
+    """Makes its stored evidence, which is `rows` now, these readings."""
+    stored = {row.reading: row.pk for row in rows}
+    if dropped := [pk for reading, pk in stored.items() if reading not in readings]:
+        Evidence.objects.filter(pk__in=dropped).delete()
+    bulk.insert([Evidence.of(allocation, each) for each in readings if each not in stored])
+
+
+def note_expiry(allocation: Allocation) -> None:
+    """Puts the gap in the trail, if its evidence ran out before anyone came to look."""
+    if allocation.current_verdict[0] != allocation.verdict:
+        set_verdict(allocation, Judgement(Verdict.UNVERIFIED), trail.SYSTEM)
+        bulk.update([allocation], VERDICT_FIELDS)
+
+
+def set_verdict(allocation: Allocation, judgement: Judgement, actor: str) -> None:
+    """The caller saves VERDICT_FIELDS."""
+    before = {"verdict": allocation.verdict, "basis": allocation.basis}
+    after = {"verdict": judgement.verdict.value, "basis": judgement.basis}
+    if before != after:
+        # Evidence runs out at its own time, which may be before we came to look.
+        since = min(allocation.evidence_runs_out_at or trail.now(), trail.now())
+        since = max(since, allocation.verdict_since or since)
+        trail.record(
+            AllocationEvent.VERDICT,
+            f"The verdict on {allocation.job.name} is {judgement.verdict}",
+            actor=actor,
+            gpus=allocation.uuids,
+            before=before,
+            after={**after, "since": since},
+            **allocation.subjects,
+        )
+        _close_span(allocation, since)
+    allocation.verdict, allocation.basis = judgement.verdict.value, judgement.basis
+    allocation.verified_until = judgement.verified_until
+    allocation.rests_on_polls = judgement.rests_on_polls
+    allocation.ever_verified |= judgement.verdict == Verdict.VERIFIED
+    allocation.ever_drifted |= judgement.verdict == Verdict.DRIFT
+
+
+def _close_span(allocation: Allocation, at: datetime) -> None:
+    seconds = allocation.seconds_by_verdict(at)
+    allocation.seconds_verified = seconds[Verdict.VERIFIED]
+    allocation.seconds_drifting = seconds[Verdict.DRIFT]
+    allocation.verdict_since = at
+
+
+class Assessment:
+    """Stores new evidence and sets the verdict. The caller saves the allocation."""
+
+    def __init__(
+        self, scene: Scene, allocation: Allocation, workloads: Sequence[Workload], actor: str
+    ) -> None:
+        self._scene, self._allocation, self._workloads = scene, allocation, workloads
+        self._given = allocation.given
+        # Evidence from before it began is not held against it.
+        self._observed_at = scene.observed_after(allocation.timers_start)
+        rows = scene.evidence[allocation.id]
+        self._readings = [row.reading for row in rows]
+        if scene.observation and self._observed_at:
+            poll = Poll(scene.observation, self._observed_at, scene.usable)
+            self._readings = after_poll(self._given, self._readings, workloads, poll)
+            keep(allocation, rows, self._readings)
+        self.judgement = self._judge()
+        set_verdict(allocation, self.judgement, actor)
+        self._due: list[datetime] = []
+        self.undecided: set[str] = set()  # keys of findings that cannot be checked now
+        self.problems = [*self._drift(), *self._constraint(), *self._waste()]
+        allocation.review_at = self._next_review()
+
+    def _judge(self) -> Judgement:
+        case = compare.Circumstances(
+            now=trail.now(),
+            parents=self._scene.parents,
+            absent=self._given.uuids - self._scene.usable,
+            polls_are_fresh=bool(self._observed_at and self._observed_at > polls_run_out_before()),
+            is_gone=bool(self._allocation.gone_since),
+            breaks_constraints=bool(self._allocation.violations),
+        )
+        return compare.judge(self._given, self._readings, case)
+
+    def _drift(self) -> Iterator[Problem]:
+        given, judgement = self._given, self.judgement
+        if not (judgement.missing or judgement.unexpected or judgement.failure):
+            return
+        evidence = problems.evidence_of(self._workloads, self._readings)
+        holders = {uuid: each.job_name for uuid, each in holders_of(judgement.unexpected).items()}
+        if mismatch := problems.mismatch(given, judgement, self._workloads, holders, evidence):
+            yield mismatch
+        is_ready = self._scene.node.current_state == Node.State.READY
+        if judgement.lost or (self._fails_alone() and is_ready):
+            yield problems.access_lost(given, judgement, evidence)
+        elif self._fails_alone():
+            self.undecided.add(key_of(Kind.ACCESS_LOST, given.id))
+
+    def _fails_alone(self) -> bool:
+        """Its NVML has stopped working, and nothing is known to be wrong with its GPUs."""
+        uuids, sound = self._given.uuids, self._scene.usable - self._scene.faulty
+        return (
+            bool(self.judgement.failure and self._allocation.ever_verified and uuids)
+            and uuids <= sound
+        )
+
+    def _constraint(self) -> Iterator[Problem]:
+        own = self._allocation
+        # Only another scheduler can give a GPU twice, and it may as it hands one over.
+        twice = {
+            uuid: each.job.name
+            for uuid in own.uuids
+            for each in self._scene.disputed.get(uuid, ())
+            if each is not own
+            and (each.job.scheduler or own.job.scheduler)
+            and not (each.stopping_since or own.stopping_since or (each.shared and own.shared))
+        }
+        if own.violations or twice:
+            yield problems.constraint(self._given, own.violations, twice)
+
+    def _waste(self) -> Iterator[Problem]:
+        allocation, at, observation = self._allocation, self._observed_at, self._scene.observation
+        if not (at and observation and self._given.uuids):
+            return
+        patience = timedelta(seconds=settings.NEVER_STARTED_SECONDS)
+        if not (allocation.seen_at or self._readings):
+            if at - allocation.timers_start < patience:
+                self._due.append(allocation.timers_start + patience)
+            elif observation.complete:
+                yield problems.never_started(self._given, patience)
+            elif self._given.uuids.isdisjoint(self._scene.computing):
+                self.undecided.add(key_of(Kind.NEVER_STARTED, allocation.id))
+        window = timedelta(seconds=settings.IDLE_SECONDS)
+        since = {
+            uuid: max(self._scene.idle_since.get(uuid, at), allocation.timers_start)
+            for uuid in self._given.uuids
+        }
+        self._due += [at + window - (at - each) % window for each in since.values()]
+        if idle := {uuid: at - each for uuid, each in since.items() if at - each >= window}:
+            yield problems.idle(self._given, idle)
+
+    def _next_review(self) -> datetime | None:
+        allocation = self._allocation
+        if not self._observed_at:
+            return allocation.timers_start
+        if allocation.stopping_since and not self._scene.observed_after(allocation.stopping_since):
+            return allocation.stopping_since
+        if allocation.gone_since:
+            self._due.append(allocation.gone_since + timedelta(seconds=settings.GRACE_SECONDS))
+        return min(self._due, default=None)
