@@ -5,6 +5,7 @@ from ninja import Router
 from accounts.roles import Role
 from gpuledger import agent_file
 from gpuledger.api import auth, shapes
+from gpuledger.api.annotations import about
 from gpuledger.api.bodies import Reason
 from gpuledger.api.http import (
     Error,
@@ -15,7 +16,6 @@ from gpuledger.api.http import (
     read_json,
     reply,
 )
-from gpuledger.api.marks import about
 from gpuledger.security.addresses import caller_address
 from gpuledger_agent.membership import CheckIn, Enrol, Join, Standing
 from gpuledger_agent.wire import Credentials

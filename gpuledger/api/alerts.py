@@ -5,11 +5,11 @@ from msgspec import Struct
 from ninja import Router
 
 from accounts.roles import Role
+from gpuledger.api.annotations import Time, about, one_of, says
 from gpuledger.api.http import Page, Posted, Reply, Request, page, read_json, reply
-from gpuledger.api.marks import Time, about, one_of, says
+from gpuledger.integrations.alerts import routes
 from gpuledger.integrations.alerts.models import KINDS, SEVERITIES, Route
 from gpuledger.integrations.alerts.selectors import backlogs, get_route
-from gpuledger.integrations.alerts.services import routes
 
 router = Router(tags=["Alerts"])
 

@@ -9,6 +9,7 @@ from ninja import Router
 from accounts.roles import Role
 from accounts.selectors import as_stored
 from gpuledger.api import auth, shapes
+from gpuledger.api.annotations import about, says
 from gpuledger.api.bodies import ContainerOutput, Finish, Progress, Reason
 from gpuledger.api.http import (
     Error,
@@ -22,7 +23,6 @@ from gpuledger.api.http import (
     read_text,
     reply,
 )
-from gpuledger.api.marks import about, says
 from gpuledger.api.report_urls import add_report_urls, reporter
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.allocations import ALLOCATIONS

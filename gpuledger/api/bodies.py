@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Struct
 
-from gpuledger.api.marks import Raw, says
+from gpuledger.api.annotations import Raw, says
 from inventory.readers.fleet import MAX_FLEET_BYTES, FleetFile
 from inventory.readers.report import MAX_REPORT_BYTES
 from scheduling.spec.limits import MAX_JOB_BYTES

@@ -9,8 +9,8 @@ import msgspec
 from django.http import HttpResponseBase
 from ninja import Schema
 
+from gpuledger.api.annotations import About
 from gpuledger.api.http import Page, Paging, Reply, Request, WithBody, refuse_body
-from gpuledger.api.marks import About
 from gpuledger.parameters import TEXT, Parameter, Parameters, check_query
 
 View = Callable[..., HttpResponseBase]

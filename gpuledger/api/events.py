@@ -11,8 +11,8 @@ from ninja import Router
 from audit import models
 from audit.hashing import HASHED_FIELDS
 from gpuledger.api import selection
+from gpuledger.api.annotations import about
 from gpuledger.api.http import Error, Page, Reply, Request, page, reply
-from gpuledger.api.marks import about
 from gpuledger.dashboard.forms import EventFilter
 from gpuledger.dashboard.listing import fields_of
 from gpuledger.dashboard.selectors.events import filtered

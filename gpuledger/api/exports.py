@@ -16,8 +16,8 @@ from ninja import Query, Router
 from accounts.roles import Actor, Role
 from audit.hashing import EXPORTED_FIELDS
 from gpuledger.api import events, formats, selection, shapes
+from gpuledger.api.annotations import about
 from gpuledger.api.http import Error, Request
-from gpuledger.api.marks import about
 from gpuledger.api.selection import Selection
 from gpuledger.usage import report
 from gpuledger.usage.scope import Scope

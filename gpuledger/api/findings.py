@@ -5,6 +5,7 @@ from ninja import Router
 
 from accounts.roles import Role
 from gpuledger.api import shapes
+from gpuledger.api.annotations import about, one_of, says
 from gpuledger.api.http import (
     Page,
     Posted,
@@ -15,7 +16,6 @@ from gpuledger.api.http import (
     read_json,
     reply,
 )
-from gpuledger.api.marks import about, one_of, says
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.findings import FINDINGS
 from scheduling.models import AllowRule, Finding

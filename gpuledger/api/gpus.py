@@ -7,6 +7,7 @@ from ninja import Field, Query, Router, Schema
 
 from accounts.roles import Role
 from gpuledger.api import shapes
+from gpuledger.api.annotations import Time, about, says
 from gpuledger.api.bodies import Reason
 from gpuledger.api.http import (
     Page,
@@ -19,7 +20,6 @@ from gpuledger.api.http import (
     read_json,
     reply,
 )
-from gpuledger.api.marks import Time, about, says
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.gpus import GPUS
 from gpuledger_common.errors import Invalid

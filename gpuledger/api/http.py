@@ -15,7 +15,7 @@ from django.http import HttpRequest, HttpResponse
 from msgspec import Meta, Struct
 
 from accounts.roles import Actor
-from gpuledger.api.marks import says
+from gpuledger.api.annotations import says
 from gpuledger_agent.terminal import escaped_json
 from gpuledger_common.errors import Invalid
 from inventory.readers.text import decode, without_duplicates

@@ -9,9 +9,9 @@ from ninja import Router
 
 from accounts.roles import Role
 from gpuledger.api import shapes
+from gpuledger.api.annotations import about, says
 from gpuledger.api.bodies import JobText
 from gpuledger.api.http import MAX_LIMIT, Page, Posted, Reply, Request, page, read_text, reply
-from gpuledger.api.marks import about, says
 from gpuledger.api.plans import Plan, plan_shape, read_variables
 from gpuledger.api.report_urls import add_report_urls
 from gpuledger.api.selection import filters_of

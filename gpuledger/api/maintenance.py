@@ -4,8 +4,8 @@ from msgspec import Struct
 from ninja import Router
 
 from accounts.roles import Role
+from gpuledger.api.annotations import Time, about, one_of, says
 from gpuledger.api.http import Posted, Reply, Request, read_json, reply
-from gpuledger.api.marks import Time, about, one_of, says
 from inventory.health import maintenance
 from inventory.models import Agent, Node
 

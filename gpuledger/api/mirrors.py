@@ -5,11 +5,11 @@ from msgspec.structs import replace
 from ninja import Router
 
 from accounts.roles import Role
+from gpuledger.api.annotations import Time, about, one_of
 from gpuledger.api.http import Page, Posted, Reply, Request, page, read_json, reply
-from gpuledger.api.marks import Time, about, one_of
+from gpuledger.integrations.nomad import mirrors, sync
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.integrations.nomad.selectors import get_mirror
-from gpuledger.integrations.nomad.services import mirrors, sync
 
 router = Router(tags=["Mirrors"])
 

@@ -5,6 +5,7 @@ from ninja import Router
 
 from accounts.roles import Role
 from gpuledger.api import shapes
+from gpuledger.api.annotations import about
 from gpuledger.api.bodies import FleetText, NodeOutput, Reason
 from gpuledger.api.http import (
     Page,
@@ -17,7 +18,6 @@ from gpuledger.api.http import (
     read_text,
     reply,
 )
-from gpuledger.api.marks import about
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.nodes import NODES
 from inventory import nodes

@@ -11,8 +11,8 @@ from ninja import Field, Schema
 
 from accounts.selectors import team_names_ever
 from audit.models import Event
+from gpuledger.api.annotations import one_of
 from gpuledger.api.http import parse_time
-from gpuledger.api.marks import one_of
 from gpuledger.parameters import Parameters
 from gpuledger.usage import cards
 from gpuledger_agent.uuids import normalise_uuid

@@ -8,7 +8,7 @@ from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, Value, When
 from msgspec import Struct, json
 
 from accounts.roles import Actor
-from gpuledger.api.marks import Time, one_of, says
+from gpuledger.api.annotations import Time, one_of, says
 from gpuledger.api.plans import Proposal, Waits, waits
 from gpuledger_common.statements import KEYS, Statement
 from inventory import models as inventory

@@ -7,8 +7,8 @@ from ninja import Router
 
 from accounts.roles import Role
 from gpuledger.api import shapes
+from gpuledger.api.annotations import about, one_of
 from gpuledger.api.http import Page, Posted, Reply, Request, page, read_json, reply
-from gpuledger.api.marks import about, one_of
 from inventory import watched_nodes
 from inventory.selectors import get_node
 from scheduling.external import team_rules

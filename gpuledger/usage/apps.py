@@ -5,11 +5,11 @@ class UsageConfig(AppConfig):
     name = "gpuledger.usage"
 
     def ready(self) -> None:
-        from gpuledger.usage import cards, shares, watches
+        from gpuledger.usage import card_fractions, cards, observed_periods
         from inventory.signals import gpus_changing, nodes_changed, nodes_observed
 
         gpus_changing.connect(cards.on_gpus_changing)
-        gpus_changing.connect(shares.on_gpus_changing)
-        gpus_changing.connect(watches.on_gpus_changing)
-        nodes_changed.connect(watches.on_nodes_changed)
-        nodes_observed.connect(watches.on_nodes_observed)
+        gpus_changing.connect(card_fractions.on_gpus_changing)
+        gpus_changing.connect(observed_periods.on_gpus_changing)
+        nodes_changed.connect(observed_periods.on_nodes_changed)
+        nodes_observed.connect(observed_periods.on_nodes_observed)

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuledger.usage import holding, watches
+from gpuledger.usage import holding, observed_periods
+from gpuledger.usage.card_fractions import Share, Shares
 from gpuledger.usage.holding import Stretch
 from gpuledger.usage.scope import Scope
-from gpuledger.usage.shares import Share, Shares
 from inventory.models import ReadingSpan
 from inventory.models.telemetry import COARSE, FINE, UTILISATION, Means
 
@@ -27,7 +27,7 @@ def from_readings(scope: Scope, shares: Shares) -> Iterator[Measure]:
     """One for each holder of a GPU in each hour, for as far back as readings are kept."""
     held: dict[str, list[tuple[Stretch, Share]]] = defaultdict(list)
     nodes = set()
-    observed, _ = watches.coverage(scope)
+    observed, _ = observed_periods.coverage(scope)
     for stretch in holding.stretches(scope):
         # A mean may be of a few polls only, and says nothing of the rest of its step.
         for first, last in observed.get(stretch.node, ()):

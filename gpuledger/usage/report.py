@@ -5,13 +5,13 @@ from datetime import UTC, tzinfo
 
 from django.db.models import Q
 
-from gpuledger.usage import holding, measuring, shares, watches
+from gpuledger.usage import card_fractions, holding, measuring, observed_periods
+from gpuledger.usage.card_fractions import Shares
 from gpuledger.usage.measuring import Measure
 from gpuledger.usage.models import MeasuredHour
+from gpuledger.usage.observed_periods import Gap, Span
 from gpuledger.usage.scope import Scope
-from gpuledger.usage.shares import Shares
 from gpuledger.usage.tally import NO_TEAM, Figure, Tally, Usage
-from gpuledger.usage.watches import Gap, Span
 from inventory.models.telemetry import FINE
 from scheduling.models import Occupation
 
@@ -22,8 +22,8 @@ _Gaps = Mapping[str, Sequence[Gap]]
 def usage(scope: Scope, *, by: Collection[str] = (), zone: tzinfo = UTC) -> list[Usage]:
     if scope.end <= scope.start:
         return []
-    tally, sizes = Tally(scope, by, zone), shares.load(scope.start)
-    observed, gaps = watches.coverage(scope)
+    tally, sizes = Tally(scope, by, zone), card_fractions.load(scope.start)
+    observed, gaps = observed_periods.coverage(scope)
     _add_gaps(tally, scope, sizes, gaps)
     _add_held(tally, scope, sizes, observed, gaps)
     _add_unmanaged(tally, scope, sizes, observed)

@@ -9,7 +9,7 @@ from django.db.models import Min, Q
 from django.utils import timezone
 
 from audit import chain, trail
-from gpuledger.usage import measuring, report, shares
+from gpuledger.usage import card_fractions, measuring, report
 from gpuledger.usage.measuring import Measure
 from gpuledger.usage.models import FormerShare, MeasuredHour, Progress, Recount, UsageDay, Watch
 from gpuledger.usage.scope import Scope
@@ -41,7 +41,7 @@ def roll_up() -> None:
 @snapshot()
 def _measure(start: int, end: int) -> list[MeasuredHour]:
     scope = Scope(_moment(start), _moment(end))
-    measures = measuring.from_readings(scope, shares.load(scope.start))
+    measures = measuring.from_readings(scope, card_fractions.load(scope.start))
     return _hourly(measures, _cuts(scope), until=end)
 
 

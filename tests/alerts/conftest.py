@@ -2,8 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from gpuledger.integrations.alerts import tasks
-from gpuledger.integrations.alerts.services import sending
+from gpuledger.integrations.alerts import outbox, tasks
 from tests.alerts.receivers import Hook
 from tests.api_client import Api
 
@@ -46,7 +45,7 @@ def wait(clock, monkeypatch):
     def advance(seconds=0):
         clock(seconds=seconds)
         tasks.dispatch_alerts()
-        while sending.due_messages():
+        while outbox.due_messages():
             tasks.dispatch_alerts()
 
     return advance

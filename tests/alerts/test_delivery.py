@@ -8,9 +8,8 @@ import pytest
 import requests
 from apprise.plugins import N_MGR
 
-from gpuledger.integrations.alerts import tasks, transport
+from gpuledger.integrations.alerts import outbox, tasks, transport
 from gpuledger.integrations.alerts.models import Message
-from gpuledger.integrations.alerts.services import sending
 from scheduling.models import Finding
 from tests.dashboard.browser import last_event, sign_in, text_of
 from tests.polled import PolledNode
@@ -44,11 +43,11 @@ def test_receivers_that_hang_leave_most_threads_to_polls(add_route, hook, clock,
     tasks.dispatch_alerts()
     hook.gate.clear()
     with ThreadPoolExecutor(12) as pool:
-        sends = [pool.submit(tasks.send_alert, id) for id in sending.due_messages()]
+        sends = [pool.submit(tasks.send_alert, id) for id in outbox.due_messages()]
         until(lambda: len(hook.bodies) + sum(each.done() for each in sends) >= 12)
         waiting = len(hook.bodies)
         hook.gate.set()
-    assert (waiting, len(sending.due_messages())) == (6, 6)
+    assert (waiting, len(outbox.due_messages())) == (6, 6)
 
 
 @pytest.mark.parametrize("letter", ["x", "語", "_"])
@@ -212,14 +211,14 @@ def test_a_new_url_clears_the_old_ones_error(root, routed, new_hook):
 def test_the_old_urls_late_refusal_is_not_held_against_the_new_one(
     root, routed, new_hook, wait, monkeypatch
 ):
-    routed.status, mended, deliver = 400, new_hook(), sending.deliver
+    routed.status, mended, deliver = 400, new_hook(), outbox.deliver
 
     def edit_meanwhile(route, message):
-        monkeypatch.setattr(sending, "deliver", deliver)
+        monkeypatch.setattr(outbox, "deliver", deliver)
         root.call("PATCH", "/alert-routes/ops", {"url": mended.url})
         return deliver(route, message)
 
-    monkeypatch.setattr(sending, "deliver", edit_meanwhile)
+    monkeypatch.setattr(outbox, "deliver", edit_meanwhile)
     PolledNode().fail()
     wait(60)
     assert (mended.titles, states()) == (["warning: hardware on n1"], ["sent"])

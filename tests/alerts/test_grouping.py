@@ -3,9 +3,9 @@
 import pytest
 
 from audit import trail
-from gpuledger.integrations.alerts.services import collecting
+from gpuledger.integrations.alerts import collecting
+from gpuledger.integrations.nomad import sync
 from gpuledger.integrations.nomad.models import Mirror
-from gpuledger.integrations.nomad.services import sync
 from inventory.health import maintenance
 from tests.api_client import listing
 from tests.polled import PolledNode, container

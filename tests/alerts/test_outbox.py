@@ -1,7 +1,6 @@
-from gpuledger.integrations.alerts import tasks
+from gpuledger.integrations.alerts import collecting, messages, outbox, tasks
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.alerts.selectors import failing_routes
-from gpuledger.integrations.alerts.services import collecting, composing, sending
 from tests.api_client import listing
 from tests.dashboard.browser import last_event
 from tests.polled import PolledNode
@@ -30,18 +29,18 @@ def test_two_workers_collect_compose_and_send_once(routed, clock):
     PolledNode().fail()
     twins = [Route.objects.get(), Route.objects.get()]
     clock(seconds=60)
-    for step in (collecting.collect, composing.compose):
+    for step in (collecting.collect, messages.compose):
         for route in twins:
             step(route)
-    for id in sending.due_messages() * 2:
-        sending.send_message(id)
+    for id in outbox.due_messages() * 2:
+        outbox.send_message(id)
     assert len(routed.bodies) == Message.objects.get().tries == 1
 
 
 def test_a_claim_keeps_others_off_until_it_runs_out(routed, wait, monkeypatch):
     PolledNode().fail()
     with monkeypatch.context() as killed:
-        killed.setattr(sending, "send_message", sending._claim)
+        killed.setattr(outbox, "send_message", outbox._claim)
         wait(60)
     wait(50)
     assert routed.titles == []

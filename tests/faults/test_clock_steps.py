@@ -13,10 +13,10 @@ from audit import chain, trail
 from audit.models import Event
 from gpuledger.beat import Scheduler
 from gpuledger.celery import app
+from gpuledger.integrations.alerts import outbox
 from gpuledger.integrations.alerts import tasks as alerts
-from gpuledger.integrations.alerts.services import sending
+from gpuledger.integrations.nomad import sync
 from gpuledger.integrations.nomad.models import Mirror
-from gpuledger.integrations.nomad.services import sync
 from gpuledger.operations.clock import steps, times
 from gpuledger.operations.doctor import storage
 from gpuledger.operations.tasks import pulse
@@ -295,9 +295,9 @@ def test_alerts_and_mirrors_go_on_after_a_step_back(machine, monkeypatch):
     for _ in range(2):
         alerts.dispatch_alerts()
         machine.wait(70)
-    assert sending.due_messages()
+    assert outbox.due_messages()
     machine.step(-HOUR)
-    assert sending.due_messages()
+    assert outbox.due_messages()
 
 
 @pytest.mark.parametrize("seconds", [-HOUR, -3 * DAY])

@@ -9,10 +9,10 @@ from django.utils import timezone
 
 from audit import trail
 from audit.models import Event
+from gpuledger.integrations.nomad import sync, sync_lease
 from gpuledger.integrations.nomad.models import Mirror, MirroredNode
+from gpuledger.integrations.nomad.nodes import forget
 from gpuledger.integrations.nomad.selectors import troubled_mirrors
-from gpuledger.integrations.nomad.services import leases, sync
-from gpuledger.integrations.nomad.services.nodes import forget
 from inventory.models import Node
 from tests.api_client import gpu_uuid, node
 from tests.api_client import node as declared
@@ -274,10 +274,10 @@ def test_a_sync_writes_nothing_once_its_mirror_is_removed(cluster):
 
 
 def test_the_lease_of_a_sync_that_was_killed_runs_out(cluster, clock):
-    Mirror.objects.update(lease="killed", lease_until=clock() + leases.LIFE)
+    Mirror.objects.update(lease="killed", lease_until=clock() + sync_lease.LIFE)
     sync.take_turn("prod")
     assert cluster.front.requests == []
-    clock(seconds=leases.LIFE.seconds + 1)
+    clock(seconds=sync_lease.LIFE.seconds + 1)
     sync.take_turn("prod")
     assert cluster.nodes() == {"n1": ("nomad", "ready")}
 

@@ -10,9 +10,9 @@ from ninja.openapi.schema import REF_TEMPLATE, OpenAPISchema
 from ninja.operation import Operation
 
 from gpuledger.api import agents, auth, report_urls
+from gpuledger.api.annotations import About, Raw
 from gpuledger.api.checks import Declared
 from gpuledger.api.http import MAX_SMALL_BODY, Error
-from gpuledger.api.marks import About, Raw
 from gpuledger.api.openapi import outside
 from gpuledger.api.openapi.glossary import PARAMETERS, SECURITY_SCHEMES, STATUSES
 

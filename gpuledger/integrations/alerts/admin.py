@@ -9,10 +9,9 @@ from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import EditForm
 from accounts.models import Team
 from accounts.roles import Role
-from gpuledger.integrations.alerts import transport
+from gpuledger.integrations.alerts import routes, transport
 from gpuledger.integrations.alerts.models import KINDS, Message, Route
 from gpuledger.integrations.alerts.selectors import waiting_messages
-from gpuledger.integrations.alerts.services import routes
 
 FILTERS = ("severity", "kinds", "teams")
 

@@ -9,8 +9,8 @@ from django.utils.html import format_html_join
 from accounts.admin_base import ServiceAdmin, actor_of
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor, Role
+from gpuledger.integrations.nomad import mirrors, sync
 from gpuledger.integrations.nomad.models import Mirror
-from gpuledger.integrations.nomad.services import mirrors, sync
 
 PUBLIC = ("url", "ca_certificate", "tls_server_name")
 SECRETS = ("token", "client_certificate")

@@ -1,6 +1,6 @@
 from celery import shared_task
 
-from gpuledger.integrations.nomad.services import sync
+from gpuledger.integrations.nomad import sync
 
 
 @shared_task

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger.integrations.nomad import reading
+from gpuledger.integrations.nomad import allocations, nodes, reading
 from gpuledger.integrations.nomad.client import (
     TIMEOUT_SECONDS,
     Client,
@@ -20,10 +20,9 @@ from gpuledger.integrations.nomad.client import (
 )
 from gpuledger.integrations.nomad.events import MirrorEvent
 from gpuledger.integrations.nomad.models import FRESH_FOR, Mirror
-from gpuledger.integrations.nomad.sealing import unseal
 from gpuledger.integrations.nomad.selectors import get_mirror
-from gpuledger.integrations.nomad.services import allocations, describing, nodes
-from gpuledger.integrations.nomad.services.leases import Lease, Superseded, leased
+from gpuledger.integrations.nomad.sync_lease import Lease, Superseded, leased
+from gpuledger.security.encryption import unseal
 from gpuledger_common.errors import Conflict, NotFound
 from inventory.readers.reply import printable
 
@@ -116,7 +115,7 @@ def _sync(lease: Lease, *, everything: bool, heard: dict[str, str] | None = None
             or is_ageing
             or before.get(reading.NODES) != mirror.indexes.get(reading.NODES)
         ):
-            describing.set_states(mirror)
+            nodes.set_states(mirror)
         mirror.synced_at = mirror.synced_at if error else trail.now()
         mirror.save(update_fields=SYNCED_FIELDS)
 

@@ -8,12 +8,12 @@ from yarl import URL
 
 from accounts.roles import Actor, Role
 from audit import trail
+from gpuledger.integrations.nomad import nodes
 from gpuledger.integrations.nomad.client import tls_context
 from gpuledger.integrations.nomad.events import MirrorEvent
 from gpuledger.integrations.nomad.models import Mirror
-from gpuledger.integrations.nomad.sealing import seal
 from gpuledger.integrations.nomad.selectors import get_mirror
-from gpuledger.integrations.nomad.services import nodes
+from gpuledger.security.encryption import seal
 from gpuledger_common.errors import Conflict, Invalid
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,99}")

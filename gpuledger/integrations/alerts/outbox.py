@@ -14,7 +14,7 @@ from gpuledger.integrations.alerts.events import RouteEvent
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.alerts.selectors import waiting_messages
 from gpuledger.integrations.alerts.transport import Outcome, Result
-from gpuledger.integrations.nomad.sealing import unseal
+from gpuledger.security.encryption import unseal
 from gpuledger_common.errors import Invalid
 
 # How long a sender that was killed holds up its route.

@@ -8,12 +8,11 @@ from msgspec import Struct
 from accounts.models import Team
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger.integrations.alerts import transport, wording
+from gpuledger.integrations.alerts import messages, outbox, transport
 from gpuledger.integrations.alerts.events import RouteEvent
 from gpuledger.integrations.alerts.models import KINDS, SEVERITIES, Message, Route
 from gpuledger.integrations.alerts.selectors import get_route, waiting_messages
-from gpuledger.integrations.alerts.services import composing, sending
-from gpuledger.integrations.nomad.sealing import seal
+from gpuledger.security.encryption import seal
 from gpuledger_common.errors import Conflict, Invalid
 from scheduling.verification.rules.types import Severity
 
@@ -64,7 +63,7 @@ def edit_route(*, name: str, settings: RouteSettings, site: str, actor: Actor) -
         before, after = trail.differences(was, public_settings(route := get_route(name)))
         if destination:
             after["url"] = "replaced"
-            sending.retry_now(route)
+            outbox.retry_now(route)
         if after:
             summary = f"The alert route {name} was edited: {', '.join(after)}"
             trail.record(RouteEvent.EDITED, summary, actor=actor.name, before=before, after=after)
@@ -93,16 +92,16 @@ def send_test(*, name: str, actor: Actor) -> Route:
     """Sends now, ahead of the outbox, and refuses with the cause if that fails."""
     actor.require(Role.ADMIN)
     route = get_route(name)
-    words = wording.trial(route, actor.name)._asdict()
-    incident = composing.new_incident()
+    words = messages.trial(route, actor.name)._asdict()
+    incident = messages.new_incident()
     trial = Message(**words, severity=Severity.NOTICE, incident=incident)
-    error = sending.deliver(route, trial).error
+    error = outbox.deliver(route, trial).error
     if route.service == transport.PAGERDUTY and not error:
-        error = sending.deliver(route, Message(**words, incident=incident)).error
+        error = outbox.deliver(route, Message(**words, incident=incident)).error
     with trail.writing():
-        sending.note_outcome(route, error)
+        outbox.note_outcome(route, error)
         if not error:
-            sending.retry_now(route)
+            outbox.retry_now(route)
         summary = f"A test of the alert route {name} {'failed' if error else 'was delivered'}"
         trail.record(RouteEvent.TESTED, summary, actor=actor.name, reason=error)
     if error:

@@ -1,1 +1,0 @@
-"""Writes: routes by people; collecting, composing and sending by tasks, in that order."""

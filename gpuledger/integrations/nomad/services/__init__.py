@@ -1,1 +1,0 @@
-"""Every write of the Nomad mirror."""
