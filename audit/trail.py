@@ -2,11 +2,12 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
+from functools import wraps
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import msgspec
 from django.conf import settings
@@ -20,6 +21,9 @@ from audit.models import Event, Head
 from gpuledger_common import bulk
 from gpuledger_common.errors import Invalid
 from gpuledger_common.locks import FairLock
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 SYSTEM = "system"
 MAX_REASON = 2000
@@ -100,8 +104,19 @@ def _lock_head() -> tuple[Position, int]:
 
 def _write() -> _Write:
     if not _current.write:
-        raise RuntimeError("The trail is only open inside writing().")
+        raise RuntimeError("This must run inside trail.writing().")
     return _current.write
+
+
+def requires_write(function: Callable[P, T]) -> Callable[P, T]:
+    """Makes a function refuse to run outside the write transaction that its caller must open."""
+
+    @wraps(function)
+    def checked(*arguments: P.args, **options: P.kwargs) -> T:
+        _write()
+        return function(*arguments, **options)
+
+    return checked
 
 
 def now() -> datetime:

@@ -29,8 +29,9 @@ def set_override(*, name: str, override: str, reason: str = "", actor: Actor) ->
         nodes_changed.send(Node, names=[name])
 
 
+@trail.requires_write
 def note_scheduler(node: Node, scheduler: str) -> bool:
-    """Inside a poll's write. Returns whether that is news."""
+    """Returns whether that is news."""
     return _change(node, "scheduler", scheduler, trail.SYSTEM, "")
 
 

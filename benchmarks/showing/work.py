@@ -24,8 +24,9 @@ def share_of(uuids, dice):
     return 1 if uuids[0].startswith("MIG") else min(len(uuids), dice.choice((1, 1, 2, 4, 4, 8, 8)))
 
 
+@trail.requires_write
 def draft(places, dice):
-    """Inside writing(): a job and its allocation for each node and UUIDs, yet to be inserted."""
+    """A job and its allocation for each node and UUIDs, yet to be inserted."""
     for node, uuids in places:
         model = {"model": "MIG"} if uuids[0].startswith("MIG") else {}
         job = _job("train", dice, gpus=len(uuids), **model)

@@ -23,8 +23,9 @@ XID_EVENT_GAP = timedelta(hours=1)
 _FAULT_FIELDS = ["held_fault", "fault"]
 
 
+@trail.requires_write
 def take_health(node: Node, cards: Sequence[wire.Health], *, actor: str) -> bool:
-    """Inside writing(). Returns whether any card has a new fault."""
+    """Returns whether any card has a new fault."""
     rows = Gpu.objects.filter(node=node, parent=None).in_bulk([each.uuid for each in cards])
     changed, faulted = [], False
     for health in cards:

@@ -38,8 +38,9 @@ class Point(NamedTuple):
     means: dict[str, Means]
 
 
+@trail.requires_write
 def store(grain: Grain, points: Iterable[Point]) -> None:
-    """Inside writing(). Each point sets the step that its time falls in."""
+    """Each point sets the step that its time falls in."""
     by_span: dict[tuple[str, int], list[Point]] = defaultdict(list)
     for point in points:
         if point.means:
@@ -94,8 +95,9 @@ class Sample(NamedTuple):
     in_use: Mapping[str, bool | None] | None  # None if it is as before
 
 
+@trail.requires_write
 def take_samples(samples: Sequence[Sample], *, max_gap: timedelta) -> set[str]:
-    """Inside writing(). Returns the nodes where a GPU that had long been idle no longer is."""
+    """Returns the nodes where a GPU that had long been idle no longer is."""
     rows = Telemetry.objects.in_bulk([each.node for each in samples])
     points: list[Point] = []
     woke = set()

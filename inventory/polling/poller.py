@@ -57,8 +57,9 @@ def for_numbering(agents: QuerySet[Agent]) -> QuerySet[Agent]:
     return agents.select_related("node").only(*fields, "contested", "node__maintenance_until")
 
 
+@trail.requires_write
 def next_poll(agent: Agent, *, may_be_brief: bool) -> transport.Poll:
-    """Inside writing(). The caller saves `polls_sent`."""
+    """The caller saves `polls_sent`."""
     agent.polls_sent += 1
     return transport.Poll(
         *(agent.pk, agent.identity, agent.address, agent.port, agent.polls_sent, trail.now()),
@@ -176,8 +177,9 @@ def _set_state(node: Node, fresh_until: datetime | None, reason: str) -> None:
     node.state, node.fresh_until = state, fresh_until
 
 
+@trail.requires_write
 def expire_overdue_nodes() -> None:
-    """Inside writing(): marks stale the nodes whose last poll or sync is too old."""
+    """Marks stale the nodes whose last poll or sync is too old."""
     rows = bulk.fetch("SELECT name, state FROM inventory_node WHERE fresh_until <= %s", trail.now())
     overdue = [Node(name=name, state=state) for name, state in rows]
     for node in overdue:

@@ -33,8 +33,9 @@ _wanted = threading.Event()
 _polling = threading.Lock()
 
 
+@trail.requires_write
 def poll_soon(names: Iterable[str]) -> None:
-    """Inside writing(): ahead of their turns. A revoked agent is never polled."""
+    """Ahead of their turns. A revoked agent is never polled."""
     for chunk in bulk.chunks(sorted(names)):
         Agent.objects.filter(node__in=chunk, revoked_at=None).update(next_poll_at=trail.now())
 

@@ -2,7 +2,7 @@
 
 That only adds to the past: it stops short of any time in which someone else held its GPUs.
 
-These run inside writing(). Their caller then reviews the nodes, unless a poll is about to.
+The caller of each function then reviews the nodes, unless a poll is about to.
 """
 
 from collections import defaultdict
@@ -143,6 +143,7 @@ def live(scheduler: str, nodes: Sequence[str]) -> dict[tuple[str, str], Allocati
     }
 
 
+@trail.requires_write
 def start(assigned: Sequence[ExternalAllocation], *, actor: str) -> list[Allocation]:
     jobs = _jobs_for(assigned, actor)
     allocations = []
@@ -161,6 +162,7 @@ def start(assigned: Sequence[ExternalAllocation], *, actor: str) -> list[Allocat
     return allocations
 
 
+@trail.requires_write
 def note_stopping(allocations: Sequence[Allocation], *, actor: str) -> None:
     """Their scheduler has told them to stop, and may give their GPUs to others already."""
     fresh = [each for each in allocations if not each.stopping_since]
@@ -169,6 +171,7 @@ def note_stopping(allocations: Sequence[Allocation], *, actor: str) -> None:
     release.wind_down(fresh, actor=actor)
 
 
+@trail.requires_write
 def end(
     allocations: Sequence[Allocation],
     *,
@@ -184,6 +187,7 @@ def end(
     release.end(allocations, actor=actor, reason=reason)
 
 
+@trail.requires_write
 def move(allocations: Sequence[Allocation], node: str) -> None:
     """Their machine has turned out to be a node that we know by another name."""
     tenures.close(allocations)

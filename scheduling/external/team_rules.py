@@ -14,8 +14,9 @@ from scheduling.events import TeamRuleEvent
 from scheduling.models.teams import TeamRule
 
 
+@trail.requires_write
 def team_for(scheduler: str, namespace: str = "", account: str = "", user: str = "") -> str:
-    """The team, or empty. Call it inside a write, which reads the rules at most once."""
+    """The team, or empty. The rules are read at most once in each write."""
     rules, teams = _rules_and_teams(trail.now())
     for field, name in zip(TeamRule.Field.values, (namespace, account, user), strict=True):
         for pattern in _patterns(name):
@@ -63,8 +64,9 @@ def set_team_rule(
     return rule
 
 
+@trail.requires_write
 def move_team_rules(*, old: str, new: str, actor: Actor) -> None:
-    """Inside writing(), when a team is renamed or merged."""
+    """When a team is renamed or merged."""
     for key in TeamRule.objects.filter(team=old).values("scheduler", "field", "pattern"):
         set_team_rule(**key, team=new, actor=actor)
     _rules_and_teams.cache_clear()

@@ -194,8 +194,9 @@ def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
     queue.serve_queue()
 
 
+@trail.requires_write
 def change_team(jobs: Sequence[Job], team: str, *, actor: Actor, reason: str = "") -> None:
-    """Inside writing(). What they have held until now stays with the team that they had."""
+    """What they have held until now stays with the team that they had."""
     moving = [job for job in jobs if job.team != team]
     for job in moving:
         trail.record(

@@ -83,8 +83,9 @@ class During(NamedTuple):
         return self.team in ("", held.team) and self.node in ("", held.node)
 
 
+@trail.requires_write
 def close(allocations: Sequence[Allocation]) -> None:
-    """Inside writing(), before these live ones are given another team or node."""
+    """Before these live ones are given another team or node."""
     ends = Tenure.objects.order_by("until").values_list("allocation", "until")
     last = dict(bulk.among(ends, "allocation", [each.id for each in allocations]))
     now = trail.now()

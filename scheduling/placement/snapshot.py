@@ -459,8 +459,9 @@ for_quick_reads = ReadersSnapshot()
 for_slow_work = ReadersSnapshot()
 
 
+@trail.requires_write
 def current() -> Snapshot:
-    """Inside writing(): the writers' snapshot, as of now."""
+    """The writers' snapshot, as of now."""
     expire_overdue_nodes()
     _snapshot.advance(trail.revision())
     return _snapshot

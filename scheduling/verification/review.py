@@ -2,7 +2,7 @@
 
 Only polls move these clocks, so a server that was away releases nothing.
 
-It may be run at any time, inside writing(): with nothing new, it changes nothing.
+A review may be run at any time: with nothing new, it changes nothing.
 """
 
 from collections import defaultdict
@@ -64,6 +64,7 @@ REVIEWED_FIELDS = (*verdicts.VERDICT_FIELDS, "seen_at", "gone_since", "review_at
 _reviewed = attrgetter(*REVIEWED_FIELDS)
 
 
+@trail.requires_write
 def review_nodes(names: Collection[str], actor: str = trail.SYSTEM) -> dict[str, Judgement]:
     """Returns the judgement on each allocation that was live there."""
     judgements: dict[str, Judgement] = {}

@@ -48,8 +48,9 @@ def on_write_begun(**signal: Any) -> None:
         follow()
 
 
+@trail.requires_write
 def follow() -> None:
-    """Inside writing(): brings the ledger in step with this machine's clock."""
+    """Brings the ledger in step with this machine's clock."""
     zeros, now = _read_zeros(), trail.now()
     known = Clock.objects.filter(boot=_boot()).first()
     clock = known or Clock(_boot(), zeros.system, zeros.system)
