@@ -91,7 +91,7 @@ class UserAdmin(ServiceAdmin[User]):
 
     @admin.action(description="Deactivate selected users", permissions=["change"])
     def deactivate(self, request: HttpRequest, users: QuerySet[User]) -> HttpResponse | None:
-        @trail.writing()
+        @trail.write_transaction()
         def service(user: User, _: str) -> None:
             user.refresh_from_db()
             user.is_active = False

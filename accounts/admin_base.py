@@ -54,7 +54,7 @@ class ServiceAdmin(ReadOnlyAdmin[M]):
         if request.method == "POST":
             try:
                 # Under the lock, the row that the form reads is the row that it changes.
-                with trail.writing():
+                with trail.write_transaction():
                     return super().changeform_view(request, *arguments, **options)
             except self.refusals as refusal:
                 request.META[REFUSAL] = str(refusal)

@@ -59,7 +59,7 @@ def why_refused(token: str) -> str:
     return f"The token {found.name} {ending} at {moment:%Y-%m-%d %H:%M} UTC."
 
 
-@trail.writing()
+@trail.write_transaction()
 def create_token(
     *,
     name: str,
@@ -94,7 +94,7 @@ def create_token(
     return f"{secret}{PIN_SEPARATOR}{ca_pin}"
 
 
-@trail.writing()
+@trail.write_transaction()
 def revoke_token(*, token: Token, reason: str = "", actor: Actor) -> None:
     actor.require(Role.ADMIN)
     reason = trail.checked_reason(reason)
@@ -119,11 +119,11 @@ def ensure_team(*, name: str, actor: Actor) -> str:
     check_name(name, "team")
     if found := find_team(name):
         return found
-    with trail.writing():
+    with trail.write_transaction():
         return find_team(name) or _create_team(name, actor)
 
 
-@trail.writing()
+@trail.write_transaction()
 def add_team(*, name: str, actor: Actor) -> None:
     """Unlike `ensure_team`, it takes a former name back from the team that had it."""
     actor.require(Role.OPERATOR)
@@ -148,7 +148,7 @@ def _create_team(name: str, actor: Actor) -> str:
     return name
 
 
-@trail.writing()
+@trail.write_transaction()
 def set_quota(*, team: str, gpus: int | None, actor: Actor) -> None:
     actor.require(Role.OPERATOR)
     team = ensure_team(name=team, actor=actor)
@@ -165,7 +165,7 @@ def set_quota(*, team: str, gpus: int | None, actor: Actor) -> None:
         )
 
 
-@trail.writing()
+@trail.write_transaction()
 def save_user(*, user: User, actor: Actor) -> None:
     actor.require(Role.ADMIN)
     if user.actor.name == actor.name and not (user.is_active and user.actor.can(Role.ADMIN)):
@@ -186,7 +186,7 @@ def check_new_username(name: str) -> None:
             )
 
 
-@trail.writing()
+@trail.write_transaction()
 def record_user(*, user: User, stored: User | None, actor: Actor) -> None:
     """The trail says that a password changed, and no more."""
     before, after = trail.differences(_audited(stored) if stored else {}, _audited(user))
@@ -204,7 +204,7 @@ def record_user(*, user: User, stored: User | None, actor: Actor) -> None:
         )
 
 
-@trail.writing()
+@trail.write_transaction()
 def unlink_user(*, user: User, actor: Actor) -> None:
     """Its mail address can then claim it again, as when the provider has changed."""
     user.refresh_from_db()
@@ -219,12 +219,12 @@ def unlink_user(*, user: User, actor: Actor) -> None:
 def change_password(*, user: User, password: str) -> None:
     """Anyone may change their own."""
     user.set_password(password)  # slow by design, so not under the lock
-    with trail.writing():
+    with trail.write_transaction():
         user.save(update_fields=["password"])
         record_password_change(username=user.username, actor=user.actor)
 
 
-@trail.writing()
+@trail.write_transaction()
 def record_password_change(*, username: str, actor: Actor) -> None:
     summary = f"User {username} was edited"
     trail.record(UserEvent.EDITED, summary, actor=actor.name, after={"password": "changed"})

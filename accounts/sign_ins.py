@@ -25,7 +25,7 @@ DEACTIVATED = "Your account here is deactivated. An admin can activate it."
 log = logging.getLogger(__name__)
 
 
-@trail.writing()
+@trail.write_transaction()
 def record_sign_in(*, user: User, method: str, address: str) -> None:
     trail.record(
         UserEvent.SIGNED_IN,
@@ -47,7 +47,7 @@ def record_lock_out(*, username: str, address: str) -> None:
     if room == 1:
         summary += f". Past {LOCK_OUTS_AN_HOUR} an hour, lock-outs are only in the server's log"
     if room > 0:
-        with trail.writing():
+        with trail.write_transaction():
             trail.record(
                 UserEvent.LOCKED_OUT, summary, actor=trail.SYSTEM, after={"address": address}
             )
@@ -55,7 +55,7 @@ def record_lock_out(*, username: str, address: str) -> None:
 
 def admit(*, identity: Identity, admission: Admission) -> User:
     """The user with this identity, linked or made if need be, and brought in line with it."""
-    with trail.writing():
+    with trail.write_transaction():
         user = _linked(identity) or _invited(identity) or _newcomer(identity, admission)
         if not user.is_active:
             raise Forbidden(DEACTIVATED)

@@ -11,7 +11,7 @@ from audit import hashing
 from audit.hashing import HASHED_FIELDS, BrokenChain, Link, Walk
 from audit.models import Event, Head, Mention
 from gpuledger_common import bulk
-from gpuledger_common.transactions import snapshot
+from gpuledger_common.transactions import consistent_read
 
 __all__ = ["HASHED_FIELDS", "BrokenChain", "head", "link", "verify"]
 
@@ -27,7 +27,7 @@ def head() -> Head:
     return Head.objects.first() or Head()
 
 
-@snapshot()
+@consistent_read()
 def verify(noted_head: str = "") -> Walk:
     """Names the first event that was altered, removed or hidden."""
     with closing(_stored()) as stored:

@@ -57,7 +57,7 @@ _turn = FairLock()
 
 
 @contextmanager
-def writing() -> Iterator[None]:
+def write_transaction() -> Iterator[None]:
     """A transaction that holds the chain's head. It can be nested, and then fails as a whole."""
     if _current.write:
         with transaction.atomic(savepoint=False):
@@ -104,7 +104,7 @@ def _lock_head() -> tuple[Position, int]:
 
 def _write() -> _Write:
     if not _current.write:
-        raise RuntimeError("This must run inside trail.writing().")
+        raise RuntimeError("This must run inside trail.write_transaction().")
     return _current.write
 
 

@@ -17,7 +17,7 @@ from scheduling.models import Allocation, Job
 from scheduling.placement import queue
 
 
-@trail.writing()
+@trail.write_transaction()
 def rename_team(*, name: str, new_name: str, reason: str = "", actor: Actor) -> None:
     actor.require(Role.OPERATOR)
     old = _get_team(name)
@@ -27,7 +27,7 @@ def rename_team(*, name: str, new_name: str, reason: str = "", actor: Actor) -> 
         _replace(old, new, TeamEvent.RENAMED, f"Team {old} is now named {new}", reason, actor)
 
 
-@trail.writing()
+@trail.write_transaction()
 def merge_team(*, name: str, into: str, reason: str = "", actor: Actor) -> None:
     """For admins, since each team's submitters come to own the other's jobs."""
     actor.require(Role.ADMIN)

@@ -34,7 +34,7 @@ def chunks(items: Sequence[T], size: int = MAX_PARAMETERS) -> Iterator[Sequence[
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def among(rows: QuerySet[M, T], column: str, values: Iterable[object]) -> Iterator[T]:
+def filter_in(rows: QuerySet[M, T], column: str, values: Iterable[object]) -> Iterator[T]:
     """The rows whose column has one of these values, however many. Order holds within a value."""
     for chunk in chunks(list(values)):
         yield from rows.filter(**{f"{column}__in": chunk})

@@ -13,7 +13,7 @@ _BEGIN = {
 
 
 @contextmanager
-def snapshot() -> Iterator[None]:
+def consistent_read() -> Iterator[None]:
     """This thread must not write inside it, and must close any iterator before leaving."""
     if connection.in_atomic_block:
         yield

@@ -8,7 +8,7 @@ from inventory.readers.validation import MAX_NAME, MAX_TEXT
 from inventory.selectors import get_gpu
 
 
-@trail.writing()
+@trail.write_transaction()
 def describe_gpu(
     *, uuid: str, asset_tag: str | None = None, notes: str | None = None, actor: Actor
 ) -> None:

@@ -125,7 +125,7 @@ def owners_elsewhere(fingerprints: Mapping[str, wire.Fingerprint]) -> dict[str, 
 
 def owners(uuids: Iterable[str]) -> dict[str, str]:
     present = Gpu.objects.filter(present=True).values_list("uuid", "node")
-    return dict(bulk.among(present, "uuid", uuids))
+    return dict(bulk.filter_in(present, "uuid", uuids))
 
 
 def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: str) -> set[str]:
@@ -279,7 +279,7 @@ def _note_replacements(arrived: Sequence[Gpu], actor: str) -> None:
     }
     absent = Gpu.objects.filter(MISSING, parent=None)
     replaced = []
-    for old in bulk.among(absent, "node", {node for node, _ in slots}):
+    for old in bulk.filter_in(absent, "node", {node for node, _ in slots}):
         if new := slots.get((old.node_id, old.pci_bus_id or "")):
             old.replaced_by = new.uuid
             replaced.append(old)

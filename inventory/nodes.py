@@ -28,7 +28,7 @@ STANDING_FIELDS = (
 )
 
 
-@trail.writing()
+@trail.write_transaction()
 def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor) -> list[Node]:
     """Declares these nodes, or replaces what was declared under their names. All or none."""
     actor.require(Role.OPERATOR)
@@ -129,7 +129,7 @@ def set_labels(node: Node, labels: wire.Labels) -> None:
         setattr(node, name, getattr(labels, name))
 
 
-@trail.writing()
+@trail.write_transaction()
 def label_node(*, name: str, labels: wire.Labels, actor: Actor) -> None:
     actor.require(Role.OPERATOR)
     check_labels(labels)
@@ -145,7 +145,7 @@ def label_node(*, name: str, labels: wire.Labels, actor: Actor) -> None:
         nodes_changed.send(Node, names=[name])
 
 
-@trail.writing()
+@trail.write_transaction()
 def retire_node(*, name: str, reason: str = "", actor: Actor) -> Node:
     """Its GPUs go absent, its agent's certificate stops counting, and its name is free again."""
     actor.require(Role.OPERATOR)
@@ -182,7 +182,7 @@ def import_gpus(*, name: str, text: str, actor: Actor) -> Imported:
     description = default_node(name)
     report = read_report(text, node=name)
     _refuse_non_inventory(report)
-    with trail.writing():
+    with trail.write_transaction():
         if stored := Node.objects.filter(name=name).exclude(state=Node.State.RETIRED).first():
             known = ingest.as_reported(stored) or description.fingerprint
             description = wire.NodeDescription(name, stored.labels, known)

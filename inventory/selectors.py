@@ -35,7 +35,7 @@ def get_node(name: str) -> Node:
 def stored_spellings(names: Collection[str]) -> dict[str, str]:
     """Of those names that differ from a node's only in case: that node's. Names are ASCII."""
     rows = Node.objects.alias(folded=Lower("name")).order_by("name").values_list("name", flat=True)
-    stored = list(bulk.among(rows, "folded", {name.lower() for name in names}))
+    stored = list(bulk.filter_in(rows, "folded", {name.lower() for name in names}))
     folded = {name.lower(): name for name in stored}
     return {name: folded[name.lower()] for name in {*names} - {*stored} if name.lower() in folded}
 

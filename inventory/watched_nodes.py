@@ -18,7 +18,7 @@ from inventory.signals import nodes_changed
 OVERRIDES = (*SCHEDULERS, NOT_WATCHED)
 
 
-@trail.writing()
+@trail.write_transaction()
 def set_override(*, name: str, override: str, reason: str = "", actor: Actor) -> None:
     """With an empty override, the node is again whatever its agent or a mirror finds."""
     actor.require(Role.OPERATOR)
@@ -73,7 +73,7 @@ class Watching:
 def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:
     """By name, for those that are watched."""
     watched = {node.name: node for node in nodes if node.watched_by}
-    observed = bulk.among(LastObservation.objects.all(), "node", list(watched))
+    observed = bulk.filter_in(LastObservation.objects.all(), "node", list(watched))
     watches = {
         row.node_id: watch
         for row in observed
@@ -81,7 +81,9 @@ def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:
         if watch.scheduler == watched[row.node_id].watched_by
     }
     cordoned = Gpu.objects.filter(cordoned=True, present=True).order_by("uuid")
-    reasons = dict(bulk.among(cordoned.values_list("node", "cordon_reason"), "node", list(watched)))
+    reasons = dict(
+        bulk.filter_in(cordoned.values_list("node", "cordon_reason"), "node", list(watched))
+    )
     reasons |= {name: node.cordon_reason for name, node in watched.items() if node.cordoned}
     return {
         name: _watching(node, watches.get(name), reasons.get(name))

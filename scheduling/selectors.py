@@ -12,7 +12,7 @@ from audit.models import Event
 from gpuledger_common import bulk
 from gpuledger_common.errors import NotFound
 from gpuledger_common.statements import NOW, Moment
-from gpuledger_common.transactions import snapshot
+from gpuledger_common.transactions import consistent_read
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, AllowRule, Finding, Holding, Job
 from scheduling.verification.rules.types import Verdict
@@ -79,10 +79,10 @@ def holders_of(uuids: Iterable[str]) -> dict[str, Holder]:
     live = Holding.objects.filter(live=True).values_list(
         "gpu", "allocation", "allocation__job", "allocation__job__name"
     )
-    return {uuid: Holder(*holder) for uuid, *holder in bulk.among(live, "gpu", uuids)}
+    return {uuid: Holder(*holder) for uuid, *holder in bulk.filter_in(live, "gpu", uuids)}
 
 
-@snapshot()
+@consistent_read()
 def live_holdings() -> list[tuple[str, ...]]:
     """Each one's GPU and allocation, with its job's name and team.
 
@@ -99,14 +99,14 @@ def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:
         return {}  # as for most submissions, and building the query is a cost in itself
     found: dict[str, list[Allocation]] = {job: [] for job in jobs}
     rows = _with_observed_at().order_by("number")
-    for allocation in bulk.among(rows, "job", jobs):
+    for allocation in bulk.filter_in(rows, "job", jobs):
         found[allocation.job_id].append(allocation)
     return found
 
 
 def allocation_counts(jobs: Sequence[str]) -> dict[str, int]:
     counted = Allocation.objects.values_list("job").annotate(count=Count("*"))
-    return dict.fromkeys(jobs, 0) | dict(bulk.among(counted, "job", jobs))
+    return dict.fromkeys(jobs, 0) | dict(bulk.filter_in(counted, "job", jobs))
 
 
 def some_allocations_of(job: str, count: int) -> list[Allocation]:
@@ -143,7 +143,7 @@ def verdicts_at(allocations: Sequence[Allocation], at: datetime) -> dict[str, tu
     # Evidence may have run out with no event to say so yet.
     ids = [each.id for each in allocations if at < (each.evidence_runs_out_at or _NEVER)]
     changes = Event.objects.filter(kind=AllocationEvent.VERDICT).order_by("number")
-    for id, text in bulk.among(changes.values_list("allocation", "after"), "allocation", ids):
+    for id, text in bulk.filter_in(changes.values_list("allocation", "after"), "allocation", ids):
         after = msgspec.json.decode(text)
         if datetime.fromisoformat(after["since"]) <= at:
             verdicts[id] = (after["verdict"], after["basis"])

@@ -58,7 +58,7 @@ def build(size):
         _declare(nodes, polled)
         past.live_through(nodes, clock, dice)
         for chunk in bulk.chunks(nodes, AT_ONCE):
-            with trail.writing():
+            with trail.write_transaction():
                 work.start([job for node in chunk for job in _filling(node, dice)], dice)
         clock.now = clock.end
         for chunk in bulk.chunks(polled, AT_ONCE):
@@ -85,7 +85,7 @@ def _describe(size, dice):
 def _declare(nodes, polled):
     for chunk in bulk.chunks(nodes, AT_ONCE):
         declare_nodes(descriptions=chunk, actor=COMMAND_LINE)
-    with trail.writing():
+    with trail.write_transaction():
         for team in work.TEAMS:
             ensure_team(name=team, actor=COMMAND_LINE)
         names, never = [each.name for each in polled], trail.now() + past.YEAR + AHEAD
@@ -109,7 +109,7 @@ def _filling(node, dice):
         free = free[count:]
 
 
-@trail.writing()
+@trail.write_transaction()
 def _observe(nodes, dice):
     """As a poll would: the real review gives the verdicts, the evidence and the findings."""
     running = {each.name: [] for each in nodes}
@@ -140,7 +140,7 @@ def _sample(node, dice):
 def _keep_readings(polled):
     """The last hour of every node's, and all four weeks of one node in twenty."""
     for at, chunk in enumerate(bulk.chunks(polled, AT_ONCE)):
-        with trail.writing():
+        with trail.write_transaction():
             now = trail.now()
             hours = range(FINE.span_of(now), FINE.oldest_span(now), -FINE.span)
             days = range(COARSE.span_of(now) - COARSE.span, COARSE.oldest_span(now), -COARSE.span)

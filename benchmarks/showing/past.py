@@ -19,12 +19,12 @@ def live_through(nodes, clock, dice):
     for day in range(DAYS):
         chosen = dice.sample(nodes, total * (day + 1) // DAYS - total * day // DAYS)
         clock.now = start + timedelta(days=day, hours=1)
-        with trail.writing():
+        with trail.write_transaction():
             allocations = list(work.draft((_place(node, dice) for node in chosen), dice))
             for each in allocations:
                 _verify(each)
         clock.now += timedelta(hours=dice.uniform(1, 22))
-        with trail.writing():
+        with trail.write_transaction():
             _end(allocations, dice)
 
 

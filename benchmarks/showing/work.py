@@ -43,7 +43,7 @@ def start(places, dice):
     records.insert_allocations(allocations)
 
 
-@trail.writing()
+@trail.write_transaction()
 def enqueue(count):
     """Jobs of many shapes for the models that are full. Some want one GPU by its UUID."""
     dice = random.Random(count)

@@ -82,7 +82,9 @@ def plain(rows: QuerySet[models.Event]) -> QuerySet[models.Event, Any]:
 def present(rows: Sequence[Any], zone: tzinfo = UTC) -> list[Event]:
     hashes = {row.number: row.hash for row in rows}
     elsewhere = [row.number - 1 for row in rows if row.number - 1 not in hashes]
-    hashes.update(bulk.among(models.Event.objects.values_list("number", "hash"), "pk", elsewhere))
+    hashes.update(
+        bulk.filter_in(models.Event.objects.values_list("number", "hash"), "pk", elsewhere)
+    )
     return [
         Event(number, at.astimezone(zone), *text, hashes.get(number - 1, ""), hash)  # type: ignore[call-arg]
         for number, at, *text, hash in rows

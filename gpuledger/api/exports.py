@@ -23,7 +23,7 @@ from gpuledger.usage import report
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS, Usage
 from gpuledger_common.errors import Invalid
-from gpuledger_common.transactions import snapshot
+from gpuledger_common.transactions import consistent_read
 from scheduling.lifecycle.tenures import During, Held
 from scheduling.models import Allocation
 from scheduling.verification.rules.types import Verdict
@@ -152,5 +152,5 @@ def _stream(
     write: Callable[[_Batches], Iterator[str | bytes]],
 ) -> Iterator[str | bytes]:
     """The server closes it if the client leaves or stalls, which frees the cursor and snapshot."""
-    with snapshot(), closing(table.batches(Asked(wanted, by, timezone.now()))) as batches:
+    with consistent_read(), closing(table.batches(Asked(wanted, by, timezone.now()))) as batches:
         yield from write(batches)

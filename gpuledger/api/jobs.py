@@ -22,7 +22,7 @@ from scheduling.lifecycle import jobs, renewals
 from scheduling.lifecycle.leases import renewal_seconds
 from scheduling.models import Allocation, Job
 from scheduling.placement import submission
-from scheduling.placement.options import Terms
+from scheduling.placement.options import SubmitOptions
 from scheduling.placement.reasons import explanations
 from scheduling.selectors import allocation_counts, allocations_of, get_job, some_allocations_of
 from scheduling.spec.limits import MAX_JOB_BYTES
@@ -59,7 +59,7 @@ class Renewal(Struct):
 
 
 @router.post("/jobs")
-@about(needs=Role.SUBMITTER, query=(Variables, Terms))
+@about(needs=Role.SUBMITTER, query=(Variables, SubmitOptions))
 def submit(request: Posted[JobText], replace: bool = False, team: str = "") -> Reply[shapes.Job]:
     """Submit a job.
 
@@ -79,11 +79,13 @@ def submit(request: Posted[JobText], replace: bool = False, team: str = "") -> R
     return reply(shown)
 
 
-def _terms(request: Request) -> Terms:
+def _terms(request: Request) -> SubmitOptions:
     """Read here, as django-ninja's parameters would slow every submission."""
-    given = {name: text for name, text in request.GET.items() if name in Terms.__struct_fields__}
+    given = {
+        name: text for name, text in request.GET.items() if name in SubmitOptions.__struct_fields__
+    }
     try:
-        return msgspec.convert(given, Terms, strict=False)
+        return msgspec.convert(given, SubmitOptions, strict=False)
     except msgspec.ValidationError as error:
         raise Invalid("launch must be true or false.") from error
 

@@ -111,7 +111,7 @@ class Replay:
             poller.poll_nodes([each.name for each in down])
         up = [each.name for each in machines if not each.is_down]
         for names in bulk.chunks(up, NODES_AT_ONCE):
-            with trail.writing():
+            with trail.write_transaction():
                 polls = [each for each in poller.number_polls(names) if not each.in_maintenance]
                 replies = (self._world.machines[each.node].reply(at) for each in polls)
                 bodies = map(msgspec.json.encode, replies)
@@ -129,7 +129,7 @@ class Replay:
             series = _Series(times)
             for nodes in bulk.chunks(list(self._duties), NODES_AT_ONCE):
                 points = (each for node in nodes for each in series.of(node, self._duties[node]))
-                with trail.writing():
+                with trail.write_transaction():
                     readings.store(grain, points)
 
 

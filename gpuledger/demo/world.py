@@ -129,7 +129,7 @@ class World:
             for each in ids:
                 self.kill(node, each)
         new = live - self._containers.keys()
-        for allocation in bulk.among(ours.select_related("job"), "id", new):
+        for allocation in bulk.filter_in(ours.select_related("job"), "id", new):
             self._launch(allocation)
 
     def _launch(self, allocation: Allocation) -> None:

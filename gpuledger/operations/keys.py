@@ -48,7 +48,7 @@ def record_or_require() -> None:
     require_same()
 
 
-@trail.writing()
+@trail.write_transaction()
 def adopt() -> list[str]:
     """Returns the files that differed."""
     if names := differing():

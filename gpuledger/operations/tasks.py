@@ -11,13 +11,13 @@ from gpuledger.operations.models import Installation
 @shared_task
 def pulse() -> None:
     """Shows `doctor` that beat, the broker, a worker and the write lock all work."""
-    with trail.writing():
+    with trail.write_transaction():
         steps.follow()  # to note the time, and in case another machine has moved the ledger
         Installation.objects.update(pulse_at=trail.now())
 
 
 @shared_task
 def prune_sign_ins() -> None:
-    with trail.writing():
+    with trail.write_transaction():
         SessionStore.clear_expired()
         AccessAttempt.objects.filter(attempt_time__lt=get_cool_off_threshold()).delete()

@@ -14,7 +14,7 @@ NAME = "admin"
 PASSWORD_FILE = settings.DATA_DIR / "admin-password"
 
 
-@trail.writing()
+@trail.write_transaction()
 def create_first_admin() -> str | None:
     """Returns the password, unless there are users already."""
     if User.objects.exists():

@@ -93,8 +93,8 @@ def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal
     cards |= {each.parent for each in changed.values() if each.parent}
     found = Gpu.objects.values_list(*_Facts._fields)
     # A card that is new may have stored slices, as Nomad hides one that is split.
-    slices = bulk.among(found, "parent", cards | changed.keys())
-    family = [*revised, *bulk.among(found, "uuid", cards), *slices]
+    slices = bulk.filter_in(found, "parent", cards | changed.keys())
+    family = [*revised, *bulk.filter_in(found, "uuid", cards), *slices]
     gpus = {row[0]: _Facts._make(row) for row in family}
     before, after = Shares(gpus.values()), Shares((gpus | changed).values())
     bulk.insert(
@@ -113,7 +113,7 @@ def _facts(gpu: Gpu) -> _Facts:
 def _held_unknown(new: Sequence[Gpu]) -> set[str]:
     """Those of them that another scheduler has handed out already."""
     theirs = Allocation.objects.exclude(binding="").values_list("placement_json", flat=True)
-    placements = bulk.among(theirs.distinct(), "node", {gpu.node_id for gpu in new})
+    placements = bulk.filter_in(theirs.distinct(), "node", {gpu.node_id for gpu in new})
     held = {uuid for each in placements for uuid in read_placement(each).uuids}
     return held.intersection(gpu.uuid for gpu in new)
 

@@ -32,7 +32,7 @@ def on_nodes_observed(
     *, changed: Collection[str], lapsed: Mapping[str, datetime], **signal: Any
 ) -> None:
     """A node's first poll, and its first after a gap, are always among `changed`."""
-    current = list(bulk.among(Watch.objects.filter(ended_at=None), "node", changed))
+    current = list(bulk.filter_in(Watch.objects.filter(ended_at=None), "node", changed))
     _end([(each, lapsed[each.node_id]) for each in current if each.node_id in lapsed])
     unbroken = {each.node_id for each in current if not each.ended_at}
     _begin({*changed} - unbroken)
@@ -42,14 +42,14 @@ def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal
     """A gap under way is cut here, so that its past keeps the GPUs that the node had."""
     nodes = {each.node_id for row in rows for each in (row, stored.get(row.uuid, row))}
     silent = Watch.objects.filter(ended_at=None, node__observed_at__lt=polls_run_out_before())
-    gaps = list(bulk.among(silent.select_related("node"), "node", nodes))
+    gaps = list(bulk.filter_in(silent.select_related("node"), "node", nodes))
     _end([(each, each.node.observed_at) for each in gaps])
     _begin(each.node_id for each in gaps)
 
 
 def on_nodes_changed(*, names: Sequence[str], **signal: Any) -> None:
     of_retired = Watch.objects.filter(ended_at=None, node__state=Node.State.RETIRED)
-    rows = bulk.among(of_retired.select_related("node"), "node", names)
+    rows = bulk.filter_in(of_retired.select_related("node"), "node", names)
     _end([(each, each.node.observed_at) for each in rows])
 
 

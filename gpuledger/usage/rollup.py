@@ -15,7 +15,7 @@ from gpuledger.usage.models import FormerShare, MeasuredHour, Progress, Recount,
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS
 from gpuledger_common import bulk
-from gpuledger_common.transactions import snapshot
+from gpuledger_common.transactions import consistent_read
 from inventory.models.telemetry import COARSE, FINE
 from scheduling.models import Allocation, Tenure
 
@@ -32,13 +32,13 @@ def roll_up() -> None:
     for start in range(first, last, COARSE.span):
         end = min(start + COARSE.span, last)
         rows = _measure(start, end)
-        with trail.writing():
+        with trail.write_transaction():
             MeasuredHour.objects.filter(start__gte=start, start__lt=end).delete()
             bulk.insert(rows)
     _store_days(before, now)
 
 
-@snapshot()
+@consistent_read()
 def _measure(start: int, end: int) -> list[MeasuredHour]:
     scope = Scope(_moment(start), _moment(end))
     measures = measuring.from_readings(scope, card_fractions.load(scope.start))
@@ -50,7 +50,7 @@ def _recount(with_readings: range) -> None:
     for start in set(Recount.objects.values_list("start", flat=True)):
         asked = Recount.objects.filter(start=start)
         rows = _measure(start, start + HOUR) if start in with_readings else None
-        with trail.writing():
+        with trail.write_transaction():
             teams = set(asked.values_list("team", flat=True))
             if rows is not None:
                 hour = MeasuredHour.objects.filter(start__gte=start, start__lt=start + HOUR)
@@ -90,7 +90,7 @@ def _hourly(measures: Iterable[Measure], cuts: Set[float], *, until: int) -> lis
 
 
 def _store_days(before: Progress, now: datetime) -> None:
-    with snapshot():
+    with consistent_read():
         head = chain.head().number
         # Past days change too: another scheduler's allocation may have begun long before we
         # heard of it.
@@ -98,7 +98,7 @@ def _store_days(before: Progress, now: datetime) -> None:
         since = new.aggregate(at=Min("started_at"))["at"]
         day = min(_moment(before.settled), since or now).date()
         rows = report.usage(Scope(datetime.combine(day, time(), UTC), now), by=SPLITS)
-    with trail.writing():
+    with trail.write_transaction():
         current = _progress()
         if current.as_of == before.as_of:  # or else another run has overtaken this one
             UsageDay.objects.filter(day__gte=day).delete()

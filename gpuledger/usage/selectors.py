@@ -9,7 +9,7 @@ from gpuledger.usage import report
 from gpuledger.usage.models import Progress, UsageDay
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS, Usage
-from gpuledger_common.transactions import snapshot
+from gpuledger_common.transactions import consistent_read
 
 MAX_AGE = timedelta(minutes=15)
 
@@ -19,7 +19,7 @@ class Daily(NamedTuple):
     as_of: datetime
 
 
-@snapshot()
+@consistent_read()
 def daily_usage(first: date, until: date) -> Daily:
     """A row for each team, model and day in UTC, from `first` to the day before `until`.
 

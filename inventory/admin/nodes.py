@@ -149,7 +149,7 @@ class NodeActions(CordonAdmin[Node]):
 
     @admin.action(description="Relabel selected nodes", permissions=["change"])
     def relabel(self, request: HttpRequest, rows: QuerySet[Node]) -> HttpResponse | None:
-        @trail.writing()
+        @trail.write_transaction()
         def service(node: Node, given: dict[str, Any]) -> None:
             if node.source == Node.Source.NOMAD:
                 raise Conflict(f"{node} has the labels that Nomad gives it. Change them there.")

@@ -76,7 +76,7 @@ def follow(agent: Agent, claim: Claim, *, actor: str, was_told: bool) -> None:
     elif not was_told and claim.machine in ("", agent.machine):
         return
     call_back(agent.pk, agent.identity, claim)
-    with trail.writing():
+    with trail.write_transaction():
         unchanged = Agent.objects.filter(
             identity=agent.identity, address=agent.address, port=agent.port
         )

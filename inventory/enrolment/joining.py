@@ -56,7 +56,7 @@ def enrol_node(*, request: Enrol, peer_address: str, actor: Actor) -> str:
     return agent.node_id
 
 
-@trail.writing()
+@trail.write_transaction()
 def set_agent_address(*, name: str, address: str, port: int, actor: Actor) -> None:
     actor.require(Role.OPERATOR)
     claim = addresses.checked(addresses.Claim(address, port))
@@ -96,7 +96,7 @@ def _refuse_spent_identity(name: str, identity: str) -> None:
         raise Gone(f"That certificate of {name} was retired, revoked or replaced. Join again.")
 
 
-@trail.writing()
+@trail.write_transaction()
 def _enrol(agent: Agent, request: Enrol, actor: Actor) -> None:
     name = agent.node_id = _as_stored(agent.node_id)
     if Agent.objects.filter(identity=agent.identity).exists():

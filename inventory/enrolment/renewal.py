@@ -48,12 +48,12 @@ def check_in(*, agent: Agent, request: CheckIn, peer_address: str) -> Standing:
         return _renew(agent.identity)
     addresses.follow(agent, claim, actor=f"agent:{agent}", was_told=False)
     if agent.node.state == Node.State.STALE:
-        with trail.writing():
+        with trail.write_transaction():
             schedule.poll_soon([agent.node_id])
     return Standing(settings.POLL_SECONDS)
 
 
-@trail.writing()
+@trail.write_transaction()
 def _renew(identity: str) -> Standing:
     agent = Agent.objects.filter(identity=identity).first()
     if not agent or (agent.renewed_at and trail.now() - agent.renewed_at < RENEWAL_PAUSE):
@@ -65,7 +65,7 @@ def _renew(identity: str) -> Standing:
     return Standing(settings.POLL_SECONDS, *authority().issue_node(identity))
 
 
-@trail.writing()
+@trail.write_transaction()
 def revoke_certificate(*, name: str, reason: str = "", actor: Actor) -> Node:
     """The node goes stale and is no longer polled. It keeps its GPUs, allocations and name."""
     actor.require(Role.OPERATOR)
@@ -89,7 +89,7 @@ def revoke_certificate(*, name: str, reason: str = "", actor: Actor) -> Node:
     return get_node(name)
 
 
-@trail.writing()
+@trail.write_transaction()
 def readmit_node(*, name: str, reason: str = "", actor: Actor) -> Node:
     """Lets one machine, within a day, take the node's place."""
     actor.require(Role.OPERATOR)

@@ -8,13 +8,13 @@ from inventory.selectors import get_gpu, get_node
 from inventory.signals import nodes_changed
 
 
-@trail.writing()
+@trail.write_transaction()
 def set_gpu_cordon(*, uuid: str, cordoned: bool, reason: str, actor: Actor) -> None:
     gpu = get_gpu(uuid)
     _set_cordon(gpu, cordoned, reason, actor, node=gpu.node_id, gpus=[gpu.uuid])
 
 
-@trail.writing()
+@trail.write_transaction()
 def set_node_cordon(*, name: str, cordoned: bool, reason: str, actor: Actor) -> None:
     _set_cordon(get_node(name), cordoned, reason, actor, node=name, gpus=[])
 

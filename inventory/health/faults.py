@@ -43,7 +43,7 @@ def take_health(node: Node, cards: Sequence[wire.Health], *, actor: str) -> bool
     return faulted
 
 
-@trail.writing()
+@trail.write_transaction()
 def clear_fault(*, uuid: str, reason: str, actor: Actor) -> None:
     """Of a slice, clears its card's."""
     actor.require(Role.OPERATOR)

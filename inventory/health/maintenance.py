@@ -21,7 +21,7 @@ def start_maintenance(*, name: str, minutes: float, reason: str, actor: Actor) -
     actor.require(Role.OPERATOR)
     if not 0 < minutes <= MAX_MINUTES:
         raise Invalid(f"Give minutes, above 0 and at most {MAX_MINUTES:,} (30 days).")
-    with trail.writing():
+    with trail.write_transaction():
         node = get_node(name)
         if node.state == Node.State.RETIRED:
             raise Conflict(f"{node} is retired, so there is nothing to maintain.")
@@ -35,7 +35,7 @@ def start_maintenance(*, name: str, minutes: float, reason: str, actor: Actor) -
 
 def end_maintenance(*, name: str, reason: str = "", actor: Actor) -> Node:
     actor.require(Role.OPERATOR)
-    with trail.writing():
+    with trail.write_transaction():
         node = get_node(name)
         if not node.maintenance_until:
             return node
@@ -48,7 +48,7 @@ def end_maintenance(*, name: str, reason: str = "", actor: Actor) -> Node:
 def expire_maintenance() -> None:
     due = Node.objects.filter(maintenance_until__lte=timezone.now())
     if due.exists():
-        with trail.writing():
+        with trail.write_transaction():
             for node in (nodes := list(due)):
                 _set(node, None, f"{node} is out of maintenance", "Its time is up.", trail.SYSTEM)
             nodes_changed.send(Node, names=[node.name for node in nodes])

@@ -46,7 +46,7 @@ def store(grain: Grain, points: Iterable[Point]) -> None:
         if point.means:
             by_span[point.node, grain.span_of(point.at)].append(point)
     near = ReadingSpan.objects.filter(step=grain.step, start__in={start for _, start in by_span})
-    found = bulk.among(near, "node", {node for node, _ in by_span})
+    found = bulk.filter_in(near, "node", {node for node, _ in by_span})
     stored = {(span.node_id, span.start): span for span in found}
     spans = []
     for (node, start), its_points in by_span.items():
@@ -61,16 +61,16 @@ def thin_history() -> None:
     now = timezone.now()
     if not (_aged(FINE, now).exists() or _aged(COARSE, now).exists()):
         return
-    with trail.writing():  # which records a step, if there has just been one
+    with trail.write_transaction():  # which records a step, if there has just been one
         now = trail.now()
     now -= _skipped_lately(now)
     while (aged := _aged(FINE, now)).exists():
-        with trail.writing():
+        with trail.write_transaction():
             spans = list(aged[:SPANS_AT_ONCE])
             store(COARSE, (Point(each.node_id, each.started_at, each.means()) for each in spans))
             ReadingSpan.objects.filter(pk__in=[each.pk for each in spans]).delete()
     while (aged := _aged(COARSE, now)).exists():
-        with trail.writing():
+        with trail.write_transaction():
             ReadingSpan.objects.filter(pk__in=aged.values("pk")[:SPANS_AT_ONCE]).delete()
 
 

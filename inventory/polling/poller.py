@@ -44,7 +44,7 @@ def poll_node_now(*, name: str, actor: Actor) -> Node:
     return get_node(name)
 
 
-@trail.writing()
+@trail.write_transaction()
 def number_polls(names: Sequence[str]) -> list[transport.Poll]:
     agents = list(for_numbering(Agent.objects.filter(node__in=names)))
     polls = [next_poll(agent, may_be_brief=False) for agent in agents]
@@ -80,7 +80,7 @@ class _Wave:
     samples: list[readings.Sample] = field(default_factory=list)
 
 
-@trail.writing()
+@trail.write_transaction()
 def apply_answers(answers: Sequence[transport.Answer], *, by_hand: bool = False) -> None:
     with_nodes = Agent.objects.select_related("node")
     wave = _Wave(with_nodes.in_bulk([answer.poll.node for answer in answers]))
@@ -113,7 +113,7 @@ def _still_applies(answer: transport.Answer, agent: Agent) -> bool:
 
 
 def _apply(agent: Agent, answer: transport.Answer, wave: _Wave) -> None:
-    node, sent_at, news = agent.node, answer.poll.sent_at, replies.News()
+    node, sent_at, news = agent.node, answer.poll.sent_at, replies.ReplyChanges()
     before = (node.state, agent.error, agent.contested)
     was_ready = node.current_state == Node.State.READY
     agent.error = answer.error

@@ -25,7 +25,7 @@ _OBSERVATION_OF = "SELECT observation_json FROM inventory_lastobservation WHERE 
 
 
 @dataclass
-class News:
+class ReplyChanges:
     affected: set[str] = field(default_factory=set)  # nodes whose inventory changed
     is_observed: bool = False
     is_observation_new: bool = False
@@ -38,7 +38,7 @@ def known_parts(agent: Agent) -> str:
     return "" if agent.contested else agent.reply_digest
 
 
-def take_brief_reply(agent: Agent, body: bytes, news: News) -> None:
+def take_brief_reply(agent: Agent, body: bytes, news: ReplyChanges) -> None:
     """One that has only readings, as all the known parts are the same."""
     parts = reply.split(body)
     agent.version = reply.printable(parts.agent_version, MAX_NAME)
@@ -46,7 +46,7 @@ def take_brief_reply(agent: Agent, body: bytes, news: News) -> None:
     news.readings = reply.read_readings(parts.readings)
 
 
-def take_reply(agent: Agent, body: bytes, batch: uuid_conflicts.Batch, news: News) -> None:
+def take_reply(agent: Agent, body: bytes, batch: uuid_conflicts.Batch, news: ReplyChanges) -> None:
     """Fills in `news`, which may hold some even if this raises a ReadError."""
     parts = reply.split(body)
     agent.version = reply.printable(parts.agent_version, MAX_NAME)
@@ -70,7 +70,7 @@ def take_reply(agent: Agent, body: bytes, batch: uuid_conflicts.Batch, news: New
 
 
 def _take_fingerprint(
-    agent: Agent, claimed: wire.Fingerprint, batch: uuid_conflicts.Batch, news: News
+    agent: Agent, claimed: wire.Fingerprint, batch: uuid_conflicts.Batch, news: ReplyChanges
 ) -> None:
     node, actor = agent.node, f"agent:{agent}"
     fingerprints = uuid_conflicts.settle(agent, claimed, batch)
@@ -80,12 +80,12 @@ def _take_fingerprint(
         news.affected |= ingest.apply_fingerprints(fingerprints, actor=actor)
 
 
-def _take_health(agent: Agent, cards: list[wire.Health], news: News) -> None:
+def _take_health(agent: Agent, cards: list[wire.Health], news: ReplyChanges) -> None:
     if faults.take_health(agent.node, cards, actor=f"agent:{agent}"):
         news.affected.add(agent.node_id)
 
 
-def _take_observation(node: Node, parts: reply.Parts, news: News) -> None:
+def _take_observation(node: Node, parts: reply.Parts, news: ReplyChanges) -> None:
     # Those that are absent are still its own: a scheduler may have handed one out.
     rows = bulk.fetch(_GPUS_OF, node.name)
     news.in_use = {uuid: None for uuid, present, _, _ in rows if present}

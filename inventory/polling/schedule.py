@@ -43,7 +43,7 @@ def poll_soon(names: Iterable[str]) -> None:
 def recall_distant_turns() -> None:
     """Only a wrong clock books a turn so far off."""
     if _distant().exists():
-        with trail.writing():
+        with trail.write_transaction():
             _distant().update(next_poll_at=trail.now())
 
 
@@ -62,12 +62,12 @@ def poll_due_nodes() -> None:
     _wanted.set()
     while _wanted.is_set() and _polling.acquire(blocking=False):
         try:
-            _poll_while_wanted(transport.Flight(keeps_connections=True))
+            _poll_while_wanted(transport.PollBatch(keeps_connections=True))
         finally:
             _polling.release()
 
 
-def _poll_while_wanted(flight: transport.Flight) -> None:
+def _poll_while_wanted(flight: transport.PollBatch) -> None:
     while _wanted.is_set() or flight.size:
         if _wanted.is_set() and not flight.has_full_wave and flight.size < open_files() // 4:
             _wanted.clear()
@@ -104,7 +104,7 @@ def claim_due_polls() -> list[transport.Poll]:
     """Each is given to one caller, and its node is booked for its next turn."""
     if not _due().exists():
         return []
-    with trail.writing():
+    with trail.write_transaction():
         agents = _next_in_line()
         polls = [poller.next_poll(agent, may_be_brief=True) for agent in agents]
         for agent in agents:

@@ -210,14 +210,14 @@ class Answer(NamedTuple):
 
 def ask(polls: Sequence[Poll]) -> Iterator[list[Answer]]:
     """Over new connections, which show that each agent can be reached now."""
-    flight = Flight(keeps_connections=False)
+    flight = PollBatch(keeps_connections=False)
     flight.send(polls)
     while flight.size:
         if wave := flight.take(WAVE_SECONDS):
             yield wave
 
 
-class Flight:
+class PollBatch:
     """Polls under way. Answers are taken as they come, so a hanging agent delays no other."""
 
     def __init__(self, *, keeps_connections: bool) -> None:

@@ -105,7 +105,7 @@ class JobAdmin(ServiceAdmin[Job]):
         effect: str,
         form_class: type[forms.Form],
     ) -> HttpResponse | None:
-        @trail.writing()
+        @trail.write_transaction()
         def service(row: Job, given: dict[str, Any]) -> None:
             job = get_job(row.id)  # as it is under the lock
             values = {"priority": job.priority, "team": job.team, **given}

@@ -36,7 +36,7 @@ def without(bits: int, unwanted: int) -> int:
     return bits ^ (bits & unwanted)
 
 
-class Gauge:
+class NodeCounters:
     """A natural number for each node, at first 0, stored as one set for each binary digit.
 
     Comparing or adding across the whole fleet then takes one set operation a digit.

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from gpuledger_agent.wire import Gpu
 from scheduling.engine import allowance
-from scheduling.engine.bitsets import Gauge, bitset
+from scheduling.engine.bitsets import NodeCounters, bitset
 from scheduling.engine.machine import Layout
 from scheduling.engine.memo import Journal
 from scheduling.engine.types import Hold, Placement
@@ -138,7 +138,12 @@ class View:
         self.counts_holds = counts_holds
         self.rooms: dict[int, Room] = {}
         self.open = 0  # the nodes that take work
-        self.gpus, self.cpu, self.memory, self.disk = Gauge(), Gauge(), Gauge(), Gauge()
+        self.gpus, self.cpu, self.memory, self.disk = (
+            NodeCounters(),
+            NodeCounters(),
+            NodeCounters(),
+            NodeCounters(),
+        )
         self.journal = Journal()
         self._measure = measure
         self._alike: dict[Cards, int] = {}
@@ -151,7 +156,7 @@ class View:
         if not self._outdated:
             return self
         began = allowance.spent()
-        flips: dict[tuple[Gauge, int], int] = {}
+        flips: dict[tuple[NodeCounters, int], int] = {}
         gauges = (self.gpus, self.cpu, self.memory, self.disk)
         for slot in self._outdated:
             before, after = self.rooms.get(slot), self._measure(slot)

@@ -23,7 +23,7 @@ def candidates(fleet: Fleet, view: View, need: Need, nodes: int) -> tuple[int, b
     if not nodes:
         return 0, False
     nodes = _with_amounts(view, need, _passing(fleet, need.lookups, nodes))
-    examined = fleet.roster.by_name.first(nodes, need.horizon.nodes)
+    examined = fleet.roster.by_name.first(nodes, need.budget.nodes)
     return _passing(fleet, need.tests, examined), examined != nodes
 
 

@@ -7,7 +7,7 @@ from scheduling.caching import ENTRY, cached, size_of
 from scheduling.engine import allowance
 from scheduling.engine.device_blocks import GpuNeed, gpu_need_of
 from scheduling.engine.node_tests import HasDriver, InDatacenter, InPool, MeetsRule, NodeTest
-from scheduling.engine.search_budget import MAX_LOOKED_UP, Horizon, horizon_of, is_lookup
+from scheduling.engine.search_budget import MAX_LOOKED_UP, SearchBudget, budget_of, is_lookup
 from scheduling.spec.rules.language import DISTINCT
 from scheduling.spec.types import Affinity, Demand, Group, Rule, Spread
 
@@ -36,7 +36,7 @@ class Need(Struct, frozen=True):
     distinct: tuple[Distinct, ...]
     affinities: tuple[Affinity, ...]
     spreads: tuple[Spread, ...]
-    horizon: Horizon = Horizon(0, 0)  # set once the whole job is known
+    budget: SearchBudget = SearchBudget(0, 0)  # set once the whole job is known
 
 
 def _size_of_needs(demand: Demand) -> int:
@@ -52,8 +52,8 @@ def needs_of(demand: Demand) -> tuple[Need, ...]:
         needs = [replace(need, lookups=(), tests=need.lookups + need.tests) for need in needs]
     tests = [test for need in needs for test in need.tests]
     tests += [MeetsRule(affinity.rule) for need in needs for affinity in need.affinities]
-    horizon = horizon_of(tests, [need.gpus for need in needs])
-    return tuple(replace(need, horizon=horizon) for need in needs)
+    budget = budget_of(tests, [need.gpus for need in needs])
+    return tuple(replace(need, budget=budget) for need in needs)
 
 
 def _need_of(demand: Demand, group: Group) -> Need:

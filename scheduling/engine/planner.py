@@ -14,7 +14,7 @@ from scheduling.engine.draft import Draft
 from scheduling.engine.feasibility import candidates, eligible
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need, needs_of
-from scheduling.engine.search import Order, attempt, count_places, fill, is_large
+from scheduling.engine.search import GroupRequest, attempt, count_places, fill, is_large
 from scheduling.engine.types import Placement, Plan, Quota, Request, Reservation
 
 
@@ -55,44 +55,46 @@ def remains_of(fleet: Fleet, request: Request) -> Remains:
     return Remains(request, needs_of(request.demand), live, done)
 
 
-def orders_for(fleet: Fleet, view: View, remains: Remains) -> list[Order]:
+def group_requests(fleet: Fleet, view: View, remains: Remains) -> list[GroupRequest]:
     nodes = eligible(fleet, remains.request.only_node)
     if remains.request.demand.system:
-        orders = [_system_order(fleet, view, remains, need, nodes) for need in remains.needs]
+        orders = [_system_request(fleet, view, remains, need, nodes) for need in remains.needs]
         return [order for order in orders if order.instances]
     return [
-        Order(need, instances, *candidates(fleet, view, need, nodes))
+        GroupRequest(need, instances, *candidates(fleet, view, need, nodes))
         for need in remains.needs
         if (instances := remains.instances(need))
     ]
 
 
-def gpus_wanted(orders: Sequence[Order]) -> int:
+def gpus_wanted(orders: Sequence[GroupRequest]) -> int:
     return sum(len(order.instances) * order.need.gpus.count for order in orders)
 
 
-def within_quota(orders: Sequence[Order], quota: Quota | None) -> bool:
+def within_quota(orders: Sequence[GroupRequest], quota: Quota | None) -> bool:
     return quota is None or gpus_wanted(orders) <= quota.left
 
 
-def unspread(orders: Sequence[Order]) -> list[Order]:
+def unspread(orders: Sequence[GroupRequest]) -> list[GroupRequest]:
     """Spreads make each instance several times slower to place, and never keep one out."""
     return [replace(order, need=replace(order.need, spreads=())) for order in orders]
 
 
-def _system_order(fleet: Fleet, view: View, remains: Remains, need: Need, nodes: int) -> Order:
+def _system_request(
+    fleet: Fleet, view: View, remains: Remains, need: Need, nodes: int
+) -> GroupRequest:
     slots, done = fleet.roster.slots, remains.nodes_done(need)
     nodes = without(nodes, bitset(slots[name] for name in done if name in slots))
     wanted = _nodes_suited(fleet, remains, need, nodes)
     # A group that runs nowhere waits for its first node.
     instances = [0] * (wanted if done else max(wanted, 1))
-    return Order(need, instances, *candidates(fleet, view, need, nodes), one_each=True)
+    return GroupRequest(need, instances, *candidates(fleet, view, need, nodes), one_each=True)
 
 
 def _nodes_suited(fleet: Fleet, remains: Remains, need: Need, nodes: int) -> int:
     """How many would take an instance if they were idle."""
     idle = fleet.idle()
-    order = Order(need, (), *candidates(fleet, idle, need, nodes), one_each=True)
+    order = GroupRequest(need, (), *candidates(fleet, idle, need, nodes), one_each=True)
     ranking = fleet.rankings.rank(idle, need, order.nodes)
     suited = (ranking.served | ranking.undecided).bit_count() + order.cut_short
     if not any(rule.attribute for rule in need.distinct):
@@ -106,7 +108,7 @@ NO_ROOM = Plan((), fits=False)
 def plan(fleet: Fleet, request: Request, reservation: Reservation | None = None) -> Plan:
     """Places what remains of a job, leaving room for another job's reservation."""
     view, remains = view_for(fleet, reservation), remains_of(fleet, request)
-    orders = orders_for(fleet, view, remains)
+    orders = group_requests(fleet, view, remains)
     if orders and is_ruled_out(fleet, view, remains, orders, request.quota):
         return NO_ROOM
     result = attempt(fleet, view, orders, remains.live, request.quota)
@@ -120,7 +122,7 @@ def view_for(fleet: Fleet, reservation: Reservation | None) -> View:
 
 
 def is_ruled_out(
-    fleet: Fleet, view: View, remains: Remains, orders: Sequence[Order], quota: Quota | None
+    fleet: Fleet, view: View, remains: Remains, orders: Sequence[GroupRequest], quota: Quota | None
 ) -> bool:
     """Whether it is plain, without trying, that the job gets nothing."""
     if not remains.request.demand.all_at_once:

@@ -67,7 +67,7 @@ class Rankings:
         allowance.check()
         gpus = need.gpus
         apart = self.singled_out(gpus, nodes)
-        examined = self._within_horizon(view, nodes, apart, need.horizon.solutions)
+        examined = self._within_budget(view, nodes, apart, need.budget.solutions)
         if gpus.singled_out is None:
             ranking = self._remembering(view, gpus, examined)
         else:
@@ -83,7 +83,7 @@ class Rankings:
             return nodes
         return nodes & bitset(self._roster.listing(need.singled_out)) if need.singled_out else 0
 
-    def _within_horizon(self, view: View, nodes: int, apart: int, most: int) -> int:
+    def _within_budget(self, view: View, nodes: int, apart: int, most: int) -> int:
         if view.variety + apart.bit_count() <= most:
             return nodes
         left = nodes

@@ -10,14 +10,14 @@ from scheduling.engine.device_blocks import PER_BUSY_GPU
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.planner import (
     Remains,
+    group_requests,
     is_ruled_out,
-    orders_for,
     placements_of,
     remains_of,
     unspread,
     within_quota,
 )
-from scheduling.engine.search import MANY_INSTANCES, Order, attempt, is_large
+from scheduling.engine.search import MANY_INSTANCES, GroupRequest, attempt, is_large
 from scheduling.engine.types import Placement, Quota, Request, Reservation
 
 DRAIN_STEPS = 4  # a node's free CPU, memory and disk count in these parts of what is needed
@@ -44,7 +44,7 @@ def claim_quota(fleet: Fleet, request: Request) -> int:
 
 def _once_drained(fleet: Fleet, remains: Remains, quota: Quota | None) -> tuple[Placement, ...]:
     view = fleet.drained()
-    orders = orders_for(fleet, view, remains)
+    orders = group_requests(fleet, view, remains)
     if not remains.request.demand.all_at_once:
         orders = _next_instances(orders)
     elif is_large(orders):
@@ -61,7 +61,7 @@ def _on_idle_fleet(fleet: Fleet, remains: Remains) -> tuple[Placement, ...]:
 
     def work_out() -> tuple[Placement, ...]:
         view = fleet.idle()
-        orders = unspread(orders_for(fleet, view, remains))
+        orders = unspread(group_requests(fleet, view, remains))
         hopeless = is_ruled_out(fleet, view, remains, orders, None)
         return () if hopeless else _fitted(fleet, view, remains, orders, None)
 
@@ -69,7 +69,7 @@ def _on_idle_fleet(fleet: Fleet, remains: Remains) -> tuple[Placement, ...]:
 
 
 def _fitted(
-    fleet: Fleet, view: View, remains: Remains, orders: Sequence[Order], quota: Quota | None
+    fleet: Fleet, view: View, remains: Remains, orders: Sequence[GroupRequest], quota: Quota | None
 ) -> tuple[Placement, ...]:
     result = attempt(fleet, view, orders, remains.live, quota)
     if result.short and remains.request.demand.all_at_once:
@@ -77,7 +77,7 @@ def _fitted(
     return placements_of(result.draft, remains)
 
 
-def _next_instances(orders: Sequence[Order]) -> list[Order]:
+def _next_instances(orders: Sequence[GroupRequest]) -> list[GroupRequest]:
     """A job that starts piece by piece needs only its next places kept."""
     orders = [order for order in orders if order.nodes]
     if sum(len(order.instances) for order in orders) <= MANY_INSTANCES:
@@ -86,7 +86,7 @@ def _next_instances(orders: Sequence[Order]) -> list[Order]:
     return [replace(order, instances=order.instances[:each]) for order in orders]
 
 
-def _shortages(now: View, order: Order) -> list[tuple[int, int]]:
+def _shortages(now: View, order: GroupRequest) -> list[tuple[int, int]]:
     """Regret for each part of its CPU, memory and disk that is not free yet."""
     need, nodes = order.need, order.nodes
     amounts = (now.cpu, need.cpu_mhz), (now.memory, need.memory_mib), (now.disk, need.disk_mib)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from scheduling.engine import allowance
-from scheduling.engine.bitsets import Gauge, union, without
+from scheduling.engine.bitsets import NodeCounters, union, without
 from scheduling.engine.device_blocks import PER_WEIGHT, regret_of
 from scheduling.engine.draft import Draft
 from scheduling.engine.fleet import Fleet
@@ -75,12 +75,12 @@ class Spreader:
         return (2 * instances + 1) * 50 * self._weight // share
 
 
-class Standings:
+class NodeScores:
     def __init__(self, draft: Draft, need: Need, nodes: int) -> None:
         fleet = draft.fleet
-        self.regret = Gauge()
+        self.regret = NodeCounters()
         self._by_name = fleet.roster.by_name
-        self._siblings = Gauge()
+        self._siblings = NodeCounters()
         self._limits = draft.limits(need)
         self._spreaders = [Spreader(fleet, spread, need.group.count) for spread in need.spreads]
         self._affects_others = bool(need.spreads) or any(rule.attribute for rule in need.distinct)

@@ -16,13 +16,13 @@ from scheduling.engine.feasibility import has_amounts
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Distinct, Need
 from scheduling.engine.ranking import Ranking, offer_of
-from scheduling.engine.scoring import Standings
+from scheduling.engine.scoring import NodeScores
 from scheduling.engine.types import Placement, Quota
 
 MAX_REARRANGING = 100_000  # in one draft; dealing n blocks again counts as n squared
 
 
-class Order(Struct, frozen=True):
+class GroupRequest(Struct, frozen=True):
     """The instances of one group that are wanted, and the nodes that they may go to."""
 
     need: Need
@@ -34,7 +34,7 @@ class Order(Struct, frozen=True):
     handicaps: Sequence[tuple[int, int]] = ()  # nodes, and a regret to add to theirs
 
 
-def fill(draft: Draft, order: Order, most: int) -> int:
+def fill(draft: Draft, order: GroupRequest, most: int) -> int:
     """Returns how many it added."""
     places = _Places(draft, order).best_first()
     before = len(draft.picks)
@@ -46,12 +46,12 @@ def fill(draft: Draft, order: Order, most: int) -> int:
 class _Places:
     """Each place must be added to the draft before the next is asked for."""
 
-    def __init__(self, draft: Draft, order: Order) -> None:
+    def __init__(self, draft: Draft, order: GroupRequest) -> None:
         self._draft, self._order, self._need = draft, order, order.need
         self._nodes = order.nodes
-        self._standings = Standings(draft, order.need, order.nodes)
+        self._scores = NodeScores(draft, order.need, order.nodes)
         for nodes, regret in order.handicaps:
-            self._standings.regret.add(nodes, regret)
+            self._scores.regret.add(nodes, regret)
 
     def best_first(self) -> Iterator[tuple[int, Sequence[int]]]:
         draft = self._draft
@@ -79,8 +79,8 @@ class _Places:
 
     def _next_round(self, ranking: Ranking) -> Iterator[int]:
         if self._order.tight:
-            return self._standings.take_tightest(ranking, self._draft.changed)
-        return self._standings.take_best(ranking)
+            return self._scores.take_tightest(ranking, self._draft.changed)
+        return self._scores.take_best(ranking)
 
     def _rank_again(self, ranking: Ranking, slots: Sequence[int]) -> None:
         if not slots:
@@ -99,14 +99,14 @@ class _Places:
         draft = self._draft
         for slot in draft.fleet.roster.by_name.walk(nodes):
             while has_amounts(draft.room(slot), self._need):
-                if self._standings.barred >> slot & 1:
+                if self._scores.barred >> slot & 1:
                     break
                 if draft.rearranging > MAX_REARRANGING:
                     draft.undecided = True
                     return
                 if (cards := draft.make_way(self._need, slot)) is None:
                     break
-                self._standings.count(slot)
+                self._scores.count(slot)
                 yield slot, cards
                 if self._order.one_each:
                     break
@@ -127,7 +127,9 @@ class Ceiling(Struct, frozen=True):
 
 class Attempt(Struct, frozen=True):
     draft: Draft
-    short: list[tuple[Order, int]]  # each with the number of its instances that found no place
+    short: list[
+        tuple[GroupRequest, int]
+    ]  # each with the number of its instances that found no place
     # By group, if places were only counted. The draft is then empty, and more may be short.
     ceilings: Mapping[str, Ceiling] = {}
 
@@ -135,7 +137,7 @@ class Attempt(Struct, frozen=True):
 def attempt(
     fleet: Fleet,
     view: View,
-    orders: Sequence[Order],
+    orders: Sequence[GroupRequest],
     live: Sequence[Placement],
     quota: Quota | None = None,
 ) -> Attempt:
@@ -151,7 +153,7 @@ def attempt(
     return best
 
 
-def _try(draft: Draft, orders: Sequence[Order], allowance: int) -> Attempt:
+def _try(draft: Draft, orders: Sequence[GroupRequest], allowance: int) -> Attempt:
     short = []
     for order in orders:
         each = order.need.gpus.count
@@ -164,20 +166,20 @@ def _try(draft: Draft, orders: Sequence[Order], allowance: int) -> Attempt:
     return Attempt(draft, short)
 
 
-def _hardest_first(order: Order) -> tuple[int, ...]:
+def _hardest_first(order: GroupRequest) -> tuple[int, ...]:
     need = order.need
     shortest_list = min(map(len, need.gpus.allow_lists), default=sys.maxsize)
     return shortest_list, order.nodes.bit_count(), -need.gpus.count, -need.cpu_mhz, -need.memory_mib
 
 
-def _is_worth_retrying(orders: Sequence[Order]) -> bool:
+def _is_worth_retrying(orders: Sequence[GroupRequest]) -> bool:
     rivals = sum(bool(order.nodes) for order in orders)
     instances = sum(len(order.instances) for order in orders)
     return 1 < rivals <= MAX_RETRIED_GROUPS and instances <= MAX_RETRIED_INSTANCES
 
 
 def _retries(
-    latest: Attempt, orders: Sequence[Order], live: Sequence[Placement], allowance: int
+    latest: Attempt, orders: Sequence[GroupRequest], live: Sequence[Placement], allowance: int
 ) -> Iterator[Attempt]:
     """Groups that came up short go first. As a last resort, preferences give way to packing."""
     fleet, view, turns = latest.draft.fleet, latest.draft.view, list(orders)
@@ -197,11 +199,11 @@ def _retries(
 MANY_INSTANCES = 500  # placing this many takes a few milliseconds
 
 
-def is_large(orders: Sequence[Order]) -> bool:
+def is_large(orders: Sequence[GroupRequest]) -> bool:
     return sum(len(order.instances) for order in orders if not order.one_each) > MANY_INSTANCES
 
 
-def count_places(draft: Draft, orders: Sequence[Order]) -> Attempt:
+def count_places(draft: Draft, orders: Sequence[GroupRequest]) -> Attempt:
     """Lists as short the groups that have too few places. None may be, and the job still fail."""
     shortfalls = [found for order in orders if (found := _alone(draft, order))]
     if not shortfalls and len(orders) > 1 and (ceiling := _together(draft, orders)):
@@ -211,7 +213,7 @@ def count_places(draft: Draft, orders: Sequence[Order]) -> Attempt:
     return Attempt(draft, short, {order.need.group.name: top for order, _, top in shortfalls})
 
 
-def _alone(draft: Draft, order: Order) -> tuple[Order, int, Ceiling] | None:
+def _alone(draft: Draft, order: GroupRequest) -> tuple[GroupRequest, int, Ceiling] | None:
     """How many instances have no place even if no other group takes any."""
     wanted = len(order.instances)
     ranking = draft.fleet.rankings.rank(draft.view, order.need, order.nodes)
@@ -225,7 +227,7 @@ def _alone(draft: Draft, order: Order) -> tuple[Order, int, Ceiling] | None:
     return order, wanted - most or wanted - found, Ceiling(ranking.served, rule)
 
 
-def _together(draft: Draft, orders: Sequence[Order]) -> Ceiling | None:
+def _together(draft: Draft, orders: Sequence[GroupRequest]) -> Ceiling | None:
     """If the groups ask for more in all than their nodes have, or than the job's rules allow."""
     nodes = union(usable_nodes(draft, order) for order in orders)
     instances = sum(len(order.instances) for order in orders)
@@ -240,13 +242,15 @@ def _together(draft: Draft, orders: Sequence[Order]) -> Ceiling | None:
     return None
 
 
-def usable_nodes(draft: Draft, order: Order) -> int:
+def usable_nodes(draft: Draft, order: GroupRequest) -> int:
     """Those whose cards serve one instance, or may."""
     ranking = draft.fleet.rankings.rank(draft.view, order.need, order.nodes)
     return ranking.served | ranking.undecided
 
 
-def _places(draft: Draft, order: Order, served: int, undecided: int) -> tuple[int, Distinct | None]:
+def _places(
+    draft: Draft, order: GroupRequest, served: int, undecided: int
+) -> tuple[int, Distinct | None]:
     """No more instances fit than this, with the rule that says so. It stops at those wanted."""
     need, nodes = order.need, served | undecided
     most, rule = len(order.instances), None

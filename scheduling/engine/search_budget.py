@@ -58,15 +58,17 @@ LEAST = 16
 MAX_LOOKED_UP = 16  # attributes; each is read on every node
 
 
-class Horizon(Struct, frozen=True):
+class SearchBudget(Struct, frozen=True):
     nodes: int  # on which a group's rules are judged, of those that pass its lookups
     solutions: int  # nodes whose cards are dealt, counting look-alikes as one
 
 
-def horizon_of(tests: Iterable[NodeTest], gpus: Iterable[GpuNeed]) -> Horizon:
+def budget_of(tests: Iterable[NodeTest], gpus: Iterable[GpuNeed]) -> SearchBudget:
     on_a_node = _effort_of_tests(set(tests))
     on_its_cards = sum(map(_effort_of_cards, set(gpus)))
-    return Horizon(*(max(LEAST, EFFORT // (effort or 1)) for effort in (on_a_node, on_its_cards)))
+    return SearchBudget(
+        *(max(LEAST, EFFORT // (effort or 1)) for effort in (on_a_node, on_its_cards))
+    )
 
 
 def is_lookup(test: NodeTest) -> bool:

@@ -103,7 +103,7 @@ def _others(
     )
     found = defaultdict(list)
     for key, started_at, ended_at in (
-        *bulk.among(held, "gpu", {uuid for each in allocations for uuid in each.uuids}),
+        *bulk.filter_in(held, "gpu", {uuid for each in allocations for uuid in each.uuids}),
         *same.values_list("binding", "started_at", "ended_at"),
     ):
         found[key].append((started_at, ended_at))
@@ -139,7 +139,7 @@ def live(scheduler: str, nodes: Sequence[str]) -> dict[tuple[str, str], Allocati
     prefix = binding(scheduler, "")
     return {
         (each.node_id, each.binding.removeprefix(prefix)): each
-        for each in bulk.among(rows, "node", nodes)
+        for each in bulk.filter_in(rows, "node", nodes)
     }
 
 
@@ -157,7 +157,7 @@ def start(assigned: Sequence[ExternalAllocation], *, actor: str) -> list[Allocat
     claims = [(row, e.claim) for row, e in zip(allocations, assigned, strict=True) if e.claim]
     backdate(claims, actor=actor)
     uuids = {uuid for each in allocations for uuid in each.uuids}
-    known = bulk.among(Gpu.objects.values_list("uuid", flat=True), "uuid", uuids)
+    known = bulk.filter_in(Gpu.objects.values_list("uuid", flat=True), "uuid", uuids)
     records.insert_allocations(allocations, ours=False, unknown=uuids.difference(known))
     return allocations
 
@@ -203,7 +203,7 @@ def move(allocations: Sequence[Allocation], node: str) -> None:
 
 def _jobs_for(assigned: Sequence[ExternalAllocation], actor: str) -> dict[tuple[str, str], Job]:
     running = Job.objects.filter(ended_at=None).exclude(external_id="").defer("source", "spec_json")
-    found = bulk.among(running, "external_id", {each.job.id for each in assigned})
+    found = bulk.filter_in(running, "external_id", {each.job.id for each in assigned})
     jobs = {(job.scheduler, job.external_id): job for job in found}
     for team in sorted({each.job.team for each in assigned} - {""}):
         ensure_team(name=team, actor=Actor(actor, Role.OPERATOR))

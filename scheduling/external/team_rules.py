@@ -38,7 +38,7 @@ def _rules_and_teams(write: datetime) -> tuple[dict[tuple[str, str, str], str], 
     return {row[:3]: row[3] for row in rows}, teams_by_name()
 
 
-@trail.writing()
+@trail.write_transaction()
 def set_team_rule(
     *, scheduler: str = "", field: str, pattern: str, team: str, actor: Actor
 ) -> TeamRule:
@@ -72,7 +72,7 @@ def move_team_rules(*, old: str, new: str, actor: Actor) -> None:
     _rules_and_teams.cache_clear()
 
 
-@trail.writing()
+@trail.write_transaction()
 def remove_team_rule(*, id: int, reason: str = "", actor: Actor) -> TeamRule:
     actor.require(Role.OPERATOR)
     rule = TeamRule.objects.filter(pk=id).first()

@@ -46,7 +46,7 @@ def set_deadlines(job: Job) -> None:
 
 def note_start(job: Job) -> None:
     if job.start_by:
-        with trail.writing():
+        with trail.write_transaction():
             _LIVE.filter(pk=job.pk).update(start_by=None)
 
 
@@ -56,7 +56,7 @@ def enforce_deadlines() -> None:
         return
     if not any(due().exists() for due in (_started, _unstarted, _over_time, leases.lapsed)):
         return
-    with trail.writing():
+    with trail.write_transaction():
         _started().update(start_by=None)
     _end(_unstarted, Job.State.FAILED, "It did not start by its deadline.")
     _end(_over_time, Job.State.FAILED, "It reached its time limit.")
@@ -88,7 +88,7 @@ def _over_time() -> QuerySet[Job]:
 def _end(due: Callable[[], QuerySet[Job]], state: Job.State, reason: str) -> None:
     """Thousands can be due together, so each has a write of its own, and is checked again in it."""
     for id in list(due().order_by("number").values_list("pk", flat=True)):
-        with trail.writing():
+        with trail.write_transaction():
             if job := due().defer("source", "spec_json").filter(pk=id).first():
                 jobs.end_job(job, reason=reason, actor=SERVER, state=state, await_poll=True)
         queue.let_others_write()

@@ -37,7 +37,7 @@ def live_allocation(id: str, actor: Actor) -> Allocation:
 
 def stop_job(*, id: str, reason: str = "", actor: Actor) -> Job:
     """Stopping a job that has ended changes nothing."""
-    with trail.writing():
+    with trail.write_transaction():
         job = get_job(id)
         require_owner(job, actor)
         _refuse_foreign(job)
@@ -57,7 +57,7 @@ def finish_stops(**which: Job) -> None:
         return
     while unfinished.exists():
         queue.let_others_write()
-        with trail.writing():
+        with trail.write_transaction():
             for stop in unfinished.order_by("pk")[:1]:
                 if _release_a_part(stop.job_id, stop.actor, await_poll=stop.await_poll):
                     stop.delete()
@@ -104,7 +104,7 @@ def _release_a_part(job: str, actor: str, *, await_poll: bool) -> bool:
     return len(ids) <= RELEASED_AT_ONCE
 
 
-@trail.writing()
+@trail.write_transaction()
 def finish_allocation(*, id: str, exit_code: int, actor: Actor) -> Allocation:
     """Saying the same again is harmless, so that a retry is safe."""
     if not -(2**31) <= exit_code < 2**31:
@@ -124,7 +124,7 @@ def finish_allocation(*, id: str, exit_code: int, actor: Actor) -> Allocation:
     return allocation
 
 
-@trail.writing()
+@trail.write_transaction()
 def force_release(*, id: str, reason: str, actor: Actor) -> Allocation:
     """Ends it with no proof that it has left. A GPU that it still computes on stays off offer."""
     actor.require(Role.OPERATOR)
@@ -168,7 +168,7 @@ def change_priority(job: Job, priority: float, *, actor: Actor) -> None:
     job.save(update_fields=["priority"])
 
 
-@trail.writing()
+@trail.write_transaction()
 def note_progress(*, id: str, progress: float, actor: Actor) -> Allocation:
     """A reading, not a change to the ledger, so it makes no event."""
     if not 0 <= progress <= 1:
@@ -179,7 +179,7 @@ def note_progress(*, id: str, progress: float, actor: Actor) -> Allocation:
     return allocation
 
 
-@trail.writing()
+@trail.write_transaction()
 def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
     actor.require(Role.OPERATOR)
     job = get_job(id)
@@ -211,7 +211,7 @@ def change_team(jobs: Sequence[Job], team: str, *, actor: Actor, reason: str = "
         )
         job.team = team
     bulk.update(moving, ["team"])
-    live = list(bulk.among(Allocation.objects.filter(ended_at=None), "job", moving))
+    live = list(bulk.filter_in(Allocation.objects.filter(ended_at=None), "job", moving))
     tenures.close(live)
     for allocation in live:
         allocation.team = team

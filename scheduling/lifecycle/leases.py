@@ -35,7 +35,7 @@ def renew_lease(job: Job) -> None:
     if not job.renew_by or job.ended_at:
         return
     if job.overdue_seconds or job.renew_by - timezone.now() < half_a_lease() / 2:
-        with trail.writing():
+        with trail.write_transaction():
             renew_by = trail.now() + half_a_lease()
             _LEASED.filter(pk=job.pk).update(renew_by=renew_by, overdue_seconds=0)
 
@@ -52,7 +52,7 @@ def lapsed() -> QuerySet[Job]:
 def count_a_tick() -> None:
     """Each lease is then not due for a tick, so that many processes count no faster than one."""
     if bulk.fetch(_MAY_BE_OVERDUE, timezone.now()) and _overdue().exists():
-        with trail.writing():
+        with trail.write_transaction():
             _overdue().update(
                 overdue_seconds=F("overdue_seconds") + settings.TICK_SECONDS,
                 renew_by=trail.now() + timedelta(seconds=settings.TICK_SECONDS),

@@ -76,7 +76,7 @@ def _settle(jobs: dict[str, Job]) -> None:
     running = Exists(Allocation.objects.filter(job=OuterRef("pk"), ended_at=None))
     empty = Job.objects.filter(~running, ended_at=None).values_list("pk", "in_queue")
     undecided = [id for id, job in jobs.items() if not job.ended_at]
-    settled = dict(bulk.among(empty, "pk", undecided))
+    settled = dict(bulk.filter_in(empty, "pk", undecided))
     for id, in_queue in settled.items():
         if in_queue:
             jobs[id].state = Job.State.QUEUED

@@ -67,7 +67,7 @@ class During(NamedTuple):
         found = {each.id: Held(each.team, each.node_id) for each in allocations}
         end, newest_first = self.end or _LAST, Tenure.objects.order_by("-until", "-pk")
         settled = set()
-        for each in bulk.among(newest_first, "allocation", found):
+        for each in bulk.filter_in(newest_first, "allocation", found):
             id = each.allocation_id
             # What followed this tenure stands, if it began in time and is what was asked about.
             if id in settled or (each.until < end and self._matches(found[id])):
@@ -87,7 +87,7 @@ class During(NamedTuple):
 def close(allocations: Sequence[Allocation]) -> None:
     """Before these live ones are given another team or node."""
     ends = Tenure.objects.order_by("until").values_list("allocation", "until")
-    last = dict(bulk.among(ends, "allocation", [each.id for each in allocations]))
+    last = dict(bulk.filter_in(ends, "allocation", [each.id for each in allocations]))
     now = trail.now()
     bulk.insert(
         [

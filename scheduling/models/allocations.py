@@ -11,7 +11,7 @@ from django.utils import timezone
 from inventory.models import Gpu, Node
 from scheduling.engine.types import Placement
 from scheduling.models.jobs import Job
-from scheduling.verification.rules.types import Given, Reading, Verdict
+from scheduling.verification.rules.types import Allocated, Reading, Verdict
 
 read_placement = msgspec.json.Decoder(Placement).decode
 
@@ -168,10 +168,10 @@ class Allocation(models.Model):
         return {**{k.value: v for k, v in seconds.items()}, Verdict.UNVERIFIED: max(0.0, rest)}
 
     @cached_property
-    def given(self) -> Given:
+    def given(self) -> Allocated:
         job = self.job
         owner = job.team or job.unix_user or job.submitter
-        return Given(self.id, job.name, owner, self.node_id, self.gpus_by_task, job.scheduler)
+        return Allocated(self.id, job.name, owner, self.node_id, self.gpus_by_task, job.scheduler)
 
     @property
     def subjects(self) -> Subjects:

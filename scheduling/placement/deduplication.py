@@ -75,7 +75,7 @@ class Submission(NamedTuple):
     replace: bool
 
 
-class Admission:
+class Deduplicator:
     """Decides for the submissions of one transaction, which may match each other."""
 
     def __init__(self, drafts: Sequence[Job]) -> None:

@@ -30,7 +30,7 @@ def serve_deferred() -> None:
     """Beat calls this once a tick. With nothing deferred, it takes no lock."""
     until = time.monotonic() + SECONDS_A_TICK
     while snapshots.has_deferred_jobs() and time.monotonic() < until:
-        with trail.writing():
+        with trail.write_transaction():
             waiting = snapshots.current().waiting
             if not (job := waiting.next_deferred()):
                 return
@@ -50,7 +50,7 @@ def finish_placing(id: str) -> None:
 def _plan_and_place(id: str, deferral: Hashable) -> bool:
     """Returns whether it is deferred still."""
     found = _plan(id)
-    with trail.writing():
+    with trail.write_transaction():
         snapshot = snapshots.current()
         if not (job := snapshot.waiting.get(id)):
             return False
@@ -71,7 +71,7 @@ def _plan_and_place(id: str, deferral: Hashable) -> bool:
 def _place_in_parts(id: str) -> Hashable:
     """Returns its deferral, if it ends up with one."""
     while True:
-        with trail.writing():
+        with trail.write_transaction():
             snapshot = snapshots.current()
             if id in snapshot.waiting:
                 queue.serve(snapshot, own=[snapshot.waiting[id]])

@@ -11,7 +11,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Batcher(Generic[Item, Result]):
+class GroupCommit(Generic[Item, Result]):
     """Whichever caller finds no batch under way runs one, for all who are waiting."""
 
     def __init__(self, run: Callable[[Sequence[Item]], Sequence[Result]]) -> None:

@@ -14,7 +14,7 @@ from scheduling.spec.types import JobSpec, Rule
 from scheduling.spec.units import seconds_in
 
 
-class Terms(Struct, frozen=True):
+class SubmitOptions(Struct, frozen=True):
     node: str = ""  # place it there alone
     unix_user: str = ""  # as the client says; it grants nothing
     start_within: str = ""
@@ -43,4 +43,4 @@ class Terms(Struct, frozen=True):
         )
 
 
-NO_TERMS = Terms()
+NO_OPTIONS = SubmitOptions()

@@ -83,14 +83,14 @@ PAUSE_SECONDS = 0.002
 def serve_queue() -> None:
     """One pass, if one is due. With nobody waiting, it takes no lock and loads nothing."""
     if Job.objects.filter(in_queue=True).exists():
-        with trail.writing():
+        with trail.write_transaction():
             serve(snapshots.current())
 
 
 def serve_wholly() -> None:
     """Pass after pass, for a caller that can wait. Other writers have their turns between."""
     while Job.objects.filter(in_queue=True).exists():
-        with trail.writing():
+        with trail.write_transaction():
             snapshot = snapshots.current()
             serve(snapshot, is_patient=True)
             if not snapshot.is_due:

@@ -93,7 +93,7 @@ def _explain_slowly(id: str) -> Explanation | None:
 
 def _as_on_arrival(ids: Sequence[str]) -> dict[str, Explanation | None]:
     events = Event.objects.filter(kind=JobEvent.QUEUED).values_list("job", "reason")
-    then = {id: f" When it arrived: {reason}" for id, reason in bulk.among(events, "job", ids)}
+    then = {id: f" When it arrived: {reason}" for id, reason in bulk.filter_in(events, "job", ids)}
     return {id: Explanation(None, LEFT_OUT + then.get(id, "")) for id in ids}
 
 

@@ -24,7 +24,7 @@ from audit.kinds import Touches
 from gpuledger_agent.wire import Fingerprint, NodeDescription
 from gpuledger_common import bulk
 from gpuledger_common.locks import FairLock
-from gpuledger_common.transactions import snapshot as one_instant
+from gpuledger_common.transactions import consistent_read
 from inventory.models import Gpu, Node
 from inventory.models.nodes import Nodes, cordon_text
 from inventory.polling.poller import expire_overdue_nodes
@@ -44,7 +44,7 @@ _ALIKE_ON_MANY = (
 _set = object.__setattr__  # they are frozen, and each value stays equal
 
 
-def share_texts(fingerprint: Fingerprint, seen: dict[str, str]) -> Fingerprint:
+def intern_strings(fingerprint: Fingerprint, seen: dict[str, str]) -> Fingerprint:
     """In place. `seen` has those of the fingerprints before it."""
     uuids = {gpu.uuid: gpu.uuid for gpu in fingerprint.gpus}
     for gpu in fingerprint.gpus:
@@ -290,10 +290,10 @@ class Snapshot:
         allocations = touched[Touches.ALLOCATION]
         withholding = WITHHOLDING.values_list("gpu__node", flat=True)
         self.reload_nodes(
-            touched[Touches.NODE].union(bulk.among(withholding, "allocation", allocations))
+            touched[Touches.NODE].union(bulk.filter_in(withholding, "allocation", allocations))
         )
         self._reload_jobs(touched[Touches.JOB], allocations)
-        self._load_allocations(bulk.among(ALLOCATIONS, "pk", allocations))
+        self._load_allocations(bulk.filter_in(ALLOCATIONS, "pk", allocations))
         if touched[Touches.TEAM]:
             self._load_quotas()
         if touched[Touches.GUARDS]:
@@ -327,7 +327,7 @@ class Snapshot:
             if node.fingerprint:
                 description = NodeDescription(node.name, node.labels, node.fingerprint)
                 if (shared := _descriptions.get(node.name)) is None or shared != description:
-                    share_texts(description.fingerprint, texts)
+                    intern_strings(description.fingerprint, texts)
                     shared = _descriptions[node.name] = description
                 yield engine.Node(shared, self._unavailable(node), withheld.get(node.name, {}))
 
@@ -336,7 +336,7 @@ class Snapshot:
 
     def _reload_jobs(self, ids: Collection[str], touched_allocations: set[str]) -> None:
         """A job's priority and team can change, and it can join or leave the queue."""
-        queued = {job.id: job for job in bulk.among(QUEUED_JOBS, "pk", ids)}
+        queued = {job.id: job for job in bulk.filter_in(QUEUED_JOBS, "pk", ids)}
         new = [id for id in queued if id not in self.waiting]
         for id in ids:
             before = self.waiting.get(id)
@@ -346,7 +346,7 @@ class Snapshot:
             elif before:
                 self.waiting.remove(id)
                 self.is_due |= self.guards.of(before) != Guard()
-        self._load_allocations(bulk.among(FINISHED, "job", new))
+        self._load_allocations(bulk.filter_in(FINISHED, "job", new))
         self._reload_teams(ids, touched_allocations)
 
     def _reload_teams(self, jobs: Collection[str], touched_allocations: set[str]) -> None:
@@ -356,7 +356,7 @@ class Snapshot:
             if (holds := self.fleet.holdings.of_job(id))
         }
         teams = Job.objects.values_list("id", "team")
-        for id, team in bulk.among(teams, "pk", (id for id in held if held[id])):
+        for id, team in bulk.filter_in(teams, "pk", (id for id in held if held[id])):
             for hold in held[id]:
                 self._put_hold(hold, team)
 
@@ -430,7 +430,7 @@ class ReadersSnapshot(Snapshot):
             yield
 
     def _catch_up(self) -> None:
-        with one_instant():
+        with consistent_read():
             before, self._overdue = self._overdue, _overdue_nodes()
             try:
                 self.advance(revisions.latest())

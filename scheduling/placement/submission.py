@@ -26,9 +26,9 @@ from scheduling.lifecycle.renewals import launch_of
 from scheduling.models import Allocation, Job
 from scheduling.placement import deferred, queue, reasons
 from scheduling.placement import snapshot as snapshots
-from scheduling.placement.deduplication import Admission, Submission
-from scheduling.placement.group_commit import Batcher
-from scheduling.placement.options import NO_TERMS, Terms
+from scheduling.placement.deduplication import Deduplicator, Submission
+from scheduling.placement.group_commit import GroupCommit
+from scheduling.placement.options import NO_OPTIONS, SubmitOptions
 from scheduling.placement.queue import Changes
 from scheduling.placement.snapshot import Snapshot
 from scheduling.selectors import allocations_of
@@ -66,7 +66,7 @@ def submit_job(
     variables: Mapping[str, str] | None = None,
     team: str = "",
     replace: bool = False,
-    terms: Terms = NO_TERMS,
+    terms: SubmitOptions = NO_OPTIONS,
     actor: Actor,
 ) -> Submitted:
     """Returns once the job is placed or queued, and that is on disk."""
@@ -102,7 +102,7 @@ def _finish(submitted: Submitted) -> Submitted:
     job.refresh_from_db(fields=Changes.JOB_FIELDS)
     why = reasons.explanations([job]).get(job.id)
     if why and not submitted.reused:
-        with trail.writing():
+        with trail.write_transaction():
             records.note_waiting(job, why)
     return Submitted(job, submitted.reused, allocations_of([job.id])[job.id], why)
 
@@ -135,7 +135,7 @@ def _draft(
     variables: Mapping[str, str] | None,
     team: str,
     actor: Actor,
-    terms: Terms = NO_TERMS,
+    terms: SubmitOptions = NO_OPTIONS,
 ) -> Job:
     spec = terms.applied_to(read_job(source, variables or {}))
     check_effort(spec.demand)
@@ -171,19 +171,21 @@ def _inadmissible(snapshot: Snapshot, job: Job) -> Refusal | None:
     return None
 
 
-@trail.writing()
+@trail.write_transaction()
 def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
     """Refusals are returned, not raised, so that they undo nothing for the others."""
     # If this fails, the batch is tried again, and must not find what this attempt did to its jobs.
     submissions = [each._replace(job=copy(each.job)) for each in submissions]
     snapshot = snapshots.current()
-    admission = Admission([each.job for each in submissions])
-    admitted = [_inadmissible(snapshot, each.job) or admission.admit(each) for each in submissions]
-    _check_room_in_queue(snapshot, admission.new)
+    deduplicator = Deduplicator([each.job for each in submissions])
+    admitted = [
+        _inadmissible(snapshot, each.job) or deduplicator.admit(each) for each in submissions
+    ]
+    _check_room_in_queue(snapshot, deduplicator.new)
     snapshot.advance(trail.revision())
-    changes = queue.serve(snapshot, arrivals=admission.new)
-    found = {} if admission.stopping else _reasons(snapshot, admission.new)
-    for job in admission.new:
+    changes = queue.serve(snapshot, arrivals=deduplicator.new)
+    found = {} if deduplicator.stopping else _reasons(snapshot, deduplicator.new)
+    for job in deduplicator.new:
         if why := found.get(job.id):
             records.note_waiting(job, why)
     # An earlier job may have any number of allocations, so those are read after the lock.
@@ -191,7 +193,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
         _Stored(
             Submitted(job, job is not each.job, changes.allocations[job.id], found.get(job.id)),
             is_whole=job.id in found,
-            stopping=admission.stopping,
+            stopping=deduplicator.stopping,
         )
         if isinstance(job, Job)
         else job
@@ -229,6 +231,6 @@ def _reasons(snapshot: Snapshot, arrivals: Sequence[Job]) -> dict[str, Explanati
     return found
 
 
-_batcher = Batcher(_submit_all)
+_batcher = GroupCommit(_submit_all)
 _finding_a_turn = threading.Lock()
 _turns: WeakValueDictionary[str, AbstractContextManager[object]] = WeakValueDictionary()

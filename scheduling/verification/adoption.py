@@ -24,7 +24,7 @@ from scheduling.verification.rules.wording import called, listed, with_holder
 NO_ALLOCATION = "none"
 
 
-@trail.writing()
+@trail.write_transaction()
 def adopt(*, id: str, name: str = "", team: str = "", join: str = "", actor: Actor) -> Allocation:
     """Gives the workload of a finding an allocation, which ends once the workload has gone.
 

@@ -77,7 +77,7 @@ def closed_throughout(start: datetime | None, end: datetime | None) -> list[int]
         id for id, each in last.items() if each.kind == FindingEvent.CLOSED and each.at <= start
     ]
     reopened = Finding.objects.filter(reopenings__gt=0).values_list("pk", flat=True)
-    return list(bulk.among(reopened, "pk", closed))
+    return list(bulk.filter_in(reopened, "pk", closed))
 
 
 def _lately_closed(node: str) -> QuerySet[Finding]:

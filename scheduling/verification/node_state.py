@@ -15,7 +15,7 @@ from scheduling.verification.rules.readings import bindings, computed_on
 
 
 @dataclass
-class Scene:
+class NodeState:
     node: Node
     allowed: AllowList
     observation: Observation | None = None
@@ -77,10 +77,10 @@ class Scene:
         return {uuid: each.job.name for each in self.allocations for uuid in each.uuids}
 
 
-def load(names: Sequence[str]) -> list[Scene]:
+def load(names: Sequence[str]) -> list[NodeState]:
     nodes = Node.objects.filter(name__in=names).defer("meta")
     allowed = _allow_list(tuple(AllowRule.objects.order_by("pk").values_list("field", "pattern")))
-    scenes = {node.name: Scene(node, allowed) for node in nodes}
+    scenes = {node.name: NodeState(node, allowed) for node in nodes}
     polled = [name for name, scene in scenes.items() if _has_agent(scene.node)]
     for last in LastObservation.objects.filter(node__in=polled):
         scenes[last.node_id].observation = last.observation

@@ -28,7 +28,7 @@ def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Rep
     """`text` is what the container printed. With no task, it speaks for all that have GPUs."""
     report = read_report(text, node=live_allocation(id, actor).node_id)
     seen = compare.usable_gpus(report.gpus)
-    with trail.writing():
+    with trail.write_transaction():
         allocation = live_allocation(id, actor)
         task = _task_of(allocation, task, seen)
         expected = allocation.gpus_by_task[task] if task else allocation.uuids

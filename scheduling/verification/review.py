@@ -20,13 +20,13 @@ from scheduling.events import AllocationEvent
 from scheduling.lifecycle import release
 from scheduling.models import Allocation, Finding
 from scheduling.verification import findings, node_state, unmanaged_use, verdicts
-from scheduling.verification.node_state import Scene
+from scheduling.verification.node_state import NodeState
 from scheduling.verification.rules.readings import id_of
 from scheduling.verification.rules.types import Judgement, Kind, Problem
 from scheduling.verification.verdicts import Assessment
 
 
-def has_left(scene: Scene, allocation: Allocation, workloads: Sequence[Workload]) -> bool:
+def has_left(scene: NodeState, allocation: Allocation, workloads: Sequence[Workload]) -> bool:
     """Notes what the last poll shows. True if the allocation is now to end."""
     observation, at = scene.observation, scene.observed_after(allocation.timers_start)
     if not (observation and at):
@@ -51,7 +51,7 @@ def has_left(scene: Scene, allocation: Allocation, workloads: Sequence[Workload]
     return at - allocation.gone_since >= timedelta(seconds=settings.GRACE_SECONDS)
 
 
-def _left_no_trace(scene: Scene, allocation: Allocation) -> bool:
+def _left_no_trace(scene: NodeState, allocation: Allocation) -> bool:
     """Enough for one that is said to be over, where the agent cannot see every binding."""
     assert scene.observation
     known = {id_of(run) for row in scene.evidence[allocation.id] for run in row.workloads}
@@ -80,7 +80,9 @@ def review_released(ended: Collection[Allocation]) -> None:
     polled = {each.node_id for each in ended if each.node.observed_at}
     others = {each.node_id for each in ended} - polled
     troubled = Finding.objects.filter(closed_at=None).exclude(kind=Kind.HARDWARE)
-    review_nodes(polled.union(bulk.among(troubled.values_list("node", flat=True), "node", others)))
+    review_nodes(
+        polled.union(bulk.filter_in(troubled.values_list("node", flat=True), "node", others))
+    )
 
 
 def _review(names: Sequence[str], actor: str) -> dict[str, Judgement]:
@@ -107,7 +109,7 @@ def _review(names: Sequence[str], actor: str) -> dict[str, Judgement]:
     return judgements
 
 
-def _leavers(scene: node_state.Scene) -> list[Allocation]:
+def _leavers(scene: node_state.NodeState) -> list[Allocation]:
     """Takes out of the scene the allocations that are now to end."""
     bound, _ = scene.bound_workloads()
     gone = [e for e in scene.allocations if has_left(scene, e, bound.get(e.id, ()))]
@@ -119,7 +121,10 @@ def _leavers(scene: node_state.Scene) -> list[Allocation]:
 
 
 def _reconcile(
-    loaded: Sequence[node_state.Scene], problems: Sequence[Problem], undecided: set[str], actor: str
+    loaded: Sequence[node_state.NodeState],
+    problems: Sequence[Problem],
+    undecided: set[str],
+    actor: str,
 ) -> None:
     """A finding that could not be checked this time is neither opened nor closed."""
     names = [scene.node.name for scene in loaded]

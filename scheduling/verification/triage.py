@@ -17,7 +17,7 @@ MAX_PATTERN = 500
 MAX_RULES = 1000
 
 
-@trail.writing()
+@trail.write_transaction()
 def acknowledge(*, id: str, note: str, actor: Actor) -> Finding:
     """It stays open, and asks for attention again if it gets worse."""
     actor.require(Role.OPERATOR)
@@ -52,7 +52,7 @@ def ways_to_allow(workload: Workload) -> list[tuple[str, str]]:
     return [way for way in (*ways, *(("process", name) for name in programs)) if way[1]]
 
 
-@trail.writing()
+@trail.write_transaction()
 def allow(*, field: str, pattern: str, note: str = "", actor: Actor) -> AllowRule:
     """Adding a rule that is there already changes nothing."""
     actor.require(Role.OPERATOR)
@@ -73,7 +73,7 @@ def allow(*, field: str, pattern: str, note: str = "", actor: Actor) -> AllowRul
     return rule
 
 
-@trail.writing()
+@trail.write_transaction()
 def disallow(*, id: str, reason: str = "", actor: Actor) -> AllowRule:
     actor.require(Role.OPERATOR)
     rule = get_allow_rule(id)

@@ -26,29 +26,29 @@ def after_polls(
 ) -> bool:
     """`lapsed` gives the last observation of nodes that then went unseen. True if any was due."""
     resting = allocations_with_jobs().filter(ended_at=None, rests_on_polls=True)
-    for allocation in bulk.among(resting, "node", lapsed):
+    for allocation in bulk.filter_in(resting, "node", lapsed):
         allocation.node.observed_at = lapsed[allocation.node_id]
         verdicts.note_expiry(allocation)
     latest = LastObservation.objects.select_related("node")
-    for last in bulk.among(latest, "node", changed):
+    for last in bulk.filter_in(latest, "node", changed):
         assignments.follow(last.node, last.observation, lapsed.get(last.node_id))
     due = Allocation.objects.filter(review_at__lte=F("node__observed_at"))
-    nodes = {*changed, *bulk.among(due.values_list("node", flat=True), "node", names)}
+    nodes = {*changed, *bulk.filter_in(due.values_list("node", flat=True), "node", names)}
     review.review_nodes(nodes)
     return bool(nodes)
 
 
 def after_hardware_changes(names: Sequence[str]) -> None:
     """Nodes whose poll is being applied are reviewed again once that is done."""
-    held = set(bulk.among(LIVE.values_list("node", flat=True).distinct(), "node", names))
+    held = set(bulk.filter_in(LIVE.values_list("node", flat=True).distinct(), "node", names))
     for chunk in bulk.chunks(sorted(held), review.NODES_AT_ONCE):
         _recheck_constraints(chunk)
     occupied = Occupation.objects.filter(ended_at=None).values_list("node", flat=True)
     retired = Node.objects.filter(state=Node.State.RETIRED, observed_at__isnull=False)
-    gone = set(bulk.among(retired.values_list("name", flat=True), "name", names))
+    gone = set(bulk.filter_in(retired.values_list("name", flat=True), "name", names))
     for chunk in bulk.chunks(sorted(gone)):
         LastObservation.objects.filter(node__in=chunk).delete()
-    review.review_nodes(held | gone | set(bulk.among(occupied, "node", names)))
+    review.review_nodes(held | gone | set(bulk.filter_in(occupied, "node", names)))
 
 
 def _recheck_constraints(names: Sequence[str]) -> None:
@@ -92,5 +92,5 @@ def sweep() -> None:
     )
     names = {name for rows in due for name in rows.values_list("node", flat=True)}
     for chunk in bulk.chunks(sorted(names), review.NODES_AT_ONCE):
-        with trail.writing():
+        with trail.write_transaction():
             review.review_nodes(chunk)

@@ -14,7 +14,7 @@ from inventory.events import GpuEvent
 from scheduling.models import Allocation, Finding, Occupation
 from scheduling.selectors import allocations_with_jobs
 from scheduling.verification import findings
-from scheduling.verification.node_state import Scene
+from scheduling.verification.node_state import NodeState
 from scheduling.verification.rules import repeats, strays
 from scheduling.verification.rules.readings import bindings, computed_on
 from scheduling.verification.rules.types import Problem, Severity
@@ -23,7 +23,7 @@ from scheduling.verification.rules.wording import called
 RESTLESS_AFTER = 3
 
 
-def review(scene: Scene) -> list[Problem]:
+def review(scene: NodeState) -> list[Problem]:
     bound, unbound = scene.bound_workloads()
     holders = scene.holders
     left = [strays.beyond_doubt(scene.allowed.remainder(each), holders) for each in unbound]
@@ -47,11 +47,11 @@ def review(scene: Scene) -> list[Problem]:
     return problems
 
 
-def gpus_to_adopt(scene: Scene, workload: Workload) -> set[str]:
+def gpus_to_adopt(scene: NodeState, workload: Workload) -> set[str]:
     return strays.gpus_to_adopt(workload, scene.present - scene.split, scene.holders)
 
 
-def joinable(scene: Scene, workload: Workload) -> Allocation | None:
+def joinable(scene: NodeState, workload: Workload) -> Allocation | None:
     """The allocation that it may have been started for, though without our variable."""
     unstarted = [each for each in scene.allocations if not _shows_life(scene, each)]
     if workload.allocation or not unstarted or not (uuids := gpus_to_adopt(scene, workload)):
@@ -60,7 +60,7 @@ def joinable(scene: Scene, workload: Workload) -> Allocation | None:
     return holder if holder and not _ended_allocations(scene, [workload]) else None
 
 
-def _shows_life(scene: Scene, allocation: Allocation) -> bool:
+def _shows_life(scene: NodeState, allocation: Allocation) -> bool:
     is_seen = allocation.seen_at or allocation.binding or allocation.ever_drifted
     has_spoken = scene.evidence[allocation.id] or allocation.progress is not None
     # `gpuledger run` and other schedulers start their own work, and mark it.
@@ -68,7 +68,7 @@ def _shows_life(scene: Scene, allocation: Allocation) -> bool:
     return bool(is_seen or has_spoken or is_tended or allocation.stopping_since)
 
 
-def undecided(scene: Scene, open_ones: Iterable[Finding]) -> Iterator[str]:
+def undecided(scene: NodeState, open_ones: Iterable[Finding]) -> Iterator[str]:
     """The keys of those whose cause this poll could not look for."""
     workloads = scene.observation.workloads if scene.observation else ()
     unread = {each.id for each in workloads if each.kind == CONTAINER and each.access is None}
@@ -79,13 +79,13 @@ def undecided(scene: Scene, open_ones: Iterable[Finding]) -> Iterator[str]:
             yield finding.key
 
 
-def _is_excused(scene: Scene, workload: Workload) -> bool:
+def _is_excused(scene: NodeState, workload: Workload) -> bool:
     assert scene.observation
     mirrored = NOMAD if scene.node.mirror else ""
     return strays.is_excused(workload, scene.observation, mirrored=mirrored)
 
 
-def _ended_allocations(scene: Scene, workloads: Sequence[Workload]) -> dict[str, Allocation]:
+def _ended_allocations(scene: NodeState, workloads: Sequence[Workload]) -> dict[str, Allocation]:
     """By workload: the last allocation on this node that it belonged to."""
     found: dict[str, Allocation] = {}
     for keys in bulk.chunks([key for each in workloads for key in bindings(each)], 400):
@@ -98,7 +98,7 @@ def _ended_allocations(scene: Scene, workloads: Sequence[Workload]) -> dict[str,
 
 
 def _problems(
-    scene: Scene, workloads: Sequence[Workload], ended: Mapping[str, Allocation]
+    scene: NodeState, workloads: Sequence[Workload], ended: Mapping[str, Allocation]
 ) -> Iterator[Problem]:
     holders = scene.holders
     for workload in workloads:
@@ -114,7 +114,7 @@ def _problems(
             yield problem
 
 
-def _set_occupants(scene: Scene, occupants: Mapping[str, Sequence[str]]) -> None:
+def _set_occupants(scene: NodeState, occupants: Mapping[str, Sequence[str]]) -> None:
     """A GPU keeps the name of its occupant for as long as that is among those that fit."""
     unlisted = scene.observation.unlisted if scene.observation else {}
     staying = set()

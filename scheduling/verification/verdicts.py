@@ -12,7 +12,7 @@ from inventory.models import Node
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Evidence
 from scheduling.selectors import holders_of, polls_run_out_before
-from scheduling.verification.node_state import Scene
+from scheduling.verification.node_state import NodeState
 from scheduling.verification.rules import compare, problems
 from scheduling.verification.rules.readings import Poll, after_poll
 from scheduling.verification.rules.types import Judgement, Kind, Problem, Reading, Verdict, key_of
@@ -74,7 +74,7 @@ class Assessment:
     """Stores new evidence and sets the verdict. The caller saves the allocation."""
 
     def __init__(
-        self, scene: Scene, allocation: Allocation, workloads: Sequence[Workload], actor: str
+        self, scene: NodeState, allocation: Allocation, workloads: Sequence[Workload], actor: str
     ) -> None:
         self._scene, self._allocation, self._workloads = scene, allocation, workloads
         self._given = allocation.given

@@ -81,7 +81,7 @@ def test_case_is_folded_beyond_ascii(api):
 
 def test_unix_names_keep_their_case(api):
     by_rule(api, "vision")
-    with trail.writing():
+    with trail.write_transaction():
         assert [team_for("slurm", user=name) for name in ("Dev", "dev")] == ["vision", ""]
 
 
@@ -135,7 +135,7 @@ def test_all_that_is_live_follows_a_rename_and_the_past_does_not(api, vision, ad
     assert Api("other", "submitter", "speech").job(done)["allocations"][0]["env"] is None
     assert vision.submit("by the old name", team="vision")["team"] == new
     assert by_provider(api, "vision") == new
-    with trail.writing():
+    with trail.write_transaction():
         assert team_for("kubernetes", namespace="vision") == new
     vision.stop(running)
     assert api.job(waiting)["state"] == "placed"

@@ -231,7 +231,7 @@ def test_a_failing_mirror_is_sent_and_closed(root, routed, wait, ending):
     wait(60)
     assert root.get("/mirrors/prod")["error"] in routed.bodies[0]["message"]
     if ending == "recovers":
-        with trail.writing():
+        with trail.write_transaction():
             sync._note_error(Mirror.objects.get(), "")
     else:
         root.delete("/mirrors/prod")

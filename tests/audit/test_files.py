@@ -21,7 +21,7 @@ def export(api, clock):
     """Of seven events, an hour apart."""
     for at, reason in enumerate(REASONS):
         clock(hours=1)
-        with trail.writing():
+        with trail.write_transaction():
             trail.record(Trial.DONE, f"Step {at}", actor="test", node=f"n{at % 2}", reason=reason)
     return lambda path: api.client.get(f"/api/v1/export/events.{path}").getvalue().decode()
 

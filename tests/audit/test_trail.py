@@ -12,7 +12,7 @@ from tests.events import Trial
 
 @pytest.fixture
 def events(db):
-    with trail.writing():
+    with trail.write_transaction():
         for at in range(3):
             trail.record(Trial.HAPPENED, f"Step {at} \N{SNOWMAN}", actor="test", after={"at": at})
     return Event.objects.order_by("number")
@@ -64,13 +64,13 @@ def test_a_value_of_another_type_or_form_is_an_alteration(events, change):
 
 def test_only_a_noted_head_exposes_a_rewritten_trail(events):
     noted = call_command("audit", "head")
-    with trail.writing():
+    with trail.write_transaction():
         trail.record(Trial.HAPPENED, "Later", actor="test")
     assert "noted head is event 3" in call_command("audit", "verify", "--head", noted)
     with triggers.lifted():
         run("DELETE FROM audit_event WHERE number > 2")
     run(f"UPDATE audit_head SET number = 2, hash = '{events[1].hash}'")
-    with trail.writing():
+    with trail.write_transaction():
         trail.record(Trial.HAPPENED, "Something else", actor="test")
     assert "whole: 3 events" in call_command("audit", "verify")
     with pytest.raises(CommandError, match="rewritten or cut short"):
@@ -96,7 +96,7 @@ def test_events_are_append_only(events, edit):
 
 
 def test_a_failed_change_leaves_no_event_and_no_gap(events):
-    @trail.writing()
+    @trail.write_transaction()
     def fail():
         trail.record(Trial.HAPPENED, "Undone", actor="test")
         trail.position()
@@ -104,26 +104,26 @@ def test_a_failed_change_leaves_no_event_and_no_gap(events):
 
     with pytest.raises(ZeroDivisionError):
         fail()
-    with trail.writing():
+    with trail.write_transaction():
         assert trail.record(Trial.HAPPENED, "Kept", actor="test") == 4
     assert "4 events" in call_command("audit", "verify")
 
 
 def test_a_slow_hook_after_the_commit_holds_no_other_writer_up(transactional_db):
     def write_elsewhere():
-        with trail.writing():
+        with trail.write_transaction():
             trail.record(Trial.HAPPENED, "Meanwhile", actor="test")
         connection.close()
 
     thread = threading.Thread(target=write_elsewhere)
-    with trail.writing():
+    with trail.write_transaction():
         transaction.on_commit(lambda: (thread.start(), thread.join(10)))
     assert not thread.is_alive()
     assert Event.objects.get().summary == "Meanwhile"
 
 
 def test_a_gpus_events_are_found_on_any_node_and_on_none(db):
-    with trail.writing():
+    with trail.write_transaction():
         numbers = [
             trail.record(Trial.HAPPENED, "It did", actor="test", node=node, gpus=gpus)
             for node, gpus in (("n1", ["a", "b"]), ("n2", ["a"]), ("", ["c", "a"]), ("n1", ["ab"]))
@@ -138,7 +138,7 @@ def test_a_gpus_events_are_found_on_any_node_and_on_none(db):
 
 
 def test_an_event_that_is_hidden_from_a_gpus_history_is_named(events):
-    with trail.writing():
+    with trail.write_transaction():
         trail.record(Trial.HAPPENED, "It did", actor="test", node="n1", gpus=["a", "b"])
     call_command("audit", "verify")
     run("DELETE FROM audit_mention WHERE gpu = 'b'")
@@ -155,7 +155,7 @@ def test_a_period_has_its_events_though_the_clock_went_back(
     start, numbers = clock(), []
     for hours in 3, -2, 10, -9, 1:
         clock(hours=hours)
-        with trail.writing():
+        with trail.write_transaction():
             numbers.append(trail.record(Trial.HAPPENED, "It did", actor="test"))
 
     def between(first, last):

@@ -314,7 +314,7 @@ def test_a_step_forward_does_not_make_a_job_look_past_its_time_limit(machine, ap
     api.add_node()
     job = api.submit("train", time_limit="10m")
     machine.step(HOUR)
-    with trail.writing():
+    with trail.write_transaction():
         assert not deduplication.is_failing(Job.objects.get(id=job["id"]))
 
 
@@ -384,7 +384,7 @@ def test_a_step_that_two_machines_share_is_followed_once(machine):
 def test_a_step_is_followed_though_the_write_that_noticed_it_was_refused(machine, api):
     PolledNode()
     machine.set_clock(HOUR)
-    with pytest.raises(Conflict), trail.writing():
+    with pytest.raises(Conflict), trail.write_transaction():
         raise Conflict("No.")
     assert api.submit("train")["state"] == "placed"
 

@@ -8,7 +8,7 @@ from tests.story.installation import Installation
 FREEZE_WHILE_WRITING = """
 import os, signal
 from audit import trail
-with trail.writing():
+with trail.write_transaction():
     print("holding the lock", flush=True)
     os.kill(os.getpid(), signal.SIGSTOP)
 """

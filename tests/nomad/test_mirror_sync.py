@@ -245,7 +245,7 @@ def test_syncs_take_turns_and_hold_no_lock_while_they_read(cluster):
     holders = []
 
     def write_meanwhile(request):
-        with trail.writing():
+        with trail.write_transaction():
             holders.append(Mirror.objects.get().lease)
         connection.close()
 
@@ -291,6 +291,6 @@ def test_letting_nodes_go_makes_no_query_for_each(api, django_assert_max_num_que
         MirroredNode(mirror=mirror, nomad_id=node.name, node=node, modify_index=1, is_up=True)
         for node in Node.objects.all()
     )
-    with django_assert_max_num_queries(80), trail.writing():
+    with django_assert_max_num_queries(80), trail.write_transaction():
         forget(mirror, rows, why="They left.")
     assert set(Node.objects.values_list("state", flat=True)) == {"retired"}

@@ -121,13 +121,13 @@ def test_a_first_certificate_that_was_never_renewed(db, clock):
     for name in ("old", "rejoined", "revoked"):
         PolledNode(name)
     Agent.objects.filter(node="revoked").update(revoked_at=timezone.now())
-    with trail.writing():
+    with trail.write_transaction():
         for name in ("old", "rejoined", "revoked"):
             trail.record(NodeEvent.JOINED, "It joined", actor="test", node=name)
     assert said("agents' certificates") == ""
 
     clock(days=80)
-    with trail.writing():
+    with trail.write_transaction():
         trail.record(NodeEvent.JOINED, "It joined again", actor="test", node="rejoined")
     assert "The certificate of old is overdue" in said("agents' certificates")
 

@@ -185,7 +185,7 @@ def test_retiring_a_node_keeps_its_slices_shares(api, vision, wait, unchanged_by
 def test_a_gpu_that_was_held_before_it_was_declared_stays_unknown_then(api, wait, unchanged_by):
     api.add_node(gpus=1)
     placement = Placement("main", 0, "n1", {"main": ((gpu_uuid("n1/1"),),)})
-    with trail.writing():
+    with trail.write_transaction():
         job = external_allocations.ExternalJob("nomad", "train", "train")
         external_allocations.start(
             [external_allocations.ExternalAllocation(job, "a", placement, START)], actor="test"
@@ -199,7 +199,9 @@ def test_an_allocation_whose_node_is_merged_was_on_the_old_one(api, vision, wait
     api.add_node("n2")
     vision.submit("train", uuids=[a])
     wait(hours=3)
-    merge = trail.writing()(lambda: external_allocations.move(list(Allocation.objects.all()), "n2"))
+    merge = trail.write_transaction()(
+        lambda: external_allocations.move(list(Allocation.objects.all()), "n2")
+    )
     unchanged_by(merge, "node=n1")
     then = stamp(START + timedelta(hours=1))
     assert [each["node"] for each in api.items(f"/allocations?node=n1&at={then}")] == ["n1"]

@@ -17,7 +17,7 @@ from tests.polled import PolledNode, container, process
 from tests.usage.conftest import START
 
 
-@trail.writing()
+@trail.write_transaction()
 def assign(team, uuids, since):
     job = external_allocations.ExternalJob("kubernetes", team, team, team=team)
     placement = Placement("main", 0, "n1", {"main": (tuple(uuids),)})

@@ -17,7 +17,7 @@ def rule(api, field, pattern, team, status=200, **more):
 
 
 def team(scheduler, **names):
-    with trail.writing():
+    with trail.write_transaction():
         return team_for(scheduler, **names)
 
 
@@ -42,7 +42,7 @@ def test_an_account_goes_before_its_user_and_a_rule_before_a_team_of_the_same_na
 
 def test_a_write_reads_the_rules_once(api, django_assert_num_queries):
     rule(api, "user", "u1*", "vision")
-    with trail.writing(), django_assert_num_queries(2):
+    with trail.write_transaction(), django_assert_num_queries(2):
         teams = [team_for("slurm", user=f"u{number}") for number in range(100)]
     assert teams.count("vision") == 11
 

@@ -27,7 +27,7 @@ class FindingAction(Action):
 
 def _chosen(targets: Sequence[str]) -> list[Finding]:
     ids = [each for each in targets if each.isascii() and each.isdecimal() and len(each) < 18]
-    return list(bulk.among(Finding.objects.only("summary", "joins"), "pk", ids))
+    return list(bulk.filter_in(Finding.objects.only("summary", "joins"), "pk", ids))
 
 
 class Acknowledge(FindingAction):
@@ -56,7 +56,7 @@ class AcknowledgeAll(Action):
         matches = FINDINGS.matching(QueryDict(target)).filter(opening__lte=last_event)
         count = 0
         for chunk in bulk.chunks(list(matches.values_list("pk", flat=True)), ACKNOWLEDGED_AT_ONCE):
-            with trail.writing():
+            with trail.write_transaction():
                 ids = list(
                     Finding.objects.filter(UNSEEN, pk__in=chunk).values_list("pk", flat=True)
                 )

@@ -103,7 +103,7 @@ def _add_own_statuses(census: Census) -> None:
 
 def slots(nodes: Sequence[str]) -> dict[str, int | None]:
     """By UUID, the index of each GPU on these nodes."""
-    return dict(bulk.among(Gpu.objects.values_list("uuid", "index"), "node", nodes))
+    return dict(bulk.filter_in(Gpu.objects.values_list("uuid", "index"), "node", nodes))
 
 
 def teams() -> dict[str | None, str]:

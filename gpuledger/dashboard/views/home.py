@@ -7,7 +7,7 @@ from gpuledger.dashboard.pictures import fleet_map, painting
 from gpuledger.dashboard.selectors import comparisons, findings, fleet, jobs
 from gpuledger.integrations.alerts.selectors import failing_routes
 from gpuledger.integrations.nomad.selectors import troubled_mirrors
-from gpuledger_common.transactions import snapshot
+from gpuledger_common.transactions import consistent_read
 from inventory.models import Node
 
 # The rest of each is one link away.
@@ -23,7 +23,7 @@ def overview(request: Request) -> HttpResponse:
     waiting = jobs.job_rows(queue[:QUEUE_SHOWN], request.user.actor)
     colour = request.GET.get("colour", "")
     colour = colour if colour in painting.PAINTERS else painting.BY_STATE
-    with snapshot():
+    with consistent_read():
         census = fleet.take_census()
         picture = fleet_map.draw(census, colour, request.GET.get("around", ""))
     tiles, tallies = census.tiles, fleet.tally_by_model(census)

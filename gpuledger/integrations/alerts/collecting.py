@@ -57,7 +57,7 @@ def collect(route: Route) -> bool:
     has_more = len(events) == BATCH
     read_to = events[-1].number if has_more else head
     changes = list(_changes(events))
-    with trail.writing():
+    with trail.write_transaction():
         # Another worker may have taken this batch, or the route may be gone.
         if not Route.objects.filter(pk=route.pk, read_to=route.read_to).update(read_to=read_to):
             return False
@@ -126,7 +126,7 @@ def _teams_holding(uuids: set[str]) -> dict[str, set[str]]:
     """A dark node or an intruder concerns the holders, though the finding has no allocation."""
     teams: dict[str, set[str]] = defaultdict(set)
     live = Holding.objects.filter(live=True).values_list("gpu", "allocation__job__team")
-    for uuid, team in bulk.among(live, "gpu", uuids):
+    for uuid, team in bulk.filter_in(live, "gpu", uuids):
         teams[uuid].add(team)
     return teams
 

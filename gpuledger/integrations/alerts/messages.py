@@ -146,7 +146,7 @@ def _compose(route: Route, ready: QuerySet[Alert], is_open: bool) -> None:
         return
     words = (opening if is_open else closing)(route, alerts)
     incident = new_incident() if is_open else ""
-    with trail.writing():
+    with trail.write_transaction():
         if not place.exists() or ready.count() != len(alerts):
             return
         ready.update(told=F("severity") if is_open else "", incident=incident, ready_at=None)

@@ -59,7 +59,7 @@ def _send(message: Message) -> Result:
     route = message.route
     assert route  # a removed route has no waiting messages
     result, error = deliver(route, message)
-    with trail.writing():
+    with trail.write_transaction():
         this, now = Message.objects.filter(id=message.pk), trail.now()
         claimed = this.filter(state=Message.State.WAITING, tries=message.tries)
         if result == Result.DELIVERED:
@@ -97,7 +97,7 @@ def retry_now(route: Route) -> None:
     unheard.exclude(told="").update(ready_at=trail.now())
 
 
-@trail.writing()
+@trail.write_transaction()
 def _claim(id: int) -> Message | None:
     free = waiting_messages().filter(id=id, next_try_at__lte=trail.now())
     if not free.update(next_try_at=trail.now() + CLAIM, tries=F("tries") + 1, error=""):
@@ -131,7 +131,7 @@ def note_outcome(route: Route, error: str) -> None:
     same.update(error=error, sent_at=F("sent_at") if error else trail.now())
 
 
-@trail.writing()
+@trail.write_transaction()
 def prune() -> None:
     now = trail.now()
     overdue = waiting_messages().filter(created_at__lte=now - timing.GIVE_UP_AFTER)

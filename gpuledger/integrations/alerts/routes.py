@@ -40,7 +40,7 @@ def add_route(*, name: str, settings: RouteSettings, site: str, actor: Actor) ->
             "and starts with neither a dot nor a hyphen."
         )
     destination = _destination(settings.url or "")
-    with trail.writing():
+    with trail.write_transaction():
         if Route.objects.filter(name=name).exists():
             raise Conflict(f"There is a route named {name} already. Edit it, or use another name.")
         if Route.objects.count() >= MAX_ROUTES:
@@ -57,7 +57,7 @@ def add_route(*, name: str, settings: RouteSettings, site: str, actor: Actor) ->
 def edit_route(*, name: str, settings: RouteSettings, site: str, actor: Actor) -> Route:
     actor.require(Role.ADMIN)
     destination = {} if settings.url is None else _destination(settings.url)
-    with trail.writing():
+    with trail.write_transaction():
         was = public_settings(get_route(name))
         Route.objects.filter(name=name).update(**destination, **_filters(settings), site=site)
         before, after = trail.differences(was, public_settings(route := get_route(name)))
@@ -70,7 +70,7 @@ def edit_route(*, name: str, settings: RouteSettings, site: str, actor: Actor) -
     return route
 
 
-@trail.writing()
+@trail.write_transaction()
 def remove_route(*, name: str, reason: str = "", actor: Actor) -> Route:
     actor.require(Role.ADMIN)
     route = get_route(name)
@@ -98,7 +98,7 @@ def send_test(*, name: str, actor: Actor) -> Route:
     error = outbox.deliver(route, trial).error
     if route.service == transport.PAGERDUTY and not error:
         error = outbox.deliver(route, Message(**words, incident=incident)).error
-    with trail.writing():
+    with trail.write_transaction():
         outbox.note_outcome(route, error)
         if not error:
             outbox.retry_now(route)

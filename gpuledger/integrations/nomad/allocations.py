@@ -44,7 +44,7 @@ def linked_rows(mirror: Mirror) -> QuerySet[MirroredNode]:
 
 def record(mirror: Mirror, nomad_ids: Sequence[str], news: News) -> None:
     # Read again under the lock: an agent may have taken over a node since.
-    rows = {row.nomad_id: row for row in bulk.among(linked_rows(mirror), "nomad_id", nomad_ids)}
+    rows = {row.nomad_id: row for row in bulk.filter_in(linked_rows(mirror), "nomad_id", nomad_ids)}
     names = sorted({str(row.node_id) for row in rows.values()})
     current, over = {}, {}
     for (node, id), each in external_allocations.live(NOMAD, names).items():
@@ -124,7 +124,7 @@ def _assignments(
     # Nomad gives a whole group the memory of one card. An agent measures each.
     polled = Gpu.objects.filter(present=True, node__source=Node.Source.AGENT)
     names = {rows[each.node_id].node_id for each in allocations}
-    memory = dict(bulk.among(polled.values_list("uuid", "memory_mib"), "node", names))
+    memory = dict(bulk.filter_in(polled.values_list("uuid", "memory_mib"), "node", names))
     assigned = []
     for each in allocations:
         row, spec = rows[each.node_id], specs[each.id]
@@ -209,7 +209,7 @@ def sync_allocations(lease: Lease, client: Client, listing: Listing, index: int)
         involved = [*starting, *(each for name in names for each in outdated.get(name, ()))]
         specs = reading.jobs_of(client, starting)
         news = News(listing, starting, specs, reading.exit_codes(client, involved))
-        with lease.writing():
+        with lease.write_transaction():
             record(mirror, [id for name in names for id in nomad_ids[name]], news)
         for each in (each for each in starting if each.id not in specs):
             warnings.append(f"Nomad did not give the job of the allocation {each.id}.")
@@ -259,7 +259,7 @@ def _began_and_ended(allocations: Iterable[replies.Allocation], since: int) -> s
     """Between two syncs. They are on record too, but what ended before the first sync is not."""
     ids = {each.id for each in allocations if each.has_ended and each.create_index > since}
     bindings = Allocation.objects.exclude(binding="").values_list("binding", flat=True)
-    known = bulk.among(bindings, "binding", [PREFIX + id for id in ids])
+    known = bulk.filter_in(bindings, "binding", [PREFIX + id for id in ids])
     return ids - {key.removeprefix(PREFIX) for key in known}
 
 

@@ -37,7 +37,7 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
         return "Settings(...)"
 
 
-@trail.writing()
+@trail.write_transaction()
 def add_mirror(*, name: str, settings: Settings, actor: Actor) -> Mirror:
     actor.require(Role.ADMIN)
     if not NAME.fullmatch(name):
@@ -54,7 +54,7 @@ def add_mirror(*, name: str, settings: Settings, actor: Actor) -> Mirror:
     return mirror
 
 
-@trail.writing()
+@trail.write_transaction()
 def edit_mirror(*, name: str, settings: Settings, actor: Actor) -> Mirror:
     actor.require(Role.ADMIN)
     mirror = get_mirror(name)
@@ -74,7 +74,7 @@ def edit_mirror(*, name: str, settings: Settings, actor: Actor) -> Mirror:
     return mirror
 
 
-@trail.writing()
+@trail.write_transaction()
 def remove_mirror(*, name: str, reason: str = "", actor: Actor) -> Mirror:
     """Its allocations end, and nodes that only it described are retired. Their history stays."""
     actor.require(Role.ADMIN)

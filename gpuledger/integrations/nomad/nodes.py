@@ -59,7 +59,7 @@ def _speakers(mirror: Mirror, names: Collection[str]) -> dict[str, list[Mirrored
     """A machine can be in Nomad twice, as after its data folder is wiped. Those that are up speak
     for it, or else the newest."""
     speakers = defaultdict[str, list[MirroredNode]](list)
-    for row in bulk.among(mirror.nodes.order_by("-is_up", "-modify_index"), "node", names):
+    for row in bulk.filter_in(mirror.nodes.order_by("-is_up", "-modify_index"), "node", names):
         if row.node_id and (row.is_up or row.node_id not in speakers):
             speakers[row.node_id].append(row)
     return speakers
@@ -244,20 +244,22 @@ def sync_nodes(lease: Lease, client: Client, *, everything: bool) -> list[str]:
     changed.sort(key=lambda node: (node.status != READY, node.name, node.id))
     for some in bulk.chunks(changed, NODES_PER_WRITE):
         rows = list(_rows(mirror, reading.nodes_in_full(client, some), listing.odd))
-        with lease.writing():
+        with lease.write_transaction():
             _store(mirror, rows)
-    with lease.writing():
+    with lease.write_transaction():
         odd = known.keys() & listing.odd.keys()
         for ids in bulk.chunks(sorted(odd)):
             mirror.nodes.filter(nomad_id__in=ids).update(is_up=False, modify_index=UNREAD)
         gone = {id for id in known if not listing.may_have(id)}
-        forget(mirror, list(bulk.among(mirror.nodes.all(), "nomad_id", gone)), why="It left Nomad.")
+        forget(
+            mirror, list(bulk.filter_in(mirror.nodes.all(), "nomad_id", gone)), why="It left Nomad."
+        )
     # The GPUs that one was denied may have been given up since.
     again = set(mirror.nodes.exclude(warning="").values_list("nomad_id", flat=True))
     if everything:
         again |= known.keys() - gone - {node.id for node in changed}
     for ids in bulk.chunks(sorted(again), NODES_PER_WRITE):
-        with lease.writing():
+        with lease.write_transaction():
             _settle(mirror, ids)
     return list(_warnings(mirror, listing))
 

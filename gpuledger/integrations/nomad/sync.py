@@ -59,7 +59,7 @@ def due_mirrors() -> list[str]:
 
 def take_turn(name: str) -> None:
     """Waits for a change, and applies it. Of all who call this at once, one does."""
-    with trail.writing():
+    with trail.write_transaction():
         booked = trail.now() + timedelta(seconds=TIMEOUT_SECONDS)
         due = Mirror.objects.filter(name=name, next_turn_at__lte=trail.now())
         if not due.update(next_turn_at=booked):
@@ -74,7 +74,7 @@ def take_turn(name: str) -> None:
         # A cluster that changes all the time is read for half of the time at most.
         rest = 0 if may_block and not lease.mirror.error else PAUSE_SECONDS
         pause = rest + time.monotonic() - began
-    with trail.writing():
+    with trail.write_transaction():
         ours = Mirror.objects.filter(name=name, next_turn_at=booked)
         ours.update(next_turn_at=trail.now() + timedelta(seconds=pause))
 
@@ -107,7 +107,7 @@ def _sync(lease: Lease, *, everything: bool, heard: dict[str, str] | None = None
                 _read(lease, client, everything=everything or not before)
     except NomadError as failure:
         error, mirror.indexes = str(failure), {}
-    with lease.writing():
+    with lease.write_transaction():
         _note_error(mirror, error)
         is_ageing = (mirror.nodes_fresh_until or trail.now()) - trail.now() < FRESH_FOR / 2
         if (

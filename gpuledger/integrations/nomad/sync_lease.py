@@ -34,9 +34,9 @@ class Lease:
         return Mirror.objects.filter(name=self.mirror.name, lease=self.mirror.lease)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def write_transaction(self) -> Iterator[None]:
         """A write that is refused if the mirror was edited, removed or taken over meanwhile."""
-        with trail.writing():
+        with trail.write_transaction():
             self.mirror.lease_until = trail.now() + LIFE
             if not self.row().update(lease_until=self.mirror.lease_until):
                 raise Superseded(f"{self.mirror} was changed while it was being read. Try again.")
@@ -44,7 +44,7 @@ class Lease:
 
     def renew(self) -> None:
         if (self.mirror.lease_until or timezone.now()) - timezone.now() < LIFE - RENEW_AFTER:
-            with self.writing():
+            with self.write_transaction():
                 pass
 
 
@@ -58,11 +58,11 @@ def leased(name: str, patience_seconds: float) -> Iterator[Lease]:
     try:
         yield lease
     finally:
-        with trail.writing():
+        with trail.write_transaction():
             lease.row().update(lease="", lease_until=None)
 
 
-@trail.writing()
+@trail.write_transaction()
 def _take(name: str) -> Lease | None:
     free = Mirror.objects.filter(Q(lease_until=None) | Q(lease_until__lte=trail.now()), name=name)
     is_ours = free.update(lease=secrets.token_hex(16), lease_until=trail.now() + LIFE)

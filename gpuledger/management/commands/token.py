@@ -65,7 +65,7 @@ def _time(moment: datetime | None) -> str:
     return f"{moment:%Y-%m-%dT%H:%MZ}" if moment else "never"
 
 
-@trail.writing()
+@trail.write_transaction()
 def _revoke(options: dict[str, Any]) -> str:
     which = {"name": options["name"]} if options["id"] is None else {"pk": options["id"]}
     tokens = list(Token.objects.filter(**which).order_by("pk"))

@@ -125,7 +125,7 @@ def _write_keys(backup: Reader) -> None:
             replace_file(path, content, 0o600)
 
 
-@trail.writing()
+@trail.write_transaction()
 def _record(manifest: Manifest) -> None:
     trail.record(
         BackupEvent.RESTORED,

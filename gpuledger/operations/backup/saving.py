@@ -17,7 +17,7 @@ from gpuledger.operations.backup import archive, rows
 from gpuledger.operations.backup.archive import Manifest, Table, Writer
 from gpuledger.operations.models import Installation
 from gpuledger_agent import __version__
-from gpuledger_common.transactions import snapshot
+from gpuledger_common.transactions import consistent_read
 
 
 def save(path: Path) -> Manifest:
@@ -51,7 +51,7 @@ def _require_an_installation() -> None:
 
 
 def _write(file: IO[bytes]) -> Manifest:
-    with closing(Writer(file)) as writer, snapshot():
+    with closing(Writer(file)) as writer, consistent_read():
         taken_at, schema, head = timezone.now(), database.usable_schema(), chain.head()
         tables = {}
         for name, model in schema.tables().items():

@@ -7,7 +7,7 @@ from msgspec import Struct
 from scheduling.engine.capacity import View
 from scheduling.engine.draft import Draft
 from scheduling.engine.fleet import Fleet
-from scheduling.engine.planner import Remains, gpus_wanted, orders_for, remains_of, view_for
+from scheduling.engine.planner import Remains, gpus_wanted, group_requests, remains_of, view_for
 from scheduling.engine.reasons.funnel import Removal, funnel
 from scheduling.engine.reasons.outlook import BUSY, Diagnosis, diagnose
 from scheduling.engine.reasons.wording import (
@@ -17,7 +17,7 @@ from scheduling.engine.reasons.wording import (
     clipped,
     counted,
 )
-from scheduling.engine.search import Attempt, Order, attempt, count_places, is_large
+from scheduling.engine.search import Attempt, GroupRequest, attempt, count_places, is_large
 from scheduling.engine.types import Explanation, FunnelStep, Request, Reservation
 
 
@@ -26,7 +26,7 @@ class Excess(Struct, frozen=True):
     sentence: str
 
 
-def excess_of(request: Request, orders: Sequence[Order]) -> Excess | None:
+def excess_of(request: Request, orders: Sequence[GroupRequest]) -> Excess | None:
     quota, wanted = request.quota, gpus_wanted(orders)
     if quota is None or wanted <= quota.left:
         return None
@@ -57,7 +57,7 @@ def explain(
 ) -> Explanation | None:
     """None if `plan` would leave nothing waiting."""
     view, remains = view_for(fleet, reservation), remains_of(fleet, request)
-    orders = orders_for(fleet, view, remains)
+    orders = group_requests(fleet, view, remains)
     excess = excess_of(request, orders)
     now = _shortage(fleet, view, remains, orders, must_wait=excess is not None)
     if not now.short and excess is None:
@@ -74,7 +74,7 @@ def explain(
 
 
 def _shortage(
-    fleet: Fleet, view: View, remains: Remains, orders: Sequence[Order], must_wait: bool
+    fleet: Fleet, view: View, remains: Remains, orders: Sequence[GroupRequest], must_wait: bool
 ) -> Attempt:
     """Without the quota, so that a job which lacks both quota and capacity is told of both."""
     if is_large(orders):
@@ -108,7 +108,7 @@ def _describe(
     return sentences, steps
 
 
-def _shortfall(remains: Remains, order: Order, missing: int, is_counted: bool) -> list[str]:
+def _shortfall(remains: Remains, order: GroupRequest, missing: int, is_counted: bool) -> list[str]:
     group, is_system = order.need.group, remains.request.demand.system
     opening = f'Group "{clipped(group.name)}" has no place'
     if is_system:

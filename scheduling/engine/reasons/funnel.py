@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuledger_agent.wire import Gpu
 from scheduling.caching import cached
 from scheduling.engine import allowance
-from scheduling.engine.bitsets import Gauge, bitset, members, without
+from scheduling.engine.bitsets import NodeCounters, bitset, members, without
 from scheduling.engine.capacity import View
 from scheduling.engine.device_blocks import (
     FIRST_RULE_STEP,
@@ -126,7 +126,7 @@ def _cases(fleet: Fleet, need: Need, nodes: int) -> Iterator[tuple[int, _Case]]:
     apart = fleet.rankings.singled_out(need.gpus, nodes)
     for cards, alike in fleet.installed().look_alikes(nodes ^ apart):
         yield alike, _plain_case(need.gpus, cards.layout)
-    most = min(MAX_DIAGNOSED, need.horizon.solutions // 4)  # their rules are judged over again
+    most = min(MAX_DIAGNOSED, need.budget.solutions // 4)  # their rules are judged over again
     diagnosed = fleet.roster.by_name.first(apart, most)
     for slot in members(diagnosed):
         yield 1 << slot, _own_case(need.gpus, fleet.roster.machines[slot])
@@ -251,7 +251,7 @@ def _sift_rules(sieve: Sieve, fleet: Fleet, need: Need, only_node: str | None) -
     sieve.keep(f"not being {only_node}", eligible(fleet, only_node))
     sieve.keep(NAMED_GPUS, listing_its_gpus(fleet, need, sieve.nodes))
     _sift_tests(sieve, fleet, need.lookups)
-    sieve.keep(SEARCH_LIMIT, fleet.roster.by_name.first(sieve.nodes, need.horizon.nodes))
+    sieve.keep(SEARCH_LIMIT, fleet.roster.by_name.first(sieve.nodes, need.budget.nodes))
     _sift_tests(sieve, fleet, need.tests)
 
 
@@ -278,7 +278,7 @@ def _sift_amounts(sieve: Sieve, view: View, need: Need, *, free: bool) -> None:
         sieve.keep(label, gauge.at_least(sieve.nodes, amount), nearest)
 
 
-def _nearest_amount(what: str, gauge: Gauge, amount: int, free: bool, nodes: int) -> str:
+def _nearest_amount(what: str, gauge: NodeCounters, amount: int, free: bool, nodes: int) -> str:
     return wording.of_amount(what, amount, gauge.highest(nodes), free)
 
 

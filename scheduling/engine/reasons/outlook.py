@@ -10,11 +10,11 @@ from scheduling.engine.capacity import View
 from scheduling.engine.draft import Draft
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
-from scheduling.engine.planner import Remains, orders_for, unspread
+from scheduling.engine.planner import Remains, group_requests, unspread
 from scheduling.engine.search import (
     MANY_INSTANCES,
     Attempt,
-    Order,
+    GroupRequest,
     attempt,
     count_places,
     is_large,
@@ -73,8 +73,8 @@ def _without_holders(fleet: Fleet, remains: Remains) -> Diagnosis | str:
     return Diagnosis("capacity", NOT_FOUND, installed)
 
 
-def _trial(fleet: Fleet, view: View, remains: Remains) -> tuple[list[Order], Attempt]:
-    orders = orders_for(fleet, view, remains)
+def _trial(fleet: Fleet, view: View, remains: Remains) -> tuple[list[GroupRequest], Attempt]:
+    orders = group_requests(fleet, view, remains)
     if is_large(orders):
         orders = unspread(orders)
         counted = count_places(Draft(fleet, view, remains.live), orders)
@@ -83,7 +83,7 @@ def _trial(fleet: Fleet, view: View, remains: Remains) -> tuple[list[Order], Att
     return orders, attempt(fleet, view, orders, remains.live)
 
 
-def _is_too_much(remains: Remains, orders: Sequence[Order], failed: Attempt) -> bool:
+def _is_too_much(remains: Remains, orders: Sequence[GroupRequest], failed: Attempt) -> bool:
     """Whether no other arrangement could have done better."""
     fleet, view = failed.draft.fleet, failed.draft.view
     idle = Draft(fleet, view, remains.live)

@@ -12,7 +12,7 @@ from scheduling.verification.rules.types import (
     POLLED,
     REPORT,
     USE,
-    Given,
+    Allocated,
     Judgement,
     Reading,
     Verdict,
@@ -36,7 +36,7 @@ def usable_gpus(listed: Sequence[Gpu]) -> frozenset[str]:
     return frozenset(gpu.uuid for gpu in listed) - {gpu.parent for gpu in listed}
 
 
-def judge(given: Given, readings: Sequence[Reading], case: Circumstances) -> Judgement:
+def judge(given: Allocated, readings: Sequence[Reading], case: Circumstances) -> Judgement:
     """Compares task by task and source by source. `readings` are oldest first."""
     missing: set[str] = set()
     unexpected: set[str] = set()
@@ -72,7 +72,7 @@ def judge(given: Given, readings: Sequence[Reading], case: Circumstances) -> Jud
 
 
 def _has_handed_over(
-    given: Given, task: str, proven: Collection[str], readings: Sequence[Reading]
+    given: Allocated, task: str, proven: Collection[str], readings: Sequence[Reading]
 ) -> bool:
     """It is not running and verified tasks have all its GPUs, as with a pod's init container."""
     latest = (_latest(readings, source, task) for source in POLLED)
@@ -82,7 +82,7 @@ def _has_handed_over(
     return bool(given.tasks[task]) and theirs.issuperset(given.tasks[task])
 
 
-def _standing(given: Given, readings: Sequence[Reading]) -> Iterator[tuple[str, Reading]]:
+def _standing(given: Allocated, readings: Sequence[Reading]) -> Iterator[tuple[str, Reading]]:
     """Each task, with every reading that can still be held against it."""
     holds_any = bool(given.uuids)
     for source in SOURCES:
@@ -109,7 +109,7 @@ def _lacking(uuids: Collection[str], reading: Reading, case: Circumstances) -> s
     return set(uuids) - reading.seen - (case.absent if reading.source in POLLED else set())
 
 
-def _allowed(given: Given, task: str, parents: Mapping[str, str]) -> set[str]:
+def _allowed(given: Allocated, task: str, parents: Mapping[str, str]) -> set[str]:
     uuids = set(given.tasks.get(task, ()) if task else given.uuids)
     return uuids | {parents[uuid] for uuid in uuids if uuid in parents}
 
@@ -120,7 +120,7 @@ def _latest(readings: Sequence[Reading], source: str, task: str) -> Reading | No
 
 
 def _proof(
-    given: Given, task: str, readings: Sequence[Reading], case: Circumstances
+    given: Allocated, task: str, readings: Sequence[Reading], case: Circumstances
 ) -> Reading | None:
     """The best reading that verifies a task against which nothing stands."""
     access, use, report = (_latest(readings, source, task) for source in SOURCES)

@@ -11,7 +11,7 @@ from gpuledger_agent.observation import CONTAINER, Workload
 from scheduling.verification.rules.types import (
     REPORT,
     REQUEST,
-    Given,
+    Allocated,
     Judgement,
     Kind,
     Problem,
@@ -35,7 +35,7 @@ def evidence_of(workloads: Sequence[Workload], readings: Sequence[Reading]) -> t
 
 
 def mismatch(
-    given: Given,
+    given: Allocated,
     judgement: Judgement,
     workloads: Sequence[Workload],
     holders: Mapping[str, str],
@@ -65,7 +65,7 @@ def mismatch(
 
 
 def _mending(
-    given: Given, judgement: Judgement, workloads: Sequence[Workload], is_host: bool
+    given: Allocated, judgement: Judgement, workloads: Sequence[Workload], is_host: bool
 ) -> str:
     if is_host:
         return "Restart it with `gpuledger run`, and see that it leaves CUDA_VISIBLE_DEVICES alone."
@@ -88,7 +88,7 @@ def _mending(
     return f"Take any GPU setting of its own out of the job or its image, and {by}."
 
 
-def access_lost(given: Given, judgement: Judgement, evidence: tuple[str, ...]) -> Problem:
+def access_lost(given: Allocated, judgement: Judgement, evidence: tuple[str, ...]) -> Problem:
     gpus = judgement.lost or tuple(sorted(given.uuids))
     how = "" if judgement.lost else f" It reported: {judgement.failure.rstrip('.')}."
     return _problem(
@@ -105,7 +105,7 @@ def access_lost(given: Given, judgement: Judgement, evidence: tuple[str, ...]) -
     )
 
 
-def constraint(given: Given, violations: Sequence[str], others: Mapping[str, str]) -> Problem:
+def constraint(given: Allocated, violations: Sequence[str], others: Mapping[str, str]) -> Problem:
     """`others` are the second holders of its GPUs."""
     twice = [f"{uuid} was also given to {job}" for uuid, job in sorted(others.items())]
     reasons = [*violations, *twice]
@@ -125,7 +125,7 @@ def constraint(given: Given, violations: Sequence[str], others: Mapping[str, str
     )
 
 
-def never_started(given: Given, after: timedelta) -> Problem:
+def never_started(given: Allocated, after: timedelta) -> Problem:
     return _problem(
         Kind.NEVER_STARTED,
         given,
@@ -140,7 +140,7 @@ def never_started(given: Given, after: timedelta) -> Problem:
     )
 
 
-def idle(given: Given, idle_for: Mapping[str, timedelta]) -> Problem:
+def idle(given: Allocated, idle_for: Mapping[str, timedelta]) -> Problem:
     hours = sum(idle_for.values(), timedelta()) / HOUR
     return _problem(
         Kind.IDLE,
@@ -166,7 +166,7 @@ def _span(span: timedelta) -> str:
 
 
 def _problem(
-    kind: Kind, given: Given, severity: Severity, summary: str, next_step: str, **more: Any
+    kind: Kind, given: Allocated, severity: Severity, summary: str, next_step: str, **more: Any
 ) -> Problem:
     key = key_of(kind, given.id)
     return Problem(key, kind, severity, given.node, summary, next_step, given.id, **more)

@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec import Struct, structs
 
 from gpuledger_agent.observation import COMPUTE, CONTAINER, Observation, Workload
-from scheduling.verification.rules.types import ACCESS, POLLED, REPORT, USE, Given, Reading
+from scheduling.verification.rules.types import ACCESS, POLLED, REPORT, USE, Allocated, Reading
 
 ADOPTED = "adopted"
 
@@ -55,7 +55,7 @@ def with_reading(kept: Sequence[Reading], new: Reading) -> list[Reading]:
 
 
 def after_poll(
-    given: Given, kept: Sequence[Reading], workloads: Sequence[Workload], poll: Poll
+    given: Allocated, kept: Sequence[Reading], workloads: Sequence[Workload], poll: Poll
 ) -> list[Reading]:
     readings = list(kept)
     for task, members in _by_task(given, kept, workloads).items():
@@ -73,7 +73,7 @@ def after_poll(
 
 
 def _by_task(
-    given: Given, kept: Sequence[Reading], workloads: Sequence[Workload]
+    given: Allocated, kept: Sequence[Reading], workloads: Sequence[Workload]
 ) -> dict[str, Sequence[Workload]]:
     by_task: dict[str, list[Workload]] = defaultdict(list)
     by_task |= {each.task: [] for each in kept if each.source in POLLED}
@@ -85,14 +85,14 @@ def _by_task(
     return {**by_task, "": workloads}
 
 
-def _task_of(workload: Workload, given: Given) -> str:
+def _task_of(workload: Workload, given: Allocated) -> str:
     if _names_its_task(workload, given):
         return workload.task
     candidates = [task for task, uuids in given.tasks.items() if uuids] or list(given.tasks)
     return candidates[0] if len(candidates) == 1 else ""
 
 
-def _names_its_task(workload: Workload, given: Given) -> bool:
+def _names_its_task(workload: Workload, given: Allocated) -> bool:
     # Other schedulers need not tell us of tasks that have no GPU.
     return bool(workload.task and (workload.task in given.tasks or given.scheduler))
 
@@ -114,7 +114,7 @@ def _without_old_errors(
 
 
 def _access(
-    given: Given, task: str, members: Sequence[Workload], before: Reading | None, poll: Poll
+    given: Allocated, task: str, members: Sequence[Workload], before: Reading | None, poll: Poll
 ) -> Reading | None:
     containers = [each for each in members if each.kind == CONTAINER]
     if not containers:
@@ -139,7 +139,7 @@ def _access(
 
 
 def _may_await_tasks(
-    given: Given, task: str, containers: Sequence[Workload], lacking: frozenset[str]
+    given: Allocated, task: str, containers: Sequence[Workload], lacking: frozenset[str]
 ) -> bool:
     """Whether these may be the containers of its other tasks, with the rest yet to start."""
     unnamed = [each for each in containers if not _names_its_task(each, given)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, Observation, Workload
 from scheduling.verification.rules.readings import computed_on
-from scheduling.verification.rules.types import Given, Kind, Problem, Severity, key_of
+from scheduling.verification.rules.types import Allocated, Kind, Problem, Severity, key_of
 from scheduling.verification.rules.wording import called, listed, sentence, shown_by, with_holder
 
 
@@ -41,7 +41,7 @@ def gpus_to_adopt(workload: Workload, every: Set[str], held: Container[str]) -> 
     return set(used) if used and (sees_all or sees_others) else reached | used
 
 
-def what_joining_does(given: Given) -> str:
+def what_joining_does(given: Allocated) -> str:
     return (
         f"Adopting joins it to the job {given.job} of {given.owner}, whose allocation {given.id} "
         "holds these GPUs and has shown no sign of life. That allocation then ends when this does."
@@ -75,7 +75,7 @@ def unmanaged(node: str, workload: Workload, holders: Mapping[str, str]) -> Prob
     )
 
 
-def leftover(ended: Given, workload: Workload, holders: Mapping[str, str]) -> Problem:
+def leftover(ended: Allocated, workload: Workload, holders: Mapping[str, str]) -> Problem:
     used = sorted(computed_on(workload))
     named = listed(with_holder(uuid, holders) for uuid in used)
     return Problem(

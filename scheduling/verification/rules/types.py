@@ -34,7 +34,7 @@ class Kind(StrEnum):
     IDLE = "idle"
 
 
-class Given(Struct, frozen=True):
+class Allocated(Struct, frozen=True):
     """An allocation, as far as comparing needs it."""
 
     id: str

@@ -1,11 +1,11 @@
 from random import Random
 
-from scheduling.engine.bitsets import Gauge, bitset, members
+from scheduling.engine.bitsets import NodeCounters, bitset, members
 from scheduling.engine.roster import NameOrder
 
 
 def test_a_gauge_agrees_with_a_list_of_numbers():
-    rng, gauge, numbers = Random(0), Gauge(), [0] * 40
+    rng, gauge, numbers = Random(0), NodeCounters(), [0] * 40
     for _ in range(200):
         some, amount = rng.sample(range(40), 9), rng.randrange(50)
         gauge.add(bitset(some), amount)

@@ -47,16 +47,16 @@ def test_a_job_with_too_many_blocks_for_the_fleet_sees_some_kinds_of_node(monkey
     assert_undecided(site.why(demand(block(model="Far25"))))
 
 
-def horizon_with(pattern):
-    return needs_of(demand(block(1, Rule(IDS, "regexp", pattern))))[0].horizon.solutions
+def budget_with(pattern):
+    return needs_of(demand(block(1, Rule(IDS, "regexp", pattern))))[0].budget.solutions
 
 
 def test_a_pattern_is_charged_for_its_repeats_but_not_for_the_uuids_in_it():
     uuids = "|".join(f"GPU-{UUID(int=number)}" for number in range(100))
-    assert horizon_with(uuids) == horizon_with("^GPU-[0-7]") > 10_000
-    assert horizon_with("(.?){900}(.?){900}[0-7].{20}z") < 30
+    assert budget_with(uuids) == budget_with("^GPU-[0-7]") > 10_000
+    assert budget_with("(.?){900}(.?){900}[0-7].{20}z") < 30
 
 
 def test_lookups_on_very_many_attributes_are_charged_too():
     rules = tuple(Rule(f"${{meta.key{number}}}", "=", "x") for number in range(100))
-    assert needs_of(demand(group(constraints=rules)))[0].horizon.nodes == 5000
+    assert needs_of(demand(group(constraints=rules)))[0].budget.nodes == 5000

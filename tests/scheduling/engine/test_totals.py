@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from scheduling.engine.draft import Draft
-from scheduling.engine.planner import orders_for, remains_of
+from scheduling.engine.planner import group_requests, remains_of
 from scheduling.engine.reservations import reserve
 from scheduling.engine.search import attempt, count_places
 from scheduling.engine.types import Quota, Request
@@ -91,7 +91,7 @@ def test_counting_never_rules_out_what_can_be_placed():
         world = random_world(Random(seed))
         fleet = fleet_of(world.nodes, world.holds)
         view, remains = fleet.now(), remains_of(fleet, world.request)
-        orders = orders_for(fleet, view, remains)
+        orders = group_requests(fleet, view, remains)
         if orders and not attempt(fleet, view, orders, remains.live).short:
             draft = Draft(fleet, view, remains.live)
             assert not count_places(draft, orders).short, seed

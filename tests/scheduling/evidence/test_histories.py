@@ -160,7 +160,7 @@ def ledger():
 
 def check_a_review_finds_nothing_new(history):
     before = ledger()
-    with trail.writing():
+    with trail.write_transaction():
         review.review_nodes([history.node.name])
     assert ledger() == before
 

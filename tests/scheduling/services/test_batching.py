@@ -2,7 +2,7 @@ from queue import Queue
 
 from django.db import OperationalError
 
-from scheduling.placement.group_commit import Batcher
+from scheduling.placement.group_commit import GroupCommit
 from tests import threads
 
 
@@ -10,10 +10,10 @@ class Inverter:
     """Each batch waits for `allow`, and then fails with the error given there, if any."""
 
     def __init__(self):
-        self.batches, self._outcomes, self._batcher = Queue(), Queue(), Batcher(self._invert)
+        self.batches, self._outcomes, self._batcher = Queue(), Queue(), GroupCommit(self._invert)
 
     def submit(self, item):
-        return threads.start(self._batcher.submit, item, waits_in=Batcher.submit)
+        return threads.start(self._batcher.submit, item, waits_in=GroupCommit.submit)
 
     def allow(self, batches=1, error=None):
         for _ in range(batches):
