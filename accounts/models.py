@@ -2,9 +2,9 @@ from typing import Any
 
 from django.contrib.auth.models import AbstractUser
 from django.db import models
-from django.utils import timezone
 
 from accounts.roles import LADDER, Actor, Role
+from gpuledger_common import ledger_time
 
 
 class Team(models.Model):
@@ -106,4 +106,4 @@ class Token(models.Model):
     def state(self) -> str:
         if self.revoked_at:
             return "revoked"
-        return "expired" if self.expires_at and self.expires_at <= timezone.now() else "live"
+        return "expired" if self.expires_at and self.expires_at <= ledger_time.now() else "live"

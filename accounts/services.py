@@ -1,8 +1,6 @@
 import secrets
 from hashlib import sha256
 
-from django.utils import timezone
-
 from accounts import lifetimes
 from accounts.events import TeamEvent, TokenEvent, UserEvent
 from accounts.models import FormerTeam, Team, Token, User
@@ -10,7 +8,7 @@ from accounts.roles import Actor, Role
 from accounts.selectors import find_team
 from audit import trail
 from gpuledger_agent.wire import PIN_SEPARATOR
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from gpuledger_common.errors import Conflict, Invalid
 
 MAX_NAME = 200
@@ -44,7 +42,7 @@ def actor_for_token(token: str) -> Actor | None:
         "SELECT name, role, team_id FROM accounts_token WHERE digest = %s "
         "AND revoked_at IS NULL AND (expires_at IS NULL OR expires_at > %s)"
     )
-    for name, role, team in bulk.fetch(live, _digest(token), timezone.now()):
+    for name, role, team in bulk.fetch(live, _digest(token), ledger_time.now()):
         return Actor(f"token:{name}", role, team or "")
     return None
 

@@ -6,8 +6,6 @@ from copy import copy
 from datetime import timedelta
 from hashlib import sha256
 
-from django.utils import timezone
-
 from accounts.admission import Admission, Identity
 from accounts.events import UserEvent
 from accounts.models import SignIn, User
@@ -15,6 +13,7 @@ from accounts.roles import Actor, Role
 from accounts.services import ensure_team, record_user
 from audit import trail
 from audit.models import Event
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Forbidden
 
 PROVIDER = Actor("identity provider", Role.ADMIN)
@@ -40,7 +39,7 @@ def record_lock_out(*, username: str, address: str) -> None:
     who = username if User.objects.filter(username=username).exists() else "an unknown name"
     summary = f"Wrong passwords locked out {address}, which last tried {who}"
     log.warning("%s.", summary)
-    hour_ago = timezone.now() - timedelta(hours=1)
+    hour_ago = ledger_time.now() - timedelta(hours=1)
     room = (
         LOCK_OUTS_AN_HOUR - Event.objects.filter(kind=UserEvent.LOCKED_OUT, at__gt=hour_ago).count()
     )

@@ -13,12 +13,11 @@ import msgspec
 from django.conf import settings
 from django.db import InterfaceError, InternalError, OperationalError, connection, transaction
 from django.dispatch import Signal
-from django.utils import timezone
 
 from audit import chain, revisions
 from audit.kinds import EventKind, Touches
 from audit.models import Event, Head
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from gpuledger_common.errors import Invalid
 from gpuledger_common.locks import FairLock
 
@@ -64,7 +63,7 @@ def write_transaction() -> Iterator[None]:
             yield
         return
     with _in_turn():
-        _current.write = _Write(*_lock_head(), timezone.now())
+        _current.write = _Write(*_lock_head(), ledger_time.now())
         try:
             write_begun.send(None)
             yield

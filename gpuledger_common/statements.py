@@ -12,9 +12,8 @@ from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connection
 from django.db.models import DateTimeField, Expression, QuerySet, TextField
-from django.utils import timezone
 
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 
 _is_being_kept = ContextVar("is_being_kept", default=False)
 
@@ -40,7 +39,7 @@ class _Keys(Expression):
         return "(SELECT unnest(%s::text[]))", [self]
 
 
-NOW = Moment(lambda: timezone.now())
+NOW = Moment(ledger_time.now)
 KEYS = _Keys(TextField())  # for `__in`: the texts that a `Statement` is called with, however many
 
 

@@ -1,15 +1,13 @@
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
 import msgspec
-from django.conf import settings
 from django.db.models import Count, F, Model, OuterRef, Q, QuerySet, Value
 from django.db.models.functions import Coalesce
-from django.utils import timezone
 
 from audit.models import Event
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from gpuledger_common.errors import NotFound
 from gpuledger_common.statements import NOW, Moment
 from gpuledger_common.transactions import consistent_read
@@ -124,7 +122,7 @@ def past_time_limit(now: datetime) -> Q:
 
 
 def polls_run_out_before() -> datetime:
-    return timezone.now() - timedelta(seconds=settings.EVIDENCE_SECONDS)
+    return ledger_time.now() - ledger_time.evidence_lifetime()
 
 
 def with_verdict(verdict: str) -> Q:

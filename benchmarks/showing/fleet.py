@@ -10,7 +10,6 @@ from datetime import timedelta
 
 import msgspec
 from django.db import connection
-from django.utils import timezone
 
 from accounts.roles import COMMAND_LINE
 from accounts.services import ensure_team
@@ -25,7 +24,7 @@ from gpuledger.usage import rollup
 from gpuledger.usage.models import Progress, Watch
 from gpuledger_agent.observation import Observation, Workload
 from gpuledger_agent.wire import Reading
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.health import readings as telemetry
 from inventory.models import Agent, LastObservation, Node, ReadingSpan
 from inventory.models.telemetry import COARSE, FINE
@@ -67,7 +66,7 @@ def build(size):
         _keep_readings(polled)
         Progress.objects.create(pk=1, settled=FINE.span_of(clock.now))
         rollup.roll_up()
-    later = timezone.now() + AHEAD
+    later = ledger_time.now() + AHEAD
     Node.objects.filter(source=Node.Source.AGENT).update(observed_at=later, fresh_until=later)
     _add_settings(later)
     if connection.vendor == "postgresql":  # as autovacuum would have, in a year

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from django.contrib import admin
 from django.urls import reverse
-from django.utils import timezone
 
 from audit.admin import NEWEST
 from audit.models import Event
 from benchmarks.showing.checks import admin_table, counted, entries, items, lines, samples, saying
 from benchmarks.showing.work import TEAMS
+from gpuledger_common import ledger_time
 from inventory.models import Gpu, Node, ReadingSpan
 from inventory.models.telemetry import COARSE
 from scheduling.models import Allocation, Finding, Holding, Job
@@ -40,7 +40,7 @@ class Reads:
         self.node, self.gpu = self.allocation.node_id, self.allocation.uuids[0]
         self.job, self.waiting = self.allocation.job, self.queue.earliest("number")
         self.finding = self.open.first() or Finding.objects.first()
-        self.then = (timezone.now() - timedelta(days=100)).date()
+        self.then = (ledger_time.now() - timedelta(days=100)).date()
 
     def sections(self):
         return {
@@ -145,7 +145,7 @@ class Reads:
             "allocations?": allocations,
             f"allocations?gpu={self.gpu}&": Holding.objects.filter(gpu=self.gpu),
             f"allocations?node={self.node}&": allocations.filter(node=self.node),
-            f"allocations?at={timezone.now():%FT%T}&": self.live,
+            f"allocations?at={ledger_time.now():%FT%T}&": self.live,
             "findings?": Finding.objects,
             "findings?open=true&": self.open,
             "events?": events,

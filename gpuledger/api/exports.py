@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 from django.db.models import QuerySet
 from django.http import StreamingHttpResponse
-from django.utils import timezone
 from msgspec.structs import asdict
 from ninja import Query, Router
 
@@ -22,6 +21,7 @@ from gpuledger.api.selection import Selection
 from gpuledger.usage import report
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS, Usage
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Invalid
 from gpuledger_common.transactions import consistent_read
 from scheduling.lifecycle.tenures import During, Held
@@ -152,5 +152,5 @@ def _stream(
     write: Callable[[_Batches], Iterator[str | bytes]],
 ) -> Iterator[str | bytes]:
     """The server closes it if the client leaves or stalls, which frees the cursor and snapshot."""
-    with consistent_read(), closing(table.batches(Asked(wanted, by, timezone.now()))) as batches:
+    with consistent_read(), closing(table.batches(Asked(wanted, by, ledger_time.now()))) as batches:
         yield from write(batches)

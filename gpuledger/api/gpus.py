@@ -1,7 +1,6 @@
 from datetime import timedelta
 from typing import Annotated
 
-from django.utils import timezone
 from msgspec import Struct
 from ninja import Field, Query, Router, Schema
 
@@ -22,6 +21,7 @@ from gpuledger.api.http import (
 )
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.gpus import GPUS
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Invalid
 from inventory import assets
 from inventory.health import cordons, faults
@@ -127,7 +127,7 @@ def list_readings(request: Request, uuid: str, period: Query[Period]) -> Reply[S
     """
     gpu = get_gpu(uuid)
     until = parse_time("to", period.to) if period.to else None
-    yesterday = timezone.now() - timedelta(days=1)
+    yesterday = ledger_time.now() - timedelta(days=1)
     since = parse_time("from", period.start) if period.start else yesterday
     if until and until < since:
         raise Invalid("`to` is before `from`, which is a day ago unless it is given.")

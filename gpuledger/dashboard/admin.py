@@ -8,7 +8,6 @@ from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.utils import timezone
 from django.utils.formats import localize
 
 from accounts import lifetimes, services
@@ -18,6 +17,7 @@ from accounts.models import Team, Token
 from accounts.roles import Actor, Role
 from gpuledger import teams
 from gpuledger.dashboard.http import refusal_shown_in
+from gpuledger_common import ledger_time
 from gpuledger_common.admin import by_presence
 from inventory.enrolment.authority import authority
 
@@ -129,7 +129,7 @@ class StateFilter(admin.SimpleListFilter):
         return [(state, state.title()) for state in ("live", "expired", "revoked")]
 
     def queryset(self, request: HttpRequest, tokens: QuerySet[Token]) -> QuerySet[Token]:
-        revoked, expired = Q(revoked_at__isnull=False), Q(expires_at__lte=timezone.now())
+        revoked, expired = Q(revoked_at__isnull=False), Q(expires_at__lte=ledger_time.now())
         states = {"live": ~revoked & ~expired, "expired": ~revoked & expired, "revoked": revoked}
         return tokens.filter(states.get(self.value() or "", Q()))
 

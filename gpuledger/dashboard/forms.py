@@ -4,12 +4,12 @@ from typing import Any
 
 from django import forms
 from django.db.models import Q
-from django.utils import timezone
 
 from accounts.admin_forms import TeamInput
 from accounts.selectors import team_names_ever
 from gpuledger.api.plans import read_variables
 from gpuledger.dashboard.listing import sought
+from gpuledger_common import ledger_time
 from inventory.models import Gpu
 from inventory.selectors import canonical_uuid
 from scheduling.models import Allocation
@@ -156,7 +156,7 @@ class HolderQuestion(forms.Form):
 
     def clean_at(self) -> datetime | None:
         at: datetime | None = self.cleaned_data["at"]
-        if at and at > timezone.now():
+        if at and at > ledger_time.now():
             raise forms.ValidationError("That time has not come yet. Times here are UTC.")
         return at
 

@@ -5,12 +5,11 @@ from datetime import timedelta
 from itertools import count
 from uuid import NAMESPACE_OID, uuid5
 
-from django.utils import timezone
-
 from gpuledger.demo.load import SERVING, TRAINING, Load
 from gpuledger.demo.machine import computing
 from gpuledger.demo.world import OPERATOR, Script, World, container_id, image_of
 from gpuledger_agent.observation import KUBERNETES, SLURM, Assignment, Watch, Workload
+from gpuledger_common import ledger_time
 from scheduling.external.team_rules import set_team_rule
 
 
@@ -33,7 +32,7 @@ def slurm(world: World, node: str) -> Script:
         world.edit(node).running.clear()
         world.edit(node).watches = ()
         _run(world, node, job, workload, TRAINING)
-        yield timezone.now() + timedelta(hours=17 + number % 11)
+        yield ledger_time.now() + timedelta(hours=17 + number % 11)
 
 
 def _run_pod(world: World, node: str, name: str, uuid: str) -> None:

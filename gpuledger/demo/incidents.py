@@ -3,14 +3,13 @@
 from datetime import timedelta
 from importlib import resources
 
-from django.utils import timezone
-
 from gpuledger.demo.hardware import T4
 from gpuledger.demo.hardware import WORKSTATION_UUIDS as CARDS
 from gpuledger.demo.load import DRAWING, EXPLORING, PARKED, SERVING, UNUSED
 from gpuledger.demo.machine import computing
 from gpuledger.demo.world import OPERATOR, Script, World, container_id, member
 from gpuledger_agent.observation import GRAPHICS, HOST, Process, Workload
+from gpuledger_common import ledger_time
 from scheduling.lifecycle.jobs import finish_allocation, force_release
 from scheduling.models import Allocation, Finding
 from scheduling.placement.submission import submit_job
@@ -35,9 +34,9 @@ def wrong_card_mended(world: World, node: str) -> Script:
     yield world.ago(days=4, hours=3)
     allocation = yield from world.placed(world.submit("vision", "smoke-test", uuids=[CARDS[1]]))
     _give(world, allocation, CARDS[2:3])
-    yield timezone.now() + timedelta(minutes=70)
+    yield ledger_time.now() + timedelta(minutes=70)
     _give(world, allocation, CARDS[1:2])
-    yield timezone.now() + timedelta(hours=5)
+    yield ledger_time.now() + timedelta(hours=5)
     finish_allocation(id=allocation.id, exit_code=0, actor=member("vision"))
 
 
@@ -60,7 +59,7 @@ def allow_listed(world: World, node: str) -> Script:
     yield world.ago(days=5, hours=7)
     image = "registry.example.com/ops/node-metrics"
     world.start(node, _sees_all(world, node, "node-metrics", f"{image}:2"), UNUSED)
-    yield timezone.now() + timedelta(minutes=50)
+    yield ledger_time.now() + timedelta(minutes=50)
     triage.allow(field="image", pattern=f"{image}:*", note="It only reads gauges.", actor=OPERATOR)
 
 
@@ -80,7 +79,7 @@ def squatter(world: World, node: str) -> Script:
 def squatter_adopted(world: World, node: str) -> Script:
     yield world.ago(days=3, hours=5)
     yield from _squat(world, node, "sweep")
-    yield timezone.now() + timedelta(minutes=35)
+    yield ledger_time.now() + timedelta(minutes=35)
     adopt(id=_finding_on(node, "sweep"), team="research", actor=OPERATOR)
 
 
@@ -105,7 +104,7 @@ def never_started(world: World, node: str) -> Script:
     yield world.ago(minutes=41)
     allocation = yield from world.placed(world.submit("research", "dock", model="A40"))
     world.disown(allocation)
-    yield timezone.now() + timedelta(minutes=16)
+    yield ledger_time.now() + timedelta(minutes=16)
     world.edit(allocation.node_id)  # so that it is polled
 
 
@@ -115,7 +114,7 @@ def idle(world: World, node: str) -> Script:
     allocation = yield from world.placed(job)
     yield world.ago(hours=5, minutes=20)
     world.alter(allocation, processes=())
-    yield timezone.now() + timedelta(minutes=61)
+    yield ledger_time.now() + timedelta(minutes=61)
     world.edit(node)  # so that it is polled
 
 
@@ -129,7 +128,7 @@ def self_reported(world: World, node: str) -> Script:
     text = "".join(f"GPU {gpu.index}: {T4.model} (UUID: {gpu.uuid})\n" for gpu in machine.gpus)
     while True:
         report_container(id=allocation.id, text=text, actor=member(job.team))
-        yield timezone.now() + timedelta(minutes=30)
+        yield ledger_time.now() + timedelta(minutes=30)
 
 
 def _give(world: World, allocation: Allocation, uuids: tuple[str, ...]) -> None:
@@ -158,7 +157,7 @@ def _sees_all(world: World, node: str, name: str, image: str) -> Workload:
 
 def _squat(world: World, node: str, name: str) -> Script:
     while not (uuids := world.free(node)[-1:]):
-        yield timezone.now() + timedelta(minutes=20)
+        yield ledger_time.now() + timedelta(minutes=20)
     id, processes = container_id(f"{node}/{name}"), computing(name, uuids, "ubuntu")
     world.start(node, Workload(id, HOST, "", name, user="ubuntu", processes=processes), EXPLORING)
 

@@ -6,11 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
-from unittest.mock import patch
 
 import msgspec
-from django.conf import settings
-from django.utils import timezone
 
 from audit import trail
 from gpuledger.demo import hardware, story
@@ -18,9 +15,8 @@ from gpuledger.demo.agents import Agents
 from gpuledger.demo.load import Duty
 from gpuledger.demo.machine import Machine
 from gpuledger.demo.world import Script, World
-from gpuledger.operations.clock import steps
 from gpuledger.usage import rollup
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.health import readings
 from inventory.models.telemetry import COARSE, FINE, Means
 from inventory.polling import poller
@@ -34,10 +30,11 @@ NODES_AT_ONCE = 100
 Change = tuple[float, dict[str, Duty]]  # from this Unix time on, by UUID
 
 
-class Clock:
+class Clock(ledger_time.Replay):
     def __init__(self) -> None:
-        self.end = timezone.now()
-        self.now = self.end - WEEK
+        self.end = ledger_time.now()
+        # Evidence outlasts the replay, so a node need be polled only when it changes.
+        super().__init__(now=self.end - WEEK, evidence_lifetime=2 * WEEK)
 
     def advance(self, to: datetime | None = None) -> None:
         self.now = min(self.end, max(self.now + MOMENT, to or self.now))
@@ -45,13 +42,9 @@ class Clock:
 
 @contextmanager
 def set_back() -> Iterator[Clock]:
-    """For the whole process. Evidence lasts meanwhile, so that only changes need be polled."""
+    """Sets the ledger's time a week back, for the whole process."""
     clock = Clock()
-    with (
-        patch.object(timezone, "now", lambda: clock.now),
-        patch.object(steps, "follow"),  # a replay is no step of the clock
-        patch.object(settings, "EVIDENCE_SECONDS", 2 * WEEK.total_seconds()),
-    ):
+    with ledger_time.replaying(clock):
         yield clock
 
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from django.utils import timezone
-
 from gpuledger.demo.hardware import H100, L4, Kind, fitted, made_up_uuid
 from gpuledger.demo.machine import counters
 from gpuledger.demo.world import OPERATOR, Script, World
+from gpuledger_common import ledger_time
 from inventory.assets import describe_gpu
 from inventory.health.cordons import set_gpu_cordon, set_node_cordon
 from inventory.health.maintenance import start_maintenance
@@ -30,7 +29,7 @@ def replaced_card(world: World, node: str) -> Script:
     new = made_up_uuid("GPU", f"{node}/spare")
     _refit(world, node, H100, [*others, new])
     describe_gpu(uuid=old, notes="Sent back under warranty.", actor=OPERATOR)
-    yield timezone.now() + timedelta(minutes=20)
+    yield ledger_time.now() + timedelta(minutes=20)
     describe_gpu(uuid=new, asset_tag="A-20417", notes="From the spares shelf.", actor=OPERATOR)
 
 
@@ -41,9 +40,9 @@ def moved_card(world: World, node: str) -> Script:
     set_gpu_cordon(uuid=uuid, cordoned=True, reason=f"It is to go to {node}.", actor=OPERATOR)
     yield world.ago(days=3, hours=2)
     _refit(world, source, L4, others)
-    yield timezone.now() + timedelta(minutes=25)
+    yield ledger_time.now() + timedelta(minutes=25)
     _refit(world, node, L4, [*world.machines[node].uuids, uuid])
-    yield timezone.now() + timedelta(minutes=10)
+    yield ledger_time.now() + timedelta(minutes=10)
     set_gpu_cordon(uuid=uuid, cordoned=False, reason="It has been moved.", actor=OPERATOR)
 
 

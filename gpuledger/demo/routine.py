@@ -6,11 +6,10 @@ from itertools import count
 from random import Random
 from typing import NamedTuple
 
-from django.utils import timezone
-
 from gpuledger.demo.hardware import A40, A100, H100, L4, L40S, MIG, T4
 from gpuledger.demo.load import EXPLORING, HOUR, SERVING, TRAINING, TUNING, Load, daylight
 from gpuledger.demo.world import Script, World, member
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Refusal
 from scheduling.lifecycle.jobs import finish_allocation, stop_job
 from scheduling.models import Job
@@ -59,7 +58,7 @@ def repeat(world: World, habit: Habit, number: int, until: datetime | None = Non
         if not habit.hours:
             return
         length = timedelta(hours=habit.hours * chance.uniform(0.4, 1.6))
-        start = timezone.now()
+        start = ledger_time.now()
         yield _cue(world, max(start, until or start) + length)
         with suppress(Refusal):  # a visitor has ended it
             _end(job, chance.random())
@@ -76,7 +75,7 @@ def _end(job: Job, luck: float) -> None:
 
 def _next_start(habit: Habit, chance: Random) -> datetime:
     step = timedelta(hours=min(1, habit.hours))
-    at = timezone.now() + step
+    at = ledger_time.now() + step
     while habit is not BRISK and chance.random() > daylight(at.timestamp()) ** 2:
         at += step
     return at
@@ -88,4 +87,4 @@ def _cue(world: World, at: datetime) -> datetime:
         return at
     step = at.timestamp() // (2 * HOUR)
     stepped = datetime.fromtimestamp((step + Random(step).random()) * 2 * HOUR, UTC)
-    return max(stepped, timezone.now() + timedelta(minutes=5))
+    return max(stepped, ledger_time.now() + timedelta(minutes=5))

@@ -7,7 +7,6 @@ import threading
 import time
 
 from django.conf import settings
-from django.utils import timezone
 
 from accounts.roles import Role
 from gpuledger.demo import past
@@ -16,6 +15,7 @@ from gpuledger.demo.world import World
 from gpuledger.up import background, first_admin, site
 from gpuledger.up.address import Address
 from gpuledger.up.local_agent import brief_token
+from gpuledger_common import ledger_time
 from inventory.models import Agent
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def serve(address: Address, holder: socket.socket, agents: Agents, nodes: int) -
             world = World(nodes, clock.end)
             past.Replay(world, agents, clock).run()
         # The replay took no turns, so pages would say that polling stopped a week ago.
-        Agent.objects.update(next_poll_at=timezone.now())
+        Agent.objects.update(next_poll_at=ledger_time.now())
         background.start_threads()
         threading.Thread(target=_live, args=(world, agents), name="demo", daemon=True).start()
         print(
@@ -50,7 +50,7 @@ def _live(world: World, agents: Agents) -> None:
     while True:
         time.sleep(settings.TICK_SECONDS)
         try:
-            while world.next_cue <= timezone.now():
+            while world.next_cue <= ledger_time.now():
                 world.play_next()
             world.follow_ledger()
             agents.show(world.take_changes())

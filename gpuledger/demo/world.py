@@ -13,14 +13,12 @@ from hashlib import sha256
 from itertools import count
 from typing import Any
 
-from django.utils import timezone
-
 from accounts.roles import Actor, Role
 from gpuledger.demo import hardware
 from gpuledger.demo.load import TUNING, Load
 from gpuledger.demo.machine import Machine, computing
 from gpuledger_agent.observation import Workload
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from gpuledger_common.errors import Refusal
 from inventory.models import Gpu
 from scheduling.models import Allocation, Holding, Job
@@ -99,7 +97,7 @@ class World:
 
     def placed(self, job: Job) -> Generator[datetime, None, Allocation]:
         while not (allocation := job.allocations.first()):
-            yield timezone.now() + timedelta(minutes=20)
+            yield ledger_time.now() + timedelta(minutes=20)
         return allocation
 
     def free(self, node: str) -> tuple[str, ...]:

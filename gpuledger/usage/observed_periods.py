@@ -2,16 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple
 
-from django.conf import settings
 from django.db.models import Q
 
 from audit import trail
 from gpuledger.usage.models import Watch
 from gpuledger.usage.scope import Scope
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.models import Gpu, Node
 from inventory.selectors import groups_of
 from scheduling.selectors import polls_run_out_before
@@ -69,7 +68,7 @@ def _end(ended: Sequence[tuple[Watch, datetime | None]]) -> None:
 
 def _lapse(started_at: datetime, last_poll: datetime | None, now: datetime) -> datetime:
     """One that carries on a gap has had no poll, and lapses as it starts."""
-    runs_out = last_poll + timedelta(seconds=settings.EVIDENCE_SECONDS) if last_poll else now
+    runs_out = last_poll + ledger_time.evidence_lifetime() if last_poll else now
     return min(max(runs_out, started_at), now)
 
 

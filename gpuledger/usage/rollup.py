@@ -6,7 +6,6 @@ from datetime import UTC, datetime, time, timedelta
 from math import ceil
 
 from django.db.models import Min, Q
-from django.utils import timezone
 
 from audit import chain, trail
 from gpuledger.usage import card_fractions, measuring, report
@@ -14,7 +13,7 @@ from gpuledger.usage.measuring import Measure
 from gpuledger.usage.models import FormerShare, MeasuredHour, Progress, Recount, UsageDay, Watch
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from gpuledger_common.transactions import consistent_read
 from inventory.models.telemetry import COARSE, FINE
 from scheduling.models import Allocation, Tenure
@@ -26,7 +25,7 @@ SETTLES_IN = timedelta(minutes=15)
 
 def roll_up() -> None:
     """It reads without the lock, and takes that only to store its few rows."""
-    now, before = timezone.now(), _progress()
+    now, before = ledger_time.now(), _progress()
     first, last = max(before.settled, COARSE.oldest_span(now)), FINE.step_of(now)
     _recount(range(COARSE.oldest_span(now), before.settled))
     for start in range(first, last, COARSE.span):
@@ -62,7 +61,7 @@ def _recount(with_readings: range) -> None:
 def _progress() -> Progress:
     if found := Progress.objects.first():
         return found
-    first_poll = Watch.objects.aggregate(at=Min("started_at"))["at"] or timezone.now()
+    first_poll = Watch.objects.aggregate(at=Min("started_at"))["at"] or ledger_time.now()
     return Progress(pk=1, settled=FINE.span_of(first_poll))
 
 

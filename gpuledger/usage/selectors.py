@@ -3,12 +3,11 @@
 from datetime import UTC, date, datetime, time, timedelta
 from typing import NamedTuple
 
-from django.utils import timezone
-
 from gpuledger.usage import report
 from gpuledger.usage.models import Progress, UsageDay
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS, Usage
+from gpuledger_common import ledger_time
 from gpuledger_common.transactions import consistent_read
 
 MAX_AGE = timedelta(minutes=15)
@@ -25,7 +24,7 @@ def daily_usage(first: date, until: date) -> Daily:
 
     It reads the roll-up, and works out from allocations whatever that is behind on.
     """
-    now = timezone.now()
+    now = ledger_time.now()
     as_of = Progress.objects.values_list("as_of", flat=True).first()
     if as_of and now - as_of < MAX_AGE:
         return Daily(_stored(first, until), as_of)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
-from django.utils import timezone
 
 from audit import trail
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, Invalid
 from inventory.events import NodeEvent
 from inventory.models import Agent
@@ -97,7 +97,7 @@ def _refuse_other_machine(agent: Agent, claim: Claim) -> None:
 
 def _ask(name: str, identity: str, claim: Claim) -> str:
     """Why no agent of this node answers there. It is refused if another than the claimant does."""
-    poll = transport.Poll(name, identity, claim.address, claim.port, 0, timezone.now())
+    poll = transport.Poll(name, identity, claim.address, claim.port, 0, ledger_time.now())
     [[answer]] = transport.ask([poll])
     if answer.error:
         return answer.error

@@ -2,10 +2,9 @@
 
 from datetime import datetime, timedelta
 
-from django.utils import timezone
-
 from accounts.roles import Actor, Role
 from audit import trail
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, Invalid
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node
@@ -46,7 +45,7 @@ def end_maintenance(*, name: str, reason: str = "", actor: Actor) -> Node:
 
 
 def expire_maintenance() -> None:
-    due = Node.objects.filter(maintenance_until__lte=timezone.now())
+    due = Node.objects.filter(maintenance_until__lte=ledger_time.now())
     if due.exists():
         with trail.write_transaction():
             for node in (nodes := list(due)):

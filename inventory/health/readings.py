@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from django.conf import settings
 from django.db.models import QuerySet
-from django.utils import timezone
 
 from audit import trail
 from audit.events import ClockEvent
 from audit.models import Event
 from gpuledger_agent import wire
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.models import Gpu, Node, ReadingSpan, Telemetry
 from inventory.models.telemetry import (
     COARSE,
@@ -58,7 +57,7 @@ def store(grain: Grain, points: Iterable[Point]) -> None:
 
 
 def thin_history() -> None:
-    now = timezone.now()
+    now = ledger_time.now()
     if not (_aged(FINE, now).exists() or _aged(COARSE, now).exists()):
         return
     with trail.write_transaction():  # which records a step, if there has just been one
@@ -166,7 +165,7 @@ def latest_reading(gpu: Gpu) -> tuple[datetime, wire.Reading] | None:
 
 def gpu_series(gpu: Gpu, *, since: datetime, until: datetime | None = None) -> list[Mean]:
     """Oldest first, on whichever nodes it was. Times with no poll are left out."""
-    first, last = since.timestamp(), (until or timezone.now()).timestamp()
+    first, last = since.timestamp(), (until or ledger_time.now()).timestamp()
     homes = homes_of(gpu)
     spans = ReadingSpan.objects.filter(
         node__in=homes, start__gt=first - COARSE.span, start__lt=last

@@ -1,6 +1,6 @@
 from django.db import models
-from django.utils import timezone
 
+from gpuledger_common import ledger_time
 from inventory.models.nodes import Node
 
 
@@ -39,4 +39,4 @@ class Agent(models.Model):
 
     @property
     def may_be_replaced(self) -> bool:
-        return self.readmitted_until is not None and timezone.now() < self.readmitted_until
+        return self.readmitted_until is not None and ledger_time.now() < self.readmitted_until

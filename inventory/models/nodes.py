@@ -3,10 +3,10 @@ from typing import Self, TypeVar
 
 import msgspec
 from django.db import models
-from django.utils import timezone
 
 from gpuledger_agent import wire
 from gpuledger_agent.observation import NOMAD
+from gpuledger_common import ledger_time
 
 T = TypeVar("T")
 NOT_WATCHED = "none"
@@ -90,7 +90,7 @@ class Node(models.Model):
     @property
     def current_state(self) -> str:
         """The state, right even while no worker runs to notice that polls have stopped."""
-        is_overdue = self.fresh_until is not None and self.fresh_until <= timezone.now()
+        is_overdue = self.fresh_until is not None and self.fresh_until <= ledger_time.now()
         return Node.State.STALE if is_overdue else self.state
 
     @property

@@ -5,12 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from django.conf import settings
 from django.db.models import QuerySet
 
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from gpuledger_common.errors import Conflict
 from inventory.events import NodeEvent
 from inventory.health import readings
@@ -96,7 +95,7 @@ def apply_answers(answers: Sequence[transport.Answer], *, by_hand: bool = False)
                 agent.error = answer.error or _why_not_released(answer.body)
     bulk.update(applied, POLLED_FIELDS)
     bulk.update([agent.node for agent in applied], ["state", "fresh_until", "observed_at"])
-    woke = readings.take_samples(wave.samples, max_gap=_lifetime())
+    woke = readings.take_samples(wave.samples, max_gap=ledger_time.evidence_lifetime())
     # First, so that a gap in the evidence is recorded before anything is judged anew.
     if names := sorted(wave.observed):
         changed = [name for name in names if by_hand or wave.observed[name] or name in woke]
@@ -127,7 +126,9 @@ def _apply(agent: Agent, answer: transport.Answer, wave: _Wave) -> None:
             agent.error = reply.printable(str(error), MAX_ERROR)
     # An answer that has waited for the database is no fresher for it.
     heard_at = min(trail.now(), sent_at + timedelta(seconds=2 * transport.TIMEOUT_SECONDS))
-    _set_state(node, None if agent.error else heard_at + _lifetime(), agent.error)
+    _set_state(
+        node, None if agent.error else heard_at + ledger_time.evidence_lifetime(), agent.error
+    )
     if before != (node.state, agent.error, agent.contested):
         news.affected.add(node.name)
     wave.changed |= news.affected
@@ -142,17 +143,13 @@ def _apply(agent: Agent, answer: transport.Answer, wave: _Wave) -> None:
 
 def _note_observed(node: Node, at: datetime, is_news: bool, wave: _Wave) -> None:
     last, node.observed_at = node.observed_at, at
-    if last and at - last >= _lifetime():
+    if last and at - last >= ledger_time.evidence_lifetime():
         wave.lapsed[node.name] = last
     # A wave may hold several answers of one node, and the last need not repeat the news.
     is_news = is_news or wave.observed.get(node.name, False)
     # With late answers, the last one may have run out though there was no gap between polls.
-    had_run_out = not last or trail.now() - last >= _lifetime()
+    had_run_out = not last or trail.now() - last >= ledger_time.evidence_lifetime()
     wave.observed[node.name] = is_news or had_run_out
-
-
-def _lifetime() -> timedelta:
-    return timedelta(seconds=settings.EVIDENCE_SECONDS)
 
 
 def _why_not_released(body: bytes) -> str:

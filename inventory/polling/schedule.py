@@ -11,10 +11,9 @@ from math import ceil
 
 from django.conf import settings
 from django.db.models import QuerySet
-from django.utils import timezone
 
 from audit import trail
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.models import Agent
 from inventory.polling import poller, transport
 from inventory.polling.transport import open_files
@@ -48,7 +47,7 @@ def recall_distant_turns() -> None:
 
 
 def _distant() -> QuerySet[Agent]:
-    latest = timezone.now() + timedelta(seconds=2 * settings.POLL_SECONDS) + HAND_OVER
+    latest = ledger_time.now() + timedelta(seconds=2 * settings.POLL_SECONDS) + HAND_OVER
     return Agent.objects.filter(next_poll_at__gt=latest, revoked_at=None)
 
 
@@ -129,7 +128,7 @@ def _next_in_line() -> list[Agent]:
 
 
 def _due() -> QuerySet[Agent]:
-    return Agent.objects.filter(next_poll_at__lte=timezone.now(), revoked_at=None)
+    return Agent.objects.filter(next_poll_at__lte=ledger_time.now(), revoked_at=None)
 
 
 def next_turn(number: int, now: datetime) -> datetime:

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
-from django.utils import timezone
 
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from scheduling.lifecycle import jobs, leases
 from scheduling.models import Allocation, Job
 from scheduling.placement import queue
@@ -52,7 +51,7 @@ def note_start(job: Job) -> None:
 
 def enforce_deadlines() -> None:
     """Beat calls this once a tick. With nothing due, it takes no lock."""
-    if not bulk.fetch(_MAY_BE_DUE, timezone.now())[0][0]:
+    if not bulk.fetch(_MAY_BE_DUE, ledger_time.now())[0][0]:
         return
     if not any(due().exists() for due in (_started, _unstarted, _over_time, leases.lapsed)):
         return
@@ -65,7 +64,7 @@ def enforce_deadlines() -> None:
 
 
 def _past_start() -> QuerySet[Job]:
-    return _LIVE.filter(start_by__lte=timezone.now())
+    return _LIVE.filter(start_by__lte=ledger_time.now())
 
 
 def _started() -> QuerySet[Job]:
@@ -81,7 +80,7 @@ def _unstarted() -> QuerySet[Job]:
 
 
 def _over_time() -> QuerySet[Job]:
-    old = _ALLOCATIONS.filter(past_time_limit(timezone.now()))
+    old = _ALLOCATIONS.filter(past_time_limit(ledger_time.now()))
     return _LIVE.filter(Exists(old), time_limit__isnull=False)
 
 

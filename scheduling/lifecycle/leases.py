@@ -9,10 +9,9 @@ from datetime import timedelta
 
 from django.conf import settings
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
-from django.utils import timezone
 
 from audit import trail
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from scheduling.models import Allocation, Job
 
 # What an agent has seen ends when it has gone, so a broken network costs it nothing.
@@ -34,7 +33,7 @@ def renew_lease(job: Job) -> None:
     """It changes nothing in the ledger, so it makes no event. Most calls write nothing."""
     if not job.renew_by or job.ended_at:
         return
-    if job.overdue_seconds or job.renew_by - timezone.now() < half_a_lease() / 2:
+    if job.overdue_seconds or job.renew_by - ledger_time.now() < half_a_lease() / 2:
         with trail.write_transaction():
             renew_by = trail.now() + half_a_lease()
             _LEASED.filter(pk=job.pk).update(renew_by=renew_by, overdue_seconds=0)
@@ -51,7 +50,7 @@ def lapsed() -> QuerySet[Job]:
 
 def count_a_tick() -> None:
     """Each lease is then not due for a tick, so that many processes count no faster than one."""
-    if bulk.fetch(_MAY_BE_OVERDUE, timezone.now()) and _overdue().exists():
+    if bulk.fetch(_MAY_BE_OVERDUE, ledger_time.now()) and _overdue().exists():
         with trail.write_transaction():
             _overdue().update(
                 overdue_seconds=F("overdue_seconds") + settings.TICK_SECONDS,
@@ -61,4 +60,4 @@ def count_a_tick() -> None:
 
 def _overdue() -> QuerySet[Job]:
     running_out = _LEASED.filter(overdue_seconds__lte=half_a_lease().total_seconds())
-    return running_out.filter(~_SEEN, renew_by__lte=timezone.now())
+    return running_out.filter(~_SEEN, renew_by__lte=ledger_time.now())

@@ -1,13 +1,12 @@
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import cached_property
 from typing import TypedDict
 
 import msgspec
-from django.conf import settings
 from django.db import models
 from django.db.models import Q
-from django.utils import timezone
 
+from gpuledger_common import ledger_time
 from inventory.models import Gpu, Node
 from scheduling.engine.types import Placement
 from scheduling.models.jobs import Job
@@ -142,13 +141,13 @@ class Allocation(models.Model):
     def evidence_runs_out_at(self) -> datetime | None:
         """For a verified one. Polls extend it without a write here, so this may read its node."""
         observed_at = self.node.observed_at if self.rests_on_polls else None
-        polled_until = observed_at and observed_at + timedelta(seconds=settings.EVIDENCE_SECONDS)
+        polled_until = observed_at and observed_at + ledger_time.evidence_lifetime()
         return min(filter(None, (self.verified_until, polled_until)), default=None)
 
     @property
     def current_verdict(self) -> tuple[str, str]:
         """The verdict and its basis, right even while no worker runs to expire old evidence."""
-        return self.verdict_as_of(timezone.now())
+        return self.verdict_as_of(ledger_time.now())
 
     def verdict_as_of(self, now: datetime) -> tuple[str, str]:
         """For a row that was read at that time."""

@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
-from django.utils import timezone
-
 from audit import trail
+from gpuledger_common import ledger_time
 from scheduling.engine import allowance
 from scheduling.engine.planner import Proposal, plan, proposal_of
 from scheduling.placement import queue
@@ -98,7 +97,7 @@ def _work_out(snapshot: Snapshot, job: Waiting) -> tuple[Proposal | None, Guard]
     stays_as_it_is = job.shape.demand.system or not found.fits
     if found.placements or not stays_as_it_is:
         return proposal_of(snapshot.fleet, request, found), Guard()
-    has_waited = not found.fits and job.reserves_from <= timezone.now()
+    has_waited = not found.fits and job.reserves_from <= ledger_time.now()
     return None, queue.guard_for(snapshot, job) if has_waited else Guard()
 
 

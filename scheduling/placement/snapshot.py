@@ -15,14 +15,13 @@ from weakref import WeakValueDictionary
 import msgspec
 from django.conf import settings
 from django.db.models import F, Q, QuerySet
-from django.utils import timezone
 from msgspec import Struct
 
 from accounts.models import Team
 from audit import revisions, trail
 from audit.kinds import Touches
 from gpuledger_agent.wire import Fingerprint, NodeDescription
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from gpuledger_common.locks import FairLock
 from gpuledger_common.transactions import consistent_read
 from inventory.models import Gpu, Node
@@ -446,7 +445,7 @@ class ReadersSnapshot(Snapshot):
 
 
 def _overdue_nodes() -> frozenset[str]:
-    rows = bulk.fetch("SELECT name FROM inventory_node WHERE fresh_until <= %s", timezone.now())
+    rows = bulk.fetch("SELECT name FROM inventory_node WHERE fresh_until <= %s", ledger_time.now())
     return frozenset(name for (name,) in rows)
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from django.db import connection
-from django.utils import timezone
 
 from accounts.roles import Actor, Role
 from accounts.services import team_meant
 from audit import trail
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, Forbidden, Invalid, Refusal
 from inventory.selectors import get_node
 from scheduling.caching import MIB
@@ -157,7 +157,7 @@ def _draft(
         variables=dict(variables or {}),
         unix_user=terms.unix_user,
         run_key=terms.run,
-        submitted_at=timezone.now(),
+        submitted_at=ledger_time.now(),
     )
     set_deadlines(job)
     return job

@@ -6,11 +6,10 @@ from typing import Any
 
 import msgspec
 from django.db.models import QuerySet
-from django.utils import timezone
 
 from audit import trail
 from audit.models import Event
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.models import Node
 from scheduling.events import FindingEvent
 from scheduling.models import Finding
@@ -63,7 +62,7 @@ def about_strays(node: str) -> list[Known]:
 
 
 def quiet_for_long_enough() -> QuerySet[Finding]:
-    return Finding.objects.filter(closed_at=None, quiet_since__lte=timezone.now() - QUIET_FOR)
+    return Finding.objects.filter(closed_at=None, quiet_since__lte=ledger_time.now() - QUIET_FOR)
 
 
 def closed_throughout(start: datetime | None, end: datetime | None) -> list[int]:

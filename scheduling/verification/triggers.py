@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 
 from django.db.models import F
-from django.utils import timezone
 
 from audit import trail
 from gpuledger_agent.wire import NodeDescription
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.models import LastObservation, Node
 from scheduling.engine.checker import block_violations
 from scheduling.external import assignments
@@ -85,7 +84,7 @@ def sweep() -> None:
     """Expires evidence and quiet findings, and updates the holders that a report's drift names."""
     unseen = Node.objects.filter(observed_at__lte=polls_run_out_before())
     due = (
-        LIVE.filter(verified_until__lte=timezone.now()),
+        LIVE.filter(verified_until__lte=ledger_time.now()),
         LIVE.filter(node__in=unseen, rests_on_polls=True),
         LIVE.filter(verdict=Verdict.DRIFT, basis=REPORT),
         findings.quiet_for_long_enough(),

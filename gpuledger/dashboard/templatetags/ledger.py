@@ -10,7 +10,6 @@ from urllib.parse import quote
 from django import template
 from django.conf import settings
 from django.urls import reverse
-from django.utils import timezone
 from django.utils.html import escape, format_html
 from django.utils.safestring import SafeString, mark_safe
 
@@ -21,6 +20,7 @@ from gpuledger.dashboard.selectors.gpus import Holder
 from gpuledger.dashboard.selectors.jobs import Verdicts
 from gpuledger.dashboard.selectors.pulse import Pulse, pulse
 from gpuledger.dashboard.selectors.status import MAINTENANCE
+from gpuledger_common import ledger_time
 from inventory.models import Node
 from scheduling.models import Allocation
 from scheduling.verification.rules.types import REPORT
@@ -176,7 +176,7 @@ def duration(seconds: float) -> str:
 
 @register.filter
 def ago(moment: datetime) -> SafeString:
-    seconds = (timezone.now() - moment).total_seconds()
+    seconds = (ledger_time.now() - moment).total_seconds()
     return mark_safe(
         f'<time datetime="{moment.isoformat(timespec="seconds")}" title="{stamp(moment)} UTC">'
         f"{f'{duration(seconds)} ago' if seconds >= 1 else 'just now'}</time>"

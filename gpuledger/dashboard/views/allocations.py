@@ -1,7 +1,6 @@
 from django.contrib import messages
 from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import redirect, render
-from django.utils import timezone
 
 from gpuledger.api.report_urls import report_variables
 from gpuledger.dashboard.actions import offers
@@ -9,6 +8,7 @@ from gpuledger.dashboard.forms import ReportForm
 from gpuledger.dashboard.http import Request, page, refusal_shown_in
 from gpuledger.dashboard.lists.allocations import ALLOCATIONS
 from gpuledger.dashboard.selectors import comparisons, events, findings
+from gpuledger_common import ledger_time
 from scheduling.selectors import get_allocation
 from scheduling.verification import reports
 from scheduling.verification.rules.types import Verdict
@@ -32,7 +32,7 @@ def show_allocation(request: Request, id: str) -> HttpResponse:
     its_findings = list(findings.worst_first().filter(allocation=allocation)[:10])
     # Those that its end closed still explain its last verdict.
     standing = [each for each in its_findings if each.closed_at in (None, allocation.ended_at)]
-    seconds = allocation.seconds_by_verdict(timezone.now())
+    seconds = allocation.seconds_by_verdict(ledger_time.now())
     context = {
         "allocation": allocation,
         "comparison": comparisons.of_allocation(allocation, standing, request.user.actor),

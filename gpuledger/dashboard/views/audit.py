@@ -2,13 +2,13 @@ from urllib.parse import urlencode
 
 from django.http import HttpResponseBase
 from django.shortcuts import render
-from django.utils import timezone
 
 from audit.chain import HASHED_FIELDS
 from gpuledger.dashboard.forms import EventFilter, HolderQuestion
 from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.listing import PAGE_SIZE, csv_file, wants_csv
 from gpuledger.dashboard.selectors import events, holders
+from gpuledger_common import ledger_time
 
 EXPORTS = ("events", "allocations", "findings", "gpus")
 
@@ -38,5 +38,5 @@ def _who_had_it(request: Request) -> dict[str, object]:
     question = HolderQuestion(request.GET if request.GET.get("holder_of") else None)
     if not question.is_valid():
         return {"question": question}
-    gpu, at = question.cleaned_data["holder_of"], question.cleaned_data["at"] or timezone.now()
+    gpu, at = question.cleaned_data["holder_of"], question.cleaned_data["at"] or ledger_time.now()
     return {"question": question, "answer": holders.who_had(gpu, at)}

@@ -3,7 +3,6 @@ from datetime import timedelta
 from django.db.models import Q
 from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import render
-from django.utils import timezone
 
 from gpuledger.dashboard.actions import offers
 from gpuledger.dashboard.http import Request, page
@@ -11,6 +10,7 @@ from gpuledger.dashboard.lists import allocations
 from gpuledger.dashboard.lists.gpus import GPUS
 from gpuledger.dashboard.pictures import charts
 from gpuledger.dashboard.selectors import findings, gpus
+from gpuledger_common import ledger_time
 from inventory.health import readings
 from inventory.models import Gpu
 from inventory.selectors import card_of, get_gpu, gpu_events
@@ -59,7 +59,7 @@ def show_gpu(request: Request, uuid: str) -> HttpResponse:
 
 def _charts(gpu: Gpu, span: str | None) -> dict[str, object]:
     span = span or DEFAULT_SPAN
-    now = timezone.now()
+    now = ledger_time.now()
     window = charts.Window(now - timedelta(hours=SPANS[span]), now)
     means = readings.gpu_series(gpu, since=window.start)
     overlapping = Q(ended_at=None) | Q(ended_at__gt=window.start)

@@ -2,7 +2,6 @@ from datetime import UTC, date, datetime, time, timedelta
 
 from django.http import HttpResponseBase, QueryDict
 from django.shortcuts import render
-from django.utils import timezone
 
 from gpuledger.api.http import parse_time
 from gpuledger.dashboard.http import Request, page
@@ -12,6 +11,7 @@ from gpuledger.dashboard.selectors import usage
 from gpuledger.parameters import NUMBER, TEXT
 from gpuledger.usage.selectors import daily_usage
 from gpuledger.usage.tally import Usage
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Invalid
 
 PERIODS = (7, 30, 90)
@@ -23,7 +23,7 @@ _ELSEWHERE = "/api/v1/export/usage.csv takes any range."
 
 @page
 def show_usage(request: Request) -> HttpResponseBase:
-    today = timezone.now().date()
+    today = ledger_time.now().date()
     first, until = _period(request.GET, today)
     days = [first + at * _DAY for at in range((until - first).days)]
     rows, as_of = daily_usage(first, until)

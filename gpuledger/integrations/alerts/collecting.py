@@ -9,14 +9,13 @@ from math import inf
 import msgspec
 from django.db.models import Max, Value
 from django.db.models.functions import Greatest
-from django.utils import timezone
 
 from audit import trail
 from audit.models import Event, Head
 from gpuledger.integrations.alerts import timing
 from gpuledger.integrations.alerts.models import MIRROR, Alert, Route, is_worse
 from gpuledger.integrations.nomad.events import MirrorEvent
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.events import NodeEvent
 from inventory.models import Node
 from scheduling.events import FindingEvent
@@ -72,7 +71,7 @@ def _changes(events: Sequence[Event]) -> Iterator[Change]:
     findings = Finding.objects.in_bulk({int(each["finding"]) for each in told.values()})
     holders = _teams_holding({uuid for each in events for uuid in each.gpus.split()})
     muted = _muted([each for each in findings.values() if each.closed_at])
-    now = timezone.now()
+    now = ledger_time.now()
     for event in events:
         event.at = min(event.at, now)  # the clock may have been put back since
         if after := told.get(event.number):

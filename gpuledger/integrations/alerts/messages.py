@@ -8,13 +8,12 @@ from typing import NamedTuple
 from django.conf import settings
 from django.db.models import F, Q, QuerySet
 from django.urls import reverse
-from django.utils import timezone
 
 from audit import trail
 from gpuledger.integrations.alerts import timing
 from gpuledger.integrations.alerts.models import SEVERITIES, Alert, Message, Route
 from gpuledger.integrations.alerts.transport import PAGERDUTY
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.readers.reply import printable
 
 DETAILED, NAMED = 5, 40
@@ -115,7 +114,7 @@ def new_incident() -> str:
 
 
 def routes_with_news() -> set[str]:
-    due = _news().filter(ready_at__lte=timezone.now() - timing.gathering())
+    due = _news().filter(ready_at__lte=ledger_time.now() - timing.gathering())
     return set(due.values_list("route", flat=True).distinct())
 
 
@@ -132,9 +131,9 @@ def _news() -> QuerySet[Alert]:
 
 def compose(route: Route) -> None:
     for is_open in (True, False):
-        ready = _news().filter(route=route, is_open=is_open, ready_at__lte=timezone.now())
+        ready = _news().filter(route=route, is_open=is_open, ready_at__lte=ledger_time.now())
         # Each side has its own wait, or a closing would cut a rack's openings in two.
-        if ready.filter(ready_at__lte=timezone.now() - timing.gathering()).exists():
+        if ready.filter(ready_at__lte=ledger_time.now() - timing.gathering()).exists():
             _compose(route, ready, is_open)
 
 

@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 
 from cryptography.fernet import InvalidToken
 from django.db.models import Count, F, Min, QuerySet
-from django.utils import timezone
 
 from audit import trail
 from gpuledger.integrations.alerts import timing, transport
@@ -15,6 +14,7 @@ from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.alerts.selectors import waiting_messages
 from gpuledger.integrations.alerts.transport import Outcome, Result
 from gpuledger.security.encryption import unseal
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Invalid
 
 # How long a sender that was killed holds up its route.
@@ -28,7 +28,7 @@ _senders, _retriers = threading.BoundedSemaphore(6), threading.BoundedSemaphore(
 def due_messages() -> list[int]:
     """The first of each route, if its time has come. So a closing never overtakes its opening."""
     firsts = waiting_messages().values("route").annotate(first=Min("id")).values("first")
-    due = Message.objects.filter(id__in=firsts, next_try_at__lte=timezone.now())
+    due = Message.objects.filter(id__in=firsts, next_try_at__lte=ledger_time.now())
     return list(due.order_by("next_try_at", "id").values_list("id", flat=True))
 
 

@@ -8,13 +8,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from django.db.models import Case, Count, Min, Q, Value, When
-from django.utils import timezone
 
 from gpuledger.dashboard.selectors.status import Status, gpu_status
 from gpuledger.integrations.alerts.models import Route
 from gpuledger.integrations.alerts.selectors import backlogs
 from gpuledger.integrations.nomad.models import Mirror
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.models import Agent, Gpu, Node
 from inventory.models.gpus import MISSING
 from inventory.selectors import in_state
@@ -74,7 +73,7 @@ def _nodes() -> Iterator[Gauge]:
     labels = ("node", "source", "state")
     yield Gauge("node_state", "1, with the node's state.", labels, ((row, 1) for row in rows))
     polls = Agent.objects.filter(node__in=live).values_list("node", "read_at")
-    now = timezone.now()
+    now = ledger_time.now()
     yield Gauge(
         "node_poll_age_seconds",
         "Time since the node's last good poll. +Inf if it has had none.",
@@ -108,7 +107,7 @@ def _queue() -> Iterator[Gauge]:
     queued = Job.objects.filter(in_queue=True, state=Job.State.QUEUED)
     depth, since = queued.aggregate(Count("id"), Min("submitted_at")).values()
     yield Gauge("queue_depth", "Jobs that wait with nothing placed.", (), [((), depth)])
-    wait = _age(timezone.now(), since)
+    wait = _age(ledger_time.now(), since)
     yield Gauge("queue_wait_seconds", "The age of the oldest of them.", (), [((), wait)])
 
 
@@ -119,7 +118,7 @@ def _mirrors() -> Gauge:
 
 def _routes() -> Iterator[Gauge]:
     errors, waiting = dict(Route.objects.values_list("name", "error")), backlogs()
-    now = timezone.now()
+    now = ledger_time.now()
     backlog = {name: waiting.get(name, (0, now)) for name in errors}
     yield Gauge(
         "alert_route_failing",

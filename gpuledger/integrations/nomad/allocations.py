@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
 from audit import trail
 from gpuledger.integrations.nomad import constraints, reading, replies
@@ -17,7 +16,7 @@ from gpuledger.integrations.nomad.models import Mirror, MirroredNode
 from gpuledger.integrations.nomad.sync_lease import Lease
 from gpuledger_agent.observation import NOMAD
 from gpuledger_agent.wire import Gpu as Card
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.models import Gpu, Node
 from inventory.signals import nodes_changed
 from scheduling.engine.types import Placement
@@ -213,7 +212,7 @@ def sync_allocations(lease: Lease, client: Client, listing: Listing, index: int)
             record(mirror, [id for name in names for id in nomad_ids[name]], news)
         for each in (each for each in starting if each.id not in specs):
             warnings.append(f"Nomad did not give the job of the allocation {each.id}.")
-            mirror.reread_at = min(mirror.reread_at, timezone.now() + RETRY_AFTER)
+            mirror.reread_at = min(mirror.reread_at, ledger_time.now() + RETRY_AFTER)
     mirror.listed_index = index
     return warnings
 

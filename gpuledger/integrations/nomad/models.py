@@ -3,9 +3,9 @@ from functools import cached_property
 
 import msgspec
 from django.db import models
-from django.utils import timezone
 
 from gpuledger_agent.wire import NodeDescription
+from gpuledger_common import ledger_time
 from inventory.models import Node
 from inventory.polling.uuid_conflicts import uuids_of
 
@@ -61,7 +61,7 @@ class Mirror(models.Model):
     def problem(self) -> str:
         """Why what the ledger has of this cluster may be out of date; empty if it is not."""
         heard_at = max(self.synced_at or self.edited_at, self.edited_at)
-        return self.error or (OVERDUE if heard_at + FRESH_FOR <= timezone.now() else "")
+        return self.error or (OVERDUE if heard_at + FRESH_FOR <= ledger_time.now() else "")
 
     @property
     def state(self) -> str:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from datetime import timedelta
 
 from cryptography.fernet import InvalidToken
-from django.utils import timezone
 
 from accounts.roles import Actor, Role
 from audit import trail
@@ -23,6 +22,7 @@ from gpuledger.integrations.nomad.models import FRESH_FOR, Mirror
 from gpuledger.integrations.nomad.selectors import get_mirror
 from gpuledger.integrations.nomad.sync_lease import Lease, Superseded, leased
 from gpuledger.security.encryption import unseal
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, NotFound
 from inventory.readers.reply import printable
 
@@ -53,7 +53,7 @@ def sync_mirror(*, name: str, actor: Actor) -> Mirror:
 
 def due_mirrors() -> list[str]:
     return list(
-        Mirror.objects.filter(next_turn_at__lte=timezone.now()).values_list("pk", flat=True)
+        Mirror.objects.filter(next_turn_at__lte=ledger_time.now()).values_list("pk", flat=True)
     )
 
 
@@ -70,7 +70,7 @@ def take_turn(name: str) -> None:
         heard = _wait_for_change(mirror, WAIT_SECONDS if may_block else 0)
         began = time.monotonic()
         with leased(name, 0) as lease:
-            _sync(lease, everything=lease.mirror.reread_at <= timezone.now(), heard=heard)
+            _sync(lease, everything=lease.mirror.reread_at <= ledger_time.now(), heard=heard)
         # A cluster that changes all the time is read for half of the time at most.
         rest = 0 if may_block and not lease.mirror.error else PAUSE_SECONDS
         pause = rest + time.monotonic() - began
@@ -80,7 +80,7 @@ def take_turn(name: str) -> None:
 
 
 def _wait_for_change(mirror: Mirror, seconds: float) -> dict[str, str] | None:
-    if mirror.indexes and mirror.reread_at > timezone.now():
+    if mirror.indexes and mirror.reread_at > ledger_time.now():
         # The sync that follows meets the same error, and records it.
         with suppress(NomadError), connect(_endpoint(mirror)) as client:
             return client.indexes(mirror.indexes, seconds)
@@ -129,7 +129,7 @@ def _read(lease: Lease, client: Client, *, everything: bool) -> None:
     if everything or indexes[reading.NODES] != mirror.indexes[reading.NODES]:
         mirror.node_warnings = _bounded(nodes.sync_nodes(lease, client, everything=everything))
     if everything:
-        mirror.reread_at = timezone.now() + REREAD_EVERY
+        mirror.reread_at = ledger_time.now() + REREAD_EVERY
     index = reading.index_covered(client, listing, indexes[reading.ALLOCATIONS])
     mirror.allocation_warnings = _bounded(
         allocations.sync_allocations(lease, client, listing, index)

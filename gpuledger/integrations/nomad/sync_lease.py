@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from django.db.models import Q, QuerySet
-from django.utils import timezone
 
 from audit import trail
 from gpuledger.integrations.nomad.client import TIMEOUT_SECONDS
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.integrations.nomad.selectors import get_mirror
+from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict
 
 RENEW_AFTER = timedelta(seconds=5)
@@ -43,7 +43,7 @@ class Lease:
             yield
 
     def renew(self) -> None:
-        if (self.mirror.lease_until or timezone.now()) - timezone.now() < LIFE - RENEW_AFTER:
+        if (self.mirror.lease_until or ledger_time.now()) - ledger_time.now() < LIFE - RENEW_AFTER:
             with self.write_transaction():
                 pass
 

@@ -8,7 +8,6 @@ from typing import IO
 
 import msgspec
 from django.conf import settings
-from django.utils import timezone
 
 from audit import chain
 from gpuledger import database
@@ -17,6 +16,7 @@ from gpuledger.operations.backup import archive, rows
 from gpuledger.operations.backup.archive import Manifest, Table, Writer
 from gpuledger.operations.models import Installation
 from gpuledger_agent import __version__
+from gpuledger_common import ledger_time
 from gpuledger_common.transactions import consistent_read
 
 
@@ -52,7 +52,7 @@ def _require_an_installation() -> None:
 
 def _write(file: IO[bytes]) -> Manifest:
     with closing(Writer(file)) as writer, consistent_read():
-        taken_at, schema, head = timezone.now(), database.usable_schema(), chain.head()
+        taken_at, schema, head = ledger_time.now(), database.usable_schema(), chain.head()
         tables = {}
         for name, model in schema.tables().items():
             with closing(rows.dump(model)) as lines:

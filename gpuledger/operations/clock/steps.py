@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 from django.db import transaction
 from django.db.models import F
-from django.utils import timezone
 
 from audit import trail
 from audit.events import ClockEvent
 from audit.models import Event
 from gpuledger.operations.clock import times
 from gpuledger.operations.models import Clock, ClockStep
+from gpuledger_common import ledger_time
 
 LEAST_STEP = 0.9  # seconds; a leap second counts
 LEAST_SKEW = 5.0  # between two machines, or they would take turns to move the ledger
@@ -33,10 +33,10 @@ log = logging.getLogger(__name__)
 
 
 class _Zeros(NamedTuple):
-    """The time less the uptime. Django's differs where a past is replayed."""
+    """The time less the uptime. The ledger's time differs from the system's during a replay."""
 
     system: float
-    django: float
+    ledger: float
 
 
 _followed = _Zeros(0, 0)  # as they were when this process last found the ledger in step
@@ -51,6 +51,8 @@ def on_write_begun(**signal: Any) -> None:
 @trail.requires_write
 def follow() -> None:
     """Brings the ledger in step with this machine's clock."""
+    if ledger_time.is_replaying():  # the clock itself has not moved
+        return
     zeros, now = _read_zeros(), trail.now()
     known = Clock.objects.filter(boot=_boot()).first()
     clock = known or Clock(_boot(), zeros.system, zeros.system)
@@ -70,7 +72,7 @@ def follow() -> None:
 
 
 def recent_steps() -> list[ClockStep]:
-    since = timezone.now() - REMEMBERED_FOR
+    since = ledger_time.now() - REMEMBERED_FOR
     return list(ClockStep.objects.filter(noticed_at__gt=since).defer("notes").order_by("number"))
 
 
@@ -127,13 +129,13 @@ def _last_step() -> ClockStep | None:
 def _read_zeros() -> _Zeros:
     while True:  # a pause between the readings would pass for a step
         uptime = time.clock_gettime(_UPTIME)
-        zeros = _Zeros(time.time() - uptime, timezone.now().timestamp() - uptime)
+        zeros = _Zeros(time.time() - uptime, ledger_time.now().timestamp() - uptime)
         if time.clock_gettime(_UPTIME) - uptime < LEAST_STEP / 20:
             return zeros
 
 
 def _has_moved(zeros: _Zeros) -> bool:
-    moves = (zeros.system - _followed.system, zeros.django - _followed.django)
+    moves = (zeros.system - _followed.system, zeros.ledger - _followed.ledger)
     return max(map(abs, moves)) > LEAST_STEP
 
 

@@ -10,7 +10,6 @@ from datetime import datetime, timedelta
 from typing import Any, NamedTuple, TypedDict
 
 from axes.models import AccessAttempt
-from django.conf import settings
 from django.contrib.sessions.models import Session
 from django.db.models import F, Max, Model, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce, Greatest
@@ -22,7 +21,7 @@ from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations.models import ClockStep
 from gpuledger.usage.models import FormerCard, FormerShare, Progress, Watch
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 from inventory.models import Agent, Gpu, Node, Telemetry
 from inventory.models.telemetry import FINE
 from scheduling.models import Allocation, Evidence, Finding, Job, Occupation, Tenure
@@ -188,7 +187,7 @@ def _part_timers_from_history(now: datetime) -> None:
     timed = Allocation.objects.filter(Q(ended_at=None) | _OF_A_TIMED_JOB, timed_from=None)
     timed.update(timed_from=Coalesce("noticed_at", "started_at"))
     # A gap in usage starts from its node's last poll.
-    lifetime = timedelta(seconds=settings.EVIDENCE_SECONDS)
+    lifetime = ledger_time.evidence_lifetime()
     lapse = Node.objects.filter(pk=OuterRef("node")).values(at=F("observed_at") + lifetime)
     dark = Watch.objects.filter(ended_at=None, node__observed_at__lte=now - lifetime)
     dark.filter(lapsed_at=None).update(lapsed_at=Greatest(Subquery(lapse), "started_at"))

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 from django.conf import settings
-from django.utils import timezone
 
 from gpuledger.celery import app
 from gpuledger.operations.doctor.problems import Problem
 from gpuledger.operations.doctor.storage import skew
 from gpuledger.operations.models import Installation
 from gpuledger.up.background import BROKER_FIX, broker_error
+from gpuledger_common import ledger_time
 
 PULSES_AWAITED = 3
 PING_SECONDS = 2.0
@@ -28,7 +28,7 @@ def tasks() -> Iterator[Problem]:
     """Waits for a new pulse, since an old one proves nothing of now and rests on two clocks."""
     last, waiting = _pulse(), _queue_length()
     deadline = time.monotonic() + PULSES_AWAITED * settings.PULSE_SECONDS
-    since = timezone.now()
+    since = ledger_time.now()
     while time.monotonic() < deadline:
         if (latest := _pulse()) and latest != last:
             # Its time was taken before its commit, which a slow disk can delay.

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from django.db.models import OuterRef, QuerySet, Subquery
 from django.db.models.functions import Coalesce
-from django.utils import timezone
 
 from audit.models import Event
 from gpuledger.integrations.alerts.selectors import failing_routes
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations.doctor.machine import CERTIFICATE_NOTICE
 from gpuledger.operations.doctor.problems import SHOWN, Problem, some
+from gpuledger_common import ledger_time
 from inventory.enrolment.certificates import NODE_LIFE
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node
@@ -26,7 +26,7 @@ def polls() -> Iterator[Problem]:
         )
     if others := [name for name, _ in failing[SHOWN:]]:
         yield Problem(f"Polls of {some(others)} fail too.", "Each node's page gives the cause.")
-    overdue = agents.filter(error="", node__fresh_until__lte=timezone.now()) | agents.filter(
+    overdue = agents.filter(error="", node__fresh_until__lte=ledger_time.now()) | agents.filter(
         error="", node__state=Node.State.STALE, read_at__isnull=False
     )
     if names := list(overdue.values_list("node", flat=True)):
@@ -41,7 +41,7 @@ def agents_certificates() -> Iterator[Problem]:
     joins = Event.objects.filter(node=OuterRef("node"), kind=NodeEvent.JOINED).order_by("-number")
     issued_at = Coalesce("renewed_at", Subquery(joins.values("at")[:1]))
     agents = _agents().filter(revoked_at=None).alias(issued_at=issued_at)
-    late = agents.filter(issued_at__lt=timezone.now() - NODE_LIFE + CERTIFICATE_NOTICE)
+    late = agents.filter(issued_at__lt=ledger_time.now() - NODE_LIFE + CERTIFICATE_NOTICE)
     if names := list(late.values_list("node", flat=True)):
         yield Problem(
             f"The certificate of {some(names)} is overdue for renewal.",

@@ -10,13 +10,13 @@ from pathlib import Path
 from cryptography import x509
 from django.conf import settings
 from django.db import connection
-from django.utils import timezone
 
 from gpuledger import database
 from gpuledger.operations import key_files
 from gpuledger.operations.doctor.problems import Problem
 from gpuledger.operations.key_files import AUTHORITY, LOCAL_AGENT, SECRET_KEY
 from gpuledger.up.tls import SERVED_LINK
+from gpuledger_common import ledger_time
 
 MIN_FREE = 2**29
 CERTIFICATE_NOTICE = timedelta(days=14)
@@ -84,7 +84,7 @@ def _validity(path: Path, fix: str) -> Iterator[Problem]:
         yield Problem(f"The certificate {path} is missing, damaged or unreadable.", fix)
         return
     start, end = certificate.not_valid_before_utc, certificate.not_valid_after_utc
-    now = timezone.now()
+    now = ledger_time.now()
     if now < start:
         yield Problem(f"The certificate {path} is not valid until {start:%Y-%m-%d}.", fix)
     # One that is meant to last for days is always near its end.

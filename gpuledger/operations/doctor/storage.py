@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from django.db import DatabaseError, connection
-from django.utils import timezone
 
 from audit import chain, triggers
 from audit.models import Event
@@ -13,7 +12,7 @@ from gpuledger.operations import keys
 from gpuledger.operations.clock import steps
 from gpuledger.operations.doctor.problems import SHOWN, Problem
 from gpuledger.schema import Schema
-from gpuledger_common import bulk
+from gpuledger_common import bulk, ledger_time
 
 MAX_SKEW = timedelta(seconds=2)
 SET_THE_CLOCKS = "Run NTP on every machine: `timedatectl set-ntp true`."
@@ -83,18 +82,18 @@ def clock() -> Iterator[Problem]:
             f"Polls and deadlines have followed it, and this shows for a day. {SET_THE_CLOCKS}",
         )
     last = Event.objects.order_by("-number").values_list("at", flat=True).first()
-    if last and (ahead := last - timezone.now()) > MAX_SKEW:
+    if last and (ahead := last - ledger_time.now()) > MAX_SKEW:
         what = f"The last event is dated {ahead.total_seconds():,.0f} s in the future."
         yield Problem(what, SET_THE_CLOCKS)
     if connection.vendor == "postgresql":
-        before = timezone.now()
+        before = ledger_time.now()
         [(seconds,)] = bulk.fetch("SELECT extract(epoch FROM clock_timestamp())::float")
         yield from skew("PostgreSQL's", datetime.fromtimestamp(seconds, UTC), before)
 
 
 def skew(whose: str, reading: datetime, since: datetime) -> Iterator[Problem]:
     """For another clock that was read at some time between `since` and now."""
-    if (gap := max(since - reading, reading - timezone.now())) > MAX_SKEW:
+    if (gap := max(since - reading, reading - ledger_time.now())) > MAX_SKEW:
         side = "behind" if reading < since else "ahead of"
         what = f"{whose} clock is {gap.total_seconds():,.0f} s {side} this machine's."
         yield Problem(what, SET_THE_CLOCKS)
