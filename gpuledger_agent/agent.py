@@ -25,7 +25,7 @@ from gpuledger_agent.transport import Endpoint, PinnedServer
 from gpuledger_agent.trust import pin_of_certificate, pin_of_token, pinned_certificate
 from gpuledger_agent.wire import Credentials, Labels, PollReply
 
-ROUTINE_SECONDS = 6 * 3600.0
+CHECK_IN_SECONDS = 6 * 3600.0
 MISSED_POLLS = 3
 USUAL_POLL_SECONDS = 10.0  # until the server has said
 LONGEST_RETRY_SECONDS = 120.0
@@ -89,17 +89,17 @@ class Agent:
 
     def check_in(self) -> float:
         """Tells the server where the node is, renews if due, and returns the poll interval."""
-        standing = self._ask_standing()
+        standing = self._send_check_in()
         if standing.certificate:
             self._renew(standing)
-            standing = self._ask_standing()
+            standing = self._send_check_in()
         return standing.poll_seconds
 
-    def _ask_standing(self) -> Standing:
+    def _send_check_in(self) -> Standing:
         state = self.state
         certificate = state.credentials.certificate
         request = CheckIn(certificate, state.port, state.advertise, machine_id(), self._instance)
-        return check_in(state.server, state.credentials, request)
+        return _post_check_in(state.server, state.credentials, request)
 
     def _renew(self, standing: Standing) -> None:
         credentials = replace(
@@ -126,24 +126,24 @@ class Agent:
             )
 
     def _join(self, server: str, name: str) -> None:
-        registrar = self._registrar(server)
+        enrolment = self._enrolment_client(server)
         state = State(
             name=name,
             server=server,
-            credentials=registrar.join(name),
+            credentials=enrolment.join(name),
             labels=self._options.labels or Labels(),
-            listen=self._options.listen_address(server, registrar.local_address),
+            listen=self._options.listen_address(server, enrolment.local_address),
             port=DEFAULT_PORT if self._options.port is None else self._options.port,
             advertise=self._options.advertised_address(),
         )
         self._serve(state)
         # Saved first: if the server's answer is lost, it may know the node by this key alone.
         self._folder.save(self.state)
-        self._enrol(registrar)
+        self._enrol(enrolment)
 
     def _resume(self, saved: State) -> None:
         wanted = self._options.applied_to(saved)
-        if _polled_at(wanted) != _polled_at(saved):
+        if _poll_address(wanted) != _poll_address(saved):
             raise AgentError(
                 f"The server polls {saved.name} at another address or port, and must be told of "
                 "the change. Add --token."
@@ -155,10 +155,10 @@ class Agent:
     def _enrol_again(self, saved: State) -> None:
         self._serve(self._options.applied_to(saved))
         try:
-            registrar = self._registrar(self.state.server)
+            enrolment = self._enrolment_client(self.state.server)
             if saved.is_enrolled:
                 self._renew_if_due()
-            self._enrol(registrar)
+            self._enrol(enrolment)
         except AgentError as error:
             if isinstance(error, RefusedError) and error.status == HTTPStatus.GONE:
                 self._join_afresh()
@@ -170,23 +170,23 @@ class Agent:
     def _renew_if_due(self) -> None:
         """The server cannot call back a certificate that has expired."""
         with suppress(AgentError):  # enrolling finds the same fault, and may mend it
-            if (standing := self._ask_standing()).certificate:
+            if (standing := self._send_check_in()).certificate:
                 self._renew(standing)
 
     def _join_afresh(self) -> None:
         """The node was retired or revoked. It keeps its name and addresses, and gets a new key."""
         old = replace(self.state, labels=self._options.labels or self.state.labels)
         self._stop_serving()
-        registrar = self._registrar(old.server)
-        self._serve(replace(old, credentials=registrar.join(old.name), is_enrolled=False))
+        enrolment = self._enrolment_client(old.server)
+        self._serve(replace(old, credentials=enrolment.join(old.name), is_enrolled=False))
         self._folder.save(self.state)
-        self._enrol(registrar)
+        self._enrol(enrolment)
 
-    def _enrol(self, registrar: Registrar) -> None:
+    def _enrol(self, enrolment: _EnrolmentClient) -> None:
         state = self.state
         where = state.port, state.labels, state.advertise, machine_id(), self._instance
         try:
-            registrar.enrol(Enrol(state.credentials.ticket, *where, self._options.hands_over))
+            enrolment.enrol(Enrol(state.credentials.ticket, *where, self._options.hands_over))
         except RefusedError:
             if not state.is_enrolled:
                 self._folder.forget()
@@ -194,13 +194,13 @@ class Agent:
         self.state = replace(state, is_enrolled=True)
         self._folder.save(self.state)
 
-    def _registrar(self, server: str) -> Registrar:
+    def _enrolment_client(self, server: str) -> _EnrolmentClient:
         if not (server and self._options.token):
             raise AgentError(
                 f"{self._folder.path} holds no finished enrolment. To join, give --server and "
                 "--token; `gpuledger token create NAME --role agent` makes a token."
             )
-        return Registrar(Endpoint.parse(server), self._options.token)
+        return _EnrolmentClient(Endpoint.parse(server), self._options.token)
 
     def _check_same_node(self, saved: State) -> None:
         name, token = self._options.name, self._options.token
@@ -250,7 +250,7 @@ class Agent:
             self._server.close()
 
 
-def _polled_at(state: State) -> tuple[str, int]:
+def _poll_address(state: State) -> tuple[str, int]:
     return state.advertise, state.port
 
 
@@ -260,7 +260,7 @@ def _can_carry_on(error: AgentError, saved: State, now: State) -> bool:
         HTTPStatus.UNAUTHORIZED,
         HTTPStatus.FORBIDDEN,
     )
-    return excusable and saved.is_enrolled and _polled_at(now) == _polled_at(saved)
+    return excusable and saved.is_enrolled and _poll_address(now) == _poll_address(saved)
 
 
 class CheckIns:
@@ -269,13 +269,13 @@ class CheckIns:
     def __init__(self, check_in: Callable[[], float]) -> None:
         self._check_in = check_in
         self._closed = threading.Event()
-        self._patience = MISSED_POLLS * USUAL_POLL_SECONDS
+        self._silence_seconds = MISSED_POLLS * USUAL_POLL_SECONDS
         self._polled_at = self._done_at = time.monotonic()
-        self._complaint = ""
+        self._last_error = ""
 
     def start(self, *, at_once: bool) -> None:
         if at_once:
-            self._done_at -= ROUTINE_SECONDS
+            self._done_at -= CHECK_IN_SECONDS
         threading.Thread(target=self._run, name="agent-check-in", daemon=True).start()
 
     def note_poll(self) -> None:
@@ -287,26 +287,26 @@ class CheckIns:
     def _run(self) -> None:
         pause = retry = 0.0
         while not self._closed.wait(pause):
-            due = min(self._polled_at + self._patience, self._done_at + ROUTINE_SECONDS)
+            due = min(self._polled_at + self._silence_seconds, self._done_at + CHECK_IN_SECONDS)
             if (pause := due - time.monotonic()) > 0:
                 retry = 0.0
                 continue
             self._try()
-            retry = min(2 * retry or self._patience / MISSED_POLLS, LONGEST_RETRY_SECONDS)
+            retry = min(2 * retry or self._silence_seconds / MISSED_POLLS, LONGEST_RETRY_SECONDS)
             pause = retry * random.uniform(0.5, 1)  # a fleet that lost its server spreads out
 
     def _try(self) -> None:
         try:
-            self._patience = MISSED_POLLS * self._check_in()
+            self._silence_seconds = MISSED_POLLS * self._check_in()
         except (AgentError, OSError) as error:
-            if str(error) != self._complaint and not self._closed.is_set():
+            if str(error) != self._last_error and not self._closed.is_set():
                 log.warning("Could not check in, and will keep trying. %s", error)
-            self._complaint = str(error)
+            self._last_error = str(error)
         else:
-            self._done_at, self._complaint = time.monotonic(), ""
+            self._done_at, self._last_error = time.monotonic(), ""
 
 
-class Registrar:
+class _EnrolmentClient:
     """A server whose certificate authority is the one that the token pins."""
 
     def __init__(self, endpoint: Endpoint, token: str) -> None:
@@ -325,7 +325,7 @@ class Registrar:
         _post(self._server, ENROL_PATH, request, self._token)
 
 
-def check_in(url: str, credentials: Credentials, request: CheckIn) -> Standing:
+def _post_check_in(url: str, credentials: Credentials, request: CheckIn) -> Standing:
     server = _pinned_server(Endpoint.parse(url), pin_of_certificate(credentials.ca_certificate))
     try:
         answer = _post(server, CHECK_IN_PATH, request, credentials.ticket)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from gpuledger_agent import __version__
 from gpuledger_agent.host import find_drivers, read_host, with_drivers
 from gpuledger_agent.maintenance import IN_MAINTENANCE
-from gpuledger_agent.nvidia.reader import NvmlReader, recall
+from gpuledger_agent.nvidia.reader import NvmlReader, merge_with_known
 from gpuledger_agent.nvidia.survey import Survey
 from gpuledger_agent.observation import Observation
 from gpuledger_agent.schedulers import Watcher
@@ -33,7 +33,7 @@ class Fingerprinter:
         survey = self._nvml.read()
         if survey.error:
             return PollReply(__version__, error=survey.error, health=survey.health)
-        gpus, unreadable = recall(survey, self._known)
+        gpus, unreadable = merge_with_known(survey, self._known)
         if unreadable and not gpus:
             error = f"No card could be read. {'; '.join(unreadable)}."
             return PollReply(__version__, error=error, health=survey.health)

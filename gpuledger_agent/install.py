@@ -20,7 +20,7 @@ from gpuledger_agent.state import SYSTEM_STATE_DIR
 NAME = "gpuledger-agent.service"
 
 # A sandbox would hide what the agent reads: other users' /proc, device files and cgroups.
-_TEXT = """\
+_UNIT_TEMPLATE = """\
 # `gpuledger install` replaces this file. Keep changes in `systemctl edit gpuledger-agent`.
 [Unit]
 Description=gpuledger agent
@@ -145,7 +145,7 @@ def unit_text(command: Sequence[str], environment: Mapping[str, str]) -> str:
     program, *arguments = command
     words = [program, *(word.replace("$", "$$") for word in arguments)]
     variables = (f"{name}={value}" for name, value in environment.items())
-    return _TEXT.format(
+    return _UNIT_TEMPLATE.format(
         command=" ".join(map(_quoted, words)),
         environment="".join(f"Environment={_quoted(each)}\n" for each in variables),
     )

@@ -10,7 +10,7 @@ import sys
 
 from gpuledger_agent.client import console
 from gpuledger_agent.client.exit_status import NO, YES
-from gpuledger_agent.client.server import API, Json, Server, at, configured_server
+from gpuledger_agent.client.server import API, Json, Server, configured_server, path_of
 from gpuledger_agent.client.terms import CA_VARIABLE, REPORT_URL_VARIABLE, difference
 from gpuledger_agent.errors import AgentError, RefusedError
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> int:
         answer = _post_to_report_url(url, text, task)
     else:
         answer = configured_server().call(
-            "POST", f"{at('allocations', id)}/report", text, task=task
+            "POST", f"{path_of('allocations', id)}/report", text, task=task
         )
     if options.json:
         console.show_json(answer)

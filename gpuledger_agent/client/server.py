@@ -51,7 +51,7 @@ class Server:
             yield from page["items"]
 
 
-def at(kind: str, name: str) -> str:
+def path_of(kind: str, name: str) -> str:
     """The path of one object, whatever was typed as its name."""
     if not name or "/" in name:
         raise AgentError(f"{name!r} is not one of the {kind}.")

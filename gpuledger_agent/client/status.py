@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuledger_agent.client import console
 from gpuledger_agent.client.exit_status import NO, YES
-from gpuledger_agent.client.server import Json, Server, at, configured_server, this_node
+from gpuledger_agent.client.server import Json, Server, configured_server, path_of, this_node
 
 _VERDICTS = ("drift", "unverified", "verified")  # the worst first
 
@@ -36,12 +36,12 @@ def main(arguments: list[str]) -> int:
 
 def _find(server: Server, text: str) -> Json:
     named = list(server.items("/jobs", name=text))
-    if named and not _is_cut(named[-1]):
+    if named and not _is_truncated(named[-1]):
         return named[-1]
-    return server.call("GET", at("jobs", named[-1]["id"] if named else text))
+    return server.call("GET", path_of("jobs", named[-1]["id"] if named else text))
 
 
-def _is_cut(job: Json) -> bool:
+def _is_truncated(job: Json) -> bool:
     """A list has only some of a very large job's allocations."""
     return "all_allocations" in job
 
@@ -49,7 +49,7 @@ def _is_cut(job: Json) -> bool:
 def _holders(server: Server, jobs: list[Json]) -> dict[str, Json]:
     """The job of each allocation, by the allocation's id."""
     allocations = [each for job in jobs for each in job["allocations"]]
-    if any(map(_is_cut, jobs)):
+    if any(map(_is_truncated, jobs)):
         allocations = list(server.items("/allocations", node=this_node(), state="live"))
     by_id = {job["id"]: job for job in jobs}
     return {each["id"]: by_id[each["job"]] for each in allocations if each["job"] in by_id}
@@ -95,7 +95,7 @@ def _job_row(server: Server, job: Json) -> Sequence[object]:
     nodes = {each["node"] for each in live}
     where = f"{len(nodes)} nodes" if len(nodes) > 1 else "".join(nodes)
     gpus, verdict = str(sum(len(each["gpus"]) for each in live)), _verdict(job)
-    if _is_cut(job):
+    if _is_truncated(job):
         verdict = next((each for each in _VERDICTS if _has(server, job, each)), verdict)
         if len(live) == len(job["allocations"]):  # live ones come first, so there may be more
             where, gpus = f"{len(nodes)}+ nodes" if len(nodes) > 1 else f"{where}+", f"{gpus}+"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuledger_agent.client import console
 from gpuledger_agent.client.exit_status import YES
-from gpuledger_agent.client.server import Server, at, configured_server, own_jobs
+from gpuledger_agent.client.server import Server, configured_server, own_jobs, path_of
 from gpuledger_agent.errors import AgentError
 
 
@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     server = configured_server()
     for id in [_id_of(server, text) for text in options.jobs]:
-        job = server.call("DELETE", at("jobs", id), reason=options.reason)
+        job = server.call("DELETE", path_of("jobs", id), reason=options.reason)
         if options.json:
             console.show_json(job)
             continue

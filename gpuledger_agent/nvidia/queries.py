@@ -20,14 +20,14 @@ from gpuledger_agent.wire import Gpu, Health, Reading
 Handle = Any  # an opaque ctypes pointer
 
 _CARD_FAULTS = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_NOT_SUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 _NUMA_MASK_WORDS = 4
 
-REREAD_SECONDS = 60.0
-_SWITCH = "NVSwitch"
+_TOPOLOGY_SECONDS = 60.0
+_NVSWITCH = "NVSwitch"
 
-MAX_AT_ONCE = 5_000  # the rest stay queued for the next poll
+_MAX_XIDS_PER_POLL = 5_000  # the rest stay queued for the next poll
 
 
 def read_uuid(handle: Handle) -> str:
@@ -36,20 +36,20 @@ def read_uuid(handle: Handle) -> str:
 
 
 def read_card(handle: Handle, uuid: str, index: int) -> Gpu:
-    pci = optional(pynvml.nvmlDeviceGetPciInfo, handle)
-    capability = optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-    milliwatts = optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle)
-    ecc_modes = optional(pynvml.nvmlDeviceGetEccMode, handle)
+    pci = _optional(pynvml.nvmlDeviceGetPciInfo, handle)
+    capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    milliwatts = _optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle)
+    ecc_modes = _optional(pynvml.nvmlDeviceGetEccMode, handle)
     return Gpu(
         uuid=uuid,
         model=_text(pynvml.nvmlDeviceGetName, handle) or UNKNOWN_MODEL,
         memory_mib=_memory_mib(handle),
         index=index,
-        minor=optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+        minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
         pci_bus_id=pci.busId if pci else None,
         mig_enabled=_is_split(handle),
         compute_capability="{}.{}".format(*capability) if capability else None,
-        driver_version=optional(pynvml.nvmlSystemGetDriverVersion),
+        driver_version=_optional(pynvml.nvmlSystemGetDriverVersion),
         cuda_version=_cuda_version(),
         serial=_text(pynvml.nvmlDeviceGetSerial, handle),
         part_number=_text(pynvml.nvmlDeviceGetBoardPartNumber, handle),
@@ -57,11 +57,13 @@ def read_card(handle: Handle, uuid: str, index: int) -> Gpu:
         ecc_enabled=bool(ecc_modes[0]) if ecc_modes else None,
         bar1_mib=_bar1_mib(handle),
         power_w=None if milliwatts is None else milliwatts // 1000,
-        cores_clock_mhz=optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
-        memory_clock_mhz=optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
+        cores_clock_mhz=_optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        memory_clock_mhz=_optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM),
         pci_bandwidth_mb_s=_pci_bandwidth(handle),
-        display_state=_switch(optional(pynvml.nvmlDeviceGetDisplayMode, handle)),
-        persistence_mode=_switch(optional(pynvml.nvmlDeviceGetPersistenceMode, handle)),
+        display_state=_enabled_or_disabled(_optional(pynvml.nvmlDeviceGetDisplayMode, handle)),
+        persistence_mode=_enabled_or_disabled(
+            _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
+        ),
         numa_node=_numa_node(handle),
     )
 
@@ -89,30 +91,30 @@ def _read_slice(handle: Handle, card: Gpu, slot: int) -> Gpu:
         index=slot,
         minor=None,
         parent=card.uuid,
-        gpu_instance=optional(pynvml.nvmlDeviceGetGpuInstanceId, handle),
-        compute_instance=optional(pynvml.nvmlDeviceGetComputeInstanceId, handle),
+        gpu_instance=_optional(pynvml.nvmlDeviceGetGpuInstanceId, handle),
+        compute_instance=_optional(pynvml.nvmlDeviceGetComputeInstanceId, handle),
         mig_enabled=False,
     )
 
 
 def _is_split(handle: Handle) -> bool:
     # A failure here is the card's fault: to guess "whole" could hand out a card that is split.
-    modes = if_offered(pynvml.nvmlDeviceGetMigMode, handle)
+    modes = _if_supported(pynvml.nvmlDeviceGetMigMode, handle)
     return modes is not None and bool(modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
 
 
 def _text(call: Callable[[Handle], str], handle: Handle) -> str | None:
-    text: str = (optional(call, handle) or "").strip()
+    text: str = (_optional(call, handle) or "").strip()
     return text if text and text.isprintable() else None
 
 
 def _memory_mib(handle: Handle) -> int | None:
-    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return _mib(memory.total) if memory else None
 
 
 def _bar1_mib(handle: Handle) -> int | None:
-    bar1 = optional(pynvml.nvmlDeviceGetBAR1MemoryInfo, handle)
+    bar1 = _optional(pynvml.nvmlDeviceGetBAR1MemoryInfo, handle)
     return _mib(bar1.bar1Total) if bar1 else None
 
 
@@ -121,50 +123,52 @@ def _mib(size: int) -> int:
 
 
 def _cuda_version() -> str | None:
-    number = optional(pynvml.nvmlSystemGetCudaDriverVersion)
+    number = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
     return f"{number // 1000}.{number % 1000 // 10}" if number else None
 
 
 def _pci_bandwidth(handle: Handle) -> int | None:
-    generation = optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
-    width = optional(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
+    generation = _optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+    width = _optional(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
     return bandwidth_mb_s(generation, width)
 
 
-def _switch(state: Any) -> str | None:
+def _enabled_or_disabled(state: Any) -> str | None:
     return None if state is None else "Enabled" if state else "Disabled"
 
 
 def _numa_node(handle: Handle) -> int | None:
     # nvmlDeviceGetNumaNodeId answers only where the GPU is itself a NUMA node.
     scope = pynvml.NVML_AFFINITY_SCOPE_NODE
-    words = optional(pynvml.nvmlDeviceGetMemoryAffinity, handle, _NUMA_MASK_WORDS, scope) or ()
+    words = _optional(pynvml.nvmlDeviceGetMemoryAffinity, handle, _NUMA_MASK_WORDS, scope) or ()
     nodes = [64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1]
     return nodes[0] if len(nodes) == 1 else None
 
 
 def read_gauges(handle: Handle, uuid: str) -> Reading:
-    rates = or_none(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    rates = _or_none(pynvml.nvmlDeviceGetUtilizationRates, handle)
     # Version 1 counts the driver's own reservation as used.
-    memory = or_none(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    memory = memory or or_none(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    milliwatts = or_none(pynvml.nvmlDeviceGetPowerUsage, handle)
+    memory = _or_none(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or _or_none(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    milliwatts = _or_none(pynvml.nvmlDeviceGetPowerUsage, handle)
     return Reading(
         uuid=uuid,
         utilisation=rates.gpu if rates else None,
         memory_used_mib=memory.used // 2**20 if memory else None,
-        temperature_c=or_none(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+        temperature_c=_or_none(
+            pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU
+        ),
         power_w=None if milliwatts is None else milliwatts // 1000,
     )
 
 
 def read_health(handle: Handle, uuid: str) -> Health:
     def errors(kind: int, since: int) -> int | None:
-        count: int | None = or_none(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, since)
+        count: int | None = _or_none(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, since)
         return count
 
-    rows = or_none(pynvml.nvmlDeviceGetRemappedRows, handle)
-    retiring = or_none(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
+    rows = _or_none(pynvml.nvmlDeviceGetRemappedRows, handle)
+    retiring = _or_none(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
     uncorrected = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
     return Health(
         uuid=uuid,
@@ -181,18 +185,18 @@ def read_health(handle: Handle, uuid: str) -> Health:
 
 def _retired_pages(handle: Handle) -> int | None:
     causes = range(pynvml.NVML_PAGE_RETIREMENT_CAUSE_COUNT)
-    pages = [or_none(pynvml.nvmlDeviceGetRetiredPages, handle, cause) for cause in causes]
+    pages = [_or_none(pynvml.nvmlDeviceGetRetiredPages, handle, cause) for cause in causes]
     return None if None in pages else sum(map(len, pages))
 
 
 def read_processes(handle: Handle, uuid: str) -> tuple[list[Process], str]:
     """Those that could be listed, and why there may be others."""
     # A graphics client withholds nothing, so the answer is whole without that list.
-    kinds = dict.fromkeys(or_none(_pids, handle, "Graphics") or (), GRAPHICS)
+    kinds = dict.fromkeys(_or_none(_pids, handle, "Graphics") or (), GRAPHICS)
     error = ""
     try:
         kinds.update(dict.fromkeys(_pids(handle, "Compute"), COMPUTE))
-        kinds.update(dict.fromkeys(if_offered(_pids, handle, "MPSCompute") or (), COMPUTE))
+        kinds.update(dict.fromkeys(_if_supported(_pids, handle, "MPSCompute") or (), COMPUTE))
     except pynvml.NVMLError as failure:
         error = str(failure)
     return [Process(pid, uuid, kind) for pid, kind in sorted(kinds.items())], error
@@ -224,7 +228,7 @@ class Topology:
             return gpus
         addresses = {gpu.uuid: gpu.pci_bus_id for gpu in gpus if gpu.uuid in handles}
         if addresses != self._addresses or time.monotonic() >= self._good_until:
-            self._addresses, self._good_until = addresses, time.monotonic() + REREAD_SECONDS
+            self._addresses, self._good_until = addresses, time.monotonic() + _TOPOLOGY_SECONDS
             self._probe(handles)
         return [self._joined(gpu) if gpu.uuid in handles else gpu for gpu in gpus]
 
@@ -238,10 +242,10 @@ class Topology:
         self._links = {uuid: [] for uuid in handles}
         self._distances = {uuid: {} for uuid in handles}
         for a, b in combinations(sorted(handles), 2):
-            if _SWITCH in ends[a] & ends[b] or addresses[b] in ends[a] or addresses[a] in ends[b]:
+            if _NVSWITCH in ends[a] & ends[b] or addresses[b] in ends[a] or addresses[a] in ends[b]:
                 self._links[a].append(b)
                 self._links[b].append(a)
-            distance = or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, handles[a], handles[b])
+            distance = _or_none(pynvml.nvmlDeviceGetTopologyCommonAncestor, handles[a], handles[b])
             if distance is not None:
                 self._distances[a][b] = self._distances[b][a] = distance
 
@@ -250,19 +254,19 @@ def _far_ends(handle: Handle) -> set[str]:
     """The PCI addresses that a card's live links reach, or a switch, which reaches every peer."""
     ends = set()
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if not or_none(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+        if not _or_none(pynvml.nvmlDeviceGetNvLinkState, handle, link):
             continue
-        kind = or_none(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        kind = _or_none(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
         if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
-            return {_SWITCH}
-        if pci := or_none(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            return {_NVSWITCH}
+        if pci := _or_none(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
             ends.add(pci.busId)
     return ends
 
 
 class XidListener:
     def __init__(self) -> None:
-        self._events = or_none(pynvml.nvmlEventSetCreate)
+        self._events = _or_none(pynvml.nvmlEventSetCreate)
         # By handle, since a card that has fallen off the bus no longer gives its UUID.
         self._cards: dict[int | None, str] = {}
 
@@ -281,8 +285,8 @@ class XidListener:
     def drain(self) -> list[tuple[str, int]]:
         """The card and number of each Xid since the last call."""
         heard = []
-        for _ in range(MAX_AT_ONCE if self._cards else 0):
-            if not (event := or_none(pynvml.nvmlEventSetWait, self._events, 0)):
+        for _ in range(_MAX_XIDS_PER_POLL if self._cards else 0):
+            if not (event := _or_none(pynvml.nvmlEventSetWait, self._events, 0)):
                 break
             if uuid := self._cards.get(_address(event.device)):
                 heard.append((uuid, event.eventData))
@@ -293,7 +297,7 @@ def _address(handle: Handle) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 
-def optional(call: Callable[..., Any], *arguments: object) -> Any:
+def _optional(call: Callable[..., Any], *arguments: object) -> Any:
     """The answer, or None. Raises only what condemns the whole card."""
     try:
         return call(*arguments)
@@ -305,17 +309,17 @@ def optional(call: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def if_offered(call: Callable[..., Any], *arguments: object) -> Any:
+def _if_supported(call: Callable[..., Any], *arguments: object) -> Any:
     """The answer, or None where the card or driver lacks the feature. Raises any other error."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _NOT_OFFERED:
+        if error.value in _NOT_SUPPORTED:
             return None
         raise
 
 
-def or_none(call: Callable[..., Any], *arguments: object) -> Any:
+def _or_none(call: Callable[..., Any], *arguments: object) -> Any:
     """The answer, or None. For calls whose error may be another card's fault."""
     try:
         return call(*arguments)

@@ -41,7 +41,7 @@ class NvmlReader:
         self._deadline, self._patience = deadline, patience
         self._lock = threading.Lock()
         self._child: _Child | None = None
-        self._tally = XidTally()
+        self._tally = _XidTally()
         self._hung = Survey(
             error=f"NVML did not answer within {deadline:g} s, so the NVIDIA driver may be hung. "
             "See `dmesg` on the node."
@@ -52,9 +52,9 @@ class NvmlReader:
         if not self._lock.acquire(timeout=self._deadline):
             return self._hung
         try:
-            return self._tally.put_in(self._read(until))
+            return self._tally.add_totals_to(self._read(until))
         except TimeoutError:
-            return self._tally.put_in(self._hung)
+            return self._tally.add_totals_to(self._hung)
         except OSError as error:
             return Survey(error=f"The process that reads NVML could not be started: {error}.")
         finally:
@@ -83,7 +83,7 @@ class NvmlReader:
 
 
 class _Child:
-    def __init__(self, tally: XidTally) -> None:
+    def __init__(self, tally: _XidTally) -> None:
         self._tally = tally
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _PROGRAM, *sys.path],
@@ -148,7 +148,7 @@ class _Child:
         return f"The process that reads NVML ended with status {status}. See the agent's log."
 
 
-class XidTally:
+class _XidTally:
     def __init__(self) -> None:
         self._id = os.urandom(8).hex()
         self._counts: dict[str, Counter[int]] = defaultdict(Counter)
@@ -157,7 +157,7 @@ class XidTally:
         for uuid, number in survey.xids:
             self._counts[uuid][number] += 1
 
-    def put_in(self, survey: Survey) -> Survey:
+    def add_totals_to(self, survey: Survey) -> Survey:
         """Cards that no longer answer get their totals too."""
         health = {each.uuid: each for each in survey.health}
         for uuid, counts in self._counts.items():
@@ -166,9 +166,11 @@ class XidTally:
         return replace(survey, health=tuple(health.values()))
 
 
-def recall(survey: Survey, known: Sequence[Gpu]) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
+def merge_with_known(
+    survey: Survey, known: Sequence[Gpu]
+) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
     """The node's GPUs, and a message for each device that cannot be named."""
-    identified, nameless = _identify(survey, known)
+    identified, nameless = _identify_lost(survey, known)
     previous = {gpu.uuid: gpu for gpu in known}
     gpus = []
     for gpu in [*survey.gpus, *identified]:
@@ -184,7 +186,7 @@ def recall(survey: Survey, known: Sequence[Gpu]) -> tuple[tuple[Gpu, ...], tuple
     return _in_card_order(gpus), (*nameless, *survey.unreadable_slices)
 
 
-def _identify(survey: Survey, known: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
+def _identify_lost(survey: Survey, known: Sequence[Gpu]) -> tuple[list[Gpu], list[str]]:
     answering = {gpu.uuid for gpu in survey.gpus}
     silent = [gpu for gpu in known if gpu.parent is None and gpu.uuid not in answering]
     # Indices shift when a card is removed, and then there is no telling which is which.

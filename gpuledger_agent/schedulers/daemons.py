@@ -53,7 +53,7 @@ class Daemon:
         return (its_root if os.path.isdir(its_root) else self.root) / path.lstrip("/")
 
 
-class Finder:
+class DaemonFinder:
     """Reads the names of young processes, and of all now and then, since `exec` renames one."""
 
     def __init__(self, root: Path, programs: Sequence[str], clock: Callable[[], float]) -> None:

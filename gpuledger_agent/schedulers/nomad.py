@@ -15,9 +15,9 @@ from gpuledger_agent.schedulers.daemons import Daemon
 from gpuledger_agent.uuids import normalise_uuid
 from gpuledger_agent.wire import Gpu
 
-MAGIC = 0xED0CDAED
-MAX_DEPTH = 32
-MAX_PAGE_BYTES = 16 * 2**20
+_BOLT_MAGIC = 0xED0CDAED
+_MAX_DEPTH = 32
+_MAX_PAGE_BYTES = 16 * 2**20
 _HEADER = struct.Struct("=QHHI")  # page number, flags, elements, further pages
 _META = struct.Struct("=IIIIQQQQQ")
 _BRANCH, _LEAF = struct.Struct("=IIQ"), struct.Struct("=IIII")
@@ -41,8 +41,8 @@ _SIZED = {
     for step, width in enumerate(widths)
 }
 
-STATE_FILE = "state.db"
-TRIES = 3
+_STATE_FILE = "state.db"
+_TRIES = 3
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
@@ -74,8 +74,8 @@ class Nomad:
         if client.pid not in self._state_files:
             self._state_files = {client.pid: _find_state_file(client)}
         with client.file(self._state_files[client.pid]).open("rb") as file:
-            for _ in range(TRIES):
-                state = Bolt(file.fileno())
+            for _ in range(_TRIES):
+                state = _BoltFile(file.fileno())
                 known = {
                     id: each
                     for id, each in self._known.items()
@@ -93,16 +93,16 @@ def _find_state_file(client: Daemon) -> str:
     """Among its open files, which spares reading its configuration."""
     for descriptor in (client.proc / "fd").iterdir():
         with suppress(FileNotFoundError):
-            if os.path.basename(path := os.readlink(descriptor)) == STATE_FILE:
+            if os.path.basename(path := os.readlink(descriptor)) == _STATE_FILE:
                 return path
-    raise ValueError(f"it has no {STATE_FILE} open, as in -dev mode")
+    raise ValueError(f"it has no {_STATE_FILE} open, as in -dev mode")
 
 
-def _assignment(state: Bolt, id: str) -> Assignment | None:
+def _assignment(state: _BoltFile, id: str) -> Assignment | None:
     record = state.get("allocations", id, "alloc")
     if record is None:
         return None
-    allocation = unpack(record)["Alloc"]
+    allocation = unpack_msgpack(record)["Alloc"]
     tasks = sorted(allocation["AllocatedResources"]["Tasks"].items())
     gpus = {task: uuids for task, resources in tasks if (uuids := _uuids(resources))}
     name, namespace = allocation["JobID"], allocation["Namespace"]
@@ -115,22 +115,22 @@ def _uuids(resources: dict[str, Any]) -> tuple[str, ...]:
     return tuple(sorted(filter(None, map(normalise_uuid, ids))))
 
 
-def _will_restart(state: Bolt, assignment: Assignment) -> bool:
+def _will_restart(state: _BoltFile, assignment: Assignment) -> bool:
     """An allocation keeps its GPUs while a task of it waits to be started again."""
     for task in assignment.gpus:
         record = state.get("allocations", assignment.id, f"task-{task}", "task_state")
-        if record and unpack(record)["State"] != "dead":
+        if record and unpack_msgpack(record)["State"] != "dead":
             return True
     return False
 
 
-class Bolt:
+class _BoltFile:
     """Raises ValueError or struct.error on what is not such a database."""
 
     def __init__(self, descriptor: int) -> None:
         self._file = descriptor
         magic, _, self._page_size, *_ = self._meta(0)
-        if magic != MAGIC:
+        if magic != _BOLT_MAGIC:
             raise ValueError("it is not a bbolt database")
         self._transaction, self._root = self._newest()
 
@@ -150,7 +150,7 @@ class Bolt:
         return bucket
 
     def _find(self, page: bytes, key: bytes) -> bytes | None:
-        for _ in range(MAX_DEPTH):
+        for _ in range(_MAX_DEPTH):
             if not _HEADER.unpack_from(page)[1] & _IS_BRANCH:
                 for start, (_, offset, key_size, size) in _elements(page, _LEAF):
                     if page[start + offset : (end := start + offset + key_size)] == key:
@@ -169,7 +169,7 @@ class Bolt:
     def _page(self, number: int) -> bytes:
         start = number * self._page_size
         size = (_HEADER.unpack(os.pread(self._file, _HEADER.size, start))[3] + 1) * self._page_size
-        if size > MAX_PAGE_BYTES:
+        if size > _MAX_PAGE_BYTES:
             raise ValueError("a record is too large")
         return os.pread(self._file, size, start)
 
@@ -186,7 +186,7 @@ def _elements(page: bytes, layout: struct.Struct) -> Iterator[tuple[int, tuple[i
         yield start, layout.unpack_from(page, start)
 
 
-def unpack(data: bytes) -> Any:
+def unpack_msgpack(data: bytes) -> Any:
     """Bytes come back as text. Raises ValueError if the data is cut short."""
     return _value(io.BytesIO(data))
 

@@ -30,11 +30,11 @@ RETRY_SECONDS = 60
 REQUEUE_SECONDS = 120
 
 
-class UnknownGpus(Exception):
+class _UnknownGpusError(Exception):
     pass
 
 
-class NoAnswer(Exception):
+class _NoAnswerError(Exception):
     pass
 
 
@@ -56,7 +56,7 @@ class Slurm:
         self._numbering: Numbering | None = None
         self._read_for: object = None
         self._jobs: dict[str, _Job] = {}
-        self._silence, self._retry_at = "", 0.0
+        self._failure, self._retry_at = "", 0.0
 
     def watch(self, daemon: Daemon, gpus: Sequence[Gpu], work: Sequence[Workload]) -> Watch | None:
         # slurmd reads its files when it starts, so an edit means nothing until then.
@@ -82,12 +82,12 @@ class Slurm:
             job = _Job(here.get(id, frozenset()), self._clock())
             try:
                 job.assignment = read_job(id, _show_job(id, daemon, conf.conf), conf)
-            except UnknownGpus as error:
+            except _UnknownGpusError as error:
                 job.error = str(error)
-            except NoAnswer as error:
-                self._silence, self._retry_at = str(error), self._clock() + RETRY_SECONDS
+            except _NoAnswerError as error:
+                self._failure, self._retry_at = str(error), self._clock() + RETRY_SECONDS
                 break
-            self._jobs[id], self._silence = job, ""
+            self._jobs[id], self._failure = job, ""
 
     def _due(self, here: dict[str, frozenset[str]]) -> list[str]:
         """Jobs with no process here, which may be between two steps, and then new ones."""
@@ -103,7 +103,7 @@ class Slurm:
         return idle + sorted(here.keys() - self._jobs.keys())
 
     def _watch(self, here: dict[str, frozenset[str]], node: str) -> Watch:
-        waiting = self._silence or "Some of Slurm's jobs have yet to be looked up."
+        waiting = self._failure or "Some of Slurm's jobs have yet to be looked up."
         errors = {id: self._jobs[id].error if id in self._jobs else waiting for id in here}
         return Watch(
             SLURM,
@@ -119,7 +119,7 @@ def _show_job(id: str, daemon: Daemon, conf: str) -> str:
     if not re.fullmatch(r"[0-9A-Za-z]+", id):
         return ""
     text = _scontrol(id, daemon, conf)
-    member = narrower_id(id, text)
+    member = _member_id(id, text)
     return _scontrol(member, daemon, conf) if member else text
 
 
@@ -129,7 +129,7 @@ def _scontrol(id: str, daemon: Daemon, conf: str) -> str:
         folders.append(os.path.join(os.path.dirname(os.readlink(daemon.proc / "exe")), "../bin"))
     program = shutil.which("scontrol", path=os.pathsep.join(folders))
     if not program:
-        raise NoAnswer("Slurm's jobs cannot be looked up: put scontrol on the agent's PATH.")
+        raise _NoAnswerError("Slurm's jobs cannot be looked up: put scontrol on the agent's PATH.")
     try:
         done = subprocess.run(
             [program, "--details", "show", "job", id],
@@ -139,14 +139,14 @@ def _scontrol(id: str, daemon: Daemon, conf: str) -> str:
             timeout=ASK_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise NoAnswer("Slurm's controller does not answer scontrol.") from error
+        raise _NoAnswerError("Slurm's controller does not answer scontrol.") from error
     complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     if done.returncode and "Invalid job id" not in complaint:
-        raise NoAnswer(f"scontrol cannot look up Slurm's jobs: {complaint[:200]}.")
+        raise _NoAnswerError(f"scontrol cannot look up Slurm's jobs: {complaint[:200]}.")
     return done.stdout.decode(errors="replace")
 
 
-def narrower_id(id: str, text: str) -> str:
+def _member_id(id: str, text: str) -> str:
     """An array or a heterogeneous job goes by one member's id, and scontrol then shows all."""
     for group, member, separator in (
         ("ArrayJobId", "ArrayTaskId", "_"),
@@ -168,10 +168,10 @@ def read_job(id: str, text: str, numbering: Numbering) -> Assignment | None:
         gres = _only(id, [gres for nodes, gres in details if _has(nodes, numbering.node)])
         given = [(kind, at) for kind, where in _GRES.findall(gres) for at in _indices(where)]
     except (ValueError, RecursionError) as error:
-        raise UnknownGpus(f"Slurm job {id} has GPUs in a form that is not known.") from error
+        raise _UnknownGpusError(f"Slurm job {id} has GPUs in a form that is not known.") from error
     if not given:
         if re.search(r"(?:^|,)(?:gpu|shard|mps)\b", gres):
-            raise UnknownGpus(f"Slurm does not say which GPUs job {id} has.")
+            raise _UnknownGpusError(f"Slurm does not say which GPUs job {id} has.")
         return None
     starts = _found(r"   StartTime=([0-9]{1,11}) ", text)
     return Assignment(
@@ -192,7 +192,9 @@ def _found(line: str, text: str) -> list[str]:
 
 def _only(id: str, found: list[str]) -> str:
     if len(found) != 1:
-        raise UnknownGpus(f"Slurm's record of job {id} is ambiguous; see `scontrol -d show job`.")
+        raise _UnknownGpusError(
+            f"Slurm's record of job {id} is ambiguous; see `scontrol -d show job`."
+        )
     return found[0]
 
 
@@ -217,7 +219,7 @@ def _indices(where: str) -> list[int]:
 def _uuids(indices: list[int], numbering: Numbering) -> tuple[str, ...]:
     known = dict(enumerate(numbering.uuids))
     if not all(known.get(at) for at in indices):
-        raise UnknownGpus(
+        raise _UnknownGpusError(
             "Slurm's GPU numbers cannot be matched to cards. That takes whole cards, all present, "
             "with AutoDetect=nvml or a File= for each in gres.conf."
         )

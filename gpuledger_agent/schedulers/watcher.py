@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gpuledger_agent.observation import Watch, Workload
-from gpuledger_agent.schedulers.daemons import Daemon, Finder
+from gpuledger_agent.schedulers.daemons import Daemon, DaemonFinder
 from gpuledger_agent.schedulers.kubernetes import Kubernetes
 from gpuledger_agent.schedulers.nomad import Nomad
 from gpuledger_agent.schedulers.slurm import Slurm
@@ -29,16 +29,18 @@ class Reader(Protocol):
 class Watcher:
     def __init__(self, root: Path = Path("/"), clock: Callable[[], float] = time.monotonic) -> None:
         readers: list[Reader] = [Kubernetes(), Nomad(), Slurm(clock)]
-        self._finder = Finder(root, [name for each in readers for name in each.programs], clock)
-        self._followers = [_Follower(reader, Daemon(root), clock) for reader in readers]
+        self._finder = DaemonFinder(
+            root, [name for each in readers for name in each.programs], clock
+        )
+        self._trackers = [_Tracker(reader, Daemon(root), clock) for reader in readers]
 
     def watches(self, gpus: Sequence[Gpu], workloads: Sequence[Workload]) -> tuple[Watch, ...]:
         running = self._finder.running()
-        found = (each.watch(running, gpus, workloads) for each in self._followers if gpus)
+        found = (each.watch(running, gpus, workloads) for each in self._trackers if gpus)
         return tuple(watch for watch in found if watch)
 
 
-class _Follower:
+class _Tracker:
     def __init__(self, reader: Reader, daemon: Daemon, clock: Callable[[], float]) -> None:
         self._reader, self._daemon, self._clock = reader, daemon, clock
         self._was_watched = False

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from gpuledger_agent.observation import SLURM
 from gpuledger_agent.workloads import procfs
-from gpuledger_agent.workloads.device_cgroups import Fences, Ruling
-from gpuledger_agent.workloads.devices import Device, DeviceMap, UnknownAccessError
-from gpuledger_agent.workloads.owners import SLURM_JOB, UNIFIED, cgroup_paths
+from gpuledger_agent.workloads.cgroup_owners import SLURM_JOB, UNIFIED, cgroup_paths
+from gpuledger_agent.workloads.device_cgroups import DeviceCgroups, DeviceRules
+from gpuledger_agent.workloads.device_numbers import Device, DeviceMap, UnknownAccessError
+from gpuledger_agent.workloads.process_sets import ProcessSet
 from gpuledger_agent.workloads.runtimes import is_setting_up
-from gpuledger_agent.workloads.units import Unit
 
 MAX_ENTRIES = 10_000
 MAX_DEPTH = 8
@@ -22,7 +22,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _NEVER_GPUS = ("hugepages", "mqueue", "pts", "shm")  # file systems of other kinds, in /dev
 _CHANGED = (FileNotFoundError, NotADirectoryError)  # the second is also what a link gives
 
-_IN_BETWEEN = "It is starting or ending."
+_STARTING_OR_ENDING = "It is starting or ending."
 
 
 class Access(NamedTuple):
@@ -32,39 +32,48 @@ class Access(NamedTuple):
     present: tuple[str, ...] = ()  # it has their device files, whatever its cgroup says
 
 
-def read_access(units: Sequence[Unit], devices: DeviceMap, fences: Fences) -> dict[str, Access]:
-    inspector = _Inspector(devices, fences)
-    inquiries = [inspector.inquire(unit) for unit in units]
-    fences.try_all([ruling for inquiry in inquiries for ruling in inquiry.rulings])
-    return {unit.owner.id: inspector.conclude(unit, each) for unit, each in zip(units, inquiries)}
+def read_access(
+    process_sets: Sequence[ProcessSet], devices: DeviceMap, cgroups: DeviceCgroups
+) -> dict[str, Access]:
+    inspector = _Inspector(devices, cgroups)
+    inquiries = [inspector.inquire(process_set) for process_set in process_sets]
+    cgroups.probe_all([rules for inquiry in inquiries for rules in inquiry.rule_sets])
+    return {
+        process_set.owner.id: inspector.conclude(process_set, each)
+        for process_set, each in zip(process_sets, inquiries)
+    }
 
 
 class _Inquiry(NamedTuple):
     devices: frozenset[Device] = frozenset()
-    rulings: tuple[Ruling, ...] = ()  # it can open what any of them allows
+    rule_sets: tuple[DeviceRules, ...] = ()  # it can open what any of them allows
     error: str = ""
 
 
 class _Inspector:
-    def __init__(self, devices: DeviceMap, fences: Fences) -> None:
-        self._map, self._fences = devices, fences
+    def __init__(self, devices: DeviceMap, cgroups: DeviceCgroups) -> None:
+        self._map, self._cgroups = devices, cgroups
         self._host_roots = {_identity("/")}
         with suppress(OSError):
             self._host_roots.add(_identity("/proc/1/root"))
 
-    def inquire(self, unit: Unit) -> _Inquiry:
+    def inquire(self, process_set: ProcessSet) -> _Inquiry:
         try:
-            return self._job(unit) if unit.owner.runtime == SLURM else self._container(unit)
+            return (
+                self._job(process_set)
+                if process_set.owner.runtime == SLURM
+                else self._container(process_set)
+            )
         except UnknownAccessError as error:
             return _Inquiry(error=str(error))
 
-    def conclude(self, unit: Unit, inquiry: _Inquiry) -> Access:
-        is_job = unit.owner.runtime == SLURM
+    def conclude(self, process_set: ProcessSet, inquiry: _Inquiry) -> Access:
+        is_job = process_set.owner.runtime == SLURM
         present = () if is_job else self._map.gpus_behind(inquiry.devices)
         if inquiry.error:
             return Access(error=inquiry.error, present=present)
         try:
-            opened = frozenset().union(*map(self._fences.allowed, inquiry.rulings))
+            opened = frozenset().union(*map(self._cgroups.allowed, inquiry.rule_sets))
             self._map.check_known(opened)
         except UnknownAccessError as error:
             return Access(error=str(error), present=present)
@@ -74,13 +83,13 @@ class _Inspector:
         allowed = () if is_shut_out else self._map.gpus_behind(opened)
         return Access(allowed, tuple(each for each in present if each not in allowed), "", present)
 
-    def _container(self, unit: Unit) -> _Inquiry:
-        for member in unit.members:
+    def _container(self, process_set: ProcessSet) -> _Inquiry:
+        for member in process_set.members:
             if not is_setting_up(member.stat):
-                inquiry = self._through(member.stat.pid, unit.description.device_paths)
+                inquiry = self._through(member.stat.pid, process_set.description.device_paths)
                 if inquiry and procfs.is_intact(member.stat):
                     return inquiry
-        return _Inquiry(error=_IN_BETWEEN)
+        return _Inquiry(error=_STARTING_OR_ENDING)
 
     def _through(self, pid: int, elsewhere: Sequence[str]) -> _Inquiry | None:
         devices: frozenset[Device] = frozenset()
@@ -91,35 +100,35 @@ class _Inspector:
             self._map.check_known(found)
             if devices := self._map.everything & found:
                 devices |= self._map.controls & found
-            rulings = (self._fences.read(_cgroups(pid), devices),) if devices else ()
+            rule_sets = (self._cgroups.read(_cgroup_paths_of(pid), devices),) if devices else ()
         except UnknownAccessError as error:
             return _Inquiry(devices, error=str(error))
         except OSError as error:
             return _Inquiry(devices, error=_unreadable(error))
-        return _Inquiry(devices, rulings)
+        return _Inquiry(devices, rule_sets)
 
     def _find_devices(self, pid: int, elsewhere: Sequence[str]) -> set[Device] | None:
         """None if the process is still under the host's root, where /dev has every card."""
         root = os.open(f"/proc/{pid}/root", os.O_RDONLY | os.O_DIRECTORY)
         try:
-            return None if _identity(root) in self._host_roots else find_devices(root, elsewhere)
+            return None if _identity(root) in self._host_roots else _search_devices(root, elsewhere)
         finally:
             os.close(root)
 
-    def _job(self, unit: Unit) -> _Inquiry:
+    def _job(self, process_set: ProcessSet) -> _Inquiry:
         """A job sees the host's /dev. Each step may be given fewer GPUs than the job has."""
-        if all(member.stat.comm == "slurmstepd" for member in unit.members):
-            return _Inquiry(error=_IN_BETWEEN)
+        if all(member.stat.comm == "slurmstepd" for member in process_set.members):
+            return _Inquiry(error=_STARTING_OR_ENDING)
         places = set()
-        for member in unit.members:
+        for member in process_set.members:
             with suppress(OSError):
-                places.add(_place_in_job(_cgroups(member.stat.pid)))
+                places.add(_place_in_job(_cgroup_paths_of(member.stat.pid)))
         everything = self._map.everything
         try:
-            rulings = tuple(self._fences.read(dict(each), everything) for each in places if each)
+            rule_sets = tuple(self._cgroups.read(dict(each), everything) for each in places if each)
         except OSError as error:
             return _Inquiry(error=_unreadable(error))
-        return _Inquiry(everything, rulings, "" if rulings else _IN_BETWEEN)
+        return _Inquiry(everything, rule_sets, "" if rule_sets else _STARTING_OR_ENDING)
 
 
 def _place_in_job(paths: dict[str, str]) -> tuple[tuple[str, str], ...]:
@@ -131,7 +140,7 @@ def _place_in_job(paths: dict[str, str]) -> tuple[tuple[str, str], ...]:
     return tuple((name, paths[name]) for name in ("devices", UNIFIED) if name in paths)
 
 
-def _cgroups(pid: int) -> dict[str, str]:
+def _cgroup_paths_of(pid: int) -> dict[str, str]:
     return cgroup_paths(procfs.read_text(f"/proc/{pid}/cgroup"))
 
 
@@ -146,7 +155,7 @@ def _unreadable(error: OSError) -> str:
     return f"Its device files or its cgroup could not be read: {error.strerror}."
 
 
-def find_devices(root: int, elsewhere: Iterable[str] = ()) -> set[Device]:
+def _search_devices(root: int, elsewhere: Iterable[str] = ()) -> set[Device]:
     """Those under /dev, and at or under the other paths, of the folder that `root` is open on."""
     search = _Search()
     search.folder(root, "dev", depth=0)

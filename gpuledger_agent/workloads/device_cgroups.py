@@ -17,8 +17,8 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from gpuledger_agent.workloads import procfs
-from gpuledger_agent.workloads.devices import Device, UnknownAccessError
-from gpuledger_agent.workloads.owners import UNIFIED
+from gpuledger_agent.workloads.cgroup_owners import UNIFIED
+from gpuledger_agent.workloads.device_numbers import Device, UnknownAccessError
 
 _BPF_CALLS = {"x86_64": 321, "aarch64": 280, "ppc64le": 361}
 _PROG_QUERY, _CGROUP_DEVICE, _WITH_ANCESTORS = 16, 6, 1
@@ -83,7 +83,7 @@ class Hierarchies(NamedTuple):
         return cls(devices, unified)
 
 
-class Trial(NamedTuple):
+class _Probe(NamedTuple):
     """A cgroup whose rules cannot be read, only tried."""
 
     mount: Mount
@@ -93,73 +93,73 @@ class Trial(NamedTuple):
     programs: tuple[int, ...] | None = None
 
 
-class Ruling(NamedTuple):
+class DeviceRules(NamedTuple):
     at_most: frozenset[Device]
-    trials: tuple[Trial, ...] = ()
+    probes: tuple[_Probe, ...] = ()
 
 
-class Fences:
-    """In each poll: `read` for each cgroup, one `try_all`, then `allowed`."""
+class DeviceCgroups:
+    """In each poll: `read` for each cgroup, one `probe_all`, then `allowed`."""
 
     def __init__(self, hierarchies: Hierarchies, may_join: bool) -> None:
         self._mounts, self._may_join = hierarchies, may_join
-        self._verdicts: dict[Trial, frozenset[Device] | str] = {}
+        self._verdicts: dict[_Probe, frozenset[Device] | str] = {}
 
-    def read(self, paths: Mapping[str, str], devices: frozenset[Device]) -> Ruling:
+    def read(self, paths: Mapping[str, str], devices: frozenset[Device]) -> DeviceRules:
         v1, v2 = self._mounts
-        ruling = Ruling(devices)
+        rules = DeviceRules(devices)
         if v1 and "devices" in paths:
-            ruling = self._read_v1(v1, paths["devices"], devices)
+            rules = self._read_v1(v1, paths["devices"], devices)
         elif "devices" in paths or not (v2 and UNIFIED in paths):
             raise UnknownAccessError("The agent sees no cgroup file system that fences devices.")
-        if v2 and UNIFIED in paths and ruling.at_most:
+        if v2 and UNIFIED in paths and rules.at_most:
             folder = v2.folder(paths[UNIFIED])
-            programs = filter_ids(folder)
+            programs = _bpf_program_ids(folder)
             # On a hybrid layout runtimes use v1, so filters count only where some are found.
             if programs or (programs is None and not v1):
-                trial = Trial(v2, folder, devices, programs)
-                if not self._is_settled(trial):
+                probe = _Probe(v2, folder, devices, programs)
+                if not self._is_settled(probe):
                     self._check_may_join()
                     check_joinable(folder, v2.point)
-                return ruling._replace(trials=(*ruling.trials, trial))
-        return ruling
+                return rules._replace(probes=(*rules.probes, probe))
+        return rules
 
-    def try_all(self, rulings: list[Ruling]) -> None:
-        trials = dict.fromkeys(trial for ruling in rulings for trial in ruling.trials)
+    def probe_all(self, rule_sets: list[DeviceRules]) -> None:
+        probes = dict.fromkeys(probe for rules in rule_sets for probe in rules.probes)
         answers = {}
         # A child for each hierarchy, or its place in one would sway verdicts in the other.
         for mount in self._mounts:
-            if due := [t for t in trials if t.mount == mount and not self._is_settled(t)]:
-                devices = frozenset().union(*(trial.devices for trial in due))
-                answers.update(try_devices([trial.folder for trial in due], devices))
+            if due := [t for t in probes if t.mount == mount and not self._is_settled(t)]:
+                devices = frozenset().union(*(probe.devices for probe in due))
+                answers.update(probe_devices([probe.folder for probe in due], devices))
         self._verdicts = {
-            trial: self._verdicts[trial] if self._is_settled(trial) else answers[trial.folder]
-            for trial in trials
+            probe: self._verdicts[probe] if self._is_settled(probe) else answers[probe.folder]
+            for probe in probes
         }
 
-    def allowed(self, ruling: Ruling) -> frozenset[Device]:
-        devices = ruling.at_most
-        for trial in ruling.trials:
-            verdict = self._verdicts[trial]
+    def allowed(self, rules: DeviceRules) -> frozenset[Device]:
+        devices = rules.at_most
+        for probe in rules.probes:
+            verdict = self._verdicts[probe]
             if isinstance(verdict, str):
                 raise UnknownAccessError(verdict)
             devices &= verdict
         return devices
 
-    def _read_v1(self, mount: Mount, path: str, devices: frozenset[Device]) -> Ruling:
+    def _read_v1(self, mount: Mount, path: str, devices: frozenset[Device]) -> DeviceRules:
         folder = mount.folder(path)
-        rules = [line.split() for line in procfs.read_text(f"{folder}/devices.list").splitlines()]
-        if ["a", "*:*", "rwm"] not in rules:
-            allowed = {numbers for kind, numbers, modes in rules if kind == "c" and "rw" in modes}
-            return Ruling(frozenset(each for each in devices if _patterns(each) & allowed))
+        lines = [line.split() for line in procfs.read_text(f"{folder}/devices.list").splitlines()]
+        if ["a", "*:*", "rwm"] not in lines:
+            allowed = {numbers for kind, numbers, modes in lines if kind == "c" and "rw" in modes}
+            return DeviceRules(frozenset(each for each in devices if _patterns(each) & allowed))
         if path == "/":
-            return Ruling(devices)
+            return DeviceRules(devices)
         # A cgroup that allows by default does not list its exceptions, which is how Slurm fences.
         self._check_may_join()
-        return Ruling(devices, (Trial(mount, folder, devices),))
+        return DeviceRules(devices, (_Probe(mount, folder, devices),))
 
-    def _is_settled(self, trial: Trial) -> bool:
-        return bool(trial.programs) and isinstance(self._verdicts.get(trial), frozenset)
+    def _is_settled(self, probe: _Probe) -> bool:
+        return bool(probe.programs) and isinstance(self._verdicts.get(probe), frozenset)
 
     def _check_may_join(self) -> None:
         if os.geteuid():
@@ -175,7 +175,7 @@ def _patterns(device: Device) -> set[str]:
     return {f"{major}:{minor}", f"{major}:*", f"*:{minor}", "*:*"}
 
 
-def filter_ids(folder: str) -> tuple[int, ...] | None:
+def _bpf_program_ids(folder: str) -> tuple[int, ...] | None:
     """None if the kernel will not say, as it will not without root."""
     call = _BPF_CALLS.get(os.uname().machine)
     if call is None:
@@ -209,7 +209,7 @@ def check_joinable(folder: str, top: str) -> None:
         folder = os.path.dirname(folder)
 
 
-def try_devices(folders: list[str], devices: Set[Device]) -> dict[str, frozenset[Device] | str]:
+def probe_devices(folders: list[str], devices: Set[Device]) -> dict[str, frozenset[Device] | str]:
     """For each cgroup's folder: which of those devices it allows, or why that is unknown."""
     names = {f"{major}:{minor}": (major, minor) for major, minor in devices}
     try:

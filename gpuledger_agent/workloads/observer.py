@@ -12,12 +12,17 @@ from gpuledger_agent.wire import Gpu
 from gpuledger_agent.workloads import procfs
 from gpuledger_agent.workloads.access import Access, read_access
 from gpuledger_agent.workloads.background import Background
-from gpuledger_agent.workloads.catalogue import Catalogue
-from gpuledger_agent.workloads.device_cgroups import JOIN_VARIABLE, Fences, Hierarchies
-from gpuledger_agent.workloads.devices import DeviceMap
+from gpuledger_agent.workloads.description_cache import DescriptionCache
+from gpuledger_agent.workloads.device_cgroups import JOIN_VARIABLE, DeviceCgroups, Hierarchies
+from gpuledger_agent.workloads.device_numbers import DeviceMap
+from gpuledger_agent.workloads.process_sets import (
+    ProcessSet,
+    sets_by_owner,
+    sets_on_host,
+    take_own_allocations,
+)
 from gpuledger_agent.workloads.process_table import Entry, ProcessTable
 from gpuledger_agent.workloads.reporting import report, report_unseen
-from gpuledger_agent.workloads.units import Unit, host_units, owned_units, take_guests
 
 NOT_ROOT = (
     "The agent is not root, so it cannot read which GPUs other users' containers can open, nor "
@@ -36,7 +41,7 @@ HIDDEN_PIDS = (
     "Run it as root."
 )
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # fixed in the kernel
-_PEOPLE = range(1000, 65534), range(65536, 2**32)  # uids other than the system's and nobody's
+_HUMAN_UIDS = range(1000, 65534), range(65536, 2**32)  # uids other than the system's and nobody's
 
 DEADLINE_SECONDS = 3.0
 UNFINISHED = (
@@ -54,9 +59,9 @@ class Observer:
         driver_files: Path = Path("/proc"),
         deadline: float = DEADLINE_SECONDS,
     ) -> None:
-        self._table, self._catalogue = ProcessTable(agent_pid), Catalogue()
+        self._table, self._descriptions = ProcessTable(agent_pid), DescriptionCache()
         may_join = os.environ.get(JOIN_VARIABLE, "").lower() not in ("0", "false", "no", "off")
-        self._fences = Fences(Hierarchies.find(), may_join)
+        self._cgroups = DeviceCgroups(Hierarchies.find(), may_join)
         self._driver_files, self._deadline = driver_files, deadline
         self._background = Background()
 
@@ -85,21 +90,21 @@ class Observer:
             for pid, entry in table.items()
             if not entry.is_agents and (pid in uses or not entry.stat.is_ending)
         ]
-        owned = owned_units(entries)
-        self._catalogue.describe(owned)
+        owned = sets_by_owner(entries)
+        self._descriptions.describe(owned)
         loose = [entry for entry in entries if not entry.owner]
-        loose += [guest for unit in owned for guest in take_guests(unit)]
-        fenced = [unit for unit in owned if not unit.is_on_host]
-        access = read_access(fenced, DeviceMap(gpus, self._driver_files), self._fences)
+        loose += [guest for process_set in owned for guest in take_own_allocations(process_set)]
+        contained = [process_set for process_set in owned if not process_set.is_on_host]
+        access = read_access(contained, DeviceMap(gpus, self._driver_files), self._cgroups)
         reports = [
-            report(unit, access.get(unit.owner.id, Access()), uses, gpus)
-            for unit in [*owned, *host_units(loose, uses)]
+            report(process_set, access.get(process_set.owner.id, Access()), uses, gpus)
+            for process_set in [*owned, *sets_on_host(loose, uses)]
         ]
-        is_hidden = bool(why_hidden())
+        is_hidden = bool(_why_hidden())
         reports += [report_unseen(each, is_hidden=is_hidden) for each in unseen.values()]
         workloads = filter(None, reports)
         computing = {each.pid for each in processes if each.kind == COMPUTE}
-        complete, blind_spots = judge_sight(entries, owned, computing)
+        complete, blind_spots = _find_blind_spots(entries, owned, computing)
         return Observation(tuple(sorted(workloads, key=lambda w: w.id)), complete, blind_spots)
 
 
@@ -110,35 +115,37 @@ def _match(
     uses: dict[int, list[Process]] = {}
     unseen: dict[int, list[Process]] = {}
     # In another namespace NVML's pids are the host's or ours, depending on the driver.
-    are_our_pids = is_in_host_namespace()
+    are_our_pids = _is_in_host_namespace()
     for process in processes:
-        if process.pid in table and (are_our_pids or has_gpu_open(process.pid)):
+        if process.pid in table and (are_our_pids or _has_gpu_open(process.pid)):
             uses.setdefault(process.pid, []).append(process)
         elif process.pid in table or process.pid not in earlier_pids:
             unseen.setdefault(process.pid, []).append(process)
     return uses, unseen
 
 
-def judge_sight(
-    entries: Iterable[Entry], units: Sequence[Unit], computing: Container[int]
+def _find_blind_spots(
+    entries: Iterable[Entry], process_sets: Sequence[ProcessSet], computing: Container[int]
 ) -> tuple[bool, tuple[str, ...]]:
     """Whether every workload and its binding can be seen, and the blind spots."""
-    hidden = why_hidden()
-    is_refused = any(map(_is_refused, units)) or any(
+    hidden = _why_hidden()
+    is_refused = any(map(_is_refused, process_sets)) or any(
         _may_be_bound(entry, computing) for entry in entries
     )
     rights = [NOT_ROOT] if os.geteuid() else [REFUSED] if is_refused else []
     return not (hidden or is_refused), (*hidden, *rights)
 
 
-def why_hidden() -> list[str]:
+def _why_hidden() -> list[str]:
     """Empty if /proc shows every process of the node."""
-    hidden = [] if is_in_host_namespace() else [OWN_PID_NAMESPACE]
+    hidden = [] if _is_in_host_namespace() else [OWN_PID_NAMESPACE]
     return hidden if os.access("/proc/1/stat", os.R_OK) else [*hidden, HIDDEN_PIDS]
 
 
-def _is_refused(unit: Unit) -> bool:
-    return unit.is_opaque and any(procfs.is_intact(member.stat) for member in unit.members)
+def _is_refused(process_set: ProcessSet) -> bool:
+    return process_set.is_opaque and any(
+        procfs.is_intact(member.stat) for member in process_set.members
+    )
 
 
 def _may_be_bound(entry: Entry, computing: Container[int]) -> bool:
@@ -147,16 +154,16 @@ def _may_be_bound(entry: Entry, computing: Container[int]) -> bool:
         return False
     if entry.stat.pid not in computing:
         uid = procfs.read_uid(entry.stat.pid)
-        if uid is None or uid == os.geteuid() or not any(uid in each for each in _PEOPLE):
+        if uid is None or uid == os.geteuid() or not any(uid in each for each in _HUMAN_UIDS):
             return False
     return procfs.is_intact(entry.stat)
 
 
-def is_in_host_namespace() -> bool:
+def _is_in_host_namespace() -> bool:
     return os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
 
 
-def has_gpu_open(pid: int) -> bool:
+def _has_gpu_open(pid: int) -> bool:
     with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
         for descriptor in descriptors:
             with suppress(OSError):

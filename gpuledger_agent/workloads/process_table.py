@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 from gpuledger_agent.workloads import procfs
-from gpuledger_agent.workloads.mark import read_mark
-from gpuledger_agent.workloads.owners import Owner, owner_of
+from gpuledger_agent.workloads.allocation_fd import read_allocation_fd
+from gpuledger_agent.workloads.cgroup_owners import Owner, owner_of
 from gpuledger_agent.workloads.runtimes import Supervisor, is_helper, read_supervisor
 
 
@@ -121,7 +121,7 @@ def _read_binding(entry: Entry) -> None:
     entry.variables = variables or entry.variables  # a new title wipes them out
     binding = Binding.of(variables)
     if not (binding and binding.allocation):
-        allocation, task = read_mark(entry.stat.pid)
+        allocation, task = read_allocation_fd(entry.stat.pid)
         binding = Binding(allocation, task=task) if allocation else binding
     entry.binding = binding or entry.binding
 

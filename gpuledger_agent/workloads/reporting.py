@@ -10,38 +10,38 @@ from gpuledger_agent.observation import CONTAINER, HOST, KUBERNETES, NOMAD, SLUR
 from gpuledger_agent.wire import Gpu
 from gpuledger_agent.workloads import procfs
 from gpuledger_agent.workloads.access import Access
+from gpuledger_agent.workloads.process_sets import ProcessSet
 from gpuledger_agent.workloads.process_table import Binding
 from gpuledger_agent.workloads.runtimes import SANDBOX_TASK
-from gpuledger_agent.workloads.units import Unit
 
 
 def report(
-    unit: Unit, access: Access, uses: Mapping[int, list[Process]], gpus: Sequence[Gpu]
+    process_set: ProcessSet, access: Access, uses: Mapping[int, list[Process]], gpus: Sequence[Gpu]
 ) -> Workload | None:
     """None if it has nothing to do with GPUs or allocations."""
-    binding, request = unit.binding or Binding(), read_request(unit, gpus)
-    scheduler, scheduler_id, task = _attribution(unit, binding)
-    processes = _processes(unit, uses)
+    binding, request = process_set.binding or Binding(), _read_request(process_set, gpus)
+    scheduler, scheduler_id, task = _attribution(process_set, binding)
+    processes = _processes(process_set, uses)
     is_asking = bool(request.text) and request.gpus != ()
-    may_be_bound = binding.allocation or scheduler or unit.is_opaque
+    may_be_bound = binding.allocation or scheduler or process_set.is_opaque
     if not (may_be_bound or processes or access.allowed or access.present or is_asking):
         return None
     unproven = access.present if access.allowed is None else ()
     return Workload(
-        id=unit.owner.id,
-        kind=HOST if unit.is_on_host else CONTAINER,
-        runtime=unit.runtime,
-        name=_name(unit),
-        image=unit.description.image,
-        user=_user(unit),
+        id=process_set.owner.id,
+        kind=HOST if process_set.is_on_host else CONTAINER,
+        runtime=process_set.runtime,
+        name=_name(process_set),
+        image=process_set.description.image,
+        user=_user(process_set),
         started=0
-        if unit.is_on_host or unit.owner.scheduler == SLURM
-        else unit.members[0].stat.start,
+        if process_set.is_on_host or process_set.owner.scheduler == SLURM
+        else process_set.members[0].stat.start,
         allocation=binding.allocation,
         scheduler=scheduler,
         scheduler_id=scheduler_id,
         task=task,
-        is_opaque=unit.is_opaque,
+        is_opaque=process_set.is_opaque,
         processes=processes,
         access=access.allowed,
         denied=access.denied,
@@ -63,73 +63,75 @@ def is_sandbox(workload: Workload) -> bool:
     return is_pause and not workload.processes
 
 
-def _attribution(unit: Unit, binding: Binding) -> tuple[str, str, str]:
-    owner, description = unit.owner, unit.description
+def _attribution(process_set: ProcessSet, binding: Binding) -> tuple[str, str, str]:
+    owner, description = process_set.owner, process_set.description
     if owner.scheduler == KUBERNETES:
-        is_pause = not description.task and unit.members[0].stat.comm == "pause"
+        is_pause = not description.task and process_set.members[0].stat.comm == "pause"
         task = SANDBOX_TASK if is_pause else description.task
         return KUBERNETES, owner.scheduler_id, (binding.allocation and binding.task) or task
     if owner.scheduler == SLURM:
-        job = owner.scheduler_id or unit.variable("SLURM_JOB_ID") or ""
+        job = owner.scheduler_id or process_set.variable("SLURM_JOB_ID") or ""
         return SLURM, job, binding.task
     if nomads := owner.scheduler_id or description.nomad_allocation or binding.nomad_allocation:
         return NOMAD, nomads, owner.task or binding.task
     return "", "", binding.task
 
 
-def _processes(unit: Unit, uses: Mapping[int, list[Process]]) -> tuple[Process, ...]:
+def _processes(process_set: ProcessSet, uses: Mapping[int, list[Process]]) -> tuple[Process, ...]:
     processes = [
         replace(use, name=procfs.program_name(member.stat), user=_user_of(use.pid))
-        for member in unit.members
+        for member in process_set.members
         for use in uses.get(member.stat.pid, ())
     ]
     return tuple(sorted(processes, key=lambda each: (each.pid, each.gpu)))
 
 
-def _name(unit: Unit) -> str:
-    if unit.owner.runtime == SLURM:
-        return unit.owner.id
-    if unit.is_on_host:
-        return procfs.program_name(unit.members[0].stat)
-    return unit.description.name or unit.owner.task or unit.owner.id[:12]
+def _name(process_set: ProcessSet) -> str:
+    if process_set.owner.runtime == SLURM:
+        return process_set.owner.id
+    if process_set.is_on_host:
+        return procfs.program_name(process_set.members[0].stat)
+    return process_set.description.name or process_set.owner.task or process_set.owner.id[:12]
 
 
-def _user(unit: Unit) -> str:
+def _user(process_set: ProcessSet) -> str:
     """Of a container, whoever started it: inside, uids mean something else."""
-    if supervisor := unit.supervisor:
+    if supervisor := process_set.supervisor:
         return _user_of(supervisor.pid)
-    uids = (procfs.read_uid(member.stat.pid) for member in unit.members)
+    uids = (procfs.read_uid(member.stat.pid) for member in process_set.members)
     # A scheduler's own processes in a job are root's.
-    return procfs.user_name(next(filter(None, uids), 0) if unit.owner.scheduler else next(uids))
+    return procfs.user_name(
+        next(filter(None, uids), 0) if process_set.owner.scheduler else next(uids)
+    )
 
 
 def _user_of(pid: int) -> str:
     return procfs.user_name(procfs.read_uid(pid))
 
 
-class Request(NamedTuple):
+class _Request(NamedTuple):
     text: str = ""
     gpus: tuple[str, ...] | None = None  # None if it names what this node lacks
 
 
-def read_request(unit: Unit, gpus: Sequence[Gpu]) -> Request:
-    if option := unit.description.gpus_option:
+def _read_request(process_set: ProcessSet, gpus: Sequence[Gpu]) -> _Request:
+    if option := process_set.description.gpus_option:
         names = option.replace("device=", "")
         if option.isdecimal():
             names = ",".join(map(str, range(min(int(option), len(gpus) + 1))))
-        return Request(f"--gpus {option}", resolve(names, gpus))
-    if unit.is_on_host or unit.owner.runtime == SLURM:
-        value = unit.variable("CUDA_VISIBLE_DEVICES")
+        return _Request(f"--gpus {option}", resolve(names, gpus))
+    if process_set.is_on_host or process_set.owner.runtime == SLURM:
+        value = process_set.variable("CUDA_VISIBLE_DEVICES")
         if value is not None:
             # CUDA's ordinals are neither indices nor minors.
             is_by_uuid = all(each[:4] in ("GPU-", "MIG-") for each in value.split(",") if each)
-            return Request(
+            return _Request(
                 f"CUDA_VISIBLE_DEVICES={value}", resolve(value, gpus) if is_by_uuid else None
             )
-    value = unit.variable("NVIDIA_VISIBLE_DEVICES")
+    value = process_set.variable("NVIDIA_VISIBLE_DEVICES")
     if value is None or value == "void":  # CDI sets that, whatever it was asked for
-        return Request()
-    return Request(f"NVIDIA_VISIBLE_DEVICES={value}", resolve(value, gpus))
+        return _Request()
+    return _Request(f"NVIDIA_VISIBLE_DEVICES={value}", resolve(value, gpus))
 
 
 def resolve(value: str, gpus: Sequence[Gpu]) -> tuple[str, ...] | None:

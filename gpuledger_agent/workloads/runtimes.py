@@ -16,7 +16,7 @@ from http.client import HTTPConnection, HTTPException
 from typing import Any, NamedTuple
 
 from gpuledger_agent.workloads import procfs
-from gpuledger_agent.workloads.owners import CONTAINERD, DOCKER, PODMAN, Owner
+from gpuledger_agent.workloads.cgroup_owners import CONTAINERD, DOCKER, PODMAN, Owner
 from gpuledger_agent.workloads.procfs import kept_variables
 
 # These are matched against `comm`, which is cut at 15 characters.

@@ -8,10 +8,10 @@ import pytest
 
 from gpuledger_agent.client.run import containers
 from gpuledger_agent.client.run.containers import (
-    agreed,
     check_variables_get_through,
     command_of_job,
     parse_command,
+    without_gpu_requests,
 )
 from gpuledger_agent.client.run.gpus import Cards
 from gpuledger_agent.client.run.launch import Work, prepare
@@ -27,7 +27,7 @@ GPUS = [
     Gpu(B, "L4", index=1, minor=0, pci_bus_id="0000:0a:00.0"),
     Gpu(C, "L4", index=2, minor=1, pci_bus_id="00000000:41:00.0"),
 ]
-CARDS = Cards(GPUS, is_whole=True)
+CARDS = Cards(GPUS, is_complete=True)
 
 
 def parsed(line):
@@ -58,7 +58,7 @@ def parsed(line):
 )
 def test_an_option_that_contradicts_the_allocation_is_refused(options):
     with pytest.raises(AgentError, match=f"contradicts the allocation: {B}"):
-        agreed(parsed(f"docker run {options} image"), CARDS, [B])
+        without_gpu_requests(parsed(f"docker run {options} image"), CARDS, [B])
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,9 @@ def test_an_option_that_contradicts_the_allocation_is_refused(options):
     ],
 )
 def test_other_options_and_the_containers_own_arguments_are_left_alone(options):
-    command = agreed(parsed(f"podman run {options} image a.py --gpus all"), CARDS, [B])
+    command = without_gpu_requests(
+        parsed(f"podman run {options} image a.py --gpus all"), CARDS, [B]
+    )
     assert command.words(["NEW"]) == shlex.split(
         f"podman run NEW {options} -- image a.py --gpus all"
     )
@@ -80,7 +82,10 @@ def test_other_options_and_the_containers_own_arguments_are_left_alone(options):
     ("option", "allocated"), [("1", [B]), ("device=1", [B]), ("all", [A, B, C])]
 )
 def test_a_gpus_option_that_agrees_gives_way_to_ours(option, allocated):
-    assert agreed(parsed(f"docker run --gpus {option} image"), CARDS, allocated).options == ()
+    assert (
+        without_gpu_requests(parsed(f"docker run --gpus {option} image"), CARDS, allocated).options
+        == ()
+    )
 
 
 def test_a_runtime_is_found_behind_sudo_and_its_own_options():
@@ -176,19 +181,19 @@ def test_a_new_docker_gets_cdi_names_if_a_spec_has_them(tmp_path, kind, names, g
     program = tmp_path / "docker"
     program.write_text(f"#!/bin/sh\necho '{json.dumps({'CDISpecDirs': [str(tmp_path)]})}'\n")
     program.chmod(0o755)
-    assert containers.granting(parsed(f"{program} run image"), CARDS, [B]) == (given, "")
+    assert containers.gpu_options(parsed(f"{program} run image"), CARDS, [B]) == (given, "")
 
 
 def test_podman_with_no_spec_is_not_given_the_option_that_it_ignores():
-    options, warning = containers.granting(parsed("podman run image"), CARDS, [A])
+    options, warning = containers.gpu_options(parsed("podman run image"), CARDS, [A])
     assert (options[0], "their device files" in warning) == ("--device=/dev/nvidia2", True)
-    options, warning = containers.granting(parsed("podman run image"), Cards([], True), [B])
+    options, warning = containers.gpu_options(parsed("podman run image"), Cards([], True), [B])
     assert (options, "would add the GPUs" in warning) == ([], True)
 
 
 def test_cuda_gets_ordinals_in_pci_order_unless_they_are_unsure():
     assert CARDS.cuda_names([A, B]) == ["2", "0"]
-    assert Cards(GPUS, is_whole=False).cuda_names([A]) == [A]
+    assert Cards(GPUS, is_complete=False).cuda_names([A]) == [A]
     split = Cards([*GPUS[:2], replace(GPUS[2], mig_enabled=True), Gpu(SLICE, "1g", parent=C)], True)
     assert (split.cuda_names([A]), split.cuda_names([SLICE])) == ([A], [SLICE])
     assert Cards([Gpu(A, "L4")], True).cuda_names([A]) == [A]

@@ -5,8 +5,8 @@ from contextlib import suppress
 import pytest
 
 from gpuledger_agent.workloads import device_cgroups
-from gpuledger_agent.workloads.device_cgroups import Fences, Hierarchies, Mount
-from gpuledger_agent.workloads.devices import UnknownAccessError
+from gpuledger_agent.workloads.device_cgroups import DeviceCgroups, Hierarchies, Mount
+from gpuledger_agent.workloads.device_numbers import UnknownAccessError
 from tests.containers import bpf
 from tests.containers.node import move, uuids
 from tests.story.processes import until
@@ -15,13 +15,13 @@ from tests.story.processes import until
 @pytest.fixture
 def joins(monkeypatch):
     """Every cgroup that a child is sent into."""
-    folders, real = [], device_cgroups.try_devices
+    folders, real = [], device_cgroups.probe_devices
 
     def spy(asked, devices):
         folders.extend(asked)
         return real(asked, devices)
 
-    monkeypatch.setattr(device_cgroups, "try_devices", spy)
+    monkeypatch.setattr(device_cgroups, "probe_devices", spy)
     return folders
 
 
@@ -70,7 +70,7 @@ def test_a_child_that_is_frozen_as_it_joins_is_killed(node, monkeypatch):
     cgroup = node.cgroup("unified")
     freeze(cgroup)
     monkeypatch.setattr(device_cgroups, "DEADLINE_SECONDS", 0.3)
-    assert "no answer" in device_cgroups.try_devices([str(cgroup)], {(195, 0)})[str(cgroup)]
+    assert "no answer" in device_cgroups.probe_devices([str(cgroup)], {(195, 0)})[str(cgroup)]
     assert (cgroup / "cgroup.procs").read_text() == ""
 
 
@@ -105,13 +105,13 @@ def test_one_containers_v1_rules_do_not_sway_anothers_v2_verdict(rig, node):
 def test_with_v2_alone_a_cgroup_with_no_filter_allows_everything(node, joins):
     a, b, *_ = node.cards
     mount = Hierarchies.find().unified
-    fences = Fences(Hierarchies(unified=mount), may_join=True)
+    cgroups = DeviceCgroups(Hierarchies(unified=mount), may_join=True)
     fenced, free = node.cgroup("unified"), node.cgroup("unified")
     bpf.deny(fenced, a)
     devices = frozenset({(195, a.minor), (195, b.minor)})
-    rulings = [fences.read({"": f"/{each.name}"}, devices) for each in (fenced, free)]
-    fences.try_all(rulings)
-    assert [fences.allowed(each) for each in rulings] == [{(195, b.minor)}, devices]
+    rule_sets = [cgroups.read({"": f"/{each.name}"}, devices) for each in (fenced, free)]
+    cgroups.probe_all(rule_sets)
+    assert [cgroups.allowed(each) for each in rule_sets] == [{(195, b.minor)}, devices]
     assert joins == [str(fenced)]
 
 

@@ -11,7 +11,7 @@ from socketserver import UnixStreamServer
 import pytest
 
 from gpuledger_agent.wire import Gpu
-from gpuledger_agent.workloads.owners import Owner
+from gpuledger_agent.workloads.cgroup_owners import Owner
 from gpuledger_agent.workloads.reporting import resolve
 from gpuledger_agent.workloads.runtimes import Description, Supervisor, from_state_files
 from tests.containers.node import move, uuids

@@ -7,7 +7,7 @@ import pytest
 
 from gpuledger_agent.observation import GRAPHICS, Process
 from gpuledger_agent.workloads import procfs
-from gpuledger_agent.workloads.mark import marking
+from gpuledger_agent.workloads.allocation_fd import open_allocation_fd
 from tests.story.processes import until
 
 # It does to its environment what setproctitle does. Each line of input moves it one step on.
@@ -87,7 +87,7 @@ def test_incident_34_a_child_that_wipes_it_before_the_first_poll(node, allocatio
 
 
 def test_incident_34_a_command_that_wipes_it_before_the_first_poll(node, allocation, bound):
-    with marking(allocation, "a/b@c") as mark:
+    with open_allocation_fd(allocation, "a/b@c") as mark:
         process = start(node, "os.fork() and os._exit(0); os.setsid(); work()", pass_fds=mark)
     process.wait()
     seen = node.user_of(wiped_worker(node, process))

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from gpuledger_agent.workloads.mark import marking
+from gpuledger_agent.workloads.allocation_fd import open_allocation_fd
 from tests.containers import bpf
 from tests.containers.node import move
 from tests.containers.podman import IMAGE, make_device
@@ -168,7 +168,7 @@ def test_incident_33_a_desktop_and_a_browser_are_no_finding(ledger, node):
 
 def test_incident_34_a_worker_that_overwrites_its_environment_stays_attributed(ledger, node):
     allocation = ledger.allocate(ledger.rig.cards[0])
-    with marking(allocation["id"]) as mark:
+    with open_allocation_fd(allocation["id"]) as mark:
         command = [sys.executable, "-ISc", f"{WORKER}work()"]
         worker = node.spawn(*command, variables=allocation["env"], pass_fds=mark)
     ledger.on_gpu("a", int(worker.stdout.readline()))

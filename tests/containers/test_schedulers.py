@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from gpuledger_agent.workloads.owners import Owner, owner_of
+from gpuledger_agent.workloads.cgroup_owners import Owner, owner_of
 from gpuledger_agent.workloads.reporting import is_sandbox
 from tests.containers import bpf
 from tests.containers.node import move, uuids

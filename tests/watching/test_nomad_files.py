@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuledger_agent.schedulers.nomad import unpack
+from gpuledger_agent.schedulers.nomad import unpack_msgpack
 from tests.watching.machine import work
 
 VALUES = st.recursive(
@@ -16,7 +16,7 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_records_read_as_the_msgpack_library_wrote_them(value):
     skipped = [0.5, msgpack.Timestamp(1, 1), msgpack.ExtType(1, b"abc")]
-    assert unpack(msgpack.packb([skipped, value]))[1] == value
+    assert unpack_msgpack(msgpack.packb([skipped, value]))[1] == value
 
 
 @pytest.mark.parametrize("state", [None, b"", b"\xff" * 9000], ids=["-dev", "empty", "damaged"])

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from gpuledger_agent.client.server import Json, Server, at
+from gpuledger_agent.client.server import Json, Server, path_of
 from gpuledger_agent.client.terms import Standing
 from gpuledger_agent.errors import AgentError, RefusedError, UnreachableError
 from gpuledger_agent.wire import Gpu
@@ -51,7 +51,7 @@ def wait_for_allocation(
             say(said := news)
         time.sleep(pause)
         try:
-            answer = server.call("POST", f"{at('jobs', job['id'])}/renew", b"")
+            answer = server.call("POST", f"{path_of('jobs', job['id'])}/renew", b"")
         except UnreachableError as error:
             news = f"{error} Still waiting."
             continue
@@ -63,7 +63,7 @@ def wait_for_allocation(
 
 
 @dataclass(frozen=True)
-class Holding:
+class AllocationClient:
     server: Server
     job: str = ""  # empty under an allocation made earlier, whose job is not ours to stop
 
@@ -79,28 +79,28 @@ class Holding:
 
     def abandon(self, reason: str, tell: Tell) -> None:
         if self.job:
-            path, reason = at("jobs", self.job), reason[:2000]
-            _insist(lambda: self.server.call("DELETE", path, reason=reason), tell)
+            path, reason = path_of("jobs", self.job), reason[:2000]
+            _retry_release(lambda: self.server.call("DELETE", path, reason=reason), tell)
 
     def finish(self, allocation: str, exit_code: int | None, tell: Tell) -> None:
         if exit_code is None and self.job:
             self.abandon("Its command has ended. `gpuledger run` did not learn how.", tell)
         else:
             body = {"exit_code": FAILED if exit_code is None else exit_code}
-            _insist(lambda: self._post(allocation, "finish", body), tell)
+            _retry_release(lambda: self._post(allocation, "finish", body), tell)
 
-    def hasten_release(self, allocation: str) -> bool:
+    def is_held_after_poll(self, allocation: str) -> bool:
         """What an agent has seen is held until a poll shows it gone. Whether it is still held."""
         with suppress(AgentError):
             return self.renew(allocation, poll=True).held
         return False
 
     def _post(self, allocation: str, verb: str, body: object, **query: object) -> Json:
-        path = f"{at('allocations', allocation)}/{verb}"
+        path = f"{path_of('allocations', allocation)}/{verb}"
         return self.server.call("POST", path, body, seconds=_ANSWER_SECONDS, **query)
 
 
-def _insist(request: Callable[[], object], tell: Tell) -> None:
+def _retry_release(request: Callable[[], object], tell: Tell) -> None:
     until = time.monotonic() + _PATIENCE_SECONDS
     has_told = False
     while time.monotonic() < until:

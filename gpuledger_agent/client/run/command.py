@@ -19,20 +19,20 @@ from gpuledger_agent.client.exit_status import die_of
 from gpuledger_agent.client.run import containers
 from gpuledger_agent.client.run.allocation import (
     FAILED,
+    AllocationClient,
     BusyError,
-    Holding,
     known_fields,
     wait_for_allocation,
 )
-from gpuledger_agent.client.run.gpus import Cards, Claims, measured_cards, recorded_cards
+from gpuledger_agent.client.run.gpus import Cards, GpuLocks, measured_cards, recorded_cards
 from gpuledger_agent.client.run.keeper import Keeper, run_in_foreground, say
-from gpuledger_agent.client.run.launch import CannotExecuteError, Work, as_typed, prepare
+from gpuledger_agent.client.run.launch import CannotExecuteError, Work, as_os_text, prepare
 from gpuledger_agent.client.server import (
     Json,
     Server,
-    at,
     configured_server,
     own_jobs,
+    path_of,
     this_node,
     unix_user,
 )
@@ -53,7 +53,7 @@ BUSY = 75  # sysexits.h's "try again later"
 def main(arguments: list[str]) -> int:
     _raise_on_signals()
     try:
-        status = _Run(parse(arguments)).to_its_end()
+        status = _Run(_parse(arguments)).to_end()
     except _Interrupted as interruption:
         status = -interruption.number
     except CannotExecuteError as error:
@@ -89,11 +89,13 @@ class _Run:
         self._options, self._node = options, this_node()
         self._work = Work.typed(options.command) if options.command else None
         self._server: Server = configured_server()
-        self._claims = Claims(self._server)
+        self._locks = GpuLocks(self._server)
 
-    def to_its_end(self) -> int:
+    def to_end(self) -> int:
         job = self._submit() if self._options.allocation is None else None
-        keeper = Keeper(Holding(self._server, job["id"] if job else ""), self._claims.holder)
+        keeper = Keeper(
+            AllocationClient(self._server, job["id"] if job else ""), self._locks.holder
+        )
         reason = "`gpuledger run` was interrupted before it started anything."
         try:
             status = self._run(self._wait(job) if job else self._earlier_allocation(), keeper)
@@ -101,7 +103,7 @@ class _Run:
             reason = "`gpuledger run` gave up before it started anything."
             raise
         finally:
-            keeper.part(reason)
+            keeper.finish(reason)
         return FAILED if keeper.stopped_the_work else status
 
     def _submit(self) -> Json:
@@ -109,9 +111,9 @@ class _Run:
         self._check_node()
         if work and work.container:
             cards = recorded_cards(self._server, self._node)
-            containers.check_before_waiting(work.container, cards, gpus_wanted(options))
+            containers.check_before_waiting(work.container, cards, _gpus_wanted(options))
         if work and options.job is None:
-            source = short_job(options, work)
+            source = _short_job(options, work)
         else:
             source = console.read_input(options.job)
         passed_on = ("var", "team", "start_within", "time_limit")
@@ -131,7 +133,7 @@ class _Run:
 
     def _check_node(self) -> None:
         try:
-            self._server.call("GET", at("nodes", self._node))
+            self._server.call("GET", path_of("nodes", self._node))
         except RefusedError as error:
             if error.status != 404:
                 raise
@@ -145,7 +147,7 @@ class _Run:
         return wait_for_allocation(self._server, job, may_wait=may_wait, say=self._inform)
 
     def _earlier_allocation(self) -> Json:
-        allocation = self._server.call("GET", at("allocations", self._options.allocation))
+        allocation = self._server.call("GET", path_of("allocations", self._options.allocation))
         id = allocation["id"]
         if allocation["ended_at"] or allocation["stopping_since"]:
             raise AgentError(f"{id} has ended. Submit its job again.")
@@ -159,7 +161,7 @@ class _Run:
 
     def _run(self, allocation: Json, keeper: Keeper) -> int:
         work = self._work or self._work_of(allocation)
-        self._claims.take(allocation, say)
+        self._locks.take(allocation, say)
         start = prepare(work, allocation, self._cards(allocation), keeper.folder)
         self._inform(
             f"{allocation['job']} has {', '.join(start.gpus) or 'no GPU'} ({start.allocation})."
@@ -169,8 +171,8 @@ class _Run:
         return run_in_foreground(start, keeper)
 
     def _work_of(self, allocation: Json) -> Work:
-        answer = self._server.call("GET", f"{at('allocations', allocation['id'])}/launch")
-        launch = Launch(**known_fields(Launch, as_typed(answer)))
+        answer = self._server.call("GET", f"{path_of('allocations', allocation['id'])}/launch")
+        launch = Launch(**known_fields(Launch, as_os_text(answer)))
         if self._options.allocation and not self._options.trust:
             self._check_author(allocation, launch)
         return Work.of_job(launch)
@@ -179,7 +181,7 @@ class _Run:
         """A line pasted from a page shows nothing of what it starts."""
         reach = launch.reach()
         if reach and allocation["job"] not in own_jobs(self._server, allocation["job_name"]):
-            job = self._server.call("GET", at("jobs", allocation["job"]))
+            job = self._server.call("GET", path_of("jobs", allocation["job"]))
             author = " as ".join(filter(None, (job["submitter"], job["unix_user"])))
             raise AgentError(
                 f"This job was submitted by {author}. With your rights, it would "
@@ -195,7 +197,7 @@ class _Run:
             say(text)
 
 
-def short_job(options: argparse.Namespace, work: Work) -> bytes:
+def _short_job(options: argparse.Namespace, work: Work) -> bytes:
     """The command's arguments may hold secrets, so the job has only a name for it."""
     job = {name: getattr(options, name) for name in _OF_SHORT_FORM}
     return json.dumps({**job, "name": options.name or _name_of(work)}).encode()
@@ -208,14 +210,14 @@ def _name_of(work: Work) -> str:
     return console.printable(name)[:100].strip() or "command"
 
 
-def gpus_wanted(options: argparse.Namespace) -> int | None:
+def _gpus_wanted(options: argparse.Namespace) -> int | None:
     """None if only the server can tell."""
     if options.job is not None:
         return None
     return len(options.uuids or ()) or 1 if options.gpus is None else int(options.gpus)
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
+def _parse(arguments: list[str]) -> argparse.Namespace:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     parser = _parser()
     options = parser.parse_args(arguments[:split])

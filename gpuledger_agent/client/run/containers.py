@@ -20,7 +20,7 @@ from gpuledger_agent.errors import AgentError
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 
 CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
-AS_ROOT = ("sudo", "doas")
+_AS_ROOT = ("sudo", "doas")
 # The long and the short options of each that take no value.
 _WRAPPERS = {
     "sudo": (
@@ -58,11 +58,11 @@ _ADVICE = "Remove it, and choose GPUs with gpuledger's own --gpus or --uuid, bef
 _ANSWER_SECONDS = 30.0
 _MAX_FAILURES = 20
 
-CDI_KIND = "nvidia.com/gpu"
+_CDI_KIND = "nvidia.com/gpu"
 _PODMAN_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 _CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 # Specs are JSON or YAML, and the standard library cannot parse YAML. These two suit both.
-_KIND = re.compile(rf"""\bkind["']?\s*:\s*["']?{re.escape(CDI_KIND)}(?![\w.-])""")
+_KIND = re.compile(rf"""\bkind["']?\s*:\s*["']?{re.escape(_CDI_KIND)}(?![\w.-])""")
 _DEVICE_NAME = re.compile(r"""\bname["']?\s*:\s*["']?([\w.:-]+)""")
 
 
@@ -98,24 +98,24 @@ class RuntimeCommand:
         """For questions to the runtime, which must never wait for a password."""
         words = list(self.program)
         names = [os.path.basename(word) for word in words]
-        if as_root := [each.name for each in unwrap(words)[0] if each.name in AS_ROOT]:
+        if as_root := [each.name for each in _unwrap(words)[0] if each.name in _AS_ROOT]:
             words.insert(names.index(as_root[0]) + 1, "-n")
         return words
 
 
 def parse_command(words: Sequence[str]) -> RuntimeCommand | None:
     """None for a command that is no container runtime's."""
-    own = unwrap(words)[1]
+    own = _unwrap(words)[1]
     if not own or (name := os.path.basename(own[0])) not in _RUNTIMES:
         return None
-    _, after = take_options(own[1:], _GLOBAL_SWITCHES, "Drv")
+    _, after = _take_options(own[1:], _GLOBAL_SWITCHES, "Drv")
     verb = after[1:] if after[:1] == ["container"] else after
     if verb[:1] != ["run"]:
         raise AgentError(
             f"Only `{name} run` can be given an allocation's GPUs. For anything else, "
             "`gpuledger submit` a job and start its container with the allocation's env."
         )
-    options, rest = take_options(verb[1:], _RUN_SWITCHES, "diPqt")
+    options, rest = _take_options(verb[1:], _RUN_SWITCHES, "diPqt")
     if not rest:
         raise AgentError(f"The `{name} run` command names no image.")
     program = tuple(words[: len(words) - len(after)])
@@ -138,9 +138,9 @@ def command_of_job(launch: Launch, runtime: str) -> RuntimeCommand:
 
 def check_variables_get_through(words: Sequence[str]) -> None:
     """A bare command that loses CUDA's variable runs on the first card, whoever holds that."""
-    for each in unwrap(words)[0]:
+    for each in _unwrap(words)[0]:
         unset = [option.value for option in each.options if option.name in ("u", "unset")]
-        if each.name in AS_ROOT and not each.has("preserve-env", "E"):
+        if each.name in _AS_ROOT and not each.has("preserve-env", "E"):
             cause = f"`{each.name}` would drop {CUDA_VARIABLE}. Use `sudo -E`"
         elif each.name == "env" and each.has("ignore-environment", "i"):
             cause = f"`env -i` would drop {CUDA_VARIABLE}. Put it before `gpuledger`"
@@ -151,7 +151,7 @@ def check_variables_get_through(words: Sequence[str]) -> None:
         raise AgentError(f"{cause}, or the command could run on somebody else's GPUs.")
 
 
-class Wrapper(NamedTuple):
+class _Wrapper(NamedTuple):
     name: str
     options: list[Option]
     assigned: list[str]  # the names of the variables that it sets
@@ -161,20 +161,20 @@ class Wrapper(NamedTuple):
         return any(each.name == name or re.match(letters, each.words[0]) for each in self.options)
 
 
-def unwrap(words: Sequence[str]) -> tuple[list[Wrapper], list[str]]:
+def _unwrap(words: Sequence[str]) -> tuple[list[_Wrapper], list[str]]:
     """What comes before the program, such as `sudo env A=1`, and the program's own words."""
     wrappers, left = [], list(words)
     while left and (name := os.path.basename(left[0])) in _WRAPPERS:
-        options, left = take_options(left[1:], *_WRAPPERS[name])
+        options, left = _take_options(left[1:], *_WRAPPERS[name])
         assigned = []
         while left and name in ("env", "sudo") and "=" in left[0]:
             assigned.append(left.pop(0).partition("=")[0])
-        wrappers.append(Wrapper(name, options, assigned))
+        wrappers.append(_Wrapper(name, options, assigned))
         left = left[1:] if name == "timeout" else left  # its duration
     return wrappers, left
 
 
-def take_options(
+def _take_options(
     words: Sequence[str], switches: str, letters: str
 ) -> tuple[list[Option], list[str]]:
     """`switches` and `letters` take no value. Any other takes the next word, unless it has an =."""
@@ -205,30 +205,32 @@ def _short(word: str, switches: str) -> tuple[str, str | None]:
     return _LETTERS.get(rest[0], rest[0]), rest[1:].removeprefix("=") if rest[1:] else None
 
 
-class Claim(NamedTuple):
+class _GpuRequest(NamedTuple):
     option: Option
     gpus: frozenset[str] = frozenset()  # by UUID, or as typed where the node has no such GPU
     exactly: int | None = None  # how many, if it speaks for all of the container's
     at_least: int = 0
 
-    def suits(self, size: int) -> bool:
+    def fits(self, size: int) -> bool:
         return max(len(self.gpus), self.at_least) <= size and self.exactly in (None, size)
 
 
 def check_before_waiting(command: RuntimeCommand, cards: Cards, wanted: int | None) -> None:
     """Refuses what no allocation of that size could agree with."""
-    for claim in _claims(command, cards):
-        if wanted is not None and not claim.suits(wanted):
+    for request in _gpu_requests(command, cards):
+        if wanted is not None and not request.fits(wanted):
             asked = f"{wanted} GPU{'' if wanted == 1 else 's'}"
-            raise AgentError(f"`{claim.option}` contradicts a job of {asked}. {_ADVICE}")
+            raise AgentError(f"`{request.option}` contradicts a job of {asked}. {_ADVICE}")
 
 
-def agreed(command: RuntimeCommand, cards: Cards, allocated: Sequence[str]) -> RuntimeCommand:
+def without_gpu_requests(
+    command: RuntimeCommand, cards: Cards, allocated: Sequence[str]
+) -> RuntimeCommand:
     """The command, less the requests that only repeat the allocation."""
-    claims = list(_claims(command, cards))
-    _check(claims, allocated)
+    requests = list(_gpu_requests(command, cards))
+    _check(requests, allocated)
     # Left in, `--gpus 2` would be the first two cards, whichever were allocated.
-    return command.without([each.option for each in claims if each.option.name == "gpus"])
+    return command.without([each.option for each in requests if each.option.name == "gpus"])
 
 
 def check_job_variables(env: Mapping[str, str], cards: Cards, allocated: Sequence[str]) -> None:
@@ -237,14 +239,14 @@ def check_job_variables(env: Mapping[str, str], cards: Cards, allocated: Sequenc
         _check(_of_variable(Option("env", line, (line,)), cards), allocated)
 
 
-def _check(claims: Iterable[Claim], allocated: Sequence[str]) -> None:
-    for claim in claims:
-        if not (claim.gpus <= set(allocated) and claim.suits(len(allocated))):
+def _check(requests: Iterable[_GpuRequest], allocated: Sequence[str]) -> None:
+    for request in requests:
+        if not (request.gpus <= set(allocated) and request.fits(len(allocated))):
             given = ", ".join(allocated) or "no GPU"
-            raise AgentError(f"`{claim.option}` contradicts the allocation: {given}. {_ADVICE}")
+            raise AgentError(f"`{request.option}` contradicts the allocation: {given}. {_ADVICE}")
 
 
-def _claims(command: RuntimeCommand, cards: Cards) -> Iterator[Claim]:
+def _gpu_requests(command: RuntimeCommand, cards: Cards) -> Iterator[_GpuRequest]:
     everything = _named(["all"], cards)
     for option in command.options:
         name, value = option.name, option.value
@@ -253,41 +255,43 @@ def _claims(command: RuntimeCommand, cards: Cards) -> Iterator[Claim]:
         elif name == "env":
             yield from _of_variable(option, cards)
         elif name == "device" and (cdi := re.fullmatch(r"[\w.-]*nvidia\.com/\w*gpu=(.*)", value)):
-            yield Claim(option, _named([cdi[1]], cards))
+            yield _GpuRequest(option, _named([cdi[1]], cards))
         elif name in ("device", "volume"):
-            yield Claim(option, _of_file(value.partition(":")[0], cards, name == "device"))
+            yield _GpuRequest(option, _of_file(value.partition(":")[0], cards, name == "device"))
         elif name == "device-cgroup-rule":
             if rule := re.match(rf"[ac] +(?:{_NVIDIA_MAJOR}|\*):(\d+|\*) +m?[rw]", value):
-                yield Claim(option, everything if rule[1] == "*" else _at(int(rule[1]), cards))
+                yield _GpuRequest(
+                    option, everything if rule[1] == "*" else _with_minor(int(rule[1]), cards)
+                )
         elif name == "privileged" and value.lower() not in ("false", "f", "0"):
-            yield Claim(option, everything)
+            yield _GpuRequest(option, everything)
 
 
-def _of_gpus(option: Option, cards: Cards) -> Claim:
+def _of_gpus(option: Option, cards: Cards) -> _GpuRequest:
     """Such as all, 2, count=2 or "device=0,1",capabilities=compute."""
     text = re.sub("[\"']", "", option.value)
     if devices := re.search(r"(?:^|,)device=(.*?)(?:,\w+=|$)", text):
         named = _named(devices[1].split(","), cards)
     elif count := re.search(r"(?:^|count=)([0-9]{1,9})(?:,|$)", text):
-        return Claim(option, exactly=int(count[1]))
+        return _GpuRequest(option, exactly=int(count[1]))
     else:
         named = _named(["all"], cards)
-    return Claim(option, named, len(named))
+    return _GpuRequest(option, named, len(named))
 
 
-def _of_variable(option: Option, cards: Cards) -> Iterator[Claim]:
+def _of_variable(option: Option, cards: Cards) -> Iterator[_GpuRequest]:
     name, equals, value = option.value.partition("=")
     if name in (ALLOCATION_VARIABLE, TASK_VARIABLE):
         raise AgentError(f"`{option}` is gpuledger's to set. Remove it, or use --allocation.")
     items = (value if equals else os.environ.get(name, "")).split(",")
     if name == VISIBLE_VARIABLE:
         named = _named((each for each in items if each not in ("", "void", "none")), cards)
-        yield Claim(option, named, len(named))
+        yield _GpuRequest(option, named, len(named))
     elif name == CUDA_VARIABLE:
         # Its ordinals count within the container, so only their range can be wrong.
         uuids = _named((each for each in items if each[:4] in ("GPU-", "MIG-")), cards)
         ordinals = [int(each) for each in items if re.fullmatch("[0-9]{1,9}", each)]
-        yield Claim(option, uuids, at_least=max(ordinals, default=-1) + 1)
+        yield _GpuRequest(option, uuids, at_least=max(ordinals, default=-1) + 1)
 
 
 def _of_file(path: str, cards: Cards, grants_access: bool) -> frozenset[str]:
@@ -297,12 +301,12 @@ def _of_file(path: str, cards: Cards, grants_access: bool) -> frozenset[str]:
         found = os.stat(path)
     except OSError:
         by_name = re.fullmatch("/dev/nvidia([0-9]{1,3})", path)
-        return _at(int(by_name[1]), cards) if by_name else frozenset()
+        return _with_minor(int(by_name[1]), cards) if by_name else frozenset()
     is_card = stat.S_ISCHR(found.st_mode) and os.major(found.st_rdev) == _NVIDIA_MAJOR
-    return _at(os.minor(found.st_rdev), cards) if is_card else frozenset()
+    return _with_minor(os.minor(found.st_rdev), cards) if is_card else frozenset()
 
 
-def _at(minor: int, cards: Cards) -> frozenset[str]:
+def _with_minor(minor: int, cards: Cards) -> frozenset[str]:
     if minor >= _CONTROL_MINORS:
         return frozenset()
     found = [gpu for gpu in cards.gpus if gpu.minor == minor and not gpu.parent]
@@ -324,7 +328,9 @@ def _named(names: Iterable[str], cards: Cards) -> frozenset[str]:
     return frozenset(found)
 
 
-def granting(command: RuntimeCommand, cards: Cards, uuids: Sequence[str]) -> tuple[list[str], str]:
+def gpu_options(
+    command: RuntimeCommand, cards: Cards, uuids: Sequence[str]
+) -> tuple[list[str], str]:
     """The options, and a warning if they may not be enough. NVIDIA's variable is set anyway."""
     if not uuids:
         return [], ""
@@ -336,7 +342,7 @@ def granting(command: RuntimeCommand, cards: Cards, uuids: Sequence[str]) -> tup
     # Older specs go by index alone. Indices move, but the container is checked by UUID.
     names = [uuid if uuid in known else cards.index_name(uuid) for uuid in uuids]
     if known.issuperset(names):
-        return [f"--device={CDI_KIND}={name}" for name in names], ""
+        return [f"--device={_CDI_KIND}={name}" for name in names], ""
     if is_docker:
         return [f'--gpus="device={",".join(uuids)}"'], ""  # it is read as CSV, hence the quotes
     files = _device_files(cards, uuids)
@@ -351,7 +357,7 @@ def granting(command: RuntimeCommand, cards: Cards, uuids: Sequence[str]) -> tup
 
 def _info(command: RuntimeCommand) -> Json:
     with suppress(ValueError, TypeError):
-        return dict(json.loads(ask_runtime(command, "info", "--format", "{{json .}}") or ""))
+        return dict(json.loads(_ask_runtime(command, "info", "--format", "{{json .}}") or ""))
     return {}
 
 
@@ -389,7 +395,7 @@ class Container:
         return self._id
 
     @property
-    def is_beyond_reach(self) -> bool:
+    def is_unreachable(self) -> bool:
         """The runtime will not answer us, as under a sudo that wants a password."""
         return self._failures >= _MAX_FAILURES
 
@@ -420,13 +426,13 @@ class Container:
 
     def end(self, *, at_once: bool) -> bool:
         verb = "kill" if at_once else "stop"
-        return bool(self.id) and ask_runtime(self._command, verb, self.id) is not None
+        return bool(self.id) and _ask_runtime(self._command, verb, self.id) is not None
 
     def _state(self) -> tuple[str, int]:
         if not self.id:
             return "", 0
         template = "{{.State.Status}} {{.State.Pid}} {{.State.ExitCode}}"
-        answer = ask_runtime(self._command, "container", "inspect", "--format", template, self.id)
+        answer = _ask_runtime(self._command, "container", "inspect", "--format", template, self.id)
         found = re.search(r"(\w+) ([0-9]+) (-?[0-9]+)\s*$", answer or "")
         self._failures = 0 if found else self._failures + 1
         if found and found[1] in ("exited", "stopped"):
@@ -434,7 +440,7 @@ class Container:
         return (found[1], int(found[2])) if found else ("", 0)
 
 
-def ask_runtime(command: RuntimeCommand, *words: str) -> str | None:
+def _ask_runtime(command: RuntimeCommand, *words: str) -> str | None:
     """What it printed, or None if it failed."""
     try:
         return subprocess.check_output(

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from gpuledger_agent.client.server import Json, Server, at
+from gpuledger_agent.client.server import Json, Server, path_of
 from gpuledger_agent.errors import AgentError, UnreachableError
 from gpuledger_agent.nvidia.reader import NvmlReader
 from gpuledger_agent.observation import COMPUTE
@@ -31,7 +31,7 @@ _PAUSE_SECONDS = 0.5
 @dataclass(frozen=True)
 class Cards:
     gpus: Sequence[Gpu]
-    is_whole: bool  # no card is lost, so the others' numbers can be counted on
+    is_complete: bool  # no card is lost, so the others' numbers can be counted on
     is_measured: bool = False  # read here and now, rather than from the ledger
 
     def index_name(self, uuid: str) -> str | None:
@@ -47,7 +47,7 @@ class Cards:
     def cuda_names(self, uuids: Sequence[str]) -> list[str]:
         """Ordinals in PCI order, as many programs cannot read UUIDs. UUIDs if those are unsure."""
         # With a slice anywhere on the machine, CUDA does not number the whole cards.
-        if not self.is_whole or any(gpu.parent or gpu.mig_enabled for gpu in self.gpus):
+        if not self.is_complete or any(gpu.parent or gpu.mig_enabled for gpu in self.gpus):
             return list(uuids)
         if all(gpu.pci_bus_id for gpu in self.gpus):
             ordered = sorted(self.gpus, key=lambda gpu: str(gpu.pci_bus_id).lower().zfill(16))
@@ -61,7 +61,7 @@ class Cards:
 def recorded_cards(server: Server, node: str) -> Cards:
     rows = [row for row in server.items("/gpus", node=node) if row["present"]]
     gpus = [Gpu(**{name: row[name] for name in _RECORDED}) for row in rows]
-    return Cards(gpus, is_whole=not any(gpu.fault for gpu in gpus))
+    return Cards(gpus, is_complete=not any(gpu.fault for gpu in gpus))
 
 
 def measured_cards(node: str, allocated: Sequence[str]) -> Cards | None:
@@ -75,8 +75,8 @@ def measured_cards(node: str, allocated: Sequence[str]) -> Cards | None:
             f"This machine does not have {', '.join(sorted(absent))}, which the server has on "
             f"{node}. Run this on that node, or correct GPULEDGER_NODE."
         )
-    is_whole = not (survey.lost or any(gpu.fault for gpu in survey.gpus))
-    return Cards(survey.gpus, is_whole, is_measured=True)
+    is_complete = not (survey.lost or any(gpu.fault for gpu in survey.gpus))
+    return Cards(survey.gpus, is_complete, is_measured=True)
 
 
 def pids_on(uuids: Sequence[str]) -> set[int]:
@@ -85,7 +85,7 @@ def pids_on(uuids: Sequence[str]) -> set[int]:
     return {each.pid for each in processes if each.gpu in uuids and each.kind == COMPUTE}
 
 
-class Claims:
+class GpuLocks:
     """Made before the keeper is forked. `run` takes claims, and the keeper holds them."""
 
     def __init__(self, server: Server) -> None:
@@ -111,17 +111,17 @@ class Claims:
 
     def _keep_lease(self, job: str) -> None:
         with suppress(UnreachableError):
-            if ended := self._server.call("POST", f"{at('jobs', job)}/renew", b"")["ended"]:
+            if ended := self._server.call("POST", f"{path_of('jobs', job)}/renew", b"")["ended"]:
                 raise AgentError(ended)
 
     def _take(self, name: str) -> bool:
         digest = hashlib.sha256(f"{self._server.url.rstrip('/')} {name}".encode()).hexdigest()
-        with socket.socket(socket.AF_UNIX) as claim:
+        with socket.socket(socket.AF_UNIX) as lock:
             try:
-                claim.bind(f"\0gpuledger-{digest}")
+                lock.bind(f"\0gpuledger-{digest}")
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
                     return False
                 raise
-            socket.send_fds(self._sender, [b"."], [claim.fileno()])
+            socket.send_fds(self._sender, [b"."], [lock.fileno()])
         return True

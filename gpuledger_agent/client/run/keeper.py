@@ -24,14 +24,14 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from gpuledger_agent.client.console import printable
-from gpuledger_agent.client.run.allocation import FAILED, Holding, Note, Tell
+from gpuledger_agent.client.run.allocation import FAILED, AllocationClient, Note, Tell
 from gpuledger_agent.client.run.containers import Container
 from gpuledger_agent.client.run.gpus import Cards, pids_on
-from gpuledger_agent.client.run.launch import CannotExecuteError, Start
+from gpuledger_agent.client.run.launch import CannotExecuteError, PreparedCommand
 from gpuledger_agent.client.terms import Standing, difference
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.observation import ALLOCATION_VARIABLE
-from gpuledger_agent.workloads.mark import marking, read_mark
+from gpuledger_agent.workloads.allocation_fd import open_allocation_fd, read_allocation_fd
 
 GRACE_SECONDS = 10.0  # from SIGTERM to SIGKILL
 
@@ -47,7 +47,7 @@ _FORWARDED = {*_FROM_KEYBOARD, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, si
 _SI_KERNEL = 0x80
 
 
-def run_in_foreground(start: Start, keeper: Keeper) -> int:
+def run_in_foreground(start: PreparedCommand, keeper: Keeper) -> int:
     """Returns as `subprocess` does: a signal's number is negative. Signals stay blocked."""
     awaited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, no exit code would be kept
@@ -59,7 +59,7 @@ def run_in_foreground(start: Start, keeper: Keeper) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     try:
-        with nullcontext() if start.container else marking(start.allocation, start.task):
+        with nullcontext() if start.container else open_allocation_fd(start.allocation, start.task):
             child = subprocess.Popen(
                 start.words, env=start.environment, close_fds=False, preexec_fn=announce
             )
@@ -91,27 +91,27 @@ def say(text: object) -> None:
 class Keeper:
     """`run`'s end of it."""
 
-    def __init__(self, holding: Holding, claims: socket.socket) -> None:
+    def __init__(self, client: AllocationClient, locks: socket.socket) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="gpuledger-run-"))
         self.stopped_the_work = False
         self._listener = threading.Thread(target=self._relay, daemon=True)
         self._pipe, theirs = Pipe()
         if os.fork() == 0:
-            _keep(holding, theirs, claims, self.folder)
+            _keeper_main(client, theirs, locks, self.folder)
         theirs.close()
-        claims.close()
+        locks.close()
 
-    def started(self, start: Start, pid: int) -> None:
+    def started(self, start: PreparedCommand, pid: int) -> None:
         self._send((start, Process.of(pid)))
 
     def exited(self, code: int, *, on_request: bool = False) -> None:
-        self._send(Exit(code, on_request, os.getpgrp()))
+        self._send(_Exit(code, on_request, os.getpgrp()))
 
     def listen(self) -> None:
         if not self._listener.ident:
             self._listener.start()
 
-    def part(self, reason: str) -> None:
+    def finish(self, reason: str) -> None:
         """Waits for the GPUs to be released. `reason` ends a job that started nothing."""
         self._send(reason)
         self.listen()
@@ -137,30 +137,32 @@ class Keeper:
 
 
 @dataclass(frozen=True)
-class Exit:
+class _Exit:
     code: int
     on_request: bool  # `run` had passed on a signal to end it
     group: int  # the process group that the command began in
 
 
-def _keep(holding: Holding, pipe: Connection, claims: socket.socket, folder: Path) -> NoReturn:
+def _keeper_main(
+    client: AllocationClient, pipe: Connection, locks: socket.socket, folder: Path
+) -> NoReturn:
     def tell(note: Note) -> None:
         with suppress(OSError):
             pipe.send(note)
 
     try:
-        _detach(pipe.fileno(), claims.fileno())
+        _detach(pipe.fileno(), locks.fileno())
         first: object = "`gpuledger run` was killed before it started anything."
         with suppress(EOFError, OSError):
             first = pipe.recv()
         if isinstance(first, tuple):
-            supervisor = Supervisor(holding, *first, pipe=pipe, tell=tell)
+            supervisor = _Supervisor(client, *first, pipe=pipe, tell=tell)
             supervisor.watch()
-            claims.close()
+            locks.close()
             supervisor.release()
         else:
-            claims.close()
-            holding.abandon(str(first), tell)
+            locks.close()
+            client.abandon(str(first), tell)
     except Exception as error:
         tell(Note(f"The process that renews the lease failed: {error!r}"))
     finally:
@@ -179,14 +181,20 @@ def _detach(*kept: int) -> None:
             os.dup2(null, descriptor, inheritable=descriptor <= 2)
 
 
-class Supervisor:
+class _Supervisor:
     def __init__(
-        self, holding: Holding, start: Start, child: Process, *, pipe: Connection, tell: Tell
+        self,
+        client: AllocationClient,
+        start: PreparedCommand,
+        child: Process,
+        *,
+        pipe: Connection,
+        tell: Tell,
     ) -> None:
-        self._holding, self._start, self._child, self._tell = holding, start, child, tell
+        self._client, self._start, self._child, self._tell = client, start, child, tell
         self._pipe: Connection | None = pipe
         self._container = start.container and Container(start.container, start.id_file)
-        self._exit: Exit | None = None
+        self._exit: _Exit | None = None
         self._survivors: list[Process] | None = None
         self._awaits_container = bool(self._container)
         self._was_right = self._was_wrong = self._is_stopped = self._is_detached = False
@@ -197,7 +205,7 @@ class Supervisor:
     def watch(self) -> None:
         """Returns once the work has ended."""
         while True:
-            self._hear(_QUICK_TICK if self._awaits_container else _TICK)
+            self._receive_exit(_QUICK_TICK if self._awaits_container else _TICK)
             if self._awaits_container:
                 self._check_container()
             if not self._is_running():
@@ -205,7 +213,7 @@ class Supervisor:
             if time.monotonic() >= self._renew_at:
                 self._act_on(self._renew())
 
-    def _hear(self, seconds: float) -> None:
+    def _receive_exit(self, seconds: float) -> None:
         if not self._pipe:
             time.sleep(seconds)
             return
@@ -226,16 +234,16 @@ class Supervisor:
         if self._child.is_alive():
             return True
         if self._survivors is None:
-            self._survivors = [] if self._container else self._settle_offspring()
+            self._survivors = [] if self._container else self._find_survivors()
         return any(each.is_alive() for each in self._survivors)
 
-    def _settle_offspring(self) -> list[Process]:
+    def _find_survivors(self) -> list[Process]:
         """Of what the command left running, those that are still on its GPUs."""
         if self._exit and self._exit.on_request:
             # A shell script dies of a signal alone. Ctrl-C would have reached its whole group.
             group = self._exit.group
-            terminate(lambda: [each for each in self._offspring() if each.group == group])
-        left = self._offspring()
+            _terminate(lambda: [each for each in self._leftovers() if each.group == group])
+        left = self._leftovers()
         computing = pids_on(self._start.gpus) if left else set()
         if survivors := [each for each in left if each.pid in computing]:
             pids = ", ".join(str(each.pid) for each in survivors)
@@ -245,13 +253,13 @@ class Supervisor:
             self._tell(Note(f"The command left processes that must not use its GPUs: {pids}."))
         return survivors
 
-    def _offspring(self) -> list[Process]:
-        return self._child.offspring(self._start.allocation)
+    def _leftovers(self) -> list[Process]:
+        return self._child.later_in_allocation(self._start.allocation)
 
     def _check_container(self) -> None:
         assert self._container
         pid = self._container.pid()
-        if pid is None and not self._container.is_beyond_reach:
+        if pid is None and not self._container.is_unreachable:
             return
         pid = pid if pid and self._container.is_ours(pid) else None
         self._awaits_container = False
@@ -271,11 +279,11 @@ class Supervisor:
         """With no agent to see it, what we saw is the only evidence."""
         found = [gpu for gpu in self._start.cards.gpus if gpu.uuid in seen]
         if found and not any(gpu.parent for gpu in found):
-            self._holding.report(self._start.allocation, found)
+            self._client.report(self._start.allocation, found)
 
     def _renew(self, *, poll: bool = False) -> Standing | None:
         try:
-            self._standing = self._holding.renew(self._start.allocation, poll=poll)
+            self._standing = self._client.renew(self._start.allocation, poll=poll)
         except AgentError as error:
             self._say_once(f"{error} The command carries on.")
             return None
@@ -308,7 +316,7 @@ class Supervisor:
         self._tell(Note(why, stops=True))
         if self._container and self._container.end(at_once=at_once):
             return
-        terminate(lambda: [*self._child.family(), *self._offspring()])
+        _terminate(lambda: [*self._child.with_descendants(), *self._leftovers()])
         if self._container:  # it may have been made meanwhile
             self._container.end(at_once=True)
 
@@ -319,8 +327,8 @@ class Supervisor:
         elif self._container and self._awaits_container:
             self._renew(poll=True)  # if it runs where we cannot see, the agent keeps it held
         if self._was_wrong or not self._is_stopped:
-            self._holding.finish(id, FAILED if self._was_wrong else code, self._tell)
-        if self._holding.hasten_release(id):
+            self._client.finish(id, FAILED if self._was_wrong else code, self._tell)
+        if self._client.is_held_after_poll(id):
             self._tell(Note("The GPUs stay held until the node's agent sees the work gone."))
 
     def _say_once(self, text: str) -> None:
@@ -333,19 +341,19 @@ def accessible_gpus(pid: int, cards: Cards, allocated: Collection[str]) -> froze
     """None if this user cannot tell, as with a container of root's."""
     # Imported here, by the keeper, so that the command need not wait for it.
     from gpuledger_agent.workloads.access import read_access
-    from gpuledger_agent.workloads.device_cgroups import Fences, Hierarchies
-    from gpuledger_agent.workloads.devices import DeviceMap
+    from gpuledger_agent.workloads.device_cgroups import DeviceCgroups, Hierarchies
+    from gpuledger_agent.workloads.device_numbers import DeviceMap
+    from gpuledger_agent.workloads.process_sets import sets_by_owner
     from gpuledger_agent.workloads.process_table import ProcessTable
-    from gpuledger_agent.workloads.units import owned_units
 
     if not cards.is_measured:
         return None  # the ledger's minors may be out of date, or were typed in
     _await_program(pid)
     entry = ProcessTable(None).refresh().get(pid)
-    units = owned_units([entry] if entry else [])
+    process_sets = sets_by_owner([entry] if entry else [])
     # Trying a cgroup's rules puts a process in it, which is left to the agent and its setting.
-    fences = Fences(Hierarchies.find(), may_join=False)
-    for access in read_access(units, DeviceMap(cards.gpus, Path("/proc")), fences).values():
+    cgroups = DeviceCgroups(Hierarchies.find(), may_join=False)
+    for access in read_access(process_sets, DeviceMap(cards.gpus, Path("/proc")), cgroups).values():
         if access.allowed is not None:
             return frozenset(access.allowed)
         # Device files alone verify nothing, but a card that has none is surely missing.
@@ -381,7 +389,7 @@ class Process(NamedTuple):
             with suppress(OSError):
                 os.kill(self.pid, number)
 
-    def family(self) -> list[Process]:
+    def with_descendants(self) -> list[Process]:
         """It and its descendants."""
         children = defaultdict(list)
         for pid in _pids():
@@ -392,18 +400,20 @@ class Process(NamedTuple):
             family += children.pop(member.pid, [])
         return family
 
-    def offspring(self, allocation: str) -> list[Process]:
+    def later_in_allocation(self, allocation: str) -> list[Process]:
         """Later processes that bear the allocation's id, whoever has become their parent."""
         later = (each for each in map(Process.of, _pids()) if each.started and each != self)
         since = int(self.started or 0)
-        return [e for e in later if int(e.started) >= since and _bears(e.pid, allocation)]
+        return [
+            e for e in later if int(e.started) >= since and _has_allocation_id(e.pid, allocation)
+        ]
 
     @property
     def group(self) -> int:
         return _status(self.pid).group
 
 
-def terminate(find: Callable[[], Iterable[Process]]) -> None:
+def _terminate(find: Callable[[], Iterable[Process]]) -> None:
     """`find` is asked again at the end, for those that were started meanwhile."""
     asked = set(find())
     for each in asked:
@@ -419,11 +429,11 @@ def _pids() -> list[int]:
     return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
 
 
-def _bears(pid: int, allocation: str) -> bool:
+def _has_allocation_id(pid: int, allocation: str) -> bool:
     with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
         if f"{ALLOCATION_VARIABLE}={allocation}".encode() in file.read().split(b"\0"):
             return True
-    return read_mark(pid)[0] == allocation
+    return read_allocation_fd(pid)[0] == allocation
 
 
 class _Status(NamedTuple):

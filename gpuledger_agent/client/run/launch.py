@@ -18,7 +18,7 @@ from gpuledger_agent.client.run.containers import (
     RuntimeCommand,
     check_variables_get_through,
     command_of_job,
-    granting,
+    gpu_options,
     parse_command,
 )
 from gpuledger_agent.client.run.gpus import Cards
@@ -74,7 +74,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Start:
+class PreparedCommand:
     allocation: str
     task: str
     gpus: Sequence[str]
@@ -86,38 +86,38 @@ class Start:
     warnings: Sequence[str] = ()
 
 
-class _Passing(NamedTuple):
+class _PassedVariables(NamedTuple):
     options: list[str]
     environment: dict[str, str]  # the runtime's own
     warnings: list[str]
 
 
-def prepare(work: Work, allocation: Json, cards: Cards, folder: Path) -> Start:
+def prepare(work: Work, allocation: Json, cards: Cards, folder: Path) -> PreparedCommand:
     """`folder` is private, and lasts as long as the work."""
     id, gpus, [task] = allocation["id"], allocation["gpus"], allocation["tasks"]
-    variables = {**work.env, **allocation["env"], TASK_VARIABLE: as_typed(task)}
+    variables = {**work.env, **allocation["env"], TASK_VARIABLE: as_os_text(task)}
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     if not work.container:
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         variables[CUDA_VARIABLE] = ",".join(cards.cuda_names(gpus))
-        return Start(id, task, gpus, cards, work.words, {**inherited, **variables})
-    command = containers.agreed(work.container, cards, gpus)
+        return PreparedCommand(id, task, gpus, cards, work.words, {**inherited, **variables})
+    command = containers.without_gpu_requests(work.container, cards, gpus)
     containers.check_job_variables(work.env, cards, gpus)
-    grants, warning = granting(command, cards, gpus)
+    grants, warning = gpu_options(command, cards, gpus)
     id_file, id_options = _id_file(command, folder)
-    passing = _pass_variables(variables, folder)
-    words = command.words([*grants, *id_options, *passing.options])
-    warnings = [*filter(None, [warning]), *passing.warnings]
-    environment = {**inherited, **passing.environment}
-    return Start(id, task, gpus, cards, words, environment, command, id_file, warnings)
+    passed = _pass_variables(variables, folder)
+    words = command.words([*grants, *id_options, *passed.options])
+    warnings = [*filter(None, [warning]), *passed.warnings]
+    environment = {**inherited, **passed.environment}
+    return PreparedCommand(id, task, gpus, cards, words, environment, command, id_file, warnings)
 
 
-def as_typed(value: Any) -> Any:
+def as_os_text(value: Any) -> Any:
     """The server's text, so that it reaches a program as UTF-8 whatever the locale."""
     if isinstance(value, dict):
-        return {key: as_typed(item) for key, item in value.items()}
+        return {key: as_os_text(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [as_typed(item) for item in value]
+        return [as_os_text(item) for item in value]
     return os.fsdecode(value.encode()) if isinstance(value, str) else value
 
 
@@ -134,26 +134,26 @@ def _id_file(command: RuntimeCommand, folder: Path) -> tuple[Path, list[str]]:
     return Path(named[-1]).absolute(), []
 
 
-def _pass_variables(variables: Mapping[str, str], folder: Path) -> _Passing:
+def _pass_variables(variables: Mapping[str, str], folder: Path) -> _PassedVariables:
     """Everyone can read a command line, so values go in a file wherever its format allows.
 
     Few may go through the runtime's own environment, where LD_PRELOAD would be obeyed.
     """
-    lines, passing = [], _Passing([f"--env-file={folder / 'env'}"], {}, [])
+    lines, passed = [], _PassedVariables([f"--env-file={folder / 'env'}"], {}, [])
     for name, value in variables.items():
         line = f"{name}={value}"
         if name in _PUBLIC:  # an --env outranks any env file of the user's
-            passing.options.append(f"--env={line}")
+            passed.options.append(f"--env={line}")
         elif not ("\n" in line or "\r" in line or len(os.fsencode(line)) > _MAX_LINE):
             lines.append(f"{line}\n")
         elif _SECRET.fullmatch(name):
-            passing.options.append(f"--env={name}")
-            passing.environment[name] = value
+            passed.options.append(f"--env={name}")
+            passed.environment[name] = value
         else:
-            passing.options.append(f"--env={line}")
-            passing.warnings.append(
+            passed.options.append(f"--env={line}")
+            passed.warnings.append(
                 f"Warning: {name} does not fit on one line, so other users can see it in the "
                 "process list. A name that ends in _SECRET or _KEY would hide it."
             )
     (folder / "env").write_bytes(os.fsencode("".join(lines)))
-    return passing
+    return passed

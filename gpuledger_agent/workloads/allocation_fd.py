@@ -19,7 +19,7 @@ _MAX_PREFIX = 240  # of a file's name
 
 
 @contextmanager
-def marking(allocation: str, task: str = "") -> Iterator[tuple[int, ...]]:
+def open_allocation_fd(allocation: str, task: str = "") -> Iterator[tuple[int, ...]]:
     """Start the allocation's process inside this, with what it yields as `pass_fds`."""
     prefix = f"gpuledger@{quote(allocation, safe='')}@{quote(task, safe='')}@"
     if len(prefix) > _MAX_PREFIX:
@@ -33,7 +33,7 @@ def marking(allocation: str, task: str = "") -> Iterator[tuple[int, ...]]:
         os.close(_DESCRIPTOR)
 
 
-def read_mark(pid: int) -> tuple[str, str]:
+def read_allocation_fd(pid: int) -> tuple[str, str]:
     """The allocation and the task, which are empty if the process bears no mark."""
     try:
         found = _NAME.search(os.readlink(f"/proc/{pid}/fd/{_DESCRIPTOR}"))

@@ -6,13 +6,13 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from gpuledger_agent.observation import NOMAD, SLURM
-from gpuledger_agent.workloads.owners import Owner
+from gpuledger_agent.workloads.cgroup_owners import Owner
 from gpuledger_agent.workloads.process_table import Binding, Entry
 from gpuledger_agent.workloads.runtimes import Description, Supervisor, is_helper
 
 
 @dataclass
-class Unit:
+class ProcessSet:
     owner: Owner
     members: list[Entry] = field(default_factory=list)  # oldest first
     is_on_host: bool = False
@@ -42,32 +42,34 @@ class Unit:
         return next((each[name] for each in sources if name in each), None)
 
 
-def owned_units(entries: Iterable[Entry]) -> list[Unit]:
-    units: dict[str, Unit] = {}
+def sets_by_owner(entries: Iterable[Entry]) -> list[ProcessSet]:
+    process_sets: dict[str, ProcessSet] = {}
     for entry in entries:
         if entry.owner:
-            if entry.owner.id not in units:
-                units[entry.owner.id] = Unit(entry.owner)
-            units[entry.owner.id].members.append(entry)
-    for unit in units.values():
+            if entry.owner.id not in process_sets:
+                process_sets[entry.owner.id] = ProcessSet(entry.owner)
+            process_sets[entry.owner.id].members.append(entry)
+    for process_set in process_sets.values():
         # Nomad's exec driver gives a task a root of its own, and raw_exec does not.
-        if unit.owner.scheduler == NOMAD:
-            unit.is_on_host = unit.variable("NOMAD_TASK_DIR") != "/local"
-    return list(units.values())
+        if process_set.owner.scheduler == NOMAD:
+            process_set.is_on_host = process_set.variable("NOMAD_TASK_DIR") != "/local"
+    return list(process_sets.values())
 
 
-def take_guests(unit: Unit) -> list[Entry]:
+def take_own_allocations(process_set: ProcessSet) -> list[Entry]:
     """Takes out processes with their own allocation, as from `gpuledger run` in a notebook."""
-    own = ("", unit.binding.allocation if unit.binding else "")
-    guests = [each for each in unit.members if each.binding and each.binding.allocation not in own]
+    own = ("", process_set.binding.allocation if process_set.binding else "")
+    guests = [
+        each for each in process_set.members if each.binding and each.binding.allocation not in own
+    ]
     if guests:
         pids = {each.stat.pid for each in guests}
-        unit.members = [each for each in unit.members if each.stat.pid not in pids]
+        process_set.members = [each for each in process_set.members if each.stat.pid not in pids]
     return guests
 
 
-def host_units(entries: Iterable[Entry], on_gpus: Container[int]) -> list[Unit]:
-    units: dict[str, Unit] = {}
+def sets_on_host(entries: Iterable[Entry], on_gpus: Container[int]) -> list[ProcessSet]:
+    process_sets: dict[str, ProcessSet] = {}
     for entry in entries:
         stat, binding = entry.stat, entry.binding
         if stat.pid not in on_gpus and (not binding or is_helper(stat)):
@@ -75,5 +77,7 @@ def host_units(entries: Iterable[Entry], on_gpus: Container[int]) -> list[Unit]:
         name = f"pid-{stat.pid}-{stat.start}"
         if binding:
             name = "-".join(filter(None, ["host", *binding]))
-        units.setdefault(name, Unit(Owner(name), is_on_host=True)).members.append(entry)
-    return list(units.values())
+        process_sets.setdefault(name, ProcessSet(Owner(name), is_on_host=True)).members.append(
+            entry
+        )
+    return list(process_sets.values())

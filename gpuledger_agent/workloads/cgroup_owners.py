@@ -28,7 +28,7 @@ _NOMAD_TASK = re.compile(
     rf"/nomad(?:\.slice)?/(?:[\w.]+/)?({_UUID})[.-]([^/]+?)(?:\.scope)?(?=/|$)"
 )
 # Older releases fence an exec task on cgroup v1 under an id that is not its allocation's.
-_NOMAD_FENCE = re.compile(rf"/nomad/({_UUID})$")
+_NOMAD_DEVICE_CGROUP = re.compile(rf"/nomad/({_UUID})$")
 # From Slurm 26.05 the folder on cgroup v2 bears the job's SLUID and not its id.
 SLURM_JOB = re.compile(
     r"(?:/slurm[^/]*/uid_\d+|slurmstepd\.scope)/(?:job_(\d+)|(s[0-9A-Z]{13}))(?=/|$)"
@@ -57,8 +57,8 @@ def owner_of(listing: str, ignoring: str = "") -> Owner | None:
         for _, owner in sorted(_owners_along(paths.get(controller, ""))):
             if owner.id != ignoring:
                 return owner
-    if fence := _NOMAD_FENCE.search(paths.get("devices", "")):
-        return Owner(f"nomad-{fence[1]}", scheduler=NOMAD)
+    if found := _NOMAD_DEVICE_CGROUP.search(paths.get("devices", "")):
+        return Owner(f"nomad-{found[1]}", scheduler=NOMAD)
     return None
 
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpuledger_agent.workloads.background import Background
-from gpuledger_agent.workloads.owners import DOCKER, PODMAN
+from gpuledger_agent.workloads.cgroup_owners import DOCKER, PODMAN
+from gpuledger_agent.workloads.process_sets import ProcessSet
 from gpuledger_agent.workloads.runtimes import (
     UNREADABLE,
     Description,
@@ -16,7 +17,6 @@ from gpuledger_agent.workloads.runtimes import (
     from_state_files,
     is_setting_up,
 )
-from gpuledger_agent.workloads.units import Unit
 
 _WAIT_SECONDS = 0.5
 _RETRY_SECONDS = 60.0
@@ -33,45 +33,53 @@ class _Record:
     ask_at: float = field(default_factory=time.monotonic)
 
 
-class Catalogue:
+class DescriptionCache:
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
         # Apart, so that a hung daemon does not keep the files from being read.
         self._files, self._sockets = Background(), Background()
 
-    def describe(self, units: Sequence[Unit]) -> None:
-        self._records = {u.owner.id: self._records.get(u.owner.id) or _Record() for u in units}
-        pairs = [(unit, self._records[unit.owner.id]) for unit in units]
+    def describe(self, process_sets: Sequence[ProcessSet]) -> None:
+        self._records = {
+            u.owner.id: self._records.get(u.owner.id) or _Record() for u in process_sets
+        }
+        pairs = [(process_set, self._records[process_set.owner.id]) for process_set in process_sets]
         if unread := [(u, r) for u, r in pairs if r.from_files is None and u.supervisor]:
             self._files.run(lambda: _read_files(unread), _WAIT_SECONDS)
-        if unasked := [(unit, record) for unit, record in pairs if _is_due(unit, record)]:
+        if unasked := [
+            (process_set, record) for process_set, record in pairs if _is_due(process_set, record)
+        ]:
             self._sockets.run(lambda: _ask_sockets(unasked), _WAIT_SECONDS)
-        for unit, record in pairs:
-            unit.description = record.from_files or unit.description
+        for process_set, record in pairs:
+            process_set.description = record.from_files or process_set.description
             if record.from_socket:
-                unit.description = record.from_socket.completed_by(unit.description)
+                process_set.description = record.from_socket.completed_by(process_set.description)
 
 
-def _is_due(unit: Unit, record: _Record) -> bool:
-    if record.from_socket or unit.runtime not in _SOCKETS or time.monotonic() < record.ask_at:
+def _is_due(process_set: ProcessSet, record: _Record) -> bool:
+    if (
+        record.from_socket
+        or process_set.runtime not in _SOCKETS
+        or time.monotonic() < record.ask_at
+    ):
         return False
     # A daemon answers nothing of a container until it has started it.
-    return not all(is_setting_up(member.stat) for member in unit.members)
+    return not all(is_setting_up(member.stat) for member in process_set.members)
 
 
-def _read_files(pairs: list[tuple[Unit, _Record]]) -> None:
-    for unit, record in pairs:
-        if supervisor := unit.supervisor:
-            record.from_files = from_state_files(unit.owner.id, supervisor)
+def _read_files(pairs: list[tuple[ProcessSet, _Record]]) -> None:
+    for process_set, record in pairs:
+        if supervisor := process_set.supervisor:
+            record.from_files = from_state_files(process_set.owner.id, supervisor)
 
 
-def _ask_sockets(pairs: list[tuple[Unit, _Record]]) -> None:
-    for unit, record in pairs:
+def _ask_sockets(pairs: list[tuple[ProcessSet, _Record]]) -> None:
+    for process_set, record in pairs:
         record.ask_at = time.monotonic() + _RETRY_SECONDS
-        variable, default = _SOCKETS[unit.runtime]
+        variable, default = _SOCKETS[process_set.runtime]
         scheme, _, path = (os.environ.get(variable) or default).partition("://")
         if scheme == "unix":  # any other daemon is not this node's
             try:
-                record.from_socket = from_socket(unit.owner.id, path)
+                record.from_socket = from_socket(process_set.owner.id, path)
             except UNREADABLE:
                 continue
