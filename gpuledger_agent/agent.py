@@ -1,4 +1,4 @@
-"""A node's life: join or resume, then answer polls and check in."""
+"""The agent's lifecycle: it joins a server or resumes, then answers polls and checks in."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from gpuledger_agent.wire import Credentials, Labels, PollReply
 
 CHECK_IN_SECONDS = 6 * 3600.0
 MISSED_POLLS = 3
-USUAL_POLL_SECONDS = 10.0  # until the server has said
+USUAL_POLL_SECONDS = 10.0  # assumed until the server gives its interval
 LONGEST_RETRY_SECONDS = 120.0
 
 log = logging.getLogger(__name__)
@@ -36,12 +36,12 @@ JOIN_PATH = "/api/v1/agents/join"
 ENROL_PATH = "/api/v1/agents/enrol"
 CHECK_IN_PATH = "/api/v1/agents/check-in"
 
-# A whole fleet may be installing at once, and nothing would start an installer again.
+# Only an installer retries: a whole fleet may be installing at once, and nothing restarts it.
 RETRY_SECONDS = (4, 15, 40)
 
 
 def start_agent(options: Options, reply: Reply) -> Agent:
-    """Returns once the node is enrolled and answering polls with `reply`, until it is closed."""
+    """Returns once the node is enrolled. The agent answers polls with `reply` until closed."""
     for seconds in RETRY_SECONDS if options.hands_over else ():
         try:
             return _started(options, reply)
@@ -108,7 +108,7 @@ class Agent:
             private_key=standing.private_key,
         )
         with self._closing:
-            if not self._is_closed:  # or else the folder may be another agent's by now
+            if not self._is_closed:  # once closed, the folder may belong to another agent
                 self._context = serving_context(credentials, self._folder.path)
                 self.state = replace(self.state, credentials=credentials)
                 self._folder.save(self.state)
@@ -168,13 +168,13 @@ class Agent:
                 raise
 
     def _renew_if_due(self) -> None:
-        """The server cannot call back a certificate that has expired."""
-        with suppress(AgentError):  # enrolling finds the same fault, and may mend it
+        """Renews before enrolling, as the server cannot call a node whose certificate expired."""
+        with suppress(AgentError):  # the enrolment that follows reports or fixes the error
             if (standing := self._send_check_in()).certificate:
                 self._renew(standing)
 
     def _join_afresh(self) -> None:
-        """The node was retired or revoked. It keeps its name and addresses, and gets a new key."""
+        """Joins with a new key, but the same name and addresses, after being retired or revoked."""
         old = replace(self.state, labels=self._options.labels or self.state.labels)
         self._stop_serving()
         enrolment = self._enrolment_client(old.server)
@@ -225,7 +225,7 @@ class Agent:
     def _use_newest_certificate(
         self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object
     ) -> None:
-        """At each handshake, so that a renewal closes no port and fails no poll."""
+        """Runs at each handshake, so that a renewal neither closes the port nor fails a poll."""
         connection.context = self._context
 
     def _answer(self) -> PollReply:
@@ -255,7 +255,7 @@ def _poll_address(state: State) -> tuple[str, int]:
 
 
 def _can_carry_on(error: AgentError, saved: State, now: State) -> bool:
-    """A restart needs neither the server nor the token, which may have been revoked since."""
+    """Whether the saved enrolment will do. A restart needs neither the server nor a live token."""
     excusable = not isinstance(error, RefusedError) or error.status in (
         HTTPStatus.UNAUTHORIZED,
         HTTPStatus.FORBIDDEN,
@@ -264,7 +264,10 @@ def _can_carry_on(error: AgentError, saved: State, now: State) -> bool:
 
 
 class CheckIns:
-    """Calls `check_in`, which returns the server's poll interval, from a thread of its own."""
+    """Checks in from a thread of its own: every few hours, and whenever polls stop coming.
+
+    `check_in` returns the server's poll interval.
+    """
 
     def __init__(self, check_in: Callable[[], float]) -> None:
         self._check_in = check_in
@@ -293,7 +296,7 @@ class CheckIns:
                 continue
             self._try()
             retry = min(2 * retry or self._silence_seconds / MISSED_POLLS, LONGEST_RETRY_SECONDS)
-            pause = retry * random.uniform(0.5, 1)  # a fleet that lost its server spreads out
+            pause = retry * random.uniform(0.5, 1)  # jitter, so that nodes do not retry together
 
     def _try(self) -> None:
         try:
@@ -307,7 +310,7 @@ class CheckIns:
 
 
 class _EnrolmentClient:
-    """A server whose certificate authority is the one that the token pins."""
+    """Sends the join and enrol requests, only to a server whose authority the token pins."""
 
     def __init__(self, endpoint: Endpoint, token: str) -> None:
         self._server, self._token = _pinned_server(endpoint, pin_of_token(token)), token
@@ -344,7 +347,7 @@ def _post_check_in(url: str, credentials: Credentials, request: CheckIn) -> Stan
 
 def _pinned_server(endpoint: Endpoint, pin: str) -> PinnedServer:
     server = PinnedServer(endpoint, pin)
-    server.authority()  # over plain http too, where it finds a wrong URL
+    server.authority()  # over plain http too, so that a wrong URL is noticed
     return server
 
 

@@ -1,4 +1,4 @@
-"""`gpuledger agent`."""
+"""`gpuledger agent`, and the options that it shares with `gpuledger install`."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def running_agent(arguments: argparse.Namespace) -> Iterator[None]:
 
 
 def restart_flags(arguments: argparse.Namespace) -> list[str]:
-    """What the state folder does not remember."""
+    """The options that a restart must repeat, since the state folder does not store them."""
     drivers = [f"--driver={name}" for name in arguments.drivers or []]
     return [f"--state-dir={arguments.state_dir}", *drivers]
 

@@ -1,4 +1,8 @@
-"""Apart from `wire`, which the NVML child imports: hashlib would cost that 4 MB."""
+"""The digest by which a poll skips what is unchanged.
+
+It is not in `wire`, because the NVML child imports `wire`, and hashlib would add 4 MB to that
+process.
+"""
 
 from __future__ import annotations
 
@@ -6,5 +10,5 @@ from hashlib import blake2b
 
 
 def digest_of(*parts: bytes) -> str:
-    """Of a reply's parts, as the JSON that is sent. Three take 62 characters."""
+    """Digests each part of a reply, as the JSON that is sent. Three parts give 62 characters."""
     return ":".join(blake2b(part, digest_size=10).hexdigest() for part in parts)

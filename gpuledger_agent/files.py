@@ -1,4 +1,4 @@
-"""Writing files whole."""
+"""Writes files atomically."""
 
 import os
 import tempfile
@@ -10,7 +10,7 @@ def write_private(path: Path, text: str) -> None:
 
 
 def replace_file(path: Path, content: bytes, mode: int) -> None:
-    """Replaces the file in one step. Until it is whole, only its owner can read it."""
+    """Replaces the file in one step. Only the owner can read the draft while it is written."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:

@@ -1,4 +1,4 @@
-"""This machine's answer to a poll."""
+"""Builds this machine's reply to a poll: its hardware, its readings and what runs on it."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Fingerprinter:
         seen = self._observer.observe(gpus, survey.processes, earlier_pids)
         return replace(
             seen,
-            # A pause container shows the watcher that its pod lives, and is no workload itself.
+            # A pause container is not reported. It only shows the watcher that its pod is alive.
             workloads=tuple(each for each in seen.workloads if not is_sandbox(each)),
             unlisted={**seen.unlisted, **survey.unlisted},
             watches=self._watcher.watches(gpus, seen.workloads),

@@ -23,13 +23,13 @@ _RUNTIMES = {
 }
 _GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _OS_NAMES = {"rhel": "redhat", "amzn": "amazon", "ol": "oracle"}
-# Where the kernel gives no clock, as in many ARM virtual machines: what a job's core counts as.
+# Used where the kernel gives no clock speed, as in many ARM virtual machines.
 _ASSUMED_CORE_MHZ = 2000
 _FIRMWARE_ID = Path("/sys/class/dmi/id/product_uuid")
 
 
 def machine_id() -> str:
-    """A hash of the firmware's id, which a copy of the disk does not share. It needs root."""
+    """A hash of the firmware's id, which a cloned disk does not share. Empty without root."""
     try:
         return hashlib.sha256(_FIRMWARE_ID.read_bytes().strip().lower()).hexdigest()
     except OSError:
@@ -37,7 +37,7 @@ def machine_id() -> str:
 
 
 def read_host(root: Path = Path("/")) -> Host:
-    """Totals and limits only. Free space and the present clock would differ at every poll."""
+    """Reads only totals and limits, since free space and clock speed differ at every poll."""
     cpuinfo = _text(root / "proc/cpuinfo")
     cores, core_mhz = os.cpu_count() or 1, _core_mhz(root, cpuinfo)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

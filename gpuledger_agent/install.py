@@ -43,7 +43,7 @@ WantedBy=multi-user.target
 PROGRAM = "opt/gpuledger/gpuledger.pyz"
 LINK = "usr/local/bin/gpuledger"
 UNIT = f"etc/systemd/system/{NAME}"
-# What the agent was given for the join, the service needs too.
+# The service needs these variables if the join did.
 _INHERITED = ("SSL_CERT_FILE", "SSL_CERT_DIR", "LD_LIBRARY_PATH", "GPULEDGER_JOIN_CGROUPS")
 
 
@@ -111,7 +111,7 @@ def _check_machine(root: Path, *, needs_systemd: bool) -> None:
 
 @contextmanager
 def _service_stopped(root: Path) -> Iterator[None]:
-    """It starts afterwards whatever happens, so a failed upgrade leaves the old one running."""
+    """Stops the service, and always starts it again, so a failed upgrade leaves it running."""
     if (root / UNIT).exists():
         _systemctl("stop", NAME)
     try:
@@ -123,7 +123,7 @@ def _service_stopped(root: Path) -> Iterator[None]:
 
 def _place_program(root: Path, program: bytes) -> None:
     _place(root / PROGRAM, program, 0o755)
-    if not os.path.lexists(link := root / LINK):  # it may be the server's own command
+    if not os.path.lexists(link := root / LINK):  # an existing file may be the server's command
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(root / PROGRAM)
 

@@ -1,6 +1,7 @@
 """Whether the poll that is being answered says that this node is in maintenance.
 
-Each poll says so anew. Nothing is kept, so the agent resumes with the first one that does not.
+Every poll carries the flag and nothing is stored, so the agent resumes at the first poll without
+it.
 """
 
 from contextvars import ContextVar

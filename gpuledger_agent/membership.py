@@ -1,4 +1,4 @@
-"""What an agent says to the server to join and to stay joined, beyond what the first agents said.
+"""The messages with which an agent joins a server and stays joined.
 
 As in `wire`, every field added from now on needs a default.
 """
@@ -18,8 +18,8 @@ class Join(JoinRequest):
 @dataclass(frozen=True)
 class Enrol(EnrolRequest):
     machine: str = ""  # a hash of the firmware's id for this machine, if that can be read
-    instance: str = ""  # the one in this process's poll replies
-    hands_over: bool = False  # it is about to stop, and a service to start in its place
+    instance: str = ""  # the same as in this process's poll replies
+    hands_over: bool = False  # this process is about to stop, and a service will replace it
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,11 @@ class CheckIn:
 
 @dataclass(frozen=True)
 class Standing:
-    """With a new certificate, nothing else was done: serve with it, then check in again."""
+    """The answer to a check-in.
+
+    If it holds a new certificate, the server did nothing else: the agent must serve with that
+    certificate, then check in again.
+    """
 
     poll_seconds: float
     certificate: str = ""

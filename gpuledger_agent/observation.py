@@ -12,7 +12,7 @@ ALLOCATION_VARIABLE = "GPULEDGER_ALLOCATION"
 TASK_VARIABLE = "GPULEDGER_TASK"
 
 NOMAD, KUBERNETES, SLURM = SCHEDULERS = ("nomad", "kubernetes", "slurm")
-# A job's cgroup fences it as a container's does, so a Slurm job counts as one.
+# A Slurm job counts as a container, since its cgroup restricts its devices in the same way.
 CONTAINER, HOST = "container", "host"
 COMPUTE, GRAPHICS = "compute", "graphics"
 
@@ -23,7 +23,7 @@ class Process:
 
     pid: int
     gpu: str  # the slice, on a card that is split
-    kind: str = COMPUTE  # a process on both lists computes, and so does a client of MPS
+    kind: str = COMPUTE  # also for a process on both lists, and for an MPS client
     name: str = ""  # of its program, with no arguments
     user: str = ""
 
@@ -38,7 +38,7 @@ class Workload:
     name: str = ""  # of a pod's container: NAMESPACE/POD/CONTAINER
     image: str = ""
     user: str = ""
-    started: int = 0  # of a container: it differs after a restart, which keeps the id
+    started: int = 0  # a container's start time, which shows a restart under the same id
 
     allocation: str = ""  # ours, from ALLOCATION_VARIABLE
     scheduler: str = ""
@@ -46,14 +46,14 @@ class Workload:
     task: str = ""  # from TASK_VARIABLE, or Nomad's task, or the pod's container
     is_opaque: bool = False  # its environment could not be read, so it may have an allocation
 
-    # Use.
+    # Use: its processes that NVML lists on a GPU.
     processes: tuple[Process, ...] = ()
     # Access: GPUs that it has a device file for and that its cgroup allows. A card that is split
     # is never listed, only those of its slices whose capability devices are allowed too.
     access: tuple[str, ...] | None = None
     denied: tuple[str, ...] = ()  # it has the device file, but its cgroup refuses
     access_error: str = ""  # why a container's access is None
-    # Request: it only explains.
+    # Request: the GPUs that it asked its runtime for. This explains a verdict, and decides none.
     requested: tuple[str, ...] | None = None  # UUIDs, where the request resolves to them
     request: str = ""  # as it was made, such as NVIDIA_VISIBLE_DEVICES=all
 
@@ -76,20 +76,20 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Watch:
-    """Another scheduler hands out this node's GPUs."""
+    """Says that another scheduler hands out this node's GPUs, and what it has assigned."""
 
     scheduler: str
     assignments: tuple[Assignment, ...] | None = None
-    error: str = ""  # why they are None, or why some of its workloads are `excused`
+    error: str = ""  # why `assignments` is None, or why some of its workloads are `excused`
     excused: tuple[str, ...] = ()  # ids of workloads whose assignment cannot be known
     node_name: str = ""  # what that scheduler calls this node, where it is known
 
 
 @dataclass(frozen=True)
 class Observation:
-    # Those that use, reach or request a GPU, or are bound to an allocation of any scheduler.
+    # The workloads that use, can open or request a GPU, or belong to any scheduler's allocation.
     workloads: tuple[Workload, ...] = ()
-    # False if a container or process may be there and yet be left out, or lack its binding.
+    # False if a container or process may be there and yet be left out, or lack its allocation.
     complete: bool = True
     blind_spots: tuple[str, ...] = ()  # sentences: what cannot be seen, why, and the fix
     unlisted: dict[str, str] = field(default_factory=dict)  # GPU -> why its processes are unknown

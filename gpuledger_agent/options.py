@@ -1,4 +1,4 @@
-"""How an agent was told to run."""
+"""The agent's options."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _EVERY_INTERFACE = ("", "0.0.0.0", "::")
 
 @dataclass(frozen=True)
 class Options:
-    """What is left out comes from the state folder, or else takes its default."""
+    """An option that is left out comes from the state folder, or else takes its default."""
 
     state_dir: Path
     server: str = ""
@@ -26,10 +26,10 @@ class Options:
     listen: str | None = None
     advertise: str | None = None
     labels: Labels | None = None
-    hands_over: bool = False  # it runs only to join, and a service then takes its place
+    hands_over: bool = False  # this process only joins, and a service then takes its place
 
     def listen_address(self, server: str, local_address: str) -> str:
-        """Loopback, at the address that the server sees, unless a poll has to cross a network."""
+        """The address to listen on: loopback, unless a poll has to cross a network."""
         if self.listen is not None:
             return self.listen
         if self.advertise:
@@ -46,7 +46,7 @@ class Options:
         state = replace(saved, server=self.server or saved.server, port=self.port or saved.port)
         if self.listen in (None, saved.listen) and self.advertise in (None, saved.advertise):
             return state
-        # An advertised address that only repeated the listening one follows it.
+        # If the advertised address was the same as the listening address, both change together.
         keeps_advertise = self.advertise is None and saved.advertise not in ("", saved.listen)
         return replace(
             state,

@@ -1,4 +1,4 @@
-"""Answers polls over mutual TLS, to the gpuledger server alone."""
+"""Answers polls over mutual TLS, and only from the gpuledger server."""
 
 from __future__ import annotations
 
@@ -100,7 +100,10 @@ class PollServer:
         threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _make_room(self) -> None:
-        """Drops the oldest stranger. To refuse newcomers would let stalled ones block polls."""
+        """Drops the oldest connection, an unauthenticated one if there is any.
+
+        If new connections were refused instead, stalled ones could block polls.
+        """
         if len(self._trusted) >= MAX_CONNECTIONS:
             oldest = min(self._trusted, key=self._trusted.__getitem__)
             del self._trusted[oldest]
@@ -178,6 +181,6 @@ def _is_the_server(connection: ssl.SSLSocket) -> bool:
 
 
 def _interrupt(connection: socket.socket) -> None:
-    """Wakes the thread that is blocked on it. SSLSocket's own shutdown is not thread-safe."""
+    """Wakes the thread that is blocked on the socket. SSLSocket.shutdown is not thread-safe."""
     with suppress(OSError):
         socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -35,7 +35,7 @@ def default_state_dir() -> Path:
 
 
 class StateFolder:
-    """Locked until `close`, so that two agents never speak for one node."""
+    """The folder that holds agent.json. It is locked, so two agents never run as one node."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, path / "agent.json"

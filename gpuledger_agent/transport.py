@@ -47,7 +47,7 @@ class Endpoint:
         return cls(url, host, port, parts.path.rstrip("/"), parts.scheme == "https")
 
     def connect(self, tls: ssl.SSLContext | None, name: str) -> socket.socket:
-        """`name` is the one that the server's certificate must bear."""
+        """Opens a connection. With TLS, the server's certificate must be for `name`."""
         connection = socket.create_connection((self.host, self.port), CONNECT_SECONDS)
         return tls.wrap_socket(connection, server_hostname=name) if tls else connection
 
@@ -61,7 +61,10 @@ class Endpoint:
         method: str = "",
         seconds: float = ANSWER_SECONDS,
     ) -> dict[str, Any]:
-        """A GET, or with a body a POST; bytes go as they are. It uses up the connection."""
+        """Sends a GET, or a POST if there is a body, and closes the connection.
+
+        A body of bytes is sent as it is, and any other as JSON.
+        """
         headers = {"Accept": "application/json", "Content-Type": "application/json"}
         if token:
             headers["Authorization"] = f"Bearer {token}"
@@ -109,9 +112,10 @@ class Endpoint:
 
 
 class PinnedServer:
-    """A server that proves who it is before it is sent a secret.
+    """A server that must prove its identity before it is sent a secret.
 
-    `pin` is the SHA-256 of its certificate authority. With none, only public issuers count.
+    `pin` is the SHA-256 of its certificate authority. Without a pin, only the issuers that this
+    machine trusts are accepted.
     """
 
     def __init__(self, endpoint: Endpoint, pin: str) -> None:
@@ -121,7 +125,7 @@ class PinnedServer:
 
     def authority(self) -> bytes:
         if self._authority is None:
-            # This request carries no secret, and its answer is held against the pin.
+            # This request carries no secret, and its answer is checked against the pin.
             connection = self._open(_unverified_context() if self.endpoint.is_secure else None)
             self.local_address = connection.getsockname()[0]
             health = self.endpoint.request(connection, "/healthz")
@@ -141,7 +145,7 @@ class PinnedServer:
             return self._open(None)
         if self._pin:
             pinned = ssl.create_default_context(cadata=self.authority())
-            # It fails with the operator's own certificate, or a proxy that knows no such name.
+            # This fails if the operator supplied a certificate, or if a proxy ends the TLS.
             with suppress(OSError):
                 return self.endpoint.connect(pinned, SERVER_IDENTITY)
         return self._open(ssl.create_default_context())

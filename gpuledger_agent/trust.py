@@ -1,4 +1,4 @@
-"""Join tokens, and the certificate authority that they pin."""
+"""Certificate pinning: a join token ends with the hash of its server's certificate authority."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def pin_of_certificate(pem: str) -> str:
 
 
 def pinned_certificate(pem: object, pin: str) -> bytes | None:
-    """The certificate as DER, if the pin is its own. Trust those bytes, and not the text."""
+    """The certificate as DER, if it matches the pin. Trust these bytes, and not the PEM text."""
     try:
         der = ssl.PEM_cert_to_DER_cert(str(pem).strip())
     except ValueError:

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from gpuledger_agent.observation import Observation
 
 POLL_PATH = "/v1/poll"
-MAINTENANCE_HINT = "maintenance"  # in a poll's query: let go of NVML
-# In a poll's query, before the `digest_of` the fingerprint, observation and health that the server
-# has. If they are the same still, the agent may leave all three out, and answer with status 226.
+MAINTENANCE_HINT = "maintenance"  # in a poll's query: the agent must close NVML
+# In a poll's query, followed by the digest of the fingerprint, observation and health that the
+# server has. If they are unchanged, the agent may leave them out and answer with status 226.
 KNOWN_HINT = "known="
-# Names in certificates. They identify a role or a node and are never looked up in DNS.
+# The name in the server's certificate. It is never looked up in DNS.
 SERVER_IDENTITY = "server.gpuledger.invalid"
 # A join token ends with this separator and the SHA-256, in hex, of the CA's DER certificate.
 PIN_SEPARATOR = "."
@@ -33,7 +33,7 @@ class Gpu:
     minor: int | None = None
     pci_bus_id: str | None = None
     parent: str | None = None  # of a slice: its card's UUID
-    # Of a slice: the numbers that its capability devices go by.
+    # For a slice, these two numbers identify its capability devices.
     gpu_instance: int | None = None
     compute_instance: int | None = None
     mig_enabled: bool = False  # of a card: it is split, so only its slices are capacity
@@ -70,7 +70,7 @@ class Host:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What a node has."""
+    """A node's hardware."""
 
     host: Host
     gpus: tuple[Gpu, ...] = ()
@@ -79,7 +79,7 @@ class Fingerprint:
 
 @dataclass(frozen=True)
 class Labels:
-    """What people say of a node. A poll never changes these."""
+    """What an operator says about a node. A poll never changes these."""
 
     datacenter: str = "dc1"
     pool: str = "default"
@@ -96,7 +96,7 @@ class NodeDescription:
 
 @dataclass(frozen=True)
 class Reading:
-    """How a GPU is doing at this moment."""
+    """A GPU's live readings."""
 
     uuid: str
     utilisation: int | None = None  # percent
@@ -133,8 +133,8 @@ class PollReply:
     observation: Observation | None = None
     readings: tuple[Reading, ...] = ()
     health: tuple[Health, ...] = ()  # sent with an error too, which an Xid may explain
-    released: bool = False  # it has let go of NVML, as the poll asked, and says nothing else
-    instance: str = ""  # differs for each agent process, which tells a copy of a node from the node
+    released: bool = False  # the agent has closed NVML as asked, and the rest is empty
+    instance: str = ""  # unique to each agent process, so that a cloned node is noticed
 
 
 @dataclass(frozen=True)

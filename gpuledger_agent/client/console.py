@@ -1,4 +1,4 @@
-"""Arguments in and text out, as every command has them."""
+"""The options, input and output that the client's commands share."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def read_input(name: str) -> bytes:
 
 
 def printable(text: object) -> str:
-    """Other people's text must not drive the terminal."""
+    """Replaces unprintable characters, so that users' text cannot control the terminal."""
     return "".join(each if each.isprintable() else "?" for each in str(text))
 
 

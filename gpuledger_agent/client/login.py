@@ -1,4 +1,4 @@
-"""`gpuledger login URL`."""
+"""`gpuledger login URL`: checks a token and stores it."""
 
 from __future__ import annotations
 

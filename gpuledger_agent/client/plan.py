@@ -1,4 +1,4 @@
-"""`gpuledger plan JOB`. With --fleet, the server's package answers instead of a server."""
+"""`gpuledger plan JOB`. With --fleet, gpuledger/offline_plan.py answers in place of a server."""
 
 from __future__ import annotations
 

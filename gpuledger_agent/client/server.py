@@ -1,4 +1,4 @@
-"""Which server the client talks to, and as whom."""
+"""The client's connection to the API, and where it finds the URL and the token."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Server:
 
 
 def path_of(kind: str, name: str) -> str:
-    """The path of one object, whatever was typed as its name."""
+    """The API path of one object, with its name safely quoted."""
     if not name or "/" in name:
         raise AgentError(f"{name!r} is not one of the {kind}.")
     return f"/{kind}/{quote(name, safe='', errors='replace')}"
@@ -63,7 +63,7 @@ def configured_server() -> Server:
     if not (url and token):
         saved = saved_login()
         url = url or saved.get("url", "")
-        if url.rstrip("/") == saved.get("url"):  # a stored token goes to its own server alone
+        if url.rstrip("/") == saved.get("url"):  # a stored token is sent to no other server
             token = token or saved.get("token", "")
     if not (url and token):
         raise AgentError(

@@ -42,7 +42,7 @@ def _find(server: Server, text: str) -> Json:
 
 
 def _is_truncated(job: Json) -> bool:
-    """A list has only some of a very large job's allocations."""
+    """Whether the API left out some of the job's allocations, as a list does for a large job."""
     return "all_allocations" in job
 
 
@@ -113,6 +113,6 @@ def _user(job: Json) -> str:
 
 
 def _verdict(job: Json) -> str:
-    """The worst of its allocations'."""
+    """The worst verdict among the job's allocations."""
     verdicts = {each["verdict"] for each in job["allocations"]}
     return next((each for each in _VERDICTS if each in verdicts), "")

@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _id_of(server: Server, text: str) -> str:
-    """Many people run `python`, and may share a token, so a name must not reach their jobs."""
+    """Resolves a name to the caller's own job, since people may share job names and a token."""
     if not text:
         raise AgentError("Give a job's id or name.")
     named = list(server.items("/jobs", name=text, live=True))

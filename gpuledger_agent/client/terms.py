@@ -1,4 +1,4 @@
-"""What the server and the client say to each other. New fields need defaults."""
+"""The messages between the server and the client. Every new field needs a default."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Launch:
     settings: dict[str, list[str]] = field(default_factory=dict)
 
     def reach(self) -> list[str]:
-        """What it would have of its caller's, beyond a container with GPUs."""
+        """Describes each way in which the job would use its caller's files or account."""
         if not self.image:
             return [f"run `{shlex.join(self.command)[:500]}` outside any container"]
         shared = (each for each in ("network", "ipc") if "host" in self.settings.get(each, ()))
@@ -36,7 +36,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Standing:
-    """How an allocation stands: POST /allocations/{id}/renew."""
+    """An allocation's state and verdict: the answer to POST /allocations/{id}/renew."""
 
     every: float  # seconds, at most, until the next renewal
     ended: str = ""  # why whatever runs under it must stop
@@ -48,5 +48,6 @@ class Standing:
 
 
 def difference(missing: Collection[str], unexpected: Collection[str]) -> str:
+    """Names the missing and the unexpected GPUs, in sentences."""
     parts = (("Missing", missing), ("Unexpected", unexpected))
     return " ".join(f"{word}: {', '.join(sorted(uuids))}." for word, uuids in parts if uuids)

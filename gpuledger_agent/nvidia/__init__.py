@@ -1,8 +1,7 @@
-"""The node's GPUs, as NVML gives them.
+"""Reads the node's GPUs through NVML.
 
-Only the child process imports pynvml, because a call into the driver can block for good:
-
-    reader (deadline) -> child -> queries -> Survey -> reader (recalls lost cards)
+A call into the driver can block forever, so only a child process imports pynvml. reader.py asks
+child.py for a Survey within a deadline, and queries.py makes the calls.
 """
 
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""The process that calls NVML: one line of Survey for each line on its standard input."""
+"""The process that calls NVML. It writes one Survey for each line on its standard input."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _ADVICE = {
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the agent, which ends this
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the agent ends this process
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the library prints warnings
     surveyor = _Surveyor()
@@ -67,11 +67,11 @@ class _Surveyor:
 
     def _in_session(self) -> Survey:
         if not self._xids:
-            # Sessions are counted. This one stays open, for the Xids and so that the cards are
-            # not set up at every poll.
+            # NVML counts its sessions. This first session stays open, to receive Xids and so
+            # that the cards are not set up again at every poll.
             pynvml.nvmlInit()
             self._xids = XidListener()
-            # Returns what compiling pynvml left on the heap. NVML has loaded, so this is glibc.
+            # Frees the heap that compiling pynvml used. NVML has loaded, so libc is glibc.
             ctypes.CDLL(None).malloc_trim(0)
         pynvml.nvmlInit()
         try:

@@ -1,4 +1,4 @@
-"""What is asked of NVML: cards and slices, readings, processes, links and Xids."""
+"""The NVML calls: for cards and slices, readings, health, processes, links and Xids."""
 
 from __future__ import annotations
 
@@ -190,8 +190,8 @@ def _retired_pages(handle: Handle) -> int | None:
 
 
 def read_processes(handle: Handle, uuid: str) -> tuple[list[Process], str]:
-    """Those that could be listed, and why there may be others."""
-    # A graphics client withholds nothing, so the answer is whole without that list.
+    """The processes that could be listed, and an error if the list may be incomplete."""
+    # A graphics process keeps no GPU from a job, so a failure to list those is no error.
     kinds = dict.fromkeys(_or_none(_pids, handle, "Graphics") or (), GRAPHICS)
     error = ""
     try:
@@ -214,7 +214,7 @@ def _pids(handle: Handle, kind: str) -> list[int]:
 
 
 class Topology:
-    """Probing takes hundreds of calls, so it is repeated only when cards change, or in a while."""
+    """Caches the links between cards, since probing them takes hundreds of calls."""
 
     def __init__(self) -> None:
         self._addresses: dict[str, str | None] = {}
@@ -223,7 +223,7 @@ class Topology:
         self._distances: dict[str, dict[str, int]] = {}
 
     def add_to(self, gpus: list[Gpu], handles: dict[str, Handle]) -> list[Gpu]:
-        """Adds NVLink peers and PCIe distances among the cards in `handles`, which go by UUID."""
+        """Adds NVLink peers and PCIe distances to the cards in `handles`, which is by UUID."""
         if len(handles) < 2:
             return gpus
         addresses = {gpu.uuid: gpu.pci_bus_id for gpu in gpus if gpu.uuid in handles}
@@ -251,7 +251,7 @@ class Topology:
 
 
 def _far_ends(handle: Handle) -> set[str]:
-    """The PCI addresses that a card's live links reach, or a switch, which reaches every peer."""
+    """The PCI addresses that a card's live NVLinks reach, or only _NVSWITCH if one is a switch."""
     ends = set()
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
         if not _or_none(pynvml.nvmlDeviceGetNvLinkState, handle, link):
@@ -265,13 +265,15 @@ def _far_ends(handle: Handle) -> set[str]:
 
 
 class XidListener:
+    """Receives Xids, which are the driver's error events."""
+
     def __init__(self) -> None:
         self._events = _or_none(pynvml.nvmlEventSetCreate)
         # By handle, since a card that has fallen off the bus no longer gives its UUID.
         self._cards: dict[int | None, str] = {}
 
     def listen_to(self, handle: Handle, uuid: str) -> bool:
-        """Whether the card's Xids will be heard."""
+        """Registers for the card's Xids, and returns whether that worked."""
         if self._events and _address(handle) not in self._cards:
             with suppress(pynvml.NVMLError):
                 kind = pynvml.nvmlEventTypeXidCriticalError
@@ -298,7 +300,7 @@ def _address(handle: Handle) -> int | None:
 
 
 def _optional(call: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None. Raises only what condemns the whole card."""
+    """The call's answer, or None if it fails. Raises only if the whole card is faulty."""
     try:
         return call(*arguments)
     except UnicodeDecodeError:  # some drivers fill a name with noise
@@ -310,7 +312,7 @@ def _optional(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _if_supported(call: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None where the card or driver lacks the feature. Raises any other error."""
+    """The call's answer, or None if the card or driver lacks the feature. Raises other errors."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
@@ -320,7 +322,7 @@ def _if_supported(call: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _or_none(call: Callable[..., Any], *arguments: object) -> Any:
-    """The answer, or None. For calls whose error may be another card's fault."""
+    """The call's answer, or None on any error, since the error may be another card's fault."""
     try:
         return call(*arguments)
     except pynvml.NVMLError:

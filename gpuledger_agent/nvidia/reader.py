@@ -1,4 +1,4 @@
-"""Asks a child process for a Survey within a deadline, and keeps what must outlast that child."""
+"""Asks a child process for a Survey within a deadline, and keeps what must outlive the child."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from gpuledger_agent.nvidia.survey import UNKNOWN_MODEL, Survey
 from gpuledger_agent.wire import Gpu, Health
 
 DEADLINE_SECONDS = 4.0
-# A child that misses the deadline may only be slow, and a new one would start from nothing.
+# A child that misses the deadline may only be slow, so it is not replaced at once.
 PATIENCE_SECONDS = 120.0
 
 _NO_PYNVML = 3
@@ -35,6 +35,8 @@ main()
 
 
 class NvmlReader:
+    """`deadline` limits one read. A child that is silent for `patience` seconds is replaced."""
+
     def __init__(
         self, deadline: float = DEADLINE_SECONDS, patience: float = PATIENCE_SECONDS
     ) -> None:
@@ -64,15 +66,15 @@ class NvmlReader:
         self.release()
 
     def release(self) -> bool:
-        """Lets go of NVML until the next read. False if the driver will not let the child end."""
+        """Closes NVML until the next read. Returns False if the child is stuck in the driver."""
         if child := self._child:
-            child.kill()  # a poll that is waiting for it then lets go of the lock
+            child.kill()  # so that a poll that waits for the child releases the lock
         with self._lock:
             return not self._child or self._child.stop()
 
     def _read(self, until: float) -> Survey:
         if self._child and not self._child.is_usable(self._patience):
-            if not self._child.stop():  # stuck in the kernel, where a second would stick too
+            if not self._child.stop():  # it is stuck in the kernel, as a new child would be
                 raise TimeoutError
             self._child = None
         self._child = self._child or _Child(self._tally)
@@ -105,7 +107,7 @@ class _Child:
     def ask(self, until: float) -> Survey:
         try:
             if self._asked_at is not None:
-                self._receive(until)  # of a late answer, only the Xids are still news
+                self._receive(until)  # a late answer is dropped, but its Xids are counted
             self._asked_at = time.monotonic()
             self._requests.write(b"\n")
             return self._receive(until)
@@ -117,7 +119,7 @@ class _Child:
         self._process.kill()
 
     def stop(self) -> bool:
-        """Whether the process is gone."""
+        """Kills the process, and returns whether it has gone."""
         self.kill()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=0.5)
@@ -149,6 +151,8 @@ class _Child:
 
 
 class _XidTally:
+    """Counts each card's Xids since the agent started."""
+
     def __init__(self) -> None:
         self._id = os.urandom(8).hex()
         self._counts: dict[str, Counter[int]] = defaultdict(Counter)
@@ -158,7 +162,7 @@ class _XidTally:
             self._counts[uuid][number] += 1
 
     def add_totals_to(self, survey: Survey) -> Survey:
-        """Cards that no longer answer get their totals too."""
+        """Puts the totals in the survey's health, even for cards that no longer answer."""
         health = {each.uuid: each for each in survey.health}
         for uuid, counts in self._counts.items():
             known = health.get(uuid, Health(uuid))
@@ -169,7 +173,10 @@ class _XidTally:
 def merge_with_known(
     survey: Survey, known: Sequence[Gpu]
 ) -> tuple[tuple[Gpu, ...], tuple[str, ...]]:
-    """The node's GPUs, and a message for each device that cannot be named."""
+    """Fills in lost and faulty cards from the last poll's GPUs.
+
+    Returns the node's GPUs, and a message for each device that cannot be identified.
+    """
     identified, nameless = _identify_lost(survey, known)
     previous = {gpu.uuid: gpu for gpu in known}
     gpus = []

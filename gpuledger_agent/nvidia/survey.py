@@ -1,4 +1,4 @@
-"""What the child process tells the agent."""
+"""The NVML child's answer to the agent."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ UNKNOWN_MODEL = "Unknown model"
 @dataclass(frozen=True)
 class Survey:
     gpus: list[Gpu] = field(default_factory=list)
-    lost: list[tuple[int, str]] = field(default_factory=list)  # index and error: no UUID came
+    lost: list[tuple[int, str]] = field(default_factory=list)  # index and error, if no UUID
     unreadable_slices: list[str] = field(default_factory=list)
     processes: list[Process] = field(default_factory=list)  # with no name or user yet
     unlisted: dict[str, str] = field(default_factory=dict)  # GPU -> why its processes are unknown
     readings: tuple[Reading, ...] = ()
     health: tuple[Health, ...] = ()
-    xids: list[tuple[str, int]] = field(default_factory=list)  # card and number, since the last
+    xids: list[tuple[str, int]] = field(default_factory=list)  # card and number of each new Xid
     error: str = ""  # if set, nothing is known of any card
 
     def encode(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Schedulers' daemons among this machine's processes."""
+"""Finds schedulers' daemons among this machine's processes."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from pathlib import Path
 
 RESCAN_SECONDS = 60
 YOUNG_SECONDS = 30
-# Anyone can give a process a daemon's name, and be root in a container. Such a process has more
-# than one pid, and must neither take the node off offer nor choose files for the agent to read.
+# Anyone can give a process a daemon's name, and be root in a container. Such a process must not
+# take the node off offer or choose files for the agent to read. Its NSpid line has several pids.
 _ROOT_ON_THE_HOST = re.compile(r"^Uid:\t0\t0\t.*^NSpid:\t\d+$", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Daemon:
-    """With no pid, one that has not been seen, and is taken to have its default settings."""
+    """A scheduler's daemon. With pid 0 it has not been seen, and its defaults are assumed."""
 
     root: Path
     pid: int = 0
@@ -48,13 +48,17 @@ class Daemon:
         return ""
 
     def file(self, path: str) -> Path:
-        """That path as the daemon sees it while it runs, for it may have mounts of its own."""
+        """The path as the running daemon sees it, since the daemon may have mounts of its own."""
         its_root = self.proc / "root"
         return (its_root if os.path.isdir(its_root) else self.root) / path.lstrip("/")
 
 
 class DaemonFinder:
-    """Reads the names of young processes, and of all now and then, since `exec` renames one."""
+    """Finds daemons by process name.
+
+    `exec` renames a process, so the names of young processes are read at every call, and all names
+    now and then.
+    """
 
     def __init__(self, root: Path, programs: Sequence[str], clock: Callable[[], float]) -> None:
         self._root, self._programs, self._clock = root, programs, clock
@@ -63,7 +67,7 @@ class DaemonFinder:
         self._rescan_at = 0.0
 
     def running(self) -> dict[str, Daemon]:
-        """By program."""
+        """The running daemons, by the name of their program."""
         if self._clock() >= self._rescan_at:
             self._others, self._rescan_at = set(), self._clock() + RESCAN_SECONDS
         pids = set(filter(str.isdigit, os.listdir(self._root / "proc")))

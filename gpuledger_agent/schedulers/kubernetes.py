@@ -66,7 +66,7 @@ class Kubernetes:
 
 
 def _read_checkpoint(daemon: Daemon, folder: str) -> tuple[list[Entry], dict[str, list[str]]]:
-    """Entries, deleted pods' included, and the ids that plugins offer, by resource."""
+    """The checkpoint's entries, even of deleted pods, and each resource's device ids."""
     # The kubelet keeps this in the default folder whatever its --root-dir, but some builds do not.
     for place in (DEFAULT_FOLDER, folder):
         with suppress(FileNotFoundError):
@@ -86,7 +86,7 @@ def _entry(raw: dict[str, Any]) -> Entry:
 
 
 def _resources_of(gpus: Sequence[Gpu], listed: Iterable[tuple[str, list[str]]]) -> set[str]:
-    """The resources that stand for GPUs. Plugins can rename them, so their ids count too."""
+    """The resources that stand for GPUs. A plugin can rename one, so device ids are checked too."""
     return {
         resource
         for resource, ids in listed
@@ -139,7 +139,7 @@ def _assignment(
 
 
 def _pod_names(daemon: Daemon, work: Sequence[Workload]) -> Names:
-    """A pod's folder of logs is there before its first container, which is not named at once."""
+    """Names pods by their containers and their log folders, since a container is named late."""
     known = [[*each.name.split("/")[:-1], each.scheduler_id] for each in work]
     with suppress(OSError):
         known += [folder.split("_") for folder in os.listdir(daemon.file(POD_LOGS))]
@@ -160,7 +160,7 @@ def _pod_starts(daemon: Daemon, work: Sequence[Workload]) -> dict[str, int]:
 
 
 def _dra_claimants(daemon: Daemon, folder: str, pods: set[str]) -> set[str] | None:
-    """The pods that may have GPUs by dynamic resource allocation; None where it gives none."""
+    """The pods that may have GPUs by dynamic resource allocation, or None if that is not in use."""
     sockets = (f"{folder}/plugins_registry/{DRA_DRIVER}{end}.sock" for end in ("-reg", ""))
     has_driver = any(os.path.exists(daemon.file(path)) for path in sockets)
     try:

@@ -1,4 +1,8 @@
-"""What a Nomad client gave its tasks, from its own state file, which needs no token."""
+"""What a Nomad client gave its tasks, read from the client's state file, which needs no token.
+
+The file is a bbolt database of MessagePack records. Small readers of both formats are at the end of
+this module, since the agent has only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from gpuledger_agent.schedulers.daemons import Daemon
 from gpuledger_agent.uuids import normalise_uuid
 from gpuledger_agent.wire import Gpu
 
+# bbolt's file format.
 _BOLT_MAGIC = 0xED0CDAED
 _MAX_DEPTH = 32
 _MAX_PAGE_BYTES = 16 * 2**20
@@ -23,6 +28,7 @@ _META = struct.Struct("=IIIIQQQQQ")
 _BRANCH, _LEAF = struct.Struct("=IIQ"), struct.Struct("=IIII")
 _IS_BRANCH = 1
 
+# MessagePack's tags.
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 # Floats and extensions of a fixed size, which are left as bytes.
 _OPAQUE = {0xCA: 4, 0xCB: 8, 0xD4: 2, 0xD5: 3, 0xD6: 5, 0xD7: 9, 0xD8: 17}
@@ -81,7 +87,7 @@ class Nomad:
                     for id, each in self._known.items()
                     if id in here or (each and _will_restart(state, each))
                 }
-                # A newcomer may have been given the GPUs of one that is now stopping.
+                # A new allocation may have the GPUs of a known one that is stopping, so reread all.
                 if not here <= known.keys():
                     known = {id: _assignment(state, id) for id in here | known.keys()}
                 if state.is_intact():
@@ -90,7 +96,7 @@ class Nomad:
 
 
 def _find_state_file(client: Daemon) -> str:
-    """Among its open files, which spares reading its configuration."""
+    """Finds the state file among the client's open files, without reading its configuration."""
     for descriptor in (client.proc / "fd").iterdir():
         with suppress(FileNotFoundError):
             if os.path.basename(path := os.readlink(descriptor)) == _STATE_FILE:
@@ -125,7 +131,7 @@ def _will_restart(state: _BoltFile, assignment: Assignment) -> bool:
 
 
 class _BoltFile:
-    """Raises ValueError or struct.error on what is not such a database."""
+    """Reads a bbolt database. Raises ValueError or struct.error if the file is malformed."""
 
     def __init__(self, descriptor: int) -> None:
         self._file = descriptor
@@ -135,7 +141,7 @@ class _BoltFile:
         self._transaction, self._root = self._newest()
 
     def is_intact(self) -> bool:
-        """Whether what was read can be trusted. A commit lets the next one reuse our pages."""
+        """Whether nothing was committed since the file was opened. If so, the reads were valid."""
         return self._newest()[0] == self._transaction
 
     def get(self, *path: str) -> bytes | None:
@@ -187,7 +193,7 @@ def _elements(page: bytes, layout: struct.Struct) -> Iterator[tuple[int, tuple[i
 
 
 def unpack_msgpack(data: bytes) -> Any:
-    """Bytes come back as text. Raises ValueError if the data is cut short."""
+    """Decodes MessagePack, with bytes as text. Raises ValueError if the data is cut short."""
     return _value(io.BytesIO(data))
 
 

@@ -1,9 +1,9 @@
 """What Slurm gave the jobs on this node. The controller is asked once for each job.
 
-It prints a job's name, comment and paths as they are, line breaks included, so a user can add
-lines. They cannot remove Slurm's own, so a line is believed only if it is the one of its kind.
+scontrol prints a job's name, comment and paths with their line breaks, so a user can forge lines. A
+user cannot remove Slurm's own lines, so a field is believed only if it appears exactly once.
 
-A job's own variables would be cheaper to read, but its user can set them to anything.
+A job's environment would be cheaper to read, but its user can set that to anything.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from gpuledger_agent.wire import Gpu
 _LIVE_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "COMPLETING", "CONFIGURING", "RESIZING")
 _GRES = re.compile(r"(?:^|,)(gpu|shard|mps)(?::[^(,]*)?\(([^)]*)\)")
 
-ASK_SECONDS = 2  # for one question; after this long, a poll asks no more
+ASK_SECONDS = 2  # the limit of one scontrol call; a poll starts no more after this long
 RETRY_SECONDS = 60
 # A requeued job keeps its id. Slurm makes it wait this long, so frequent polls see it leave.
 REQUEUE_SECONDS = 120
@@ -90,8 +90,12 @@ class Slurm:
             self._jobs[id], self._failure = job, ""
 
     def _due(self, here: dict[str, frozenset[str]]) -> list[str]:
-        """Jobs with no process here, which may be between two steps, and then new ones."""
-        idle, has_newcomer = [], not here.keys() <= self._jobs.keys()  # who may have their GPUs
+        """The jobs to ask about: first those with no process here, then the new ones.
+
+        A job with no process may only be between two steps.
+        """
+        # A new job may have been given an idle job's GPUs.
+        idle, has_newcomer = [], not here.keys() <= self._jobs.keys()
         for id, job in list(self._jobs.items()):
             is_recent = self._clock() < job.known_at + REQUEUE_SECONDS
             if is_recent and job.workloads & here.get(id, frozenset()):
@@ -115,7 +119,7 @@ class Slurm:
 
 
 def _show_job(id: str, daemon: Daemon, conf: str) -> str:
-    """Empty if Slurm has forgotten the job."""
+    """The output of scontrol for one job, which is empty if Slurm has forgotten the job."""
     if not re.fullmatch(r"[0-9A-Za-z]+", id):
         return ""
     text = _scontrol(id, daemon, conf)
@@ -147,7 +151,10 @@ def _scontrol(id: str, daemon: Daemon, conf: str) -> str:
 
 
 def _member_id(id: str, text: str) -> str:
-    """An array or a heterogeneous job goes by one member's id, and scontrol then shows all."""
+    """The id that selects only this member of an array or heterogeneous job, if one is needed.
+
+    Such a group shares its id with one member, and for that id scontrol shows every member.
+    """
     for group, member, separator in (
         ("ArrayJobId", "ArrayTaskId", "_"),
         ("HetJobId", "HetJobOffset", "+"),
@@ -158,7 +165,7 @@ def _member_id(id: str, text: str) -> str:
 
 
 def read_job(id: str, text: str, numbering: Numbering) -> Assignment | None:
-    """None if it holds no GPU on this node."""
+    """Parses the output of scontrol. Returns None if the job holds no GPU on this node."""
     if not text.strip():
         return None
     if _only(id, _found(r"   JobState=(\S+)", text)) not in _LIVE_STATES:

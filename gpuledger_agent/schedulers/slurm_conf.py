@@ -15,7 +15,7 @@ from gpuledger_agent.wire import Gpu
 
 NVIDIA_MAJOR = 195
 MAX_INCLUDE_DEPTH = 10
-CACHED_CONF = "/run/slurm/conf/slurm.conf"  # where slurmd has it from the controller
+CACHED_CONF = "/run/slurm/conf/slurm.conf"  # slurmd's copy from the controller
 USUAL_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc")
 _SETTING = re.compile(r'(\w+)\s*=\s*(?:"([^"]*)"|(\S*))')
 
@@ -30,7 +30,7 @@ class Numbering:
 
 
 def read_numbering(daemon: Daemon, gpus: Sequence[Gpu]) -> Numbering | None:
-    """None if slurmd offers none of these GPUs. Raises OSError or ValueError."""
+    """Returns None if slurmd offers none of these GPUs. Raises OSError or ValueError."""
     conf = _find_conf(daemon)
     if not conf:
         return None
@@ -118,7 +118,7 @@ def _node_and_gres(daemon: Daemon, conf: str) -> tuple[str, str]:
 
 
 def _gpu_counts(gres: str) -> list[tuple[str, int]]:
-    """Types and counts, in order, from such as `gpu:a100:2,gpu:1,shard:8`."""
+    """The GPU types and counts, in order, in a value such as `gpu:a100:2,gpu:1,shard:8`."""
     counts = []
     for entry in gres.lower().split(","):
         name, *rest = (part for part in entry.split(":") if part != "no_consume")
@@ -151,7 +151,7 @@ def _devices(
 def _listed(
     devices: list[tuple[str, str | None]], counts: Sequence[tuple[str, int]]
 ) -> list[str | None]:
-    """Type by type as slurm.conf names them, and within a type in the order of gres.conf."""
+    """Orders GPUs by type as slurm.conf names the types, and then in the order of gres.conf."""
     return [
         uuid
         for wanted, count in counts
@@ -162,7 +162,7 @@ def _listed(
 def _detected(
     method: str, devices: list[tuple[str, str | None]], count: int, gpus: Sequence[Gpu]
 ) -> list[str | None]:
-    """NVML's order, which is that of PCI addresses and often not that of the device files."""
+    """Orders GPUs as NVML does: by PCI address, which is often not the device files' order."""
     chosen = {uuid for _, uuid in devices}
     cards = [gpu for gpu in gpus if not chosen or gpu.uuid in chosen]
     cards.sort(key=lambda gpu: gpu.index or 0)

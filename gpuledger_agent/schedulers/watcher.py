@@ -1,4 +1,4 @@
-"""Which schedulers count as being here, through restarts of their daemons."""
+"""Asks each scheduler's reader for its assignments, at every poll."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ class Reader(Protocol):
     daemon: str  # as people name it
 
     def watch(self, daemon: Daemon, gpus: Sequence[Gpu], work: Sequence[Workload]) -> Watch | None:
-        """None unless it hands out some of these GPUs. `work` is that scheduler's own."""
+        """The scheduler's assignments, or None if it hands out none of these GPUs.
+
+        `work` holds only that scheduler's workloads.
+        """
 
 
 class Watcher:
@@ -41,6 +44,8 @@ class Watcher:
 
 
 class _Tracker:
+    """Keeps a scheduler counted as present while its daemon restarts."""
+
     def __init__(self, reader: Reader, daemon: Daemon, clock: Callable[[], float]) -> None:
         self._reader, self._daemon, self._clock = reader, daemon, clock
         self._was_watched = False

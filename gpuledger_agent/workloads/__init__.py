@@ -1,1 +1,5 @@
-"""Finds every container and GPU process on this node, and what each uses, reaches and asked for."""
+"""Finds containers and GPU processes, and the GPUs that each uses, can open and asked for.
+
+observer.py is the way in. It lists the processes (process_table.py), groups them (process_sets.py),
+works out what each container can open (access.py), and builds the reply (reporting.py).
+"""

@@ -20,7 +20,7 @@ MAX_ENTRIES = 10_000
 MAX_DEPTH = 8
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _NEVER_GPUS = ("hugepages", "mqueue", "pts", "shm")  # file systems of other kinds, in /dev
-_CHANGED = (FileNotFoundError, NotADirectoryError)  # the second is also what a link gives
+_CHANGED = (FileNotFoundError, NotADirectoryError)  # a symbolic link gives the second too
 
 _STARTING_OR_ENDING = "It is starting or ending."
 
@@ -29,7 +29,7 @@ class Access(NamedTuple):
     allowed: tuple[str, ...] | None = None
     denied: tuple[str, ...] = ()
     error: str = ""
-    present: tuple[str, ...] = ()  # it has their device files, whatever its cgroup says
+    present: tuple[str, ...] = ()  # the GPUs whose device files it has, allowed or not
 
 
 def read_access(
@@ -45,8 +45,10 @@ def read_access(
 
 
 class _Inquiry(NamedTuple):
+    """A workload's device files, and the cgroup rules that are still to be checked against them."""
+
     devices: frozenset[Device] = frozenset()
-    rule_sets: tuple[DeviceRules, ...] = ()  # it can open what any of them allows
+    rule_sets: tuple[DeviceRules, ...] = ()  # a device can be opened if any set allows it
     error: str = ""
 
 
@@ -108,7 +110,7 @@ class _Inspector:
         return _Inquiry(devices, rule_sets)
 
     def _find_devices(self, pid: int, elsewhere: Sequence[str]) -> set[Device] | None:
-        """None if the process is still under the host's root, where /dev has every card."""
+        """The process's device files, or None while it still has the host's root and every card."""
         root = os.open(f"/proc/{pid}/root", os.O_RDONLY | os.O_DIRECTORY)
         try:
             return None if _identity(root) in self._host_roots else _search_devices(root, elsewhere)
@@ -116,7 +118,7 @@ class _Inspector:
             os.close(root)
 
     def _job(self, process_set: ProcessSet) -> _Inquiry:
-        """A job sees the host's /dev. Each step may be given fewer GPUs than the job has."""
+        """Inspects a Slurm job, which sees the host's /dev. Its steps may each have fewer GPUs."""
         if all(member.stat.comm == "slurmstepd" for member in process_set.members):
             return _Inquiry(error=_STARTING_OR_ENDING)
         places = set()
@@ -132,11 +134,15 @@ class _Inspector:
 
 
 def _place_in_job(paths: dict[str, str]) -> tuple[tuple[str, str], ...]:
-    """On v1, the job's cgroup. On v2 only a leaf can be joined: slurmstepd's is the widest."""
+    """The cgroups to probe for a process of a Slurm job.
+
+    On v1 that is the job's own cgroup. On v2 only a leaf can be joined, and slurmstepd's leaf
+    allows the most.
+    """
     if job := SLURM_JOB.search(paths.get("devices", "")):
         paths["devices"] = paths["devices"][: job.end()]
     elif not any(map(SLURM_JOB.search, paths.values())):
-        return ()  # it has left
+        return ()  # the process has left the job
     return tuple((name, paths[name]) for name in ("devices", UNIFIED) if name in paths)
 
 
@@ -156,7 +162,7 @@ def _unreadable(error: OSError) -> str:
 
 
 def _search_devices(root: int, elsewhere: Iterable[str] = ()) -> set[Device]:
-    """Those under /dev, and at or under the other paths, of the folder that `root` is open on."""
+    """Finds the character devices in /dev and in the other paths, under the open folder `root`."""
     search = _Search()
     search.folder(root, "dev", depth=0)
     for path in elsewhere:

@@ -1,7 +1,7 @@
-"""An inherited descriptor that names an allocation.
+"""An inherited file descriptor whose file name says which allocation a process belongs to.
 
-A program that sets its title overwrites its environment, often before any poll has read it. Its
-descriptors stay.
+A program that sets its title overwrites its environment, often before a poll has read it. Its
+descriptors are not affected.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _MAX_PREFIX = 240  # of a file's name
 
 @contextmanager
 def open_allocation_fd(allocation: str, task: str = "") -> Iterator[tuple[int, ...]]:
-    """Start the allocation's process inside this, with what it yields as `pass_fds`."""
+    """Opens the descriptor. Start the process in this block, with what it yields as `pass_fds`."""
     prefix = f"gpuledger@{quote(allocation, safe='')}@{quote(task, safe='')}@"
     if len(prefix) > _MAX_PREFIX:
         yield ()
@@ -34,7 +34,7 @@ def open_allocation_fd(allocation: str, task: str = "") -> Iterator[tuple[int, .
 
 
 def read_allocation_fd(pid: int) -> tuple[str, str]:
-    """The allocation and the task, which are empty if the process bears no mark."""
+    """The process's allocation and task, which are empty if it lacks the descriptor."""
     try:
         found = _NAME.search(os.readlink(f"/proc/{pid}/fd/{_DESCRIPTOR}"))
     except OSError:

@@ -1,4 +1,4 @@
-"""Work that may block for good, in a hung daemon, file system or driver."""
+"""Runs work that may block forever in a hung daemon, file system or driver."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ log = logging.getLogger(__name__)
 
 
 class Background:
-    """One thread at most. It is a daemon, unlike an executor's, so it cannot hold up an exit."""
+    """Runs at most one thread. Unlike an executor's, it is a daemon and cannot delay an exit."""
 
     def __init__(self) -> None:
         self._busy = threading.Lock()
 
     def run(self, work: Callable[[], object], seconds: float, queue_seconds: float = 0) -> None:
-        """Waits that long for the work, which carries on. It is dropped if the last is not done."""
+        """Starts the work, and waits up to `seconds` for it. The work carries on after that.
+
+        If earlier work is still running after `queue_seconds`, the new work is dropped.
+        """
         if self._busy.acquire(timeout=queue_seconds):
             thread = threading.Thread(target=self._run, args=(work,), daemon=True)
             thread.start()

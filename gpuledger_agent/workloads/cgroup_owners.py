@@ -27,7 +27,7 @@ _POD = re.compile(rf"[-/]pod({_UUID}|[0-9a-f]{{32}})(?=[./])")  # a static pod's
 _NOMAD_TASK = re.compile(
     rf"/nomad(?:\.slice)?/(?:[\w.]+/)?({_UUID})[.-]([^/]+?)(?:\.scope)?(?=/|$)"
 )
-# Older releases fence an exec task on cgroup v1 under an id that is not its allocation's.
+# On cgroup v1, older Nomad names an exec task's device cgroup by an id other than its allocation's.
 _NOMAD_DEVICE_CGROUP = re.compile(rf"/nomad/({_UUID})$")
 # From Slurm 26.05 the folder on cgroup v2 bears the job's SLUID and not its id.
 SLURM_JOB = re.compile(
@@ -36,6 +36,8 @@ SLURM_JOB = re.compile(
 
 
 class Owner(NamedTuple):
+    """The container, Nomad task or Slurm job that a process is part of."""
+
     id: str
     runtime: str = ""
     scheduler: str = ""
@@ -51,7 +53,7 @@ def cgroup_paths(listing: str) -> dict[str, str]:
 
 @lru_cache(maxsize=2048)
 def owner_of(listing: str, ignoring: str = "") -> Owner | None:
-    """The outermost one, since whatever runs inside a container or job is its doing."""
+    """The outermost owner in /proc/PID/cgroup, which answers for whatever runs inside it."""
     paths = cgroup_paths(listing)
     for controller in ("devices", UNIFIED, "freezer"):
         for _, owner in sorted(_owners_along(paths.get(controller, ""))):

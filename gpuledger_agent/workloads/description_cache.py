@@ -1,4 +1,4 @@
-"""Describes each container once, without ever waiting long for its runtime."""
+"""Caches each container's name, image and variables, and never waits long for its runtime."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Record:
 class DescriptionCache:
     def __init__(self) -> None:
         self._records: dict[str, _Record] = {}
-        # Apart, so that a hung daemon does not keep the files from being read.
+        # Two threads, so that a hung daemon does not keep the files from being read.
         self._files, self._sockets = Background(), Background()
 
     def describe(self, process_sets: Sequence[ProcessSet]) -> None:
@@ -63,7 +63,7 @@ def _is_due(process_set: ProcessSet, record: _Record) -> bool:
         or time.monotonic() < record.ask_at
     ):
         return False
-    # A daemon answers nothing of a container until it has started it.
+    # A daemon does not answer about a container until it has started that container.
     return not all(is_setting_up(member.stat) for member in process_set.members)
 
 

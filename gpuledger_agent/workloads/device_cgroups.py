@@ -1,6 +1,7 @@
-"""Which devices a cgroup allows: by its rules on v1, and by asking the kernel on v2.
+"""Which devices a cgroup allows.
 
-It opens no device: `access` is enough.
+On cgroup v1 the rules can usually be read. Otherwise they are probed: a child process joins the
+cgroup and calls access() on each device. No device is ever opened.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ _libc = ctypes.CDLL(None)
 
 DEADLINE_SECONDS = 2.0
 _SPARE_PIDS = 8  # the child counts against pids.max, and must not make the container's fork fail
-# It imports nothing, so that it starts quickly and takes next to no memory in the cgroup.
+# The child imports nothing, so that it starts quickly and takes little memory in the cgroup.
 _PROGRAM = """
 import posix, sys
 names = posix.listdir(".")
@@ -66,7 +67,7 @@ class Mount(NamedTuple):
 
 
 class Hierarchies(NamedTuple):
-    """A hybrid layout has both, and a device must get past both."""
+    """The mounted cgroup hierarchies. In a hybrid layout, both must allow a device."""
 
     devices: Mount | None = None  # cgroup v1
     unified: Mount | None = None  # cgroup v2
@@ -84,7 +85,7 @@ class Hierarchies(NamedTuple):
 
 
 class _Probe(NamedTuple):
-    """A cgroup whose rules cannot be read, only tried."""
+    """A cgroup whose rules cannot be read, and so must be probed."""
 
     mount: Mount
     folder: str
@@ -94,12 +95,14 @@ class _Probe(NamedTuple):
 
 
 class DeviceRules(NamedTuple):
+    """A cgroup allows the devices of `at_most` that every probe also finds allowed."""
+
     at_most: frozenset[Device]
     probes: tuple[_Probe, ...] = ()
 
 
 class DeviceCgroups:
-    """In each poll: `read` for each cgroup, one `probe_all`, then `allowed`."""
+    """In each poll, call `read` for each cgroup, then `probe_all` once, then `allowed`."""
 
     def __init__(self, hierarchies: Hierarchies, may_join: bool) -> None:
         self._mounts, self._may_join = hierarchies, may_join
@@ -127,7 +130,7 @@ class DeviceCgroups:
     def probe_all(self, rule_sets: list[DeviceRules]) -> None:
         probes = dict.fromkeys(probe for rules in rule_sets for probe in rules.probes)
         answers = {}
-        # A child for each hierarchy, or its place in one would sway verdicts in the other.
+        # Each hierarchy gets its own child, whose cgroup in one would affect the other.
         for mount in self._mounts:
             if due := [t for t in probes if t.mount == mount and not self._is_settled(t)]:
                 devices = frozenset().union(*(probe.devices for probe in due))
@@ -154,7 +157,7 @@ class DeviceCgroups:
             return DeviceRules(frozenset(each for each in devices if _patterns(each) & allowed))
         if path == "/":
             return DeviceRules(devices)
-        # A cgroup that allows by default does not list its exceptions, which is how Slurm fences.
+        # A cgroup that allows by default does not list its exceptions, and Slurm's do that.
         self._check_may_join()
         return DeviceRules(devices, (_Probe(mount, folder, devices),))
 
@@ -176,7 +179,7 @@ def _patterns(device: Device) -> set[str]:
 
 
 def _bpf_program_ids(folder: str) -> tuple[int, ...] | None:
-    """None if the kernel will not say, as it will not without root."""
+    """The ids of a v2 cgroup's device programs, or None if the kernel refuses, as without root."""
     call = _BPF_CALLS.get(os.uname().machine)
     if call is None:
         return None
@@ -194,7 +197,7 @@ def _bpf_program_ids(folder: str) -> tuple[int, ...] | None:
 
 
 def check_joinable(folder: str, top: str) -> None:
-    """For cgroup v2, where joining brings every controller with it."""
+    """Raises if a probe would freeze or use up pids, since on v2 it joins every controller."""
     while folder.startswith(top):
         with suppress(FileNotFoundError):
             if int(procfs.read(f"{folder}/cgroup.freeze")):
@@ -210,7 +213,7 @@ def check_joinable(folder: str, top: str) -> None:
 
 
 def probe_devices(folders: list[str], devices: Set[Device]) -> dict[str, frozenset[Device] | str]:
-    """For each cgroup's folder: which of those devices it allows, or why that is unknown."""
+    """Returns, for each cgroup's folder, the devices that it allows or why that is unknown."""
     names = {f"{major}:{minor}": (major, minor) for major, minor in devices}
     try:
         lines = _run(names, folders)
@@ -228,7 +231,7 @@ def probe_devices(folders: list[str], devices: Set[Device]) -> dict[str, frozens
 
 
 def _run(names: Mapping[str, Device], folders: list[str]) -> list[str]:
-    # Our own device files, since a Slurm job has none, and a container could swap its own.
+    # These are new device files: a Slurm job has none, and a container could fake them.
     with TemporaryDirectory(prefix="gpuledger-") as scratch:
         for name, device in names.items():
             os.mknod(f"{scratch}/{name}", stat.S_IFCHR | 0o600, os.makedev(*device))

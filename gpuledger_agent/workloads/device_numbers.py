@@ -1,4 +1,4 @@
-"""Which device numbers it takes to reach each GPU."""
+"""Maps each GPU to the device numbers that a process needs in order to open it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NVIDIACTL = (NVIDIA_MAJOR, 255)
 
 
 class UnknownAccessError(Exception):
-    """Its message says why."""
+    """A workload's access to GPUs cannot be worked out. The message says why."""
 
 
 class DeviceMap:
@@ -34,7 +34,7 @@ class DeviceMap:
             elif minor is not None and not gpu.mig_enabled:
                 self._needs[gpu.uuid] = frozenset({(NVIDIA_MAJOR, minor)})
         self.everything = frozenset(self._cards).union(*self._needs.values())
-        # Refused either of these, a program can use no GPU.
+        # A program that is refused either of these control devices can use no GPU.
         uvm = _major("nvidia-uvm", proc)
         self.controls = frozenset([_NVIDIACTL, *([(uvm, 0)] if uvm else [])])
 
@@ -42,7 +42,7 @@ class DeviceMap:
         return tuple(sorted(uuid for uuid, needs in self._needs.items() if needs <= devices))
 
     def check_known(self, devices: Set[Device]) -> None:
-        """Raises unless `gpus_behind` would be the whole truth."""
+        """Raises if any of these devices may belong to a GPU that `gpus_behind` would miss."""
         if self._unmapped_cards & devices:
             raise UnknownAccessError(
                 "It has a card that is split, and the driver does not say which capability devices "

@@ -1,4 +1,4 @@
-"""One look at the node for each poll, and what the agent cannot see from where it runs."""
+"""Observes the node's workloads for each poll, and says what the agent is unable to see."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ UNFINISHED = (
 
 
 class Observer:
-    """The process `agent_pid` and its descendants are never reported."""
+    """Observes every process except `agent_pid` and its descendants."""
 
     def __init__(
         self,
@@ -68,7 +68,11 @@ class Observer:
     def observe(
         self, gpus: Sequence[Gpu], processes: Sequence[Process], earlier_pids: Container[int] = ()
     ) -> Observation:
-        """`earlier_pids` lived before NVML was asked, so one that is missing now has just ended."""
+        """Builds the observation within the deadline.
+
+        `earlier_pids` were alive before NVML was asked. If NVML lists one that is missing now, it
+        has just ended and is not hidden.
+        """
         results: list[Observation] = []
         self._background.run(
             lambda: results.append(self._look(gpus, processes, earlier_pids)),
@@ -127,7 +131,7 @@ def _match(
 def _find_blind_spots(
     entries: Iterable[Entry], process_sets: Sequence[ProcessSet], computing: Container[int]
 ) -> tuple[bool, tuple[str, ...]]:
-    """Whether every workload and its binding can be seen, and the blind spots."""
+    """Returns whether every workload and its allocation can be seen, and the blind spots."""
     hidden = _why_hidden()
     is_refused = any(map(_is_refused, process_sets)) or any(
         _may_be_bound(entry, computing) for entry in entries
@@ -137,7 +141,7 @@ def _find_blind_spots(
 
 
 def _why_hidden() -> list[str]:
-    """Empty if /proc shows every process of the node."""
+    """The reasons why /proc does not show every process of the node, if there are any."""
     hidden = [] if _is_in_host_namespace() else [OWN_PID_NAMESPACE]
     return hidden if os.access("/proc/1/stat", os.R_OK) else [*hidden, HIDDEN_PIDS]
 
@@ -149,7 +153,7 @@ def _is_refused(process_set: ProcessSet) -> bool:
 
 
 def _may_be_bound(entry: Entry, computing: Container[int]) -> bool:
-    """The system's daemons are always unreadable without root, and carry no allocation."""
+    """Whether an unreadable process may have an allocation. The system's daemons have none."""
     if entry.is_readable or entry.owner or entry.binding:
         return False
     if entry.stat.pid not in computing:

@@ -1,4 +1,4 @@
-"""Sorts processes into those that belong together."""
+"""Groups processes into sets, each of which may be reported as one workload."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from gpuledger_agent.workloads.runtimes import Description, Supervisor, is_helpe
 
 @dataclass
 class ProcessSet:
+    """The processes of one container or job, or of one allocation on the host."""
+
     owner: Owner
     members: list[Entry] = field(default_factory=list)  # oldest first
     is_on_host: bool = False
@@ -33,7 +35,7 @@ class ProcessSet:
 
     @property
     def is_opaque(self) -> bool:
-        """Whether it may have a binding that could not be read."""
+        """Whether the set may belong to an allocation that could not be read."""
         is_known = self.owner.runtime == SLURM or self.description.has_environment or self.binding
         return not (is_known or any(member.is_readable for member in self.members))
 
@@ -57,7 +59,7 @@ def sets_by_owner(entries: Iterable[Entry]) -> list[ProcessSet]:
 
 
 def take_own_allocations(process_set: ProcessSet) -> list[Entry]:
-    """Takes out processes with their own allocation, as from `gpuledger run` in a notebook."""
+    """Removes and returns members with another allocation, such as a `run` in a notebook."""
     own = ("", process_set.binding.allocation if process_set.binding else "")
     guests = [
         each for each in process_set.members if each.binding and each.binding.allocation not in own

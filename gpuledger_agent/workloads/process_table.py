@@ -1,4 +1,4 @@
-"""Every process on the node, with whose it is. What was learnt of one is kept until it ends."""
+"""Every process on the node, with its owner and allocation, which are cached until it ends."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from gpuledger_agent.workloads.runtimes import Supervisor, is_helper, read_super
 
 
 class Binding(NamedTuple):
+    """The allocation, ours or Nomad's, that a process says it belongs to."""
+
     allocation: str = ""
     nomad_allocation: str = ""
     task: str = ""
@@ -29,8 +31,8 @@ class Binding(NamedTuple):
 class Entry:
     stat: procfs.Stat
     owner: Owner | None = None
-    supervisor: Supervisor | None = None  # of its container
-    supervises: Supervisor | None = None  # if it is one
+    supervisor: Supervisor | None = None  # the conmon or shim of its container
+    supervises: Supervisor | None = None  # set if this process is itself a conmon or shim
     binding: Binding | None = None
     variables: dict[str, str] = field(default_factory=dict)
     is_readable: bool = False
@@ -42,14 +44,14 @@ class ProcessTable:
         self._agent_pid = agent_pid
         self._entries: dict[int, Entry] = {}
         self._kernel_threads: set[tuple[int, int]] = set()
-        # By pid. A pid is not used again while it names a process group or a session.
+        # The leaders of process groups and sessions, whose pids are not reused while those last.
         self._leaders: dict[int, Entry] = {}
-        # What shares the agent's own container is, to the agent, the host.
+        # Processes in the agent's own container count as processes of the host.
         home = owner_of(procfs.read_text("/proc/self/cgroup"))
         self._home = home.id if home else ""
 
     def refresh(self) -> dict[int, Entry]:
-        """By pid, oldest first."""
+        """Reads /proc again, and returns the processes by pid, oldest first."""
         previous, stats = self._entries, self._read_stats()
         entries: dict[int, Entry] = {}
         for stat in stats:
@@ -117,8 +119,8 @@ def _read_binding(entry: Entry) -> None:
         variables = procfs.read_variables(entry.stat.pid)
     except OSError:
         return
-    entry.is_readable = not entry.stat.is_exiting  # then its environment has gone already
-    entry.variables = variables or entry.variables  # a new title wipes them out
+    entry.is_readable = not entry.stat.is_exiting  # an exiting process has lost its environment
+    entry.variables = variables or entry.variables  # setting a title erases the environment
     binding = Binding.of(variables)
     if not (binding and binding.allocation):
         allocation, task = read_allocation_fd(entry.stat.pid)
@@ -127,7 +129,10 @@ def _read_binding(entry: Entry) -> None:
 
 
 def _inherited(entry: Entry, relatives: list[Entry | None]) -> Binding | None:
-    """A binding does not cross into a container, whose daemon anyone may have started."""
+    """The binding of a relative that has the same owner.
+
+    A container inherits nothing from its daemon, which anyone may have started.
+    """
     for each in relatives:
         if each and each.binding and each.owner == entry.owner:
             return each.binding

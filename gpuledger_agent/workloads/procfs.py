@@ -1,4 +1,4 @@
-"""Reads one process from /proc. Any call raises OSError if it has ended or is not ours to read."""
+"""Reads one process from /proc. A call raises OSError if the process has ended or is off limits."""
 
 from __future__ import annotations
 
@@ -31,20 +31,20 @@ _COMM_LENGTH = 15
 
 class Stat(NamedTuple):
     pid: int
-    start: int  # in clock ticks since boot; with the pid, it names one process for good
+    start: int  # in clock ticks since boot; with the pid, it identifies one process
     comm: str
     parent: int
     group: int
     session: int
     image: bytes  # where its arguments and environment lie, which an exec changes
-    is_exiting: bool  # its first thread is, through which /proc reads it
-    is_ending: bool
+    is_exiting: bool  # its first thread, through which /proc reads it, is exiting
+    is_ending: bool  # all of its threads are exiting
     has_execed: bool
     is_kernel_thread: bool
 
 
 def read(path: str) -> bytes:
-    """Several times cheaper than `open`, which counts at thousands of files a poll."""
+    """Reads a file several times faster than `open`, since a poll reads thousands."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         content = b""
@@ -80,7 +80,7 @@ def read_stat(pid: int) -> Stat:
         session=int(fields[3]),
         image=b" ".join(fields[45:49]),
         is_exiting=bool(flags & _EXITING),
-        # A process whose first thread has gone lives on in its others.
+        # A process lives on after its first thread ends, if it has other threads.
         is_ending=bool(flags & _EXITING) and int(fields[17]) <= 1,
         has_execed=not flags & _FORKED_ONLY,
         is_kernel_thread=bool(flags & _KERNEL_THREAD),
@@ -88,7 +88,7 @@ def read_stat(pid: int) -> Stat:
 
 
 def is_intact(stat: Stat) -> bool:
-    """Whether what was just read under its pid was its own, and not yet being torn down."""
+    """Whether the pid is still the same process and not exiting, so what was just read is valid."""
     try:
         now = read_stat(stat.pid)
     except OSError:
@@ -109,7 +109,7 @@ def read_arguments(pid: int) -> list[str]:
 
 
 def program_name(stat: Stat) -> str:
-    """Its title is used last, and only in part, since a title often holds arguments."""
+    """The name of the process's program. Its title is the last resort, as it may hold arguments."""
     with suppress(OSError):
         return os.path.basename(os.readlink(f"/proc/{stat.pid}/exe")).removesuffix(" (deleted)")
     name = stat.comm

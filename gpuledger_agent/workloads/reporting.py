@@ -1,4 +1,4 @@
-"""Puts what is known of a workload in the form that is sent."""
+"""Turns a set of processes into the Workload that a poll's reply carries."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpuledger_agent.workloads.runtimes import SANDBOX_TASK
 def report(
     process_set: ProcessSet, access: Access, uses: Mapping[int, list[Process]], gpus: Sequence[Gpu]
 ) -> Workload | None:
-    """None if it has nothing to do with GPUs or allocations."""
+    """The workload, or None if the processes have nothing to do with GPUs or allocations."""
     binding, request = process_set.binding or Binding(), _read_request(process_set, gpus)
     scheduler, scheduler_id, task = _attribution(process_set, binding)
     processes = _processes(process_set, uses)
@@ -52,7 +52,7 @@ def report(
 
 
 def report_unseen(processes: list[Process], *, is_hidden: bool) -> Workload:
-    """For a pid of NVML's that /proc lacks. It occupies a GPU all the same."""
+    """A workload for a pid that NVML lists and /proc lacks, since it still occupies a GPU."""
     return Workload(
         f"pid-{processes[0].pid}", HOST, is_opaque=is_hidden, processes=tuple(processes)
     )
@@ -95,7 +95,7 @@ def _name(process_set: ProcessSet) -> str:
 
 
 def _user(process_set: ProcessSet) -> str:
-    """Of a container, whoever started it: inside, uids mean something else."""
+    """The workload's user. For a container that is whoever started it, as uids differ inside."""
     if supervisor := process_set.supervisor:
         return _user_of(supervisor.pid)
     uids = (procfs.read_uid(member.stat.pid) for member in process_set.members)
@@ -135,7 +135,7 @@ def _read_request(process_set: ProcessSet, gpus: Sequence[Gpu]) -> _Request:
 
 
 def resolve(value: str, gpus: Sequence[Gpu]) -> tuple[str, ...] | None:
-    """As NVIDIA's container toolkit reads a list of devices."""
+    """Resolves a list of devices to UUIDs as NVIDIA's container toolkit does, or returns None."""
     names = {each.strip().rpartition("=")[2] for each in value.split(",")} - {"", "none"}
     if "void" in names:
         return ()

@@ -1,6 +1,6 @@
-"""Container runtimes: their own processes, and what they recorded of a container.
+"""Container runtimes: their helper processes, and what they recorded about a container.
 
-A rootless user writes both, so either may hold anything: every reader raises one of UNREADABLE.
+A rootless user controls both, so the data may be anything. Bad data raises one of UNREADABLE.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ SANDBOX_TASK = "POD"
 _SOCKET_SECONDS = 2.0
 _MAX_BYTES = 2**22
 _MAX_DEVICE_PATHS = 64
-# Each under containerd's name, then under that of CRI-O or Docker.
+# Each pair is a label's name in containerd, then its name in CRI-O or Docker.
 _NAMESPACE = ("io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace")
 _POD = ("io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name")
 _TASK = ("io.kubernetes.cri.container-name", "io.kubernetes.container.name")
@@ -49,8 +49,10 @@ _TYPE = ("io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"
 
 
 class Supervisor(NamedTuple):
+    """The conmon or containerd shim that is the parent of a container's processes."""
+
     pid: int
-    owner: Owner  # the container that it was started for; a shim serves that one's whole pod
+    owner: Owner  # the container that it was started for; a shim serves its whole pod
     name: str = ""
     bundle: str = ""  # conmon's
 
@@ -67,7 +69,7 @@ def is_helper(stat: procfs.Stat) -> bool:
 
 
 def is_setting_up(stat: procfs.Stat) -> bool:
-    """Until the runtime execs the container's program, its /dev and its rules are unfinished."""
+    """Whether the runtime has yet to exec the program. Until then, /dev and rules may change."""
     return not stat.has_execed or bool(_SETTING_UP.fullmatch(stat.comm))
 
 
@@ -120,7 +122,7 @@ def from_state_files(container: str, supervisor: Supervisor) -> Description:
 
 
 def from_socket(container: str, path: str) -> Description:
-    """Through Docker's API, which Podman speaks too."""
+    """Asks Docker's API, which Podman offers too, about the container."""
     with closing(HTTPConnection("localhost")) as http:
         http.sock = socket.socket(socket.AF_UNIX)
         http.sock.settimeout(_SOCKET_SECONDS)

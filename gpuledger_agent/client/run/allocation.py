@@ -1,4 +1,4 @@
-"""What `run` asks of the server: waiting for its allocation, renewing it, and releasing it."""
+"""The requests that `run` makes for its allocation: to wait for it, renew it and release it."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from gpuledger_agent.client.terms import Standing
 from gpuledger_agent.errors import AgentError, RefusedError, UnreachableError
 from gpuledger_agent.wire import Gpu
 
-FAILED = 125  # as `docker run` and `env` have it: the failure is ours, not the command's
+FAILED = 125  # gpuledger failed, and not the command; `docker run` and `env` do the same
 _ANSWER_SECONDS = 10.0
 _RETRY_SECONDS = 2.0
-_PATIENCE_SECONDS = 900.0  # after that, the lease or the agent releases the GPUs
+_PATIENCE_SECONDS = 900.0  # for a release; later, the lease or the agent frees the GPUs
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 2.0
 _HINT = "`gpuledger status` shows who has what."
 
 
 class BusyError(AgentError):
-    """The job would have to wait, and was told not to."""
+    """The job would have to wait, and --no-wait was given."""
 
 
 class Note(NamedTuple):
-    """From the keeper, for `run` to print."""
+    """A message from the keeper, for `run` to print."""
 
     text: str = ""
     stops: bool = False  # the keeper is stopping the work
@@ -65,19 +65,20 @@ def wait_for_allocation(
 @dataclass(frozen=True)
 class AllocationClient:
     server: Server
-    job: str = ""  # empty under an allocation made earlier, whose job is not ours to stop
+    job: str = ""  # empty with --allocation, since `run` must not stop that job
 
     def renew(self, allocation: str, *, poll: bool = False) -> Standing:
         answer = self._post(allocation, "renew", b"", poll=poll)
         return Standing(**known_fields(Standing, answer))
 
     def report(self, allocation: str, seen: Sequence[Gpu]) -> None:
-        """Whole cards, in the form of `nvidia-smi -L`."""
+        """Reports the whole cards that the container has, in the form of `nvidia-smi -L`."""
         lines = (f"GPU {at}: {gpu.model} (UUID: {gpu.uuid})\n" for at, gpu in enumerate(seen))
         with suppress(AgentError):
             self._post(allocation, "report", "".join(lines).encode())
 
     def abandon(self, reason: str, tell: Tell) -> None:
+        """Stops the job, if `run` submitted it."""
         if self.job:
             path, reason = path_of("jobs", self.job), reason[:2000]
             _retry_release(lambda: self.server.call("DELETE", path, reason=reason), tell)
@@ -90,7 +91,7 @@ class AllocationClient:
             _retry_release(lambda: self._post(allocation, "finish", body), tell)
 
     def is_held_after_poll(self, allocation: str) -> bool:
-        """What an agent has seen is held until a poll shows it gone. Whether it is still held."""
+        """Has the node polled now, since GPUs stay held until a poll shows the work gone."""
         with suppress(AgentError):
             return self.renew(allocation, poll=True).held
         return False
@@ -119,5 +120,5 @@ def _retry_release(request: Callable[[], object], tell: Tell) -> None:
 
 
 def known_fields(shape: Any, answer: Json) -> Json:
-    """A newer server may say more."""
+    """The fields of the answer that the dataclass has, since a newer server may send more."""
     return {each.name: answer[each.name] for each in fields(shape) if each.name in answer}

@@ -1,7 +1,4 @@
-"""`gpuledger run`: get GPUs on this node, run something on them, and give them back.
-
-run (waits, starts the command, passes on signals) -> keeper -> supervision (renews, checks)
-"""
+"""`gpuledger run`: gets GPUs on this node, runs something on them, and gives them back."""
 
 from __future__ import annotations
 
@@ -64,7 +61,7 @@ def main(arguments: list[str]) -> int:
         return BUSY if isinstance(error, BusyError) else FAILED
     if status >= 0:
         return status
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the command's
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would overwrite the command's
     return die_of(-status)
 
 
@@ -74,7 +71,7 @@ class _Interrupted(BaseException):
 
 
 def _raise_on_signals() -> None:
-    """Until the command starts, so that the job leaves the queue before we exit."""
+    """Turns signals into exceptions, so that a waiting job leaves the queue before `run` exits."""
 
     def interrupt(number: int, _frame: object) -> None:
         raise _Interrupted(number)
@@ -99,7 +96,7 @@ class _Run:
         reason = "`gpuledger run` was interrupted before it started anything."
         try:
             status = self._run(self._wait(job) if job else self._earlier_allocation(), keeper)
-        except AgentError:  # whose text may quote the command, so it is not for the trail
+        except AgentError:  # its text may quote the command, so it stays out of the trail
             reason = "`gpuledger run` gave up before it started anything."
             raise
         finally:
@@ -178,7 +175,10 @@ class _Run:
         return Work.of_job(launch)
 
     def _check_author(self, allocation: Json, launch: Launch) -> None:
-        """A line pasted from a page shows nothing of what it starts."""
+        """Refuses another person's job that would use the caller's files or account.
+
+        A `run --allocation` line that is pasted from a page does not show what it starts.
+        """
         reach = launch.reach()
         if reach and allocation["job"] not in own_jobs(self._server, allocation["job_name"]):
             job = self._server.call("GET", path_of("jobs", allocation["job"]))
@@ -198,7 +198,7 @@ class _Run:
 
 
 def _short_job(options: argparse.Namespace, work: Work) -> bytes:
-    """The command's arguments may hold secrets, so the job has only a name for it."""
+    """The job in the short form. It omits the command, whose arguments may hold secrets."""
     job = {name: getattr(options, name) for name in _OF_SHORT_FORM}
     return json.dumps({**job, "name": options.name or _name_of(work)}).encode()
 
@@ -211,7 +211,7 @@ def _name_of(work: Work) -> str:
 
 
 def _gpus_wanted(options: argparse.Namespace) -> int | None:
-    """None if only the server can tell."""
+    """How many GPUs are asked for, or None for a job file, which only the server can read."""
     if options.job is not None:
         return None
     return len(options.uuids or ()) or 1 if options.gpus is None else int(options.gpus)

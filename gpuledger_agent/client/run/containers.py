@@ -1,4 +1,8 @@
-"""A `docker run` or `podman run`: its command line, its GPU options, and its container."""
+"""`docker run` and `podman run` under `gpuledger run`.
+
+In order: parsing the command line, checking its own GPU requests against the allocation, adding the
+options that give the allocated GPUs, and following the container.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 
 CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _AS_ROOT = ("sudo", "doas")
-# The long and the short options of each that take no value.
+# For each wrapper, the long and the short options that take no value.
 _WRAPPERS = {
     "sudo": (
         "askpass background login non-interactive preserve-env preserve-groups set-home stdin",
@@ -45,14 +49,14 @@ _RUN_SWITCHES = (
     "no-hostname no-hosts oom-kill-disable passwd privileged publish-all quiet read-only "
     "read-only-tmpfs replace rm rmi rootfs sig-proxy tls-verify tty unsetenv-all use-api-socket"
 )
-# All that a job file can set. The server checks the values; none of these adds a device.
+# The options that a job file can set. The server checks the values; none adds a device.
 _JOB_SETTINGS = (
     "cap-drop hostname init interactive ipc label memory network pids-limit publish pull "
     "read-only shm-size stop-signal stop-timeout tmpfs tty ulimit user volume workdir"
 )
 
 _NVIDIA_MAJOR = 195
-_CONTROL_MINORS = 254  # from here up are nvidia-modeset and nvidiactl, which are no cards
+_CONTROL_MINORS = 254  # from here up are nvidia-modeset and nvidiactl, which are not cards
 _ADVICE = "Remove it, and choose GPUs with gpuledger's own --gpus or --uuid, before the --."
 
 _ANSWER_SECONDS = 30.0
@@ -61,7 +65,7 @@ _MAX_FAILURES = 20
 _CDI_KIND = "nvidia.com/gpu"
 _PODMAN_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 _CONTROL_FILES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-# Specs are JSON or YAML, and the standard library cannot parse YAML. These two suit both.
+# Specs are JSON or YAML, and the standard library cannot parse YAML. These patterns match both.
 _KIND = re.compile(rf"""\bkind["']?\s*:\s*["']?{re.escape(_CDI_KIND)}(?![\w.-])""")
 _DEVICE_NAME = re.compile(r"""\bname["']?\s*:\s*["']?([\w.:-]+)""")
 
@@ -95,7 +99,7 @@ class RuntimeCommand:
 
     @property
     def unattended_program(self) -> list[str]:
-        """For questions to the runtime, which must never wait for a password."""
+        """The program with `sudo -n`, so that a query never waits for a password."""
         words = list(self.program)
         names = [os.path.basename(word) for word in words]
         if as_root := [each.name for each in _unwrap(words)[0] if each.name in _AS_ROOT]:
@@ -104,7 +108,7 @@ class RuntimeCommand:
 
 
 def parse_command(words: Sequence[str]) -> RuntimeCommand | None:
-    """None for a command that is no container runtime's."""
+    """Parses a `docker run` or `podman run`. Returns None for any other program."""
     own = _unwrap(words)[1]
     if not own or (name := os.path.basename(own[0])) not in _RUNTIMES:
         return None
@@ -123,7 +127,7 @@ def parse_command(words: Sequence[str]) -> RuntimeCommand | None:
 
 
 def command_of_job(launch: Launch, runtime: str) -> RuntimeCommand:
-    """Each of the job's values is joined to an option of ours, or comes after `--`."""
+    """Builds a job's command. Each value follows an `=` or the `--`, so none can be an option."""
     if unknown := set(launch.settings) - set(_JOB_SETTINGS.split()):
         raise AgentError(f"This client cannot honour the setting {min(unknown)}. Upgrade it.")
     settings = {"rm": ["true"], "entrypoint": launch.entrypoint[:1], **launch.settings}
@@ -137,7 +141,7 @@ def command_of_job(launch: Launch, runtime: str) -> RuntimeCommand:
 
 
 def check_variables_get_through(words: Sequence[str]) -> None:
-    """A bare command that loses CUDA's variable runs on the first card, whoever holds that."""
+    """Refuses wrappers that drop CUDA_VISIBLE_DEVICES, without which a command takes any card."""
     for each in _unwrap(words)[0]:
         unset = [option.value for option in each.options if option.name in ("u", "unset")]
         if each.name in _AS_ROOT and not each.has("preserve-env", "E"):
@@ -152,6 +156,8 @@ def check_variables_get_through(words: Sequence[str]) -> None:
 
 
 class _Wrapper(NamedTuple):
+    """A program that runs another, such as sudo, env or nice."""
+
     name: str
     options: list[Option]
     assigned: list[str]  # the names of the variables that it sets
@@ -162,7 +168,7 @@ class _Wrapper(NamedTuple):
 
 
 def _unwrap(words: Sequence[str]) -> tuple[list[_Wrapper], list[str]]:
-    """What comes before the program, such as `sudo env A=1`, and the program's own words."""
+    """Splits a command into its wrappers, such as `sudo env A=1`, and the program's own words."""
     wrappers, left = [], list(words)
     while left and (name := os.path.basename(left[0])) in _WRAPPERS:
         options, left = _take_options(left[1:], *_WRAPPERS[name])
@@ -177,7 +183,11 @@ def _unwrap(words: Sequence[str]) -> tuple[list[_Wrapper], list[str]]:
 def _take_options(
     words: Sequence[str], switches: str, letters: str
 ) -> tuple[list[Option], list[str]]:
-    """`switches` and `letters` take no value. Any other takes the next word, unless it has an =."""
+    """Splits off the leading options.
+
+    `switches` and `letters` name the long and the short options that take no value. Any other
+    option takes the next word, unless it has an `=`.
+    """
     options, left = [], list(words)
     while left and left[0].startswith("-") and left[0] != "-":
         if (word := left.pop(0)) == "--":
@@ -192,13 +202,13 @@ def _take_options(
 
 
 def _long(word: str, switches: str) -> tuple[str, str | None]:
-    """The value is None if it is the next word."""
+    """A long option's name and value. The value is None if it is in the next word."""
     name, equals, value = word[2:].partition("=")
     return name, value if equals else "true" if name in switches.split() else None
 
 
 def _short(word: str, switches: str) -> tuple[str, str | None]:
-    """Letters run together, as in -it, and the last may take a value, as in -ite NAME=1."""
+    """A short option's name and value. Letters may be joined, as in -it or -ite NAME=1."""
     rest = word[1:].lstrip(switches)
     if not rest or rest[0] == "=":
         return word, "true"
@@ -206,9 +216,11 @@ def _short(word: str, switches: str) -> tuple[str, str | None]:
 
 
 class _GpuRequest(NamedTuple):
+    """An option by which the user's own command line asks for GPUs."""
+
     option: Option
     gpus: frozenset[str] = frozenset()  # by UUID, or as typed where the node has no such GPU
-    exactly: int | None = None  # how many, if it speaks for all of the container's
+    exactly: int | None = None  # the container's whole count of GPUs, if the option sets that
     at_least: int = 0
 
     def fits(self, size: int) -> bool:
@@ -216,7 +228,7 @@ class _GpuRequest(NamedTuple):
 
 
 def check_before_waiting(command: RuntimeCommand, cards: Cards, wanted: int | None) -> None:
-    """Refuses what no allocation of that size could agree with."""
+    """Refuses GPU requests that no allocation of the wanted size could match."""
     for request in _gpu_requests(command, cards):
         if wanted is not None and not request.fits(wanted):
             asked = f"{wanted} GPU{'' if wanted == 1 else 's'}"
@@ -226,7 +238,7 @@ def check_before_waiting(command: RuntimeCommand, cards: Cards, wanted: int | No
 def without_gpu_requests(
     command: RuntimeCommand, cards: Cards, allocated: Sequence[str]
 ) -> RuntimeCommand:
-    """The command, less the requests that only repeat the allocation."""
+    """Checks the command's GPU requests against the allocation, and removes its --gpus options."""
     requests = list(_gpu_requests(command, cards))
     _check(requests, allocated)
     # Left in, `--gpus 2` would be the first two cards, whichever were allocated.
@@ -268,7 +280,7 @@ def _gpu_requests(command: RuntimeCommand, cards: Cards) -> Iterator[_GpuRequest
 
 
 def _of_gpus(option: Option, cards: Cards) -> _GpuRequest:
-    """Such as all, 2, count=2 or "device=0,1",capabilities=compute."""
+    """Reads a value of --gpus, such as all, 2, count=2 or "device=0,1",capabilities=compute."""
     text = re.sub("[\"']", "", option.value)
     if devices := re.search(r"(?:^|,)device=(.*?)(?:,\w+=|$)", text):
         named = _named(devices[1].split(","), cards)
@@ -331,7 +343,7 @@ def _named(names: Iterable[str], cards: Cards) -> frozenset[str]:
 def gpu_options(
     command: RuntimeCommand, cards: Cards, uuids: Sequence[str]
 ) -> tuple[list[str], str]:
-    """The options, and a warning if they may not be enough. NVIDIA's variable is set anyway."""
+    """The options that give a container these GPUs, and a warning if they may not be enough."""
     if not uuids:
         return [], ""
     info = _info(command) if command.runtime == DOCKER else {}
@@ -370,7 +382,10 @@ def _cdi_names(folders: Iterable[str]) -> Iterator[str]:
 
 
 def _device_files(cards: Cards, uuids: Sequence[str]) -> list[str]:
-    """None unless all are known. Podman names a card's file that is absent, and starts nothing."""
+    """The GPUs' device files, or an empty list unless all are known.
+
+    A card's file is listed even if it is absent, so that Podman names it and starts nothing.
+    """
     minors = {gpu.uuid: gpu.minor for gpu in cards.gpus if not gpu.parent}
     if any(minors.get(uuid) is None for uuid in uuids):
         return []
@@ -387,7 +402,7 @@ class Container:
 
     @property
     def id(self) -> str:
-        """Empty until the runtime has made it."""
+        """The container's id, which is empty until the runtime has created it."""
         if not self._id:
             with suppress(OSError, ValueError):
                 if re.fullmatch("[0-9a-f]{64}", text := self._id_file.read_text().strip()):
@@ -396,22 +411,22 @@ class Container:
 
     @property
     def is_unreachable(self) -> bool:
-        """The runtime will not answer us, as under a sudo that wants a password."""
+        """Whether the runtime keeps failing to answer, as when sudo wants a password."""
         return self._failures >= _MAX_FAILURES
 
     def pid(self) -> int | None:
-        """Of its first process, once that runs."""
+        """The pid of the container's first process, or None until that runs."""
         status, pid = self._state()
         return pid if status == "running" else None
 
     def is_ours(self, pid: int) -> bool:
-        """A remote runtime's pids are another machine's."""
+        """Whether the pid is in this container. A remote runtime gives another machine's pids."""
         with suppress(OSError):
             return self.id in Path(f"/proc/{pid}/cgroup").read_text(errors="replace")
         return False
 
     def is_running(self) -> bool:
-        """For when the `run` command has gone, and only the runtime can say how this ends."""
+        """Asks the runtime. It is used once the `docker run` or `podman run` process has gone."""
         if self._waiter:
             if self._waiter.poll() is None:
                 return True
@@ -441,7 +456,7 @@ class Container:
 
 
 def _ask_runtime(command: RuntimeCommand, *words: str) -> str | None:
-    """What it printed, or None if it failed."""
+    """Runs a command of the runtime. Returns its output, or None if it failed."""
     try:
         return subprocess.check_output(
             [*command.unattended_program, *words],

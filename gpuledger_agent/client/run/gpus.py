@@ -1,9 +1,4 @@
-"""This machine's GPUs, their numbers here, and keeping two runs off each other's.
-
-The ledger frees a stopped job's GPUs before its work has ended, unless an agent has seen that work.
-A claim is a name in Linux's abstract socket namespace: it needs no file that all users can write,
-and goes when its holder does.
-"""
+"""This machine's GPUs: how CUDA and runtimes number them, and the locks that `run` takes."""
 
 from __future__ import annotations
 
@@ -23,7 +18,7 @@ from gpuledger_agent.wire import Gpu
 
 _RECORDED = ("uuid", "model", "index", "minor", "pci_bus_id", "parent", "mig_enabled", "fault")
 
-# Anyone can take a name, so nobody waits for one for good.
+# Any user can take a lock's name, so the wait for a lock is limited.
 _PATIENCE_SECONDS = 60.0
 _PAUSE_SECONDS = 0.5
 
@@ -35,7 +30,7 @@ class Cards:
     is_measured: bool = False  # read here and now, rather than from the ledger
 
     def index_name(self, uuid: str) -> str | None:
-        """As NVIDIA's container tools number it: 2, or 2:0 for a slice."""
+        """The GPU's name in NVIDIA's container tools: 2, or 2:0 for a slice."""
         by_uuid = {gpu.uuid: gpu for gpu in self.gpus}
         gpu = by_uuid.get(uuid)
         if gpu is None or gpu.index is None:
@@ -45,7 +40,11 @@ class Cards:
         return f"{card}:{gpu.index}" if (card := self.index_name(gpu.parent)) else None
 
     def cuda_names(self, uuids: Sequence[str]) -> list[str]:
-        """Ordinals in PCI order, as many programs cannot read UUIDs. UUIDs if those are unsure."""
+        """The values for CUDA_VISIBLE_DEVICES.
+
+        They are ordinals in PCI order, since many programs cannot read UUIDs. Where the ordinals
+        are uncertain, they are UUIDs.
+        """
         # With a slice anywhere on the machine, CUDA does not number the whole cards.
         if not self.is_complete or any(gpu.parent or gpu.mig_enabled for gpu in self.gpus):
             return list(uuids)
@@ -59,13 +58,14 @@ class Cards:
 
 
 def recorded_cards(server: Server, node: str) -> Cards:
+    """The node's GPUs as the ledger has them."""
     rows = [row for row in server.items("/gpus", node=node) if row["present"]]
     gpus = [Gpu(**{name: row[name] for name in _RECORDED}) for row in rows]
     return Cards(gpus, is_complete=not any(gpu.fault for gpu in gpus))
 
 
 def measured_cards(node: str, allocated: Sequence[str]) -> Cards | None:
-    """None if NVML does not answer here."""
+    """The node's GPUs as NVML gives them now, or None if NVML does not answer."""
     with closing(NvmlReader()) as reader:
         survey = reader.read()
     if survey.error:
@@ -86,7 +86,14 @@ def pids_on(uuids: Sequence[str]) -> set[int]:
 
 
 class GpuLocks:
-    """Made before the keeper is forked. `run` takes claims, and the keeper holds them."""
+    """Keeps two runs on this machine off each other's GPUs.
+
+    The ledger frees a stopped job's GPUs before its work has ended, unless an agent has seen that
+    work. A lock is a name in Linux's abstract socket namespace: it needs no file that all users can
+    write, and it is released when its holder ends.
+
+    `run` takes the locks. The keeper holds them, since it is given the `holder` socket.
+    """
 
     def __init__(self, server: Server) -> None:
         self._server = server

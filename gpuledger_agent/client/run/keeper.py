@@ -1,7 +1,9 @@
-"""The keeper: the process that holds the GPUs while the work lives, whatever becomes of `run`.
+"""Starts the work, and holds its allocation for as long as it lives.
 
-It is outside the terminal's process group, so Ctrl-Z or `kill -9` leaves the lease renewed. It has
-no output of its own, which would keep a pipe open: `run` prints for it.
+`run` forks a second process, the keeper, which renews the lease, checks the container's GPUs and
+releases the allocation. The keeper is outside the terminal's process group, so it carries on after
+Ctrl-Z or `kill -9`. It sends its messages to `run` to print, since output of its own would keep the
+user's pipes open.
 """
 
 from __future__ import annotations
@@ -48,7 +50,10 @@ _SI_KERNEL = 0x80
 
 
 def run_in_foreground(start: PreparedCommand, keeper: Keeper) -> int:
-    """Returns as `subprocess` does: a signal's number is negative. Signals stay blocked."""
+    """Runs the command, and passes signals on to it. Signals stay blocked afterwards.
+
+    Returns the exit status, or the negative of the signal that ended the command.
+    """
     awaited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, no exit code would be kept
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -73,7 +78,7 @@ def run_in_foreground(start: PreparedCommand, keeper: Keeper) -> int:
     on_request = False
     while child.poll() is None:
         received = signal.sigwaitinfo(awaited)
-        # The terminal signals the whole process group, and a second Ctrl-C means more than one.
+        # The terminal signals the whole group. Passed on, one Ctrl-C would arrive as two.
         is_shared = received.si_signo in _FROM_KEYBOARD and received.si_code == _SI_KERNEL
         if received.si_signo != signal.SIGCHLD and not is_shared:
             child.send_signal(received.si_signo)
@@ -89,7 +94,7 @@ def say(text: object) -> None:
 
 
 class Keeper:
-    """`run`'s end of it."""
+    """Forks the keeper, and is the handle through which `run` talks to it."""
 
     def __init__(self, client: AllocationClient, locks: socket.socket) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="gpuledger-run-"))
@@ -112,7 +117,7 @@ class Keeper:
             self._listener.start()
 
     def finish(self, reason: str) -> None:
-        """Waits for the GPUs to be released. `reason` ends a job that started nothing."""
+        """Waits for the GPUs to be released. If nothing was started, the job ends with `reason`."""
         self._send(reason)
         self.listen()
         self._listener.join(_PARTING_SECONDS)
@@ -139,7 +144,7 @@ class Keeper:
 @dataclass(frozen=True)
 class _Exit:
     code: int
-    on_request: bool  # `run` had passed on a signal to end it
+    on_request: bool  # `run` had passed on SIGINT or SIGTERM
     group: int  # the process group that the command began in
 
 
@@ -172,7 +177,7 @@ def _keeper_main(
 
 
 def _detach(*kept: int) -> None:
-    os.setpgid(0, 0)  # in the same session, where sudo remembers the password
+    os.setpgid(0, 0)  # not setsid, since sudo remembers the password by session
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which children would inherit
     null = os.open(os.devnull, os.O_RDWR)
@@ -182,6 +187,8 @@ def _detach(*kept: int) -> None:
 
 
 class _Supervisor:
+    """The keeper's main loop: it renews the lease, and stops work that must not go on."""
+
     def __init__(
         self,
         client: AllocationClient,
@@ -238,9 +245,9 @@ class _Supervisor:
         return any(each.is_alive() for each in self._survivors)
 
     def _find_survivors(self) -> list[Process]:
-        """Of what the command left running, those that are still on its GPUs."""
+        """Returns the processes that the command left behind and that still use its GPUs."""
         if self._exit and self._exit.on_request:
-            # A shell script dies of a signal alone. Ctrl-C would have reached its whole group.
+            # A shell script does not pass a signal on, so end its group, as Ctrl-C would.
             group = self._exit.group
             _terminate(lambda: [each for each in self._leftovers() if each.group == group])
         left = self._leftovers()
@@ -265,7 +272,7 @@ class _Supervisor:
         self._awaits_container = False
         allocated, cards = set(self._start.gpus), self._start.cards
         seen = accessible_gpus(pid, cards, allocated) if pid else None
-        standing = self._renew(poll=True)  # while it is there for the agent to see
+        standing = self._renew(poll=True)  # polls now, since the container may end soon
         if seen is not None:
             self._was_right = seen == allocated
             if not self._was_right:
@@ -276,7 +283,7 @@ class _Supervisor:
         self._act_on(standing)
 
     def _report(self, seen: frozenset[str]) -> None:
-        """With no agent to see it, what we saw is the only evidence."""
+        """Reports the GPUs that the keeper saw, which is the only evidence without an agent."""
         found = [gpu for gpu in self._start.cards.gpus if gpu.uuid in seen]
         if found and not any(gpu.parent for gpu in found):
             self._client.report(self._start.allocation, found)
@@ -300,7 +307,7 @@ class _Supervisor:
         if standing.ended:
             self._stop(f"{standing.ended} Stopping the command.", at_once=False)
         elif standing.verdict == "drift":
-            # Until ours is up, any drift is an earlier container's. So may a report be.
+            # Drift may be an earlier container's if ours is not up yet, or if a report found it.
             is_ours = self._container and not self._awaits_container and standing.basis != "report"
             if wrong and is_ours and not self._was_right:
                 self._stop_wrong(wrong)
@@ -317,7 +324,7 @@ class _Supervisor:
         if self._container and self._container.end(at_once=at_once):
             return
         _terminate(lambda: [*self._child.with_descendants(), *self._leftovers()])
-        if self._container:  # it may have been made meanwhile
+        if self._container:  # the runtime may have created it meanwhile
             self._container.end(at_once=True)
 
     def release(self) -> None:
@@ -338,7 +345,7 @@ class _Supervisor:
 
 
 def accessible_gpus(pid: int, cards: Cards, allocated: Collection[str]) -> frozenset[str] | None:
-    """None if this user cannot tell, as with a container of root's."""
+    """The GPUs that the process can open, or None if this user cannot tell, as with root's."""
     # Imported here, by the keeper, so that the command need not wait for it.
     from gpuledger_agent.workloads.access import read_access
     from gpuledger_agent.workloads.device_cgroups import DeviceCgroups, Hierarchies
@@ -351,7 +358,7 @@ def accessible_gpus(pid: int, cards: Cards, allocated: Collection[str]) -> froze
     _await_program(pid)
     entry = ProcessTable(None).refresh().get(pid)
     process_sets = sets_by_owner([entry] if entry else [])
-    # Trying a cgroup's rules puts a process in it, which is left to the agent and its setting.
+    # Probing a cgroup puts a process in it, which only the agent may do.
     cgroups = DeviceCgroups(Hierarchies.find(), may_join=False)
     for access in read_access(process_sets, DeviceMap(cards.gpus, Path("/proc")), cgroups).values():
         if access.allowed is not None:
@@ -390,7 +397,7 @@ class Process(NamedTuple):
                 os.kill(self.pid, number)
 
     def with_descendants(self) -> list[Process]:
-        """It and its descendants."""
+
         children = defaultdict(list)
         for pid in _pids():
             status = _status(pid)
@@ -401,7 +408,7 @@ class Process(NamedTuple):
         return family
 
     def later_in_allocation(self, allocation: str) -> list[Process]:
-        """Later processes that bear the allocation's id, whoever has become their parent."""
+        """The later processes that carry the allocation's id, whatever their parent is now."""
         later = (each for each in map(Process.of, _pids()) if each.started and each != self)
         since = int(self.started or 0)
         return [
@@ -414,7 +421,7 @@ class Process(NamedTuple):
 
 
 def _terminate(find: Callable[[], Iterable[Process]]) -> None:
-    """`find` is asked again at the end, for those that were started meanwhile."""
+    """Sends SIGTERM, then SIGKILL. `find` is called again for processes started in between."""
     asked = set(find())
     for each in asked:
         each.signal(signal.SIGTERM)

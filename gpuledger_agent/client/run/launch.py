@@ -1,4 +1,4 @@
-"""A command and an allocation -> the words and the environment to start."""
+"""Builds the command line and the environment that run a command on an allocation's GPUs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from gpuledger_agent.errors import AgentError
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 
 _PUBLIC = (ALLOCATION_VARIABLE, TASK_VARIABLE, VISIBLE_VARIABLE)
-# The runtime's own process must not look like the allocation's, even under an outer `run`.
+# The runtime's own process must not seem to be part of an allocation, even under an outer `run`.
 _NOT_INHERITED = (*_PUBLIC, TOKEN_VARIABLE, REPORT_URL_VARIABLE, CA_VARIABLE)
 _MAX_LINE = 60_000  # of a runtime's env file
 # Names that may hold a secret of several lines, and that neither a runtime nor its loader obeys.
@@ -39,7 +39,7 @@ _SECRET = re.compile(
 
 
 class CannotExecuteError(AgentError):
-    """`status` is what a shell would exit with."""
+    """The program is absent or cannot be executed. `status` is what a shell would exit with."""
 
     def __init__(self, program: str, *, exists: bool) -> None:
         super().__init__(f"{program}: {'cannot be executed' if exists else 'command not found'}.")
@@ -48,7 +48,7 @@ class CannotExecuteError(AgentError):
 
 @dataclass(frozen=True)
 class Work:
-    """What is to run, whichever GPUs it gets."""
+    """The command or container to run, before its GPUs are known."""
 
     words: Sequence[str] = ()
     container: RuntimeCommand | None = None
@@ -75,6 +75,8 @@ class Work:
 
 @dataclass(frozen=True)
 class PreparedCommand:
+    """The work with its GPUs filled in, ready to start."""
+
     allocation: str
     task: str
     gpus: Sequence[str]
@@ -93,7 +95,7 @@ class _PassedVariables(NamedTuple):
 
 
 def prepare(work: Work, allocation: Json, cards: Cards, folder: Path) -> PreparedCommand:
-    """`folder` is private, and lasts as long as the work."""
+    """Fills in the allocation's GPUs. `folder` is private, and lasts as long as the work."""
     id, gpus, [task] = allocation["id"], allocation["gpus"], allocation["tasks"]
     variables = {**work.env, **allocation["env"], TASK_VARIABLE: as_os_text(task)}
     inherited = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
@@ -113,7 +115,7 @@ def prepare(work: Work, allocation: Json, cards: Cards, folder: Path) -> Prepare
 
 
 def as_os_text(value: Any) -> Any:
-    """The server's text, so that it reaches a program as UTF-8 whatever the locale."""
+    """Recodes the server's text, so that a program receives it as UTF-8 in any locale."""
     if isinstance(value, dict):
         return {key: as_os_text(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -135,9 +137,10 @@ def _id_file(command: RuntimeCommand, folder: Path) -> tuple[Path, list[str]]:
 
 
 def _pass_variables(variables: Mapping[str, str], folder: Path) -> _PassedVariables:
-    """Everyone can read a command line, so values go in a file wherever its format allows.
+    """Passes variables to a container, in an env file wherever that format allows.
 
-    Few may go through the runtime's own environment, where LD_PRELOAD would be obeyed.
+    Every user can read a command line. Only secrets of several lines go through the runtime's own
+    environment, where a variable such as LD_PRELOAD would affect the runtime.
     """
     lines, passed = [], _PassedVariables([f"--env-file={folder / 'env'}"], {}, [])
     for name, value in variables.items():
