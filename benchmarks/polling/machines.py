@@ -6,7 +6,7 @@ import secrets
 import msgspec
 
 from gpuledger.demo import hardware
-from gpuledger.demo.machine import computing, counters
+from gpuledger.demo.machine import computing, healthy_counters
 from gpuledger_agent import __version__
 from gpuledger_agent.digests import digest_of
 from gpuledger_agent.observation import Observation, Workload
@@ -23,7 +23,7 @@ class Machine:
         self.hangs = False
         self._uuids = [gpu.uuid for gpu in described.fingerprint.gpus]
         self._fingerprint = _encoded(described.fingerprint)
-        self._health = _encoded([counters(uuid) for uuid in self._uuids])
+        self._health = _encoded([healthy_counters(uuid) for uuid in self._uuids])
         self._containers = {}
         self.start([])
 

@@ -96,14 +96,14 @@ def leftover(world: World, node: str) -> Script:
     allocation = yield from world.placed(world.submit("vision", "upscale", model="L40S"))
     yield world.ago(hours=2)
     world.alter(allocation, PARKED)
-    world.disown(allocation)
+    world.stop_managing(allocation)
     force_release(id=allocation.id, reason="It hangs, and ignores SIGTERM.", actor=OPERATOR)
 
 
 def never_started(world: World, node: str) -> Script:
     yield world.ago(minutes=41)
     allocation = yield from world.placed(world.submit("research", "dock", model="A40"))
-    world.disown(allocation)
+    world.stop_managing(allocation)
     yield ledger_time.now() + timedelta(minutes=16)
     world.edit(allocation.node_id)  # so that it is polled
 

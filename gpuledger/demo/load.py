@@ -33,7 +33,7 @@ def daylight(at: float) -> float:
     return (1 + math.cos((at - BUSIEST_HOUR * HOUR) * math.tau / DAY)) / 2
 
 
-class Duty(NamedTuple):
+class Profile(NamedTuple):
     """All that a GPU's readings depend on. Many GPUs share one, which makes a week cheap."""
 
     load: Load
@@ -44,7 +44,7 @@ class Duty(NamedTuple):
     is_split: bool
 
     @classmethod
-    def of(cls, gpu: Gpu, load: Load) -> "Duty":
+    def of(cls, gpu: Gpu, load: Load) -> "Profile":
         phase = crc32(gpu.uuid.encode()) % PHASES
         limits = gpu.memory_mib or 0, gpu.power_w or 0
         return cls(load, phase, *limits, bool(gpu.parent), gpu.mig_enabled)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from zlib import crc32
 
-from gpuledger.demo.load import UNUSED, Duty, Load
+from gpuledger.demo.load import UNUSED, Load, Profile
 from gpuledger_agent import __version__
 from gpuledger_agent.observation import CONTAINER, Observation, Process, Watch, Workload
 from gpuledger_agent.wire import Fingerprint, Gpu, Health, PollReply, Reading
@@ -29,12 +29,12 @@ class Machine:
     def uuids(self) -> tuple[str, ...]:
         return tuple(gpu.uuid for gpu in self.gpus)
 
-    def duties(self) -> dict[str, Duty]:
+    def profiles(self) -> dict[str, Profile]:
         loads: dict[str, Load] = {}
         for workload, load in self.running.values():
             for process in workload.processes:
                 loads[process.gpu] = max(load, loads.get(process.gpu, UNUSED))
-        return {gpu.uuid: Duty.of(gpu, loads.get(gpu.uuid, UNUSED)) for gpu in self.gpus}
+        return {gpu.uuid: Profile.of(gpu, loads.get(gpu.uuid, UNUSED)) for gpu in self.gpus}
 
     def reply(self, at: float) -> PollReply:
         cards = (gpu.uuid for gpu in self.gpus if not gpu.parent)
@@ -42,22 +42,24 @@ class Machine:
             __version__,
             self.fingerprint,
             observation=self._observation(),
-            readings=tuple(Reading(uuid, *duty.gauges(at)) for uuid, duty in self.duties().items()),
-            health=tuple(self.health.get(uuid) or counters(uuid) for uuid in cards),
+            readings=tuple(
+                Reading(uuid, *profile.gauges(at)) for uuid, profile in self.profiles().items()
+            ),
+            health=tuple(self.health.get(uuid) or healthy_counters(uuid) for uuid in cards),
         )
 
     def _observation(self) -> Observation:
         workloads = tuple(self.running[id][0] for id in sorted(self.running))
         if self.has_root:
             return Observation(workloads, watches=self.watches)
-        dim = tuple(
+        unreadable = tuple(
             replace(each, access=None, access_error=NO_ROOT) if each.kind == CONTAINER else each
             for each in workloads
         )
-        return Observation(dim, complete=False, blind_spots=(NO_ROOT,))
+        return Observation(unreadable, complete=False, blind_spots=(NO_ROOT,))
 
 
-def counters(uuid: str) -> Health:
+def healthy_counters(uuid: str) -> Health:
     """Those of a sound card."""
     return Health(uuid, 0, 0, 0, 0, False, False, hears_xids=True, tally="demo")
 

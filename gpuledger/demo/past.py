@@ -10,9 +10,9 @@ from itertools import pairwise
 import msgspec
 
 from audit import trail
-from gpuledger.demo import hardware, story
+from gpuledger.demo import hardware, scenario
 from gpuledger.demo.agents import Agents
-from gpuledger.demo.load import Duty
+from gpuledger.demo.load import Profile
 from gpuledger.demo.machine import Machine
 from gpuledger.demo.world import Script, World
 from gpuledger.usage import rollup
@@ -27,7 +27,7 @@ WEEK = timedelta(days=7)
 MOMENT = timedelta(seconds=2)
 NODES_AT_ONCE = 100
 
-Change = tuple[float, dict[str, Duty]]  # from this Unix time on, by UUID
+Change = tuple[float, dict[str, Profile]]  # from this Unix time on, by UUID
 
 
 class Clock(ledger_time.Replay):
@@ -51,14 +51,14 @@ def set_back() -> Iterator[Clock]:
 class Replay:
     def __init__(self, world: World, agents: Agents, clock: Clock) -> None:
         self._world, self._agents, self._clock = world, agents, clock
-        self._duties: dict[str, list[Change]] = defaultdict(list)
+        self._profiles: dict[str, list[Change]] = defaultdict(list)
 
     def run(self) -> None:
         world, clock = self._world, self._clock
         self._open()
-        while world.next_cue < clock.end:
-            clock.advance(world.next_cue)
-            while world.next_cue < clock.now + MOMENT:
+        while world.next_wake_time < clock.end:
+            clock.advance(world.next_wake_time)
+            while world.next_wake_time < clock.now + MOMENT:
                 world.play_next()
             self._settle()
         clock.advance(clock.end)
@@ -74,13 +74,13 @@ class Replay:
     def _open(self) -> None:
         world = self._world
         machines, kinds = list(world.machines.values()), list(hardware.kinds(len(world.machines)))
-        story.found_teams()
+        scenario.create_teams()
         # The cast is not ready yet, so the long runs leave it alone.
-        self._poll(machines[story.CAST :])
-        self._begin(story.everyday(world, kinds[story.CAST :], long=True))
-        self._poll(machines[: story.CAST])
-        self._begin(story.scenes(world))
-        self._begin(story.everyday(world, kinds[: story.CAST], long=False))
+        self._poll(machines[scenario.SCRIPTED_NODES :])
+        self._begin(scenario.everyday(world, kinds[scenario.SCRIPTED_NODES :], long=True))
+        self._poll(machines[: scenario.SCRIPTED_NODES])
+        self._begin(scenario.scripts(world))
+        self._begin(scenario.everyday(world, kinds[: scenario.SCRIPTED_NODES], long=False))
 
     def _begin(self, scripts: Iterable[Script]) -> None:
         for script in scripts:
@@ -98,7 +98,7 @@ class Replay:
     def _poll(self, machines: list[Machine]) -> None:
         at = self._clock.now.timestamp()
         for each in machines:
-            self._duties[each.name].append((at, {} if each.is_down else each.duties()))
+            self._profiles[each.name].append((at, {} if each.is_down else each.profiles()))
         if down := [each for each in machines if each.is_down]:
             self._agents.show(down)
             poller.poll_nodes([each.name for each in down])
@@ -120,26 +120,26 @@ class Replay:
         }
         for grain, times in steps.items():
             series = _Series(times)
-            for nodes in bulk.chunks(list(self._duties), NODES_AT_ONCE):
-                points = (each for node in nodes for each in series.of(node, self._duties[node]))
+            for nodes in bulk.chunks(list(self._profiles), NODES_AT_ONCE):
+                points = (each for node in nodes for each in series.of(node, self._profiles[node]))
                 with trail.write_transaction():
                     readings.store(grain, points)
 
 
-class _Series(dict[Duty, list[Means]]):
+class _Series(dict[Profile, list[Means]]):
     """The readings of each duty at these times."""
 
     def __init__(self, times: range) -> None:
         self._times = times
         self._moments = [datetime.fromtimestamp(at, UTC) for at in times]
 
-    def __missing__(self, duty: Duty) -> list[Means]:
-        return self.setdefault(duty, [duty.gauges(at) for at in self._times])
+    def __missing__(self, profile: Profile) -> list[Means]:
+        return self.setdefault(profile, [profile.gauges(at) for at in self._times])
 
     def of(self, node: str, changes: list[Change]) -> Iterator[readings.Point]:
         starts = [bisect_left(self._times, at) for at, _ in changes]
-        for (_, duties), span in zip(changes, pairwise([*starts, len(self._times)]), strict=True):
-            series = {uuid: self[duty] for uuid, duty in duties.items()}
+        for (_, profiles), span in zip(changes, pairwise([*starts, len(self._times)]), strict=True):
+            series = {uuid: self[profile] for uuid, profile in profiles.items()}
             for step in range(*span):
                 means = {uuid: values[step] for uuid, values in series.items()}
                 yield readings.Point(node, self._moments[step], means)

@@ -50,7 +50,7 @@ def _live(world: World, agents: Agents) -> None:
     while True:
         time.sleep(settings.TICK_SECONDS)
         try:
-            while world.next_cue <= ledger_time.now():
+            while world.next_wake_time <= ledger_time.now():
                 world.play_next()
             world.follow_ledger()
             agents.show(world.take_changes())

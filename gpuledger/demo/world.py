@@ -46,8 +46,8 @@ def image_of(team: str, job: str) -> str:
 
 
 class World:
-    def __init__(self, nodes: int, opens_at: datetime) -> None:
-        self.opens_at = opens_at  # what is before this is history
+    def __init__(self, nodes: int, starts_at: datetime) -> None:
+        self.starts_at = starts_at  # what is before this is history
         described = (hardware.describe(*each) for each in hardware.kinds(nodes))
         self.machines = {each.name: Machine(each.name, each.fingerprint) for each in described}
         self._changed: set[str] = set()
@@ -57,7 +57,7 @@ class World:
         self._containers: dict[str, tuple[str, list[str]]] = {}  # allocation -> node, their ids
 
     def ago(self, **span: float) -> datetime:
-        return self.opens_at - timedelta(**span)
+        return self.starts_at - timedelta(**span)
 
     def play(self, script: Script) -> None:
         """Runs it up to its next yield."""
@@ -69,7 +69,7 @@ class World:
             log.info("A script of the demo has ended. %s", refusal)
 
     @property
-    def next_cue(self) -> datetime:
+    def next_wake_time(self) -> datetime:
         return self._scripts[0][0] if self._scripts else NEVER
 
     def play_next(self) -> None:
@@ -103,7 +103,9 @@ class World:
     def free(self, node: str) -> tuple[str, ...]:
         held = Holding.objects.filter(live=True).values("gpu")
         gpus = Gpu.objects.filter(node=node, present=True, cordoned=False).exclude(uuid__in=held)
-        used = {uuid for uuid, duty in self.machines[node].duties().items() if duty.load.memory}
+        used = {
+            uuid for uuid, profile in self.machines[node].profiles().items() if profile.load.memory
+        }
         return tuple(gpu.uuid for gpu in gpus.order_by("index") if gpu.uuid not in used)
 
     def alter(self, allocation: Allocation, load: Load | None = None, **fields: Any) -> None:
@@ -114,7 +116,7 @@ class World:
         for workload, old_load in [self.machines[node].running[id] for id in ids]:
             self.start(node, replace(workload, **fields), load or old_load)
 
-    def disown(self, allocation: Allocation) -> None:
+    def stop_managing(self, allocation: Allocation) -> None:
         """The runtime will neither start its containers, nor remove those that it has."""
         self._containers[allocation.id] = allocation.node_id, []
 

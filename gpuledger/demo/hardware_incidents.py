@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from gpuledger.demo.hardware import H100, L4, Kind, fitted, made_up_uuid
-from gpuledger.demo.machine import counters
+from gpuledger.demo.machine import healthy_counters
 from gpuledger.demo.world import OPERATOR, Script, World
 from gpuledger_common import ledger_time
 from inventory.assets import describe_gpu
@@ -17,14 +17,14 @@ FELL_OFF_THE_BUS = 79
 
 def faulty_card(world: World, node: str) -> Script:
     uuid = world.machines[node].uuids[-1]
-    world.edit(node).health[uuid] = sound = replace(counters(uuid), ecc_corrected=212)
+    world.edit(node).health[uuid] = healthy = replace(healthy_counters(uuid), ecc_corrected=212)
     yield world.ago(days=2, hours=9)
-    world.edit(node).health[uuid] = replace(sound, remap_failed=True, remapped_rows=8)
+    world.edit(node).health[uuid] = replace(healthy, remap_failed=True, remapped_rows=8)
 
 
 def replaced_card(world: World, node: str) -> Script:
     *others, old = world.machines[node].uuids
-    world.edit(node).health[old] = replace(counters(old), xids={FELL_OFF_THE_BUS: 1})
+    world.edit(node).health[old] = replace(healthy_counters(old), xids={FELL_OFF_THE_BUS: 1})
     yield world.ago(days=5, hours=2)
     new = made_up_uuid("GPU", f"{node}/spare")
     _refit(world, node, H100, [*others, new])

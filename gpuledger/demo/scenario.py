@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from accounts.services import ensure_team, set_quota
-from gpuledger.demo import guests, incidents, repairs, routine
+from gpuledger.demo import everyday_jobs, hardware_incidents, incidents, other_schedulers
 from gpuledger.demo.hardware import H100, Kind
 from gpuledger.demo.world import OPERATOR, Script, World
 
-CAST = 24  # the nodes that things happen to; the others just work
+SCRIPTED_NODES = 24  # the nodes that things happen to; the others just work
 TEAMS = ("language", "research", "speech", "teaching", "vision")
 
-SCENES = (
+SCRIPTS_BY_NODE = (
     ("workstation-1", incidents.wrong_pair),
     ("workstation-1", incidents.wrong_card_mended),
     ("workstation-1", incidents.desktop),
@@ -21,29 +21,29 @@ SCENES = (
     ("l4-1", incidents.access_lost),
     ("a40-1", incidents.never_started),
     ("t4-1", incidents.reaches_every_card),
-    ("h100-2", repairs.replaced_card),
-    ("a100-2", repairs.faulty_card),
-    ("l40s-2", repairs.cordoned_card),
-    ("l4-2", repairs.moved_card),
+    ("h100-2", hardware_incidents.replaced_card),
+    ("a100-2", hardware_incidents.faulty_card),
+    ("l40s-2", hardware_incidents.cordoned_card),
+    ("l4-2", hardware_incidents.moved_card),
     ("t4-2", incidents.self_reported),
     ("a40-2", incidents.squatter_adopted),
     ("a40-3", incidents.squatter),
-    ("a100-5", guests.slurm),
-    ("l4-3", guests.kubernetes),
-    ("l40s-3", repairs.maintenance),
-    ("t4-3", repairs.outage),
+    ("a100-5", other_schedulers.slurm),
+    ("l4-3", other_schedulers.kubernetes),
+    ("l40s-3", hardware_incidents.maintenance),
+    ("t4-3", hardware_incidents.outage),
 )
 NO_ROUTINE = ("a100-5", "l4-3", "l40s-3", "t4-2", "t4-3")
 
 
-def found_teams() -> None:
+def create_teams() -> None:
     for team in TEAMS:
         ensure_team(name=team, actor=OPERATOR)
     set_quota(team="teaching", gpus=2, actor=OPERATOR)
 
 
-def scenes(world: World) -> Iterator[Script]:
-    yield from (scene(world, node) for node, scene in SCENES if node in world.machines)
+def scripts(world: World) -> Iterator[Script]:
+    yield from (scene(world, node) for node, scene in SCRIPTS_BY_NODE if node in world.machines)
     yield _queue(world)
 
 
@@ -51,8 +51,10 @@ def everyday(world: World, nodes: Iterable[tuple[Kind, int]], *, long: bool) -> 
     """A `long` first run outlasts the past, which then costs little to replay."""
     for kind, number in nodes:
         if f"{kind.name}-{number}" not in NO_ROUTINE:
-            for habit in routine.HABITS.get(kind, ()):
-                yield routine.repeat(world, habit, number, world.opens_at if long else None)
+            for recurring in everyday_jobs.RECURRING_JOBS.get(kind, ()):
+                yield everyday_jobs.repeat(
+                    world, recurring, number, world.starts_at if long else None
+                )
 
 
 def _queue(world: World) -> Script:
@@ -62,4 +64,4 @@ def _queue(world: World) -> Script:
     world.submit("teaching", "course-lab", gpus=4, priority=20)
     if f"{H100.name}-1" in world.machines:
         yield world.ago(minutes=3)
-        yield from routine.repeat(world, routine.BRISK, 1)
+        yield from everyday_jobs.repeat(world, everyday_jobs.FREQUENT, 1)
