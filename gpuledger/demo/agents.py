@@ -28,7 +28,7 @@ SPARE_FILES = 256
 
 
 class Agents:
-    """Make this first: it forks, which is safe and cheap before Django or any thread starts."""
+    """Create this first: it forks, which is safe and cheap before Django or any thread starts."""
 
     def __init__(self, nodes: int, folder: Path) -> None:
         _allow_open_files(nodes)
@@ -45,7 +45,7 @@ class Agents:
             raise SystemExit(f"A simulated node could not join. {problem}")
 
     def show(self, machines: list[Machine]) -> None:
-        """Returns once their agents tell of these as they now are."""
+        """Sends these machines to their agents, and returns once polls will show the change."""
         self._pipe.send(machines)
         self._pipe.recv()
 
@@ -82,7 +82,7 @@ class _Node:
     def become(self, machine: Machine) -> None:
         if machine.is_down and not self._machine.is_down:
             self._agent.close()
-            # Its port refuses polls, and no other program can take it and be sent them.
+            # Holding the port without listening refuses polls, and keeps other programs off it.
             self._port = socket.socket()
             self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
             self._port.bind((self._agent.state.listen, self._agent.state.port))
@@ -96,7 +96,7 @@ class _Node:
 
 
 def _join_all(nodes: Iterable[_Node], folder: Path, url: str, token: str) -> str:
-    """Returns what went wrong, if anything."""
+    """Returns an error message, which is empty if every node joined."""
     with ThreadPoolExecutor(JOINING_AT_ONCE) as pool:
         try:
             list(pool.map(lambda node: node.join(folder, url, token), nodes))

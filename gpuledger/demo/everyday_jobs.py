@@ -21,7 +21,7 @@ class RecurringJob(NamedTuple):
     gpus: int
     model: str
     load: Load
-    hours: float  # that a run usually takes; 0 for a service
+    hours: float  # the usual length of a run; 0 for a service
 
 
 # Each node of a kind brings this much work to the fleet.
@@ -52,7 +52,7 @@ FAILED_SHARE, STOPPED_SHARE = 0.08, 0.05
 def repeat(
     world: World, recurring: RecurringJob, number: int, until: datetime | None = None
 ) -> Script:
-    """Submits it again and again. The first run lasts at least `until`."""
+    """Submits the job again and again. Its first run lasts until `until` at least."""
     random = Random(f"{recurring.name} {number}")
     for run in count(1):
         name = f"{recurring.name}-{number}{f'-{run}' * bool(recurring.hours)}"
@@ -86,7 +86,7 @@ def _next_start(recurring: RecurringJob, random: Random) -> datetime:
 
 
 def _wake_time(world: World, at: datetime) -> datetime:
-    """The past moves in steps of about two hours, since a replay costs by the step."""
+    """Rounds a past time to a step of about two hours, since each step slows the replay."""
     if at >= world.starts_at:
         return at
     step = at.timestamp() // (2 * HOUR)

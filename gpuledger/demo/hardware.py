@@ -1,4 +1,4 @@
-"""The simulated fleet. It is the same at every start, and a larger one extends a smaller."""
+"""The simulated fleet. It is the same at every start, and a larger fleet only adds nodes."""
 
 import uuid
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""What happens to the hardware."""
+"""Scripts in which cards fail, are replaced or move, and nodes go down."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +34,7 @@ def replaced_card(world: World, node: str) -> Script:
 
 
 def moved_card(world: World, node: str) -> Script:
-    """To this node, from the first of its kind."""
+    """Moves a card to this node from the first node of the same kind."""
     source = f"{L4.name}-1"
     *others, uuid = world.machines[source].uuids
     set_gpu_cordon(uuid=uuid, cordoned=True, reason=f"It is to go to {node}.", actor=OPERATOR)
@@ -65,7 +65,7 @@ def outage(world: World, node: str) -> Script:
 
 
 def _last_poll(world: World, node: str, before: datetime) -> Script:
-    """The past polls only what changes, so a quiet node would seem unread for the whole week."""
+    """Has the node polled just before that time, since the replay polls only nodes that change."""
     yield before - timedelta(seconds=10)
     world.edit(node)
     yield before

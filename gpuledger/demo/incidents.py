@@ -1,4 +1,4 @@
-"""What goes wrong between jobs and their containers, and what only looks as if it had."""
+"""Scripts in which a container's GPUs differ from its job's, and harmless cases that look alike."""
 
 from datetime import timedelta
 from importlib import resources
@@ -119,7 +119,7 @@ def idle(world: World, node: str) -> Script:
 
 
 def self_reported(world: World, node: str) -> Script:
-    """The agent there cannot see into containers, so this job says what it has."""
+    """The node's agent cannot see into containers, so the job reports its own GPUs."""
     machine = world.edit(node)
     machine.has_root = False
     job = world.submit("language", "moderate", SERVING, uuids=machine.uuids)

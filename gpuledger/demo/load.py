@@ -1,4 +1,4 @@
-"""What a simulated GPU reads: a function of the time, so that past and present join."""
+"""A simulated GPU's readings. They depend only on the time, so history and live polls agree."""
 
 import math
 from typing import NamedTuple
@@ -29,12 +29,12 @@ DRAWING = Load(0.04, 0.01, 0.07)
 
 
 def daylight(at: float) -> float:
-    """From 0 in the dead of night to 1 in the afternoon."""
+    """How busy the time of day is, from 0 at night to 1 in the afternoon."""
     return (1 + math.cos((at - BUSIEST_HOUR * HOUR) * math.tau / DAY)) / 2
 
 
 class Profile(NamedTuple):
-    """All that a GPU's readings depend on. Many GPUs share one, which makes a week cheap."""
+    """Everything that a GPU's readings depend on. GPUs with equal profiles share one series."""
 
     load: Load
     phase: int
@@ -50,7 +50,7 @@ class Profile(NamedTuple):
         return cls(load, phase, *limits, bool(gpu.parent), gpu.mig_enabled)
 
     def gauges(self, at: float) -> tuple[int | None, ...]:
-        """In the order of a Reading's."""
+        """The readings at that time, in the order of Reading's fields."""
         day, night, memory = self.load
         used = round(memory * self.memory_mib)
         if self.is_slice:

@@ -1,4 +1,4 @@
-"""One simulated node: what is in it, what runs on it, and what its agent would say of that."""
+"""One simulated node: its hardware, what runs on it, and its agent's reply to a poll."""
 
 from dataclasses import dataclass, field, replace
 from zlib import crc32
@@ -60,12 +60,12 @@ class Machine:
 
 
 def healthy_counters(uuid: str) -> Health:
-    """Those of a sound card."""
+
     return Health(uuid, 0, 0, 0, 0, False, False, hears_xids=True, tally="demo")
 
 
 def computing(id: str, uuids: tuple[str, ...], user: str = "root") -> tuple[Process, ...]:
-    """One worker on each GPU."""
+    """One compute process on each of the GPUs."""
     first = 2000 + crc32(id.encode()) % 900_000
     return tuple(
         Process(pid, uuid, name="python", user=user) for pid, uuid in enumerate(uuids, first)

@@ -75,7 +75,7 @@ class Replay:
         world = self._world
         machines, kinds = list(world.machines.values()), list(hardware.kinds(len(world.machines)))
         scenario.create_teams()
-        # The cast is not ready yet, so the long runs leave it alone.
+        # The scripted nodes are polled later, so that no long run is placed on them.
         self._poll(machines[scenario.SCRIPTED_NODES :])
         self._begin(scenario.everyday(world, kinds[scenario.SCRIPTED_NODES :], long=True))
         self._poll(machines[: scenario.SCRIPTED_NODES])
@@ -127,7 +127,7 @@ class Replay:
 
 
 class _Series(dict[Profile, list[Means]]):
-    """The readings of each duty at these times."""
+    """Caches the readings of each profile at these times."""
 
     def __init__(self, times: range) -> None:
         self._times = times

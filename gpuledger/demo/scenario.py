@@ -1,4 +1,4 @@
-"""Which scripts play where. A fleet too small for a script goes without it."""
+"""Which scripts run on which nodes. A script is skipped if the fleet lacks its node."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +7,7 @@ from gpuledger.demo import everyday_jobs, hardware_incidents, incidents, other_s
 from gpuledger.demo.hardware import H100, Kind
 from gpuledger.demo.world import OPERATOR, Script, World
 
-SCRIPTED_NODES = 24  # the nodes that things happen to; the others just work
+SCRIPTED_NODES = 24  # incidents happen on the first nodes, and the rest only run jobs
 TEAMS = ("language", "research", "speech", "teaching", "vision")
 
 SCRIPTS_BY_NODE = (
@@ -48,7 +48,7 @@ def scripts(world: World) -> Iterator[Script]:
 
 
 def everyday(world: World, nodes: Iterable[tuple[Kind, int]], *, long: bool) -> Iterator[Script]:
-    """A `long` first run outlasts the past, which then costs little to replay."""
+    """The nodes' recurring jobs. A `long` first run lasts all week, which is quick to replay."""
     for kind, number in nodes:
         if f"{kind.name}-{number}" not in NO_ROUTINE:
             for recurring in everyday_jobs.RECURRING_JOBS.get(kind, ()):

@@ -31,13 +31,13 @@ def serve(address: Address, holder: socket.socket, agents: Agents, nodes: int) -
                 agents.join(url, token)
             world = World(nodes, clock.end)
             past.Replay(world, agents, clock).run()
-        # The replay took no turns, so pages would say that polling stopped a week ago.
+        # The replay did not move the poll schedule, so pages would say that polling had stopped.
         Agent.objects.update(next_poll_at=ledger_time.now())
         background.start_threads()
         threading.Thread(target=_live, args=(world, agents), name="demo", daemon=True).start()
         print(
             f"The gpuledger demo is up at {url}",
-            # It guards nothing real, and lasts no longer than this process.
+            # The password protects nothing real, and ends with this process.
             f"Sign in as {first_admin.NAME}, with the password {password}",
             f"It is all simulated. Its data folder goes when it stops: {settings.DATA_DIR}",
             sep="\n",

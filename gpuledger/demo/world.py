@@ -47,7 +47,7 @@ def image_of(team: str, job: str) -> str:
 
 class World:
     def __init__(self, nodes: int, starts_at: datetime) -> None:
-        self.starts_at = starts_at  # what is before this is history
+        self.starts_at = starts_at  # earlier times are replayed as history
         described = (hardware.describe(*each) for each in hardware.kinds(nodes))
         self.machines = {each.name: Machine(each.name, each.fingerprint) for each in described}
         self._changed: set[str] = set()
@@ -60,12 +60,12 @@ class World:
         return self.starts_at - timedelta(**span)
 
     def play(self, script: Script) -> None:
-        """Runs it up to its next yield."""
+        """Runs the script up to its next yield."""
         try:
             heapq.heappush(self._scripts, (next(script), next(self._order), script))
         except StopIteration:
             pass
-        except Refusal as refusal:  # a visitor has taken over what it was about
+        except Refusal as refusal:  # a visitor has changed the script's job or node
             log.info("A script of the demo has ended. %s", refusal)
 
     @property
@@ -109,7 +109,7 @@ class World:
         return tuple(gpu.uuid for gpu in gpus.order_by("index") if gpu.uuid not in used)
 
     def alter(self, allocation: Allocation, load: Load | None = None, **fields: Any) -> None:
-        """Changes its containers, which are started first if need be."""
+        """Changes the allocation's containers, which are started first if need be."""
         if allocation.id not in self._containers:
             self._launch(allocation)
         node, ids = self._containers[allocation.id]
@@ -117,7 +117,7 @@ class World:
             self.start(node, replace(workload, **fields), load or old_load)
 
     def stop_managing(self, allocation: Allocation) -> None:
-        """The runtime will neither start its containers, nor remove those that it has."""
+        """Makes the runtime neither start nor remove the allocation's containers."""
         self._containers[allocation.id] = allocation.node_id, []
 
     def follow_ledger(self) -> None:
