@@ -22,7 +22,9 @@ def api(shared_rig, tmp_path_factory):
     with closing(Installation(folder, GPULEDGER_POLL_SECONDS="600")) as site:
         site.up()
         site.join("n1", site.token("nodes", "agent"), **shared_rig.environment).wait_for("4 GPUs")
-        yield site.api()
+        api = site.api()
+        api.post("/nodes/n1/poll")  # the poll that follows a join may not have finished
+        yield api
 
 
 @pytest.fixture
