@@ -7,6 +7,7 @@ from accounts.models import FormerTeam, Team, Token, User
 from accounts.roles import Actor, Role
 from accounts.selectors import find_team
 from audit import trail
+from audit.models import Event
 from gpuledger_agent.wire import PIN_SEPARATOR
 from gpuledger_common import bulk, ledger_time
 from gpuledger_common.errors import Conflict, Invalid
@@ -137,7 +138,14 @@ def claim_team_name(name: str, *, renaming: str = "") -> None:
             raise Conflict(
                 f"There is a team named {other} already, and names must differ in more than case."
             )
-    FormerTeam.objects.filter(name=name).delete()
+    former = FormerTeam.objects.filter(name=name)
+    # Whichever team has the name owns the jobs that carry it, and can read their secrets.
+    other_team = former.exclude(team=renaming).values_list("team", flat=True).first()
+    if other_team and Event.objects.filter(team=name).exclude(job="").exists():
+        raise Conflict(
+            f"Earlier jobs of {other_team} still carry the name {name}. Choose another name."
+        )
+    former.delete()
 
 
 def _create_team(name: str, actor: Actor) -> str:

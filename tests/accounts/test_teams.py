@@ -151,6 +151,17 @@ def test_a_rename_takes_no_other_teams_name_but_may_take_its_own_back(vision, ad
     assert vision.submit("train", team="sight")["team"] == "vision"
 
 
+def test_a_former_name_that_jobs_still_carry_goes_to_no_other_team(vision, admin):
+    """Its submitters would own those jobs, and could read their source and environment."""
+    vision.stop(vision.submit("train"))
+    act(admin, TEAMS, "rename", "vision", new_name="sight")
+    Team.objects.create(name="speech")
+    page = act(admin, TEAMS, "rename", "speech", new_name="vision")
+    assert "Earlier jobs of sight still carry the name vision" in text_of(page)
+    act(admin, TEAMS, "rename", "sight", new_name="vision")
+    assert teams() == {"vision": 2, "speech": None}
+
+
 @pytest.mark.parametrize(("old", "into"), [("Vision", "vision"), ("vision", "Vision")])
 def test_a_merge_puts_both_teams_under_the_one_quota(api, vision, admin, old, into):
     Team.objects.create(name="Vision")
