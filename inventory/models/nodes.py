@@ -1,8 +1,12 @@
+"""The node, and the rules for its state: as properties of a row, and as SQL for queries."""
+
+from datetime import datetime
 from functools import cached_property
 from typing import Self, TypeVar
 
 import msgspec
 from django.db import models
+from django.db.models import Case, Q, Value, When
 
 from gpuledger_agent import wire
 from gpuledger_agent.observation import NOMAD
@@ -10,6 +14,10 @@ from gpuledger_common import ledger_time
 
 T = TypeVar("T")
 NOT_WATCHED = "none"
+MAINTENANCE = "maintenance"
+IN_MAINTENANCE = Q(maintenance_until__isnull=False)
+# Nodes whose `watched_by` is not empty.
+WATCHED = ~Q(watch_override=NOT_WATCHED) & ~Q(watch_override="", mirror="", scheduler="")
 
 
 def cordon_text(reason: str) -> str:
@@ -17,14 +25,39 @@ def cordon_text(reason: str) -> str:
 
 
 def watcher_of(override: str, mirror: str, scheduler: str) -> str:
+    """`Node.watched_by`, for callers that have the columns and no model instance."""
     if override:
         return "" if override == NOT_WATCHED else override
     return NOMAD if mirror else scheduler
 
 
+def overdue() -> Q:
+    """Nodes whose last poll or sync is too old, even if no worker has yet marked them stale."""
+    return Q(fresh_until__lte=ledger_time.now())
+
+
+def in_state(state: str) -> Q:
+    """Nodes whose `current_state` is this."""
+    return Q(state=state) | overdue() if state == Node.State.STALE else Q(state=state) & ~overdue()
+
+
+def current_state() -> Case:
+    """`Node.current_state` as an SQL expression."""
+    return Case(When(overdue(), then=Value(Node.State.STALE.value)), default="state")
+
+
+def displayed_state() -> Case:
+    """The state for pages and metrics, which say "maintenance" where staleness is expected."""
+    return Case(
+        When(state=Node.State.RETIRED, then="state"),
+        When(IN_MAINTENANCE, then=Value(MAINTENANCE)),
+        default=current_state(),
+    )
+
+
 class Nodes(models.QuerySet["Node"]):
     def with_fingerprints(self) -> Self:
-        """Otherwise each costs a query, when it is first read."""
+        """Without this, each node's fingerprint costs a query when it is first read."""
         return self.select_related("last_fingerprint")
 
     def with_hosts(self) -> Self:
@@ -87,6 +120,13 @@ class Node(models.Model):
     def __str__(self) -> str:
         return self.name
 
+    @classmethod
+    def new(cls, name: str, created_at: datetime) -> Self:
+        """An unsaved node. It is known to have no fingerprint, so no query looks for one."""
+        node = cls(name=name, created_at=created_at)
+        node.fingerprint = None
+        return node
+
     @property
     def current_state(self) -> str:
         """The state, right even while no worker runs to notice that polls have stopped."""
@@ -95,7 +135,7 @@ class Node(models.Model):
 
     @property
     def watched_by(self) -> str:
-        """The scheduler that hands out its GPUs in our place, if one does."""
+        """The other scheduler that hands out this node's GPUs, or an empty string."""
         return watcher_of(self.watch_override, self.mirror, self.scheduler)
 
     @property
@@ -130,9 +170,9 @@ class Node(models.Model):
 
 
 class LastFingerprint(models.Model):
-    """Whole. Gpu rows repeat the part that people search and list.
+    """A node's latest fingerprint in full. Gpu rows repeat the part that people search and list.
 
-    It is kept apart from its node's row, which every poll writes and every list reads.
+    The fingerprint is kept apart from the node's row, which every poll writes and lists read.
     """
 
     node = models.OneToOneField(
