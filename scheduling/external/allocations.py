@@ -57,7 +57,7 @@ def backdate(claims: Sequence[tuple[Allocation, Claim]], *, actor: str) -> None:
             trail.record(
                 LateEvent.BACKDATED,
                 f"Job {each.job.name} has held its GPUs since {start:%Y-%m-%d %H:%M:%S} UTC, "
-                f"says {each.job.scheduler}",
+                f"says {each.job.run_by}",
                 actor=actor,
                 gpus=each.uuids,
                 before={"started_at": each.started_at},
@@ -135,7 +135,7 @@ class ExternalAllocation(Struct, frozen=True):
 
 def live(scheduler: str, nodes: Sequence[str]) -> dict[tuple[str, str], Allocation]:
     """That scheduler's live allocations on these nodes, by node and by its id for them."""
-    rows = allocations_with_jobs().filter(ended_at=None, job__scheduler=scheduler)
+    rows = allocations_with_jobs() & Allocation.objects.run_by(scheduler).filter(ended_at=None)
     prefix = binding(scheduler, "")
     return {
         (each.node_id, each.binding.removeprefix(prefix)): each

@@ -9,6 +9,7 @@ from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict, Forbidden, Invalid
 from inventory.models import Node
 from scheduling.events import JobEvent
+from scheduling.external import policy
 from scheduling.lifecycle import release, tenures
 from scheduling.models import Allocation, Job, UnfinishedStop
 from scheduling.placement import queue
@@ -40,7 +41,7 @@ def stop_job(*, id: str, reason: str = "", actor: Actor) -> Job:
     with trail.write_transaction():
         job = get_job(id)
         require_owner(job, actor)
-        _refuse_foreign(job)
+        policy.check_may_end(job)
         if job.ended_at:
             return job
         if end_job(job, reason=trail.checked_reason(reason), actor=actor):
@@ -111,7 +112,7 @@ def finish_allocation(*, id: str, exit_code: int, actor: Actor) -> Allocation:
         raise Invalid("exit_code must fit in 32 bits.")
     allocation = get_allocation(id)
     require_owner(allocation.job, actor)
-    _refuse_foreign(allocation.job)
+    policy.check_may_end(allocation.job)
     if allocation.exit_code == exit_code:
         return allocation
     allocation = live_allocation(id, actor)
@@ -136,11 +137,6 @@ def force_release(*, id: str, reason: str, actor: Actor) -> Allocation:
     review.review_nodes([allocation.node_id])
     queue.serve_queue()
     return allocation
-
-
-def _refuse_foreign(job: Job) -> None:
-    if job.scheduler:
-        raise Conflict(f"Job {job.name} is run by {job.scheduler}, and ends when it ends there.")
 
 
 def _release(allocations: Sequence[Allocation], actor: str, *, await_poll: bool = False) -> None:
@@ -186,7 +182,7 @@ def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
     if job.ended_at:
         raise Conflict(f"Job {job.name} has ended, and history is not edited.")
     if priority != job.priority:
-        _refuse_foreign(job)
+        policy.check_may_change_priority(job)
         if not 0 <= priority <= 100:
             raise Invalid("A priority is from 0 to 100.")
         change_priority(job, priority, actor=actor)

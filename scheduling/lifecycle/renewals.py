@@ -10,6 +10,7 @@ from gpuledger_agent.client.terms import Launch, Standing
 from gpuledger_common.errors import Conflict
 from inventory.polling.poller import poll_node_now
 from scheduling.events import AllocationEvent, JobEvent
+from scheduling.external import policy
 from scheduling.lifecycle import deadlines, leases
 from scheduling.lifecycle.jobs import require_owner
 from scheduling.models import Allocation, Job
@@ -19,8 +20,7 @@ from scheduling.spec.launching import read_launch
 
 def launch_of(job: Job, group: str = "") -> Launch:
     """It holds the job's environment, so it is for the job's owners alone."""
-    if job.scheduler:
-        raise Conflict(f"Job {job.name} is {job.scheduler}'s to start.")
+    policy.check_may_start(job)
     return read_launch(job.spec, job.source, job.variables, group)
 
 

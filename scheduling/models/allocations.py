@@ -1,6 +1,6 @@
 from datetime import datetime
 from functools import cached_property
-from typing import TypedDict
+from typing import Self, TypedDict
 
 import msgspec
 from django.db import models
@@ -20,6 +20,19 @@ class Subjects(TypedDict):
     job: str
     allocation: str
     team: str
+
+
+class Allocations(models.QuerySet["Allocation"]):
+    def placed_here(self) -> Self:
+        """Leaves out the allocations whose GPUs another scheduler chose."""
+        return self.filter(job__scheduler="")
+
+    def run_here(self) -> Self:
+        """Leaves out the allocations that another scheduler starts and ends."""
+        return self.run_by("")
+
+    def run_by(self, scheduler: str) -> Self:
+        return self.filter(job__scheduler=scheduler)
 
 
 class Allocation(models.Model):
@@ -82,6 +95,8 @@ class Allocation(models.Model):
     seconds_drifting = models.FloatField(default=0, help_text="Before verdict_since")
     ever_verified = models.BooleanField(default=False)
     ever_drifted = models.BooleanField(default=False)
+
+    objects = Allocations.as_manager()
 
     class Meta:
         # Each that a new allocation enters slows placing. None starts with an empty `ended_at`:
@@ -170,7 +185,9 @@ class Allocation(models.Model):
     def given(self) -> Allocated:
         job = self.job
         owner = job.team or job.unix_user or job.submitter
-        return Allocated(self.id, job.name, owner, self.node_id, self.gpus_by_task, job.scheduler)
+        return Allocated(
+            self.id, job.name, owner, self.node_id, self.gpus_by_task, job.placed_by, job.run_by
+        )
 
     @property
     def subjects(self) -> Subjects:

@@ -1,5 +1,6 @@
 import secrets
 from functools import cached_property
+from typing import Self
 
 import msgspec
 from django.db import models
@@ -11,6 +12,12 @@ from scheduling.spec.types import JobSpec
 def new_id(prefix: str) -> str:
     # Random, so that a container left from another installation cannot match an allocation.
     return f"{prefix}-{secrets.token_hex(8)}"
+
+
+class Jobs(models.QuerySet["Job"]):
+    def placed_here(self) -> Self:
+        """Leaves out the jobs whose GPUs another scheduler chose."""
+        return self.filter(scheduler="")
 
 
 class Job(models.Model):
@@ -55,6 +62,8 @@ class Job(models.Model):
     renew_by = models.DateTimeField(null=True, help_text="When its lease becomes overdue")
     overdue_seconds = models.FloatField(default=0, help_text="Counted only while the server runs")
 
+    objects = Jobs.as_manager()
+
     class Meta:
         indexes = [
             models.Index(fields=["name", "ended_at"]),
@@ -89,3 +98,21 @@ class Job(models.Model):
     @cached_property
     def spec(self) -> JobSpec:
         return msgspec.json.decode(self.spec_json, type=JobSpec)
+
+    @property
+    def placed_by(self) -> str:
+        """The other scheduler that chose the job's GPUs, or empty if the ledger chose them."""
+        return self.scheduler
+
+    @property
+    def run_by(self) -> str:
+        """The other scheduler that starts and ends the job's work, or empty if there is none."""
+        return self.scheduler
+
+    @property
+    def is_placed_externally(self) -> bool:
+        return bool(self.placed_by)
+
+    @property
+    def is_run_externally(self) -> bool:
+        return bool(self.run_by)

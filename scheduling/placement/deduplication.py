@@ -133,10 +133,9 @@ class Deduplicator:
             return None
         # Nobody is handed a job that they could neither start nor stop.
         shares = job.team or submission.actor.can(Role.OPERATOR)
-        among = {"form": job.form, "digest": job.digest, "team": job.team}
-        among |= {"scheduler": "", "run_key": ""}
+        among = {"form": job.form, "digest": job.digest, "team": job.team, "run_key": ""}
         among |= {} if shares else {"submitter": job.submitter}
-        if earlier := find_reusable(Job.objects.filter(**among)):
+        if earlier := find_reusable(Job.objects.placed_here().filter(**among)):
             trail.record(
                 JobEvent.REUSED,
                 f"Job {earlier.name} also serves the request {job.name}",

@@ -188,7 +188,7 @@ SECONDS_A_NODE = 0.00003
 QUEUED_JOBS = Job.objects.filter(in_queue=True).only(
     "name", "team", "submitter", "priority", "number", "submitted_at", "spec_json"
 )
-ALLOCATIONS = Allocation.objects.filter(job__scheduler="").values_list(
+ALLOCATIONS = Allocation.objects.placed_here().values_list(
     "id", "job", "job__name", "job__team", "placement_json", "ended_at"
 )
 FINISHED = ALLOCATIONS.exclude(ended_at=None)

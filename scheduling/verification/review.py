@@ -17,6 +17,7 @@ from audit import trail
 from gpuledger_agent.observation import Workload
 from gpuledger_common import bulk
 from scheduling.events import AllocationEvent
+from scheduling.external import policy
 from scheduling.lifecycle import release
 from scheduling.models import Allocation, Finding
 from scheduling.verification import findings, node_state, unmanaged_use, verdicts
@@ -37,7 +38,7 @@ def has_left(scene: NodeState, allocation: Allocation, workloads: Sequence[Workl
             trail.record(AllocationEvent.SEEN, summary, actor=trail.SYSTEM, **allocation.subjects)
         allocation.seen_at, allocation.gone_since = allocation.seen_at or at, None
         return False
-    if allocation.job.scheduler:
+    if not policy.ends_when_workloads_leave(allocation):
         return False
     on_its_gpus = [each for uuid in allocation.uuids for each in scene.computing.get(uuid, ())]
     is_whole = observation.complete and not any(each.is_opaque for each in on_its_gpus)

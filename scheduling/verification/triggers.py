@@ -52,7 +52,7 @@ def after_hardware_changes(names: Sequence[str]) -> None:
 
 def _recheck_constraints(names: Sequence[str]) -> None:
     """Of our own allocations. Another scheduler's are judged once, on what was first seen."""
-    ours = list(LIVE.filter(node__in=names, job__scheduler=""))
+    ours = list(LIVE.placed_here().filter(node__in=names))
     nodes = Node.objects.with_fingerprints().in_bulk({each.node_id for each in ours})
     jobs = Job.objects.only("spec_json", "private").in_bulk({each.job_id for each in ours})
     changed = []

@@ -64,7 +64,7 @@ def _shows_life(scene: NodeState, allocation: Allocation) -> bool:
     is_seen = allocation.seen_at or allocation.binding or allocation.ever_drifted
     has_spoken = scene.evidence[allocation.id] or allocation.progress is not None
     # `gpuledger run` and other schedulers start their own work, and mark it.
-    is_tended = allocation.job.run_key or allocation.job.scheduler
+    is_tended = allocation.job.run_key or allocation.job.is_run_externally
     return bool(is_seen or has_spoken or is_tended or allocation.stopping_since)
 
 

@@ -134,7 +134,7 @@ class Assessment:
             for uuid in own.uuids
             for each in self._scene.disputed.get(uuid, ())
             if each is not own
-            and (each.job.scheduler or own.job.scheduler)
+            and (each.job.is_placed_externally or own.job.is_placed_externally)
             and not (each.stopping_since or own.stopping_since or (each.shared and own.shared))
         }
         if own.violations or twice:

@@ -182,7 +182,7 @@ Listing = reading.Listing[replies.Allocation]
 
 
 def _live(mirror: Mirror) -> QuerySet[Allocation]:
-    return Allocation.objects.filter(ended_at=None, job__scheduler=NOMAD, node__mirror=mirror.name)
+    return Allocation.objects.run_by(NOMAD).filter(ended_at=None, node__mirror=mirror.name)
 
 
 def namespaces_that_vanished(mirror: Mirror, listing: Listing) -> set[str]:

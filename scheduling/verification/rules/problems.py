@@ -84,7 +84,7 @@ def _mending(
             "It asked its runtime for the right GPUs and got others. Check the node's NVIDIA hook, "
             "regenerate its CDI spec, and look for --privileged or --device. Then recreate it."
         )
-    by = f"have {given.scheduler} recreate it" if given.scheduler else "recreate it"
+    by = f"have {given.run_by} recreate it" if given.run_by else "recreate it"
     return f"Take any GPU setting of its own out of the job or its image, and {by}."
 
 
@@ -116,9 +116,9 @@ def constraint(given: Allocated, violations: Sequence[str], others: Mapping[str,
         given,
         Severity.CRITICAL,
         f"{given.job} {what}: {'; '.join(reasons[:3]).rstrip('.')}.",
-        f"{given.scheduler.capitalize()} chose these GPUs. Stop the allocation there, and see that "
+        f"{given.placed_by.capitalize()} chose these GPUs. Stop the allocation there, and see that "
         "its replacement gets others."
-        if given.scheduler
+        if given.placed_by
         else "The hardware changed under it. Stop the job and submit it again.",
         gpus=named or tuple(sorted(given.uuids)),
         evidence=tuple(f"{each.rstrip('.')}." for each in reasons),
@@ -131,8 +131,8 @@ def never_started(given: Allocated, after: timedelta) -> Problem:
         given,
         Severity.WARNING,
         f"{given.job} of {given.owner} has had no container or process in over {_span(after)}.",
-        f"See why {given.scheduler} has not started it."
-        if given.scheduler
+        f"See why {given.run_by} has not started it."
+        if given.run_by
         else f"Start it with `gpuledger run --allocation {given.id}`, or stop the job. A container "
         "started another way needs the allocation's GPULEDGER_ALLOCATION.",
         gpus=tuple(sorted(given.uuids)),

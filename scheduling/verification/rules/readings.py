@@ -94,7 +94,7 @@ def _task_of(workload: Workload, given: Allocated) -> str:
 
 def _names_its_task(workload: Workload, given: Allocated) -> bool:
     # Other schedulers need not tell us of tasks that have no GPU.
-    return bool(workload.task and (workload.task in given.tasks or given.scheduler))
+    return bool(workload.task and (workload.task in given.tasks or given.run_by))
 
 
 def _without_old_errors(

@@ -42,7 +42,8 @@ class Allocated(Struct, frozen=True):
     owner: str
     node: str
     tasks: Mapping[str, Sequence[str]]
-    scheduler: str = ""  # another one, that placed it
+    placed_by: str = ""  # the other scheduler that chose its GPUs, if any
+    run_by: str = ""  # the other scheduler that starts and ends its work, if any
 
     @property
     def uuids(self) -> frozenset[str]:
