@@ -7,6 +7,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar
 
+from django.core.exceptions import FieldDoesNotExist
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import (
     Aggregate,
@@ -87,17 +88,25 @@ def insert(rows: Sequence[Model]) -> None:
     """Inserts rows of one model. Keys that the database chooses are not read back."""
     if rows:
         _write(_insertion(rows[0]._meta, replaces=False), rows)
+        _mark_saved(rows)
 
 
 def put(rows: Sequence[Model]) -> None:
     """Inserts rows of one model, each in place of any that has its key."""
     if rows:
         _write(_insertion(rows[0]._meta, replaces=True), rows)
+        _mark_saved(rows)
 
 
 def update(rows: Sequence[Model], names: Sequence[str]) -> None:
+    """Saves the named fields. Raises FieldDoesNotExist for a name that is not one of them."""
     if rows:
         _write(_change(rows[0]._meta, tuple(names)), rows)
+
+
+def _mark_saved(rows: Sequence[Model]) -> None:
+    for row in rows:
+        row._state.adding, row._state.db = False, DEFAULT_DB_ALIAS
 
 
 class _Write:
@@ -122,6 +131,8 @@ def _insertion(meta: "Options[Any]", *, replaces: bool) -> _Write:
 @cache
 def _change(meta: "Options[Any]", names: tuple[str, ...]) -> _Write:
     fields = [field for field in meta.concrete_fields if field.name in names]
+    if unknown := sorted(set(names) - {field.name for field in fields}):
+        raise FieldDoesNotExist(f"{meta.label} has no field named {', '.join(unknown)}.")
     columns = ", ".join(f'"{field.column}" = %s' for field in fields)
     statement = f'UPDATE "{meta.db_table}" SET {columns} WHERE "{meta.pk.column}" = %s'
     return _Write(statement, [*fields, meta.pk])

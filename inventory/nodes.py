@@ -43,7 +43,10 @@ def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor)
         nodes.append(node)
         if _declare(node, description, actor):
             changed[node] = description.fingerprint
-    bulk.insert([node for node in changed if node.name not in stored])
+    new = [node for node in changed if node.name not in stored]
+    bulk.insert(new)
+    for node in new:
+        node.fingerprint = None  # This saves a query for each node.
     revised = [node for node in changed if node.name in stored]
     bulk.update(revised, ["source", "state", *LABEL_FIELDS])
     # In parts, to save memory, unless a GPU may be moving from one of them to another.
