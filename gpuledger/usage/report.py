@@ -1,4 +1,4 @@
-"""The usage of a range, worked out from allocations. Call it inside a snapshot."""
+"""The usage of a range, worked out from allocations."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, tzinfo
@@ -12,6 +12,7 @@ from gpuledger.usage.models import MeasuredHour
 from gpuledger.usage.observed_periods import Gap, Span
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import NO_TEAM, Figure, Tally, Usage
+from gpuledger_common.transactions import consistent_read
 from inventory.models.telemetry import FINE
 from scheduling.models import Occupation
 
@@ -19,6 +20,7 @@ _Observed = Mapping[str, Sequence[Span]]
 _Gaps = Mapping[str, Sequence[Gap]]
 
 
+@consistent_read()
 def usage(scope: Scope, *, by: Collection[str] = (), zone: tzinfo = UTC) -> list[Usage]:
     if scope.end <= scope.start:
         return []
