@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from django.apps import apps
-from django.db.models import DateTimeField
+from django.db.models import DateTimeField, F
 from django.utils import timezone
 
 from audit import chain, trail
@@ -19,6 +19,7 @@ from gpuledger.integrations.nomad import sync
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.operations.clock import steps, times
 from gpuledger.operations.doctor import storage
+from gpuledger.operations.models import Clock
 from gpuledger.operations.tasks import pulse
 from gpuledger.usage import report, rollup
 from gpuledger.usage.scope import Scope
@@ -63,6 +64,13 @@ class Machine:
 
     def set_clock(self, seconds):
         self._clock(seconds=seconds)
+
+    def pause(self, id, seconds):
+        """That machine's uptime stood still for so long, and its clock has since been corrected."""
+        Clock.objects.filter(boot=id).update(
+            zero=F("zero") - seconds, ledger_zero=F("ledger_zero") - seconds
+        )
+        self.boot(id)
 
     def restart(self):
         self._monkeypatch.setattr(steps, "_followed", steps._Zeros(0, 0))
@@ -377,6 +385,52 @@ def test_a_step_that_two_machines_share_is_followed_once(machine):
     tick()
     machine.step(HOUR)
     machine.boot("first")
+    tick()
+    assert len(recorded_steps()) == 1
+
+
+def take_turns(machine, skew):
+    """Two machines run the pulse in turn. The second's clock is ahead by `skew` seconds."""
+    for _ in range(3):
+        machine.set_clock(skew)
+        machine.boot("second")
+        tick()
+        machine.wait(4)
+        machine.set_clock(-skew)
+        machine.boot("first")
+        machine.wait(4)
+
+
+@pytest.mark.parametrize("skew", [-3, 3])
+def test_clocks_that_differ_by_a_few_seconds_are_no_step(machine, skew):
+    take_turns(machine, skew)
+    assert recorded_steps() == []
+
+
+def test_a_paused_machine_that_catches_up_with_another_is_no_step(machine):
+    take_turns(machine, 0)
+    machine.boot("second")
+    machine.wait(HOUR)
+    machine.pause("first", HOUR)
+    take_turns(machine, 0)
+    assert recorded_steps() == []
+
+
+def test_machines_whose_clocks_agree_do_not_take_turns_to_move_the_ledger(machine):
+    take_turns(machine, 0)
+    machine.wait(HOUR)
+    machine.pause("first", 60)
+    tick()
+    take_turns(machine, 0)
+    assert len(recorded_steps()) == 1
+
+
+@pytest.mark.parametrize(("back", "down"), [(2, 90), (HOUR, 90), (HOUR, 8 * HOUR)])
+def test_a_reboot_does_not_undo_a_step_back_that_corrected_the_clock(machine, back, down):
+    machine.step(-back)
+    machine.wait(2 * HOUR)
+    machine.set_clock(down)
+    machine.boot("second")
     tick()
     assert len(recorded_steps()) == 1
 

@@ -1,7 +1,8 @@
 """Noticing that the clock was stepped, before any write acts on it.
 
-A machine's uptime is never stepped, so the time less the uptime shows a step, and its exact size,
-to every process of one boot. Across boots only a step back shows: one forward looks like an outage.
+A clock's "zero" is its time minus the machine's uptime. Uptime is never stepped, so a change in
+the zero shows a step, and its exact size, to every process of one boot. Across boots only a step
+back can be detected, because a step forward looks the same as an outage.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from django.conf import settings
 from django.db import transaction
 from django.db.models import F
 
@@ -24,10 +26,10 @@ from gpuledger.operations.models import Clock, ClockStep
 from gpuledger_common import ledger_time
 
 LEAST_STEP = 0.9  # seconds; a leap second counts
-LEAST_SKEW = 5.0  # between two machines, or they would take turns to move the ledger
+LEAST_SKEW = 5.0  # seconds by which the clocks of two machines may differ
 REMEMBERED_FOR = timedelta(days=1)
 BOOTS_KEPT_FOR = timedelta(days=30)
-_UPTIME = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # the first runs while suspended
+_UPTIME = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # BOOTTIME counts suspension
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +41,11 @@ class _Zeros(NamedTuple):
     ledger: float
 
 
-_followed = _Zeros(0, 0)  # as they were when this process last found the ledger in step
+_followed = _Zeros(0, 0)  # the zeros when this process last found the ledger in step
 
 
 def on_write_begun(**signal: Any) -> None:
-    """It asks nothing of the database unless the clock has moved."""
+    """Makes no query unless the clock has moved."""
     if _has_moved(_read_zeros()):
         follow()
 
@@ -56,7 +58,12 @@ def follow() -> None:
     zeros, now = _read_zeros(), trail.now()
     known = Clock.objects.filter(boot=_boot()).first()
     clock = known or Clock(_boot(), zeros.system, zeros.system)
-    seconds = _step_of(clock, zeros.system, now) if known else _step_across_boots(now)
+    if _agrees_with_another_machine(now):
+        seconds, clock.ledger_zero = 0.0, zeros.system
+    elif known:
+        seconds = _step_of(clock, zeros.system, now)
+    else:
+        seconds = _step_across_boots(now)
     if seconds:
         _take_step(seconds, now)
         Clock.objects.update(ledger_zero=F("ledger_zero") + seconds)
@@ -76,34 +83,54 @@ def recent_steps() -> list[ClockStep]:
     return list(ClockStep.objects.filter(noticed_at__gt=since).defer("notes").order_by("number"))
 
 
+def _agrees_with_another_machine(now: datetime) -> bool:
+    """Whether another machine has just read about the same time, so that nothing needs moving.
+
+    This machine's clock may well have jumped, as when a paused virtual machine catches up.
+    """
+    latest = max(Clock.objects.all(), key=_reading_of, default=None)
+    if latest is None or latest.boot == _boot():
+        return False
+    age = (now - _reading_of(latest)).total_seconds()
+    return bool(-LEAST_SKEW <= age <= LEAST_SKEW + settings.PULSE_SECONDS)
+
+
+def _reading_of(clock: Clock) -> datetime:
+    """When that clock was last read, in the time that the ledger now follows."""
+    return clock.read_at + timedelta(seconds=clock.ledger_zero - clock.zero)
+
+
 def _step_of(clock: Clock, zero: float, now: datetime) -> float:
     own, against_ledger = zero - clock.zero, zero - clock.ledger_zero
     if abs(against_ledger) > (LEAST_STEP if abs(own) > LEAST_STEP else LEAST_SKEW):
         return against_ledger
-    return _if_back((now - clock.read_at).total_seconds() - own)
+    elapsed = (now - clock.read_at).total_seconds() - own
+    return elapsed if elapsed < -LEAST_STEP else 0
 
 
 def _step_across_boots(now: datetime) -> float:
-    last = _last_step()
-    if last and last.seconds < 0 and last.left_at <= now < last.left_at + REMEMBERED_FOR:
-        return -last.seconds  # the boot has set it right
-    marks = [
+    readings = [
         *Event.objects.order_by("-number").values_list("at", flat=True)[:1],
-        *(e.read_at + timedelta(seconds=e.ledger_zero - e.zero) for e in Clock.objects.all()),
+        *map(_reading_of, Clock.objects.all()),
     ]
-    return _if_back((now - max(marks, default=now)).total_seconds())
+    gap = (now - max(readings, default=now)).total_seconds()
+    # A gap is downtime, unless it is as long as the last step back: then the boot has undone that.
+    last = _last_step()
+    if last and gap > 0 and _undoes(gap, last) and now < last.left_at + REMEMBERED_FOR:
+        return -last.seconds
+    return gap if gap < -LEAST_SKEW else 0
 
 
-def _if_back(seconds: float) -> float:
-    return seconds if seconds < -LEAST_STEP else 0
+def _undoes(seconds: float, step: ClockStep) -> bool:
+    """A clock that is set by hand comes only near to where it was."""
+    return abs(step.seconds + seconds) <= abs(seconds) / 10
 
 
 def _take_step(seconds: float, now: datetime) -> None:
     step = ClockStep(seconds=seconds, landed_at=now, noticed_at=now)
     ClockStep.objects.filter(noticed_at__lte=step.left_at - REMEMBERED_FOR).delete()
     last = _last_step()
-    # A clock that is set by hand comes only near to where it was.
-    undone = last if last and abs(last.seconds + seconds) <= abs(seconds) / 10 else None
+    undone = last if last and _undoes(seconds, last) else None
     step.number = trail.record(
         ClockEvent.STEPPED,
         f"{step}, which undoes event {undone.number}" if undone else str(step),
@@ -122,7 +149,7 @@ def _take_step(seconds: float, now: datetime) -> None:
 
 
 def _last_step() -> ClockStep | None:
-    """Of those that stand."""
+    """The latest step that neither undid another nor was undone."""
     return ClockStep.objects.filter(notes__isnull=False).order_by("-number").first()
 
 
@@ -146,7 +173,7 @@ def _remember(zeros: _Zeros) -> None:
 
 @cache
 def _boot() -> str:
-    """The same for all processes that share an uptime. Without Linux, each stands alone."""
+    """An ID for the processes that share an uptime. Outside Linux, each process has its own."""
     paths = map(Path, ("/proc/sys/kernel/random/boot_id", "/proc/self/timens_offsets"))
     found = b"".join(path.read_bytes() for path in paths if path.exists())
     return hashlib.sha256(found).hexdigest() if found else secrets.token_hex()
