@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, Any
 
-from django.db.models import Case, OuterRef, Q, QuerySet, Subquery, Value, When
+from django.db.models import OuterRef, Q, QuerySet, Subquery
 from msgspec import Struct, json
 
 from accounts.roles import Actor
 from gpuledger.api.annotations import Time, one_of, says
 from gpuledger.api.plans import Proposal, Waits, waits
-from gpuledger_common.statements import KEYS, Statement
+from gpuledger_common import bulk
 from inventory import models as inventory
-from inventory.selectors import groups_of, in_state
+from inventory.models.nodes import current_state
+from inventory.selectors import groups_of
 from inventory.watched_nodes import CordonAdvice, Watching, watching_of
 from scheduling import models as scheduling
 from scheduling.engine.types import Explanation
@@ -147,17 +148,13 @@ class Finding(Struct):
 
 def nodes(rows: Sequence[inventory.Node]) -> list[Node]:
     names = [row.name for row in rows]
-    polls = {name: (at, error) for name, at, error in _last_polls(names)}
+    agents = inventory.Agent.objects.values_list("node", "read_at", "error")
+    polls = {name: (at, error) for name, at, error in bulk.filter_in(agents, "node", names)}
     groups, watched = groups_of(names), watching_of(rows)
     return [
         _node(row, *polls.get(name, (None, "")), groups[name], watched.get(name, Watching()))
         for name, row in zip(names, rows, strict=True)
     ]
-
-
-@Statement
-def _last_polls() -> QuerySet[inventory.Agent, Any]:
-    return inventory.Agent.objects.filter(node__in=KEYS).values_list("node", "read_at", "error")
 
 
 def _node(
@@ -197,9 +194,8 @@ def _node(
 def gpu_rows(gpus: QuerySet[inventory.Gpu]) -> QuerySet[inventory.Gpu, Any]:
     """Plain rows for `gpus`, which lists them several times faster than model instances."""
     live = scheduling.Holding.objects.filter(gpu=OuterRef("pk"), live=True)
-    stale = inventory.Node.State.STALE
     node = inventory.Node.objects.filter(pk=OuterRef("node"))
-    state = node.annotate(now=Case(When(in_state(stale), then=Value(stale)), default="state"))
+    state = node.annotate(now=current_state())
     annotated = gpus.annotate(
         healthy=Q(present=True, fault=""),
         node_state=Subquery(state.values("now")),

@@ -25,9 +25,10 @@ from inventory.enrolment import joining, renewal
 from inventory.health import cordons, maintenance
 from inventory.health.maintenance import MAX_MINUTES
 from inventory.models import Agent, Node
+from inventory.models.nodes import in_state
 from inventory.polling import poller
 from inventory.readers.fleet import read_fleet
-from inventory.selectors import get_node, in_state
+from inventory.selectors import get_node
 from inventory.watched_nodes import OVERRIDES
 
 EXAMPLE = """{"nodes": [{"name": "lab-1", "gpus": [
