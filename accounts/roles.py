@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from django.apps import apps
 from django.db import models
 
-from gpuledger_common import bulk
 from gpuledger_common.errors import Forbidden
 
 
@@ -47,8 +47,9 @@ class Actor:
     @cached_property
     def _former_teams(self) -> set[str]:
         """Jobs that had ended keep the name that a team had before it was renamed or merged."""
-        names = "SELECT name FROM accounts_formerteam WHERE team_id = %s"
-        return {name for (name,) in bulk.fetch(names, self.team)} if self.team else set()
+        # The model is looked up by name because accounts.models imports this module.
+        former = apps.get_model("accounts", "FormerTeam").objects.filter(team=self.team)
+        return set(former.values_list("name", flat=True)) if self.team else set()
 
 
 # Whoever can run commands on the server's data folder.

@@ -3,7 +3,6 @@
 from django.db.models import F
 
 from accounts.models import FormerTeam, Team
-from gpuledger_common import bulk
 
 
 def team_names() -> list[str]:
@@ -32,7 +31,7 @@ def find_team(name: str) -> str:
 
     Of stored teams that differ only in case, a third spelling gets the one with a quota.
     """
-    if bulk.fetch("SELECT 1 FROM accounts_team WHERE name = %s", name):  # on a submission's path
+    if Team.objects.filter(name=name).exists():
         return name
     teams = teams_by_name()
     if name in teams:

@@ -10,7 +10,6 @@ from django.db import connection
 from audit import hashing
 from audit.hashing import HASHED_FIELDS, BrokenChain, Link, Walk
 from audit.models import Event, Head, Mention
-from gpuledger_common import bulk
 from gpuledger_common.transactions import consistent_read
 
 __all__ = ["HASHED_FIELDS", "BrokenChain", "head", "link", "verify"]
@@ -47,7 +46,7 @@ def _stored() -> Generator[Link, None, None]:
         events = events.filter(number__lt=malformed)
     rows: Any = events.values_list(*HASHED_FIELDS, "hash").iterator()
     previous_hash, number = "", 0
-    mentions = set(bulk.plain(Mention.objects.values_list("gpu", "node")))
+    mentions = set(Mention.objects.values_list("gpu", "node"))
     with closing(rows):
         for number, row in enumerate(rows, 1):
             if row[0] > number:
@@ -75,5 +74,7 @@ def _first_malformed() -> int | None:
         f"AND (length(at) = 19 OR substr(at, 20) GLOB '.{'[0-9]' * 6}')"
     )
     statement = f"SELECT min(number) FROM audit_event WHERE NOT ({is_text} AND {is_time})"
-    number: int | None = bulk.fetch(statement)[0][0]
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        number: int | None = cursor.fetchone()[0]
     return number

@@ -278,10 +278,8 @@ def _note_replacements(arrived: Sequence[Gpu], actor: str) -> None:
         (gpu.node_id, gpu.pci_bus_id): gpu for gpu in arrived if gpu.pci_bus_id and not gpu.parent
     }
     absent = Gpu.objects.filter(MISSING, parent=None)
-    replaced = []
     for old in bulk.filter_in(absent, "node", {node for node, _ in slots}):
         if new := slots.get((old.node_id, old.pci_bus_id or "")):
             old.replaced_by = new.uuid
-            replaced.append(old)
+            old.save(update_fields=["replaced_by"])
             note_replaced(old, new, actor)
-    bulk.update(replaced, ["replaced_by"])

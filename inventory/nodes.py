@@ -22,7 +22,7 @@ from inventory.signals import nodes_changed
 
 NEW_AT_ONCE = 200
 LABEL_FIELDS = ("datacenter", "pool", "node_class", "meta")
-STANDING_FIELDS = (
+_RESET_FIELDS = (
     *("scheduler", "watch_override", "cordoned", "cordon_reason"),
     *("maintenance_until", "maintenance_reason"),
 )
@@ -39,14 +39,11 @@ def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor)
     nodes: list[Node] = []
     changed: dict[Node, wire.Fingerprint] = {}
     for description in descriptions:
-        node = stored.get(description.name) or Node(name=description.name, created_at=trail.now())
+        node = stored.get(description.name) or Node.new(description.name, trail.now())
         nodes.append(node)
         if _declare(node, description, actor):
             changed[node] = description.fingerprint
-    new = [node for node in changed if node.name not in stored]
-    bulk.insert(new)
-    for node in new:
-        node.fingerprint = None  # This saves a query for each node.
+    bulk.insert([node for node in changed if node.name not in stored])
     revised = [node for node in changed if node.name in stored]
     bulk.update(revised, ["source", "state", *LABEL_FIELDS])
     # In parts, to save memory, unless a GPU may be moving from one of them to another.
@@ -88,10 +85,9 @@ def start_afresh(nodes: Sequence[Node], *, actor: str) -> None:
     Their history stays, and so do the faults, cordons and notes of the cards, which go with a card.
     """
     retired = [node for node in nodes if node.state == Node.State.RETIRED]
+    defaults = _settings_of(Node()) if retired else {}
     for node in retired:
-        blank = Node()
-        sides = ({name: getattr(each, name) for name in STANDING_FIELDS} for each in (node, blank))
-        before, after = trail.differences(*sides)
+        before, after = trail.differences(_settings_of(node), defaults)
         if after:
             summary = f"{node} was retired, and starts afresh"
             trail.record(
@@ -100,11 +96,15 @@ def start_afresh(nodes: Sequence[Node], *, actor: str) -> None:
         for name in after:
             setattr(node, name, after[name])
         node.observed_at = node.fingerprint = None
-    bulk.update(retired, [*STANDING_FIELDS, "observed_at"])
-    for some in bulk.chunks(retired):
+    for some in bulk.chunks([node.name for node in retired]):
+        Node.objects.filter(name__in=some).update(observed_at=None, **defaults)
         for model in LastFingerprint, LastObservation, Telemetry:
             model.objects.filter(node__in=some).delete()
         Gpu.objects.filter(node__in=some, present=False).update(written_off=True)
+
+
+def _settings_of(node: Node) -> dict[str, object]:
+    return {name: getattr(node, name) for name in _RESET_FIELDS}
 
 
 def _declare(node: Node, description: wire.NodeDescription, actor: Actor) -> bool:

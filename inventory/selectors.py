@@ -1,6 +1,5 @@
 import json
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Lower
@@ -9,21 +8,15 @@ from audit.models import Event
 from gpuledger_agent.uuids import normalise_uuid
 from gpuledger_common import bulk
 from gpuledger_common.errors import NotFound
-from gpuledger_common.statements import KEYS, NOW, Statement
 from inventory.events import GpuEvent
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
+from inventory.models.nodes import in_state as in_state
 
 
 def canonical_uuid(text: str) -> str:
     """A UUID as it is stored, whatever letter case it was typed in."""
     return normalise_uuid(text) or text
-
-
-def in_state(state: str) -> Q:
-    """Nodes whose `current_state` is this."""
-    overdue = Q(fresh_until__lte=NOW)
-    return Q(state=state) | overdue if state == Node.State.STALE else Q(state=state) & ~overdue
 
 
 def get_node(name: str) -> Node:
@@ -67,15 +60,11 @@ def containing(text: str, *columns: str) -> Q:
 def groups_of(names: Sequence[str]) -> dict[str, dict[tuple[str, str, str], list[str]]]:
     """For each node, the UUIDs under each vendor, type and model. A split card is in no group."""
     groups: dict[str, dict[tuple[str, str, str], list[str]]] = {name: {} for name in names}
-    for node, vendor, type, model, uuid in _capacity_on(names):
+    gpus = Gpu.objects.filter(CAPACITY).order_by("index", "uuid")
+    rows = gpus.values_list("node", "group__vendor", "group__type", "model", "uuid")
+    for node, vendor, type, model, uuid in bulk.filter_in(rows, "node", groups):
         groups[node].setdefault((vendor, type, model), []).append(uuid)
     return groups
-
-
-@Statement
-def _capacity_on() -> QuerySet[Gpu, Any]:
-    gpus = Gpu.objects.filter(CAPACITY, node__in=KEYS).order_by("index", "uuid")
-    return gpus.values_list("node", "group__vendor", "group__type", "model", "uuid")
 
 
 def homes_of(gpu: Gpu) -> set[str]:

@@ -97,7 +97,7 @@ def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal
     family = [*revised, *bulk.filter_in(found, "uuid", cards), *slices]
     gpus = {row[0]: _Facts._make(row) for row in family}
     before, after = Shares(gpus.values()), Shares((gpus | changed).values())
-    bulk.insert(
+    FormerShare.objects.bulk_create(
         [
             FormerShare(uuid=uuid, until=trail.now(), **before.now(uuid)._asdict())
             for uuid in {*gpus, *_held_unknown([row for row in rows if row.uuid not in stored])}

@@ -8,7 +8,6 @@ from django.db.models import Q
 
 from audit import trail
 from gpuledger.usage.models import FormerCard
-from gpuledger_common import bulk
 from inventory.models import Gpu
 
 _FIRST, _LAST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
@@ -16,7 +15,7 @@ _FIRST, _LAST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UT
 
 def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal: Any) -> None:
     """A slice whose card was not known has always been a part of the first that is named."""
-    bulk.insert(
+    FormerCard.objects.bulk_create(
         [
             FormerCard(uuid=row.uuid, card=old.parent, until=trail.now())
             for row in rows

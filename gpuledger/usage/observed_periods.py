@@ -53,7 +53,7 @@ def on_nodes_changed(*, names: Sequence[str], **signal: Any) -> None:
 
 
 def _begin(nodes: Iterable[str]) -> None:
-    bulk.insert([Watch(node_id=name, started_at=trail.now()) for name in nodes])
+    Watch.objects.bulk_create([Watch(node_id=name, started_at=trail.now()) for name in nodes])
 
 
 def _end(ended: Sequence[tuple[Watch, datetime | None]]) -> None:
@@ -63,7 +63,7 @@ def _end(ended: Sequence[tuple[Watch, datetime | None]]) -> None:
         watch.ended_at = trail.now()
         watch.lapsed_at = watch.lapsed_at or _lapse(watch.started_at, last, trail.now())
         watch.gpus = " ".join(gpus[watch.node_id])
-    bulk.update([watch for watch, _ in ended], ["lapsed_at", "ended_at", "gpus"])
+        watch.save(update_fields=["lapsed_at", "ended_at", "gpus"])
 
 
 def _lapse(started_at: datetime, last_poll: datetime | None, now: datetime) -> datetime:

@@ -13,7 +13,7 @@ from gpuledger.usage.measuring import Measure
 from gpuledger.usage.models import FormerShare, MeasuredHour, Progress, Recount, UsageDay, Watch
 from gpuledger.usage.scope import Scope
 from gpuledger.usage.tally import SPLITS
-from gpuledger_common import bulk, ledger_time
+from gpuledger_common import ledger_time
 from gpuledger_common.transactions import consistent_read
 from inventory.models.telemetry import COARSE, FINE
 from scheduling.models import Allocation, Tenure
@@ -33,7 +33,7 @@ def roll_up() -> None:
         rows = _measure(start, end)
         with trail.write_transaction():
             MeasuredHour.objects.filter(start__gte=start, start__lt=end).delete()
-            bulk.insert(rows)
+            MeasuredHour.objects.bulk_create(rows)
     _store_days(before, now)
 
 
@@ -54,7 +54,7 @@ def _recount(with_readings: range) -> None:
             if rows is not None:
                 hour = MeasuredHour.objects.filter(start__gte=start, start__lt=start + HOUR)
                 hour.filter(team__in=teams).delete()
-                bulk.insert([row for row in rows if row.team in teams])
+                MeasuredHour.objects.bulk_create([row for row in rows if row.team in teams])
             asked.delete()
 
 
@@ -101,7 +101,7 @@ def _store_days(before: Progress, now: datetime) -> None:
         current = _progress()
         if current.as_of == before.as_of:  # or else another run has overtaken this one
             UsageDay.objects.filter(day__gte=day).delete()
-            bulk.insert([UsageDay(**row._asdict()) for row in rows])
+            UsageDay.objects.bulk_create([UsageDay(**row._asdict()) for row in rows])
             current.settled = max(before.settled, FINE.span_of(now - SETTLES_IN))
             current.event, current.as_of = head, now
             current.save()

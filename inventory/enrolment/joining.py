@@ -104,7 +104,7 @@ def _enrol(agent: Agent, request: Enrol, actor: Actor) -> None:
     _refuse_spent_identity(name, agent.identity)
     _refuse_taken_name(name)
     replaced = Agent.objects.filter(node=name).values("identity", "address", "port").first()
-    node = Node.objects.filter(name=name).first() or Node(name=name, created_at=trail.now())
+    node = Node.objects.filter(name=name).first() or Node.new(name, trail.now())
     start_afresh([node], actor=actor.name)
     # Nothing is placed on it until its first poll.
     node.source, node.state, node.fresh_until = Node.Source.AGENT, Node.State.STALE, None

@@ -8,7 +8,6 @@ from datetime import timedelta
 from accounts.roles import Actor, Role
 from audit import trail
 from gpuledger_agent import wire
-from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict
 from inventory import ingest
 from inventory.events import GpuEvent, XidEvent
@@ -27,17 +26,18 @@ _FAULT_FIELDS = ["held_fault", "fault"]
 def take_health(node: Node, cards: Sequence[wire.Health], *, actor: str) -> bool:
     """Returns whether any card has a new fault."""
     rows = Gpu.objects.filter(node=node, parent=None).in_bulk([each.uuid for each in cards])
-    changed, faulted = [], False
+    faulted = False
     for health in cards:
         if gpu := rows.pop(health.uuid, None):
             last = gpu.health
             gpu.set_health(symptoms.carried_over(last, health))
             if gpu.health != last:
-                changed.append(gpu)
                 xids = symptoms.new_xids(last, health)
                 _count_xids(gpu, xids, actor)
                 faulted |= _hold(gpu, list(symptoms.faults(last, health, xids)), actor)
-    bulk.update(changed, ["health_json", "xid_counts", "xid_recorded_at", *_FAULT_FIELDS])
+                gpu.save(
+                    update_fields=["health_json", "xid_counts", "xid_recorded_at", *_FAULT_FIELDS]
+                )
     if faulted:
         ingest.restate_faults(node, actor=actor)
     return faulted

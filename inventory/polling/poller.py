@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from django.db.models import QuerySet
+from django.db.models import F, QuerySet
 
 from accounts.roles import Actor, Role
 from audit import trail
@@ -47,7 +47,7 @@ def poll_node_now(*, name: str, actor: Actor) -> Node:
 def number_polls(names: Sequence[str]) -> list[transport.Poll]:
     agents = list(for_numbering(Agent.objects.filter(node__in=names)))
     polls = [next_poll(agent, may_be_brief=False) for agent in agents]
-    bulk.update(agents, ["polls_sent"])
+    Agent.objects.filter(node__in=names).update(polls_sent=F("polls_sent") + 1)
     return polls
 
 
@@ -177,10 +177,10 @@ def _set_state(node: Node, fresh_until: datetime | None, reason: str) -> None:
 @trail.requires_write
 def expire_overdue_nodes() -> None:
     """Marks stale the nodes whose last poll or sync is too old."""
-    rows = bulk.fetch("SELECT name, state FROM inventory_node WHERE fresh_until <= %s", trail.now())
-    overdue = [Node(name=name, state=state) for name, state in rows]
-    for node in overdue:
+    nodes = list(Node.objects.filter(fresh_until__lte=trail.now()).only("state"))
+    for node in nodes:
         _set_state(node, None, "Nothing has been heard of it for too long.")
-    if overdue:
-        bulk.update(overdue, ["state", "fresh_until"])
-        nodes_changed.send(Node, names=[node.name for node in overdue])
+    if names := [node.name for node in nodes]:
+        for chunk in bulk.chunks(names):
+            Node.objects.filter(name__in=chunk).update(state=Node.State.STALE, fresh_until=None)
+        nodes_changed.send(Node, names=names)

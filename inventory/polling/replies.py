@@ -9,19 +9,16 @@ from audit import trail
 from gpuledger_agent import wire
 from gpuledger_agent.digests import digest_of
 from gpuledger_agent.observation import COMPUTE, Observation
-from gpuledger_common import bulk
 from inventory import ingest
 from inventory.events import NodeEvent
 from inventory.health import faults
-from inventory.models import Agent, LastObservation, Node
+from inventory.models import Agent, Gpu, LastObservation, Node
 from inventory.polling import uuid_conflicts
 from inventory.readers import reply
 from inventory.readers.text import ReadError
 from inventory.readers.validation import MAX_NAME, MAX_TEXT
 
 _NO_OBSERVATION = digest_of(b"null")
-_GPUS_OF = "SELECT uuid, present, mig_enabled, reported_fault FROM inventory_gpu WHERE node_id = %s"
-_OBSERVATION_OF = "SELECT observation_json FROM inventory_lastobservation WHERE node_id = %s"
 
 
 @dataclass
@@ -87,12 +84,12 @@ def _take_health(agent: Agent, cards: list[wire.Health], news: ReplyChanges) -> 
 
 def _take_observation(node: Node, parts: reply.Parts, news: ReplyChanges) -> None:
     # Those that are absent are still its own: a scheduler may have handed one out.
-    rows = bulk.fetch(_GPUS_OF, node.name)
+    gpus = Gpu.objects.filter(node=node)
+    rows = list(gpus.values_list("uuid", "present", "mig_enabled", "reported_fault"))
     news.in_use = {uuid: None for uuid, present, _, _ in rows if present}
     if not parts.has_observation:
         return
-    stored = bulk.fetch(_OBSERVATION_OF, node.name)
-    last = LastObservation(observation_json=stored[0][0]) if stored else None
+    last = LastObservation.objects.filter(node=node).first()
     try:
         observation = reply.read_observation(parts.observation, {row[0] for row in rows})
     except ReadError as error:
@@ -103,7 +100,7 @@ def _take_observation(node: Node, parts: reply.Parts, news: ReplyChanges) -> Non
     news.in_use |= _use_of(usable, observation)
     text = msgspec.json.encode(observation).decode()
     if not last or last.observation_json != text:
-        bulk.put([LastObservation(node_id=node.name, observation_json=text)])
+        LastObservation(node_id=node.name, observation_json=text).save()
         news.is_observation_new = True
 
 
