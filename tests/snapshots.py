@@ -31,6 +31,21 @@ def fresh():
     return snapshot
 
 
+def _first():
+    """Most tests begin with an empty ledger, which is quicker to recognise than to load."""
+    from scheduling.placement.snapshot import Snapshot
+
+    tables = ("inventory_node", "scheduling_job", "accounts_team")
+    with connection.cursor() as cursor:
+        cursor.execute(" UNION ALL ".join(f"SELECT 1 FROM {table}" for table in tables))
+        has_rows = cursor.fetchone()
+    if has_rows:
+        return fresh()
+    snapshot = Snapshot()
+    snapshot.revision = revisions.latest()
+    return snapshot
+
+
 def assert_right(*snapshots):
     expected = contents(fresh())
     for snapshot in snapshots:
@@ -54,7 +69,7 @@ class Follower:
         is_write = environ and environ["REQUEST_METHOD"] != "GET"
         is_watched = connection.force_debug_cursor or connection.execute_wrappers
         if is_write and not is_watched and threading.current_thread() is self._thread:
-            self._snapshot = self._snapshot or fresh()
+            self._snapshot = self._snapshot or _first()
             self._snapshot.advance(revisions.latest())
 
     def check(self):

@@ -1,6 +1,11 @@
 import pytest
 
-from tests.nomad.cases import CASES, Placed, RefusedError, assert_meets
+from tests.nomad import cases
+from tests.nomad.cases import CASES, FLEETS, Placed, RefusedError
+
+PLACING = [case for case in CASES if case["check"] == "place" or case.get("given")]
+# These change nothing, so all that have one fleet can share it.
+READ_ONLY = [case for case in CASES if case not in PLACING]
 
 
 class ThroughTheApi:
@@ -20,6 +25,16 @@ class ThroughTheApi:
         return [Placed(each["node"], each["gpus"]) for each in response.json()["allocations"]]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-def test_recorded_answer_is_met(api, case):
-    assert_meets(case, ThroughTheApi(api))
+@pytest.mark.parametrize("case", PLACING, ids=lambda case: case["id"])
+def test_recorded_placement_is_met(api, case):
+    cases.assert_meets(case, ThroughTheApi(api))
+
+
+@pytest.mark.parametrize("fleet", sorted({case["fleet"] for case in READ_ONLY}))
+def test_recorded_refusals_and_feasible_nodes_are_met(api, subtests, fleet):
+    backend = ThroughTheApi(api)
+    backend.declare(FLEETS[fleet])
+    for case in READ_ONLY:
+        if case["fleet"] == fleet:
+            with subtests.test(case["id"]):
+                cases.assert_meets_on_its_fleet(case, backend)

@@ -48,8 +48,12 @@ class Backend(Protocol):
 
 
 def assert_meets(case: dict, backend: Backend) -> None:
+    backend.declare(FLEETS[case["fleet"]])
+    assert_meets_on_its_fleet(case, backend)
+
+
+def assert_meets_on_its_fleet(case: dict, backend: Backend) -> None:
     fleet = FLEETS[case["fleet"]]
-    backend.declare(fleet)
     for earlier in case.get("given", ()):
         assert backend.submit(earlier), "a job in `given` was not placed"
     corrected = case.get("ours") or case.get("right")

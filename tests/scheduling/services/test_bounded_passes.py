@@ -2,7 +2,6 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from threading import Event
 
@@ -18,8 +17,10 @@ from scheduling.engine import allowance
 from scheduling.lifecycle import jobs, records
 from scheduling.models import Allocation, Job, UnfinishedStop
 from scheduling.placement import deferred, queue, submission
+from scheduling.placement.group_commit import GroupCommit
 from scheduling.spec.rules import evaluation
 from scheduling.verification import node_state
+from tests import threads
 from tests.api_client import Api, gpus_of
 from tests.nomad_jobs import nomad_job
 from tests.polled import PolledNode
@@ -234,11 +235,10 @@ def test_a_batch_that_is_tried_again_starts_from_clean_jobs(transactional_db, mo
     """The job of high priority is placed in the attempt that fails, and must wait in the next."""
     api = Api("ops", "operator")
     api.add_node(gpus=1)
-    note_waiting, inside, go = records.note_waiting, Event(), Event()
+    note_waiting, go = records.note_waiting, Event()
 
     def fail_for_one(job, why):
         if job.name == "opener":
-            inside.set()
             go.wait(30)
         if job.name == "bad":
             raise RuntimeError("A fault of ours.")
@@ -252,17 +252,14 @@ def test_a_batch_that_is_tried_again_starts_from_clean_jobs(transactional_db, mo
             connection.close()
 
     monkeypatch.setattr(records, "note_waiting", fail_for_one)
-    with ThreadPoolExecutor(4) as pool:
-        pool.submit(submit, "opener", gpus=9)
-        inside.wait(30)
-        outcomes = []
-        for name, priority in ("low", 10), ("high", 90), ("bad", 1):
-            outcomes.append(pool.submit(submit, name, priority=priority))
-            while len(submission._batcher._waiting) < len(outcomes):
-                go.wait(0.001)
-        go.set()
-    assert [each.result() for each in outcomes[:2]] == ["placed", "queued"]
-    assert isinstance(outcomes[2].exception(), RuntimeError)
+    threads.start(submit, "opener", gpus=9, waits_in=fail_for_one)
+    low, high, bad = (
+        threads.start(submit, name, priority=priority, waits_in=GroupCommit.submit)
+        for name, priority in (("low", 10), ("high", 90), ("bad", 1))
+    )
+    go.set()
+    assert (low.result(30), high.result(30)) == ("placed", "queued")
+    assert isinstance(bad.exception(30), RuntimeError)
     assert Job.objects.get(name="high").in_queue
 
 

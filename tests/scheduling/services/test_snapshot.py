@@ -26,7 +26,9 @@ def test_a_placement_that_was_rolled_back_is_forgotten(api):
     assert gpus_of(api.submit("kept")) == [only]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.system) for seed in (1, 2, 3))]
+)
 def test_processes_that_take_turns_agree_with_a_fresh_one(api, monkeypatch, clock, seed):
     Walk(api, clock, monkeypatch, seed).take(steps=120)
 
