@@ -1,7 +1,7 @@
 import pytest
 
 from scheduling.models import Allocation
-from tests.scheduling.services.random_walk import Walk
+from tests.scheduling.placement.random_walk import Walk
 
 
 @pytest.mark.parametrize("seed", range(2))

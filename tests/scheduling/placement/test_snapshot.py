@@ -12,7 +12,7 @@ from tests import snapshots
 from tests.access.walker import undone
 from tests.api_client import gpu_uuid, gpus_of
 from tests.polled import PolledNode
-from tests.scheduling.services.random_walk import Walk
+from tests.scheduling.placement.random_walk import Walk
 
 
 def test_a_placement_that_was_rolled_back_is_forgotten(api):
