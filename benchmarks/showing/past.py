@@ -5,7 +5,7 @@ from datetime import timedelta
 from audit import trail
 from benchmarks.showing import work
 from gpuledger_common import bulk
-from scheduling.events import AllocationEvent, JobEvent
+from scheduling.events import AllocationEvent, FindingEvent, JobEvent
 from scheduling.models import Allocation, Evidence, Finding, Holding, Job
 
 YEAR = timedelta(days=365)
@@ -70,8 +70,8 @@ def _evidence(allocation):
 
 
 def _finding(allocation):
-    for verb in ("opened", "closed"):
-        _record(f"finding.{verb}", allocation, f"had a finding {verb}")
+    _record(FindingEvent.OPENED, allocation, "had a finding opened")
+    _record(FindingEvent.CLOSED, allocation, "had a finding closed")
     return Finding(
         **{"key": f"idle:{allocation.id}", "kind": "idle", "severity": "warning"},
         **{"node_id": allocation.node_id, "allocation_id": allocation.id},
