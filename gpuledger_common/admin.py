@@ -12,6 +12,8 @@ from django.shortcuts import redirect
 from django.urls import reverse
 from django.utils.text import capfirst
 
+from gpuledger_common.paging import first_page
+
 M = TypeVar("M", bound=Model)
 
 
@@ -72,12 +74,11 @@ class ReadOnlyAdmin(admin.ModelAdmin[M]):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[M], search_term: str
     ) -> tuple[QuerySet[M], bool]:
-        """One pass finds a few rows, where counting and then paging would make two."""
         found, may_repeat = super().get_search_results(request, queryset, search_term)
         if search_term:
-            keys = list(found.order_by().values_list("pk", flat=True)[: self.list_per_page])
-            if len(keys) < self.list_per_page:
-                return queryset.filter(pk__in=keys), False
+            first = first_page(found.order_by(), self.list_per_page)
+            if first.has_every_match:
+                return queryset.filter(pk__in=first.keys), False
         return found, may_repeat
 
     def has_module_permission(self, request: HttpRequest) -> bool:

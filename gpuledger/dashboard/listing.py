@@ -17,6 +17,7 @@ from django.utils.text import slugify
 from gpuledger.api.formats import as_csv
 from gpuledger.parameters import NUMBER, TEXT, Parameter, Parameters, check_value
 from gpuledger_common import bulk
+from gpuledger_common.paging import first_page
 
 PAGE_SIZE = 50
 EXPORTING = {"format": Parameter(["csv"])}
@@ -119,12 +120,13 @@ class Listing:
 
     def page_of(self, request: HttpRequest, matches: Rows) -> Page[Any]:
         """Only keys are sorted and skipped, so a row costs nothing unless it is shown."""
-        keys, number = matches.values_list("pk", flat=True), request.GET.get("page")
-        paginator, first = Paginator(keys, PAGE_SIZE), None if number else list(keys[:PAGE_SIZE])
-        if first is not None and len(first) < PAGE_SIZE:
-            paginator.count = len(first)  # to count would be to search again
+        paginator = Paginator(matches.values_list("pk", flat=True), PAGE_SIZE)
+        number = request.GET.get("page")
+        first = None if number else first_page(matches, PAGE_SIZE)
+        if first and first.has_every_match:
+            paginator.count = len(first.keys)
         page = paginator.get_page(number)
-        page.object_list = list(self.rows(list(page.object_list) if first is None else first))
+        page.object_list = list(self.rows(first.keys if first else list(page.object_list)))
         return page
 
     def respond(self, request: HttpRequest, **context: object) -> HttpResponseBase:
