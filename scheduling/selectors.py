@@ -9,7 +9,6 @@ from django.db.models.functions import Coalesce
 from audit.models import Event
 from gpuledger_common import bulk, ledger_time
 from gpuledger_common.errors import NotFound
-from gpuledger_common.statements import NOW, Moment
 from gpuledger_common.transactions import consistent_read
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, AllowRule, Finding, Holding, Job
@@ -129,8 +128,8 @@ def with_verdict(verdict: str) -> Q:
     """Allocations whose `current_verdict` is this."""
     expired = Q(
         verified_until__isnull=False,
-        verified_until__lte=Coalesce("ended_at", NOW),
-    ) | Q(rests_on_polls=True, node__observed_at__lte=Moment(polls_run_out_before))
+        verified_until__lte=Coalesce("ended_at", Value(ledger_time.now())),
+    ) | Q(rests_on_polls=True, node__observed_at__lte=polls_run_out_before())
     stored = Q(verdict=verdict)
     return stored | expired if verdict == Verdict.UNVERIFIED else stored & ~expired
 

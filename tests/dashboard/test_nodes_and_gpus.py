@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from gpuledger.dashboard.pictures.topology import topology
-from gpuledger.dashboard.selectors.status import gpu_status
 from gpuledger_agent import wire
 from gpuledger_agent.observation import Watch
 from inventory.models import Gpu, Node
+from scheduling.status import gpu_status
 from tests.api_client import gpu_uuid, listing
 from tests.dashboard.browser import act, offered, send, text_of
 from tests.polled import PolledNode, container, process

@@ -1,4 +1,4 @@
-"""The lists ask the database for each GPU's status, and the map puts it together from parts."""
+"""The map, the lists and the status filter agree about every GPU."""
 
 import random
 from datetime import timedelta
@@ -7,9 +7,9 @@ import pytest
 from django.utils import timezone
 
 from gpuledger.dashboard.selectors.fleet import take_census
-from gpuledger.dashboard.selectors.status import Status, gpu_status, has_status
 from inventory.models import Gpu, Node
 from scheduling.models import Allocation, Holding, Occupation
+from scheduling.status import Status, gpu_status, has_status
 from tests.api_client import gpu_uuid
 
 NODES = 40

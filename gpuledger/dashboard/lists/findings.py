@@ -1,21 +1,16 @@
 from django.db.models import Q
 
 from gpuledger.dashboard.listing import Column, Listing, equal, in_order, one_of
-from gpuledger.dashboard.selectors.findings import (
-    NEEDS_ATTENTION,
-    OPEN,
-    UNSEEN,
-    severity_rank,
-    worst_first,
-)
+from gpuledger.dashboard.selectors.findings import severity_rank, worst_first
 from inventory.selectors import containing
 from scheduling.models import Finding
+from scheduling.status import NEEDS_ATTENTION, OPEN, UNACKNOWLEDGED
 from scheduling.verification.rules.types import Kind, Severity
 
 _STATES = {
     "open": OPEN,
     "needing attention": NEEDS_ATTENTION,
-    "unacknowledged": UNSEEN,
+    "unacknowledged": UNACKNOWLEDGED,
     "acknowledged": OPEN & Q(acknowledged_at__isnull=False),
     "closed": ~OPEN,
     "open or closed": Q(),

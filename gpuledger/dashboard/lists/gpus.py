@@ -4,11 +4,11 @@ from accounts.models import Team
 from accounts.selectors import as_stored
 from gpuledger.dashboard.listing import Column, Filter, Listing, Rows, equal, values_of
 from gpuledger.dashboard.selectors.gpus import rows_for
-from gpuledger.dashboard.selectors.status import Status, gpu_status, has_status
 from inventory.models import Gpu, GpuGroup
 from inventory.models.gpus import CAPACITY
 from inventory.selectors import search_gpus
 from scheduling.models import Allocation, Holding
+from scheduling.status import Status, gpu_status, has_status
 
 COUNTED = "counted"  # in the home page's totals
 

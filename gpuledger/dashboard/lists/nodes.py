@@ -15,15 +15,14 @@ from gpuledger.dashboard.listing import (
     equal,
     values_of,
 )
-from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from gpuledger.dashboard.selectors.gpus import Cell, cells_of
-from gpuledger.dashboard.selectors.status import MAINTENANCE, WATCHED, Status, node_state
-from gpuledger_common.statements import KEYS, Statement
+from gpuledger_common import bulk
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
-from inventory.models.nodes import watcher_of
+from inventory.models.nodes import MAINTENANCE, WATCHED, displayed_state, watcher_of
 from inventory.selectors import containing
 from scheduling.models import Finding
+from scheduling.status import NEEDS_ATTENTION, Status
 
 # With the length after it, n2 comes before n10.
 _STEM = Func("name", Value("0123456789"), function="RTRIM", output_field=CharField())
@@ -57,30 +56,22 @@ class NodeRow(NamedTuple):
 
 
 def _rows(names: Sequence[str]) -> list[NodeRow]:
-    cells, findings = cells_of(names), dict(_findings(names))
+    columns = Node.objects.values_list(
+        *("name", displayed_state(), "cordoned", "datacenter", "pool", "source", "agent__read_at"),
+        *("watch_override", "mirror", "scheduler"),
+    )
+    rows = bulk.filter_in(columns, "pk", names)
+    counts = Finding.objects.filter(NEEDS_ATTENTION).values_list("node").annotate(Count("pk"))
+    cells, findings = cells_of(names), dict(bulk.filter_in(counts, "node", names))
     found = {}
-    for name, state, cordoned, *others, override, mirror, scheduler in _own_columns(names):
+    for name, state, cordoned, *others, override, mirror, scheduler in rows:
         first = name, state, cordoned, watcher_of(override, mirror, scheduler)
         found[name] = NodeRow._make((*first, *others, findings.get(name, 0), cells[name]))
     return [found[name] for name in names]
 
 
-@Statement
-def _own_columns() -> Rows:
-    return Node.objects.filter(pk__in=KEYS).values_list(
-        *("name", node_state(), "cordoned", "datacenter", "pool", "source", "agent__read_at"),
-        *("watch_override", "mirror", "scheduler"),
-    )
-
-
-@Statement
-def _findings() -> Rows:
-    pressing = Finding.objects.filter(NEEDS_ATTENTION, node__in=KEYS)
-    return pressing.values_list("node").annotate(Count("pk"))
-
-
 def _in_state(nodes: Rows, state: str) -> Rows:
-    return nodes.filter(_FLAGS.get(state, Exact(node_state(), state)))
+    return nodes.filter(_FLAGS.get(state, Exact(displayed_state(), state)))
 
 
 def _gpu_count() -> Coalesce:
@@ -106,7 +97,7 @@ NODES = Listing(
     ),
     columns=(
         Column("Name", "name"),
-        Column("State", node_state),
+        Column("State", displayed_state),
         Column("GPUs", _gpu_count),
         Column("Free", "", "number optional"),
         Column("Models", "", "optional"),

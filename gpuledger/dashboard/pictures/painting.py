@@ -10,7 +10,7 @@ from django.urls import reverse
 from gpuledger.dashboard.lists.gpus import COUNTED
 from gpuledger.dashboard.selectors import fleet
 from gpuledger.dashboard.selectors.fleet import Census
-from gpuledger.dashboard.selectors.status import Status
+from scheduling.status import Status
 
 BY_STATE = "state"
 COLOURS = 8  # more than these cannot be told apart

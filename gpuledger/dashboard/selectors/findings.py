@@ -2,18 +2,14 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
-from django.db.models import Case, Count, F, Q, QuerySet, Value, When
+from django.db.models import Case, Count, F, QuerySet, Value, When
 
 from gpuledger.dashboard.selectors.gpus import GpuRow, Holder
-from gpuledger.dashboard.selectors.status import IN_MAINTENANCE
-from inventory.models import Node
 from scheduling.models import Finding
+from scheduling.status import ON_NODE_IN_MAINTENANCE, OPEN, UNACKNOWLEDGED
 from scheduling.verification.rules.types import Kind, Severity
 
-OPEN = Q(closed_at=None)
-UNSEEN = OPEN & Q(acknowledged_at=None)
-_UNDER_WAY = Q(node__in=Node.objects.filter(IN_MAINTENANCE))
-NEEDS_ATTENTION = UNSEEN & ~Q(severity=Severity.NOTICE) & ~_UNDER_WAY
+UNSEEN = UNACKNOWLEDGED
 
 
 class Summary(NamedTuple):
@@ -39,18 +35,16 @@ def severity_rank() -> Case:
 
 def worst_first() -> QuerySet[Finding]:
     """Open ones first: unacknowledged, by severity, then by kind. Then the most lately closed."""
-    ranked = Finding.objects.alias(is_unseen=UNSEEN, worst=severity_rank())
+    ranked = Finding.objects.alias(is_new=UNACKNOWLEDGED, worst=severity_rank())
     kind = _rank("kind", list(Kind))
-    return ranked.order_by(
-        F("closed_at").desc(nulls_first=True), "-is_unseen", "worst", kind, "-pk"
-    )
+    return ranked.order_by(F("closed_at").desc(nulls_first=True), "-is_new", "worst", kind, "-pk")
 
 
 def summary() -> Summary:
     why_quiet = Case(
         When(acknowledged_at__isnull=False, then=Value("acknowledged")),
         When(severity=Severity.NOTICE, then=Value("notices")),
-        When(_UNDER_WAY, then=Value("in_maintenance")),
+        When(ON_NODE_IN_MAINTENANCE, then=Value("in_maintenance")),
         default="severity",
     )
     rows = Finding.objects.filter(OPEN).annotate(standing=why_quiet).values_list("standing", "kind")

@@ -3,28 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count
 from typing import NamedTuple
 
-from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
 from gpuledger.dashboard.selectors.gpus import fresh_telemetry
-from gpuledger.dashboard.selectors.status import (
-    MAINTENANCE,
-    Status,
-    earlier,
-    node_state,
-    rare_statuses,
-    status_of_its_gpus,
-)
 from gpuledger_common import bulk
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
+from inventory.models.nodes import MAINTENANCE, displayed_state
 from inventory.models.telemetry import UTILISATION, readings_in
 from scheduling.models import Allocation, Finding, Holding
+from scheduling.status import NEEDS_ATTENTION, Status, gpu_status
 
 _COUNTED_APART = (Status.FREE, Status.UNMANAGED, Status.WATCHED)
 _COUNTS = ("held", "out", *_COUNTED_APART)
-_WHEN_HELD = {each.value: earlier(each.value, Status.HELD.value) for each in Status}
 
 
 class Tile(NamedTuple):
@@ -64,41 +55,31 @@ class Tally:
 
 
 def take_census() -> Census:
-    """Inside a snapshot. Statuses start as their nodes', which is much quicker than each GPU's."""
     troubled = set(Finding.objects.filter(NEEDS_ATTENTION).values_list("node", flat=True))
     live = Node.objects.exclude(state=Node.State.RETIRED)
-    nodes = bulk.plain(live.values_list("name", "datacenter", node_state(), status_of_its_gpus()))
-    alike = (
-        Gpu.objects.filter(CAPACITY).values_list("node", "model").annotate(uuids=bulk.Words("uuid"))
-    )
-    groups = defaultdict(list)
-    for node, model, text in bulk.plain(alike):
-        groups[node].append((model, text.split(" ")))
+    nodes = bulk.plain(live.values_list("name", "datacenter", displayed_state()))
+    gpus = Gpu.objects.filter(CAPACITY).values_list("node", "uuid", "model", gpu_status())
+    by_node = defaultdict(list)
+    for row in bulk.plain(gpus):
+        by_node[row[0]].append(row)
     census = Census()
-    for name, datacenter, state, status in sorted(nodes, key=_place):
+    for name, datacenter, state in sorted(nodes, key=_place):
         first = len(census.uuids)
-        for model, uuids in groups.get(name, ()):
-            census.uuids += uuids
-            census.models += [model] * len(uuids)
-            census.statuses += [status] * len(uuids)
-        note = state if state != "ready" else "finding" if name in troubled else ""
+        for _, uuid, model, status in by_node[name]:
+            census.uuids.append(uuid)
+            census.models.append(model)
+            census.statuses.append(status)
+        note = state if state != Node.State.READY else "finding" if name in troubled else ""
         census.tiles.append(Tile(name, datacenter, note, slice(first, len(census.uuids))))
-    _add_own_statuses(census)
+    uuids, ids = bulk.word_lists(Holding.objects.filter(live=True), "gpu", "allocation")
+    holders = dict(zip(uuids, ids, strict=True))
+    census.holders = [holders.get(uuid) for uuid in census.uuids]
     return census
 
 
 def _place(node: tuple[str, ...]) -> tuple[str, str, int, str]:
     name, datacenter = node[:2]
     return datacenter, name.rstrip("0123456789"), len(name), name
-
-
-def _add_own_statuses(census: Census) -> None:
-    uuids, ids = bulk.word_lists(Holding.objects.filter(live=True), "gpu", "allocation")
-    census.holders = list(map(dict(zip(uuids, ids, strict=True)).get, census.uuids))
-    pairs, rare = zip(census.statuses, census.holders, strict=True), rare_statuses()
-    census.statuses = [_WHEN_HELD[status] if holder else status for status, holder in pairs]
-    for at in compress(count(), map(rare.__contains__, census.uuids)):
-        census.statuses[at] = earlier(census.statuses[at], rare[census.uuids[at]])
 
 
 def slots(nodes: Sequence[str]) -> dict[str, int | None]:

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.db.models import Exists, F, OuterRef, QuerySet
 
-from gpuledger.dashboard.selectors.status import gpu_status
-from gpuledger_common.statements import KEYS, Statement
+from gpuledger_common import bulk
 from inventory.models import Gpu, Node, Telemetry
 from inventory.models.gpus import CAPACITY
+from inventory.models.nodes import in_state
 from inventory.models.telemetry import readings_in
-from inventory.selectors import in_state
 from scheduling.models import Holding
+from scheduling.status import gpu_status
 
 
 class Holder(NamedTuple):
@@ -60,11 +60,17 @@ class Cell(NamedTuple):
 
 def rows_for(uuids: Iterable[str]) -> list[GpuRow]:
     """In their order, less any that are unknown."""
-    uuids = list(uuids)
-    found = {row[0]: row for row in _own_columns(uuids)}
+    if not (uuids := list(uuids)):
+        return []
+    columns = Gpu.objects.values_list(
+        *("uuid", gpu_status(), "node", "index", "model", "memory_mib", "serial", "asset_tag"),
+        *("parent", "present", "cordoned", "group"),
+    )
+    found = {row[0]: row for row in bulk.filter_in(columns, "pk", uuids)}
     holders = all_holders(found)
     nodes = {node for _, _, node, *_ in found.values()}
-    readings = {node: readings_in(packed) for node, packed in _telemetry_of(nodes)}
+    telemetry = bulk.filter_in(fresh_telemetry().values_list("node", "packed"), "node", nodes)
+    readings = {node: readings_in(packed) for node, packed in telemetry}
     rows = []
     for row in filter(None, map(found.get, uuids)):
         uuid, _, node = row[:3]
@@ -73,52 +79,30 @@ def rows_for(uuids: Iterable[str]) -> list[GpuRow]:
     return rows
 
 
-@Statement
-def _own_columns() -> QuerySet[Gpu, Any]:
-    return Gpu.objects.filter(pk__in=KEYS).values_list(
-        *("uuid", gpu_status(), "node", "index", "model", "memory_mib", "serial", "asset_tag"),
-        *("parent", "present", "cordoned", "group"),
-    )
-
-
 def cells_of(nodes: Sequence[str]) -> dict[str, list[Cell]]:
     """In the order of their indexes."""
     found: dict[str, list[Cell]] = {name: [] for name in nodes}
-    for node, model, status in _cells(nodes):
+    gpus = Gpu.objects.filter(CAPACITY).order_by(F("index").asc(nulls_first=True), "uuid")
+    rows = gpus.values_list("node", "model", gpu_status())
+    for node, model, status in bulk.filter_in(rows, "node", nodes):
         found[node].append(Cell(model, status))
     return found
 
 
-@Statement
-def _cells() -> QuerySet[Gpu, Any]:
-    gpus = Gpu.objects.filter(CAPACITY, node__in=KEYS)
-    in_order = gpus.order_by(F("index").asc(nulls_first=True), "uuid")
-    return in_order.values_list("node", "model", gpu_status())
-
-
 def all_holders(uuids: Iterable[str]) -> dict[str, list[Holder]]:
     found: dict[str, list[Holder]] = defaultdict(list)
-    for row in _holders(uuids):
+    of_job = (f"allocation__job__{name}" for name in Holder._fields[2:])
+    live = Holding.objects.filter(live=True).order_by("allocation")
+    rows = live.values_list("gpu", "allocation", "allocation__job", *of_job)
+    for row in bulk.filter_in(rows, "gpu", uuids):
         found[row[0]].append(Holder._make(row[1:]))
     return found
-
-
-@Statement
-def _holders() -> QuerySet[Holding, Any]:
-    of_job = (f"allocation__job__{name}" for name in Holder._fields[2:])
-    live = Holding.objects.filter(live=True, gpu__in=KEYS).order_by("allocation")
-    return live.values_list("gpu", "allocation", "allocation__job", *of_job)
 
 
 def fresh_telemetry() -> QuerySet[Telemetry]:
     """A stale node's last readings say nothing of now."""
     ready = Node.objects.filter(in_state(Node.State.READY), pk=OuterRef("node"))
     return Telemetry.objects.filter(Exists(ready))
-
-
-@Statement
-def _telemetry_of() -> QuerySet[Telemetry, Any]:
-    return fresh_telemetry().filter(node__in=KEYS).values_list("node", "packed")
 
 
 def by_group(rows: Iterable[GpuRow]) -> list[list[GpuRow]]:

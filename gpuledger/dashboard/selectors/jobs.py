@@ -1,45 +1,17 @@
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from django.db.models import Count, Q, QuerySet
+from django.db.models import QuerySet
 
 from accounts.roles import Actor
-from gpuledger_common.statements import KEYS, Statement
 from inventory.models import Node
 from scheduling.engine.types import Explanation, FunnelStep
-from scheduling.models import Allocation, Job
+from scheduling.models import Job
 from scheduling.placement.reasons import explanations
 from scheduling.privacy import reason_for
-from scheduling.selectors import with_verdict
-from scheduling.verification.rules.types import REPORT, Verdict
-
-
-class Verdicts(NamedTuple):
-    """Counts of live allocations."""
-
-    verified: int = 0
-    self_reported: int = 0  # of those verified
-    drift: int = 0
-    unverified: int = 0
-
-    @property
-    def total(self) -> int:
-        return self.verified + self.drift + self.unverified
-
-    @property
-    def observed(self) -> int:
-        return self.verified - self.self_reported
-
-    @property
-    def percent_observed(self) -> int:
-        # Rounded down, so that 100 means all of them.
-        return 100 * self.observed // (self.total or 1)
-
-    @property
-    def percent_self_reported(self) -> int:
-        return 100 * self.self_reported // (self.total or 1)
+from scheduling.status import VerdictCounts, verdicts_by_job
 
 
 class JobRow(NamedTuple):
@@ -55,7 +27,7 @@ class JobRow(NamedTuple):
     ended_at: datetime | None
     place: int | None  # in the queue, from 1
     why: Explanation | None
-    verdicts: Verdicts
+    verdicts: VerdictCounts
 
     @property
     def reason(self) -> str:
@@ -66,30 +38,6 @@ class Funnel(NamedTuple):
     group: str
     nodes: int
     steps: list[tuple[FunnelStep, int]]  # each with the nodes that are left after it
-
-
-def _counts() -> dict[str, Count]:
-    verified = with_verdict(Verdict.VERIFIED)
-    return {
-        "total": Count("pk"),
-        "verified": Count("pk", filter=verified),
-        "self_reported": Count("pk", filter=Q(basis=REPORT) & verified),
-        "drift": Count("pk", filter=Q(verdict=Verdict.DRIFT)),
-    }
-
-
-def _verdicts(total: int, verified: int, self_reported: int, drift: int) -> Verdicts:
-    return Verdicts(verified, self_reported, drift, total - verified - drift)
-
-
-@Statement
-def _counts_by_job() -> QuerySet[Allocation, Any]:
-    live = Allocation.objects.filter(job__in=KEYS, ended_at=None)
-    return live.values_list("job").annotate(**_counts())
-
-
-def fleet_verdicts() -> Verdicts:
-    return _verdicts(**Allocation.objects.filter(ended_at=None).aggregate(**_counts()))
 
 
 def without_text() -> QuerySet[Job]:
@@ -107,12 +55,12 @@ def job_rows(jobs: Iterable[Job], viewer: Actor | None = None) -> list[JobRow]:
     reasons = {job.id: reason_for(job, full[job.id], viewer) for job in listed if job.id in full}
     waiting = queued(Job.objects.all()).values_list("id", flat=True) if reasons else ()
     places = {id: place for place, id in enumerate(waiting, 1)}
-    verdicts = {id: _verdicts(*counts) for id, *counts in _counts_by_job(e.id for e in listed)}
+    verdicts = verdicts_by_job(job.id for job in listed)
     return [
         JobRow._make(
             (
                 *(getattr(job, name) for name in JobRow._fields[:-3]),
-                *(places.get(job.id), reasons.get(job.id), verdicts.get(job.id, Verdicts())),
+                *(places.get(job.id), reasons.get(job.id), verdicts.get(job.id, VerdictCounts())),
             )
         )
         for job in listed

@@ -1,15 +1,14 @@
 """What every page says of the whole: how much needs attention, and whether polling goes on."""
 
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from django.db.models import Count, QuerySet
+from django.db.models import Count
 
-from gpuledger.dashboard.selectors.findings import NEEDS_ATTENTION
-from gpuledger_common.statements import Moment, Statement
 from inventory.models import Agent
 from scheduling.models import Finding
 from scheduling.selectors import polls_run_out_before
+from scheduling.status import NEEDS_ATTENTION
 from scheduling.verification.rules.types import Severity
 
 
@@ -20,18 +19,11 @@ class Pulse(NamedTuple):
 
 
 def pulse() -> Pulse:
-    counts = dict(_by_severity())
-    [(stopped_at,)] = _longest_overdue() or [(None,)]
+    counts = dict(
+        Finding.objects.filter(NEEDS_ATTENTION).values_list("severity").annotate(Count("pk"))
+    )
+    # A worker schedules a node's next poll whether or not the node answers, so a poll that is
+    # long overdue means that no worker is polling.
+    overdue = Agent.objects.filter(next_poll_at__lt=polls_run_out_before())
+    stopped_at = overdue.order_by("next_poll_at").values_list("next_poll_at", flat=True).first()
     return Pulse(sum(counts.values()), counts.get(Severity.CRITICAL, 0), stopped_at)
-
-
-@Statement
-def _by_severity() -> QuerySet[Finding, Any]:
-    return Finding.objects.filter(NEEDS_ATTENTION).values_list("severity").annotate(Count("pk"))
-
-
-@Statement
-def _longest_overdue() -> QuerySet[Agent, Any]:
-    """A worker books each node's next turn as it polls it, whether or not the node answers."""
-    overdue = Agent.objects.filter(next_poll_at__lt=Moment(polls_run_out_before))
-    return overdue.order_by("next_poll_at").values_list("next_poll_at")[:1]

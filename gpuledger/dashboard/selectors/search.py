@@ -11,9 +11,9 @@ from django.urls import reverse
 from accounts.models import Team, User
 from gpuledger.dashboard.lists import jobs, nodes
 from gpuledger.dashboard.selectors.gpus import rows_for
-from gpuledger.dashboard.selectors.status import node_state
 from gpuledger_agent.observation import CONTAINER
 from inventory.models import Gpu, LastObservation, Node
+from inventory.models.nodes import displayed_state
 from inventory.selectors import containing
 from scheduling.models import Allocation, Job
 
@@ -64,7 +64,7 @@ def _gpus(text: str) -> Iterator[Hit]:
 
 
 def _nodes(text: str) -> Iterator[Hit]:
-    matches = nodes.search(Node.objects.annotate(word=node_state()), text).order_by("name")
+    matches = nodes.search(Node.objects.annotate(word=displayed_state()), text).order_by("name")
     for name, datacenter, word in matches.values_list("name", "datacenter", "word")[: SHOWN + 1]:
         yield Hit(name, reverse("node", args=[name]), f"in {datacenter}", word)
 

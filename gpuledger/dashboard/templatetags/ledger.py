@@ -17,12 +17,12 @@ from accounts.models import User
 from accounts.roles import Role
 from gpuledger.dashboard.listing import UUID_IN_TEXT, Column
 from gpuledger.dashboard.selectors.gpus import Holder
-from gpuledger.dashboard.selectors.jobs import Verdicts
 from gpuledger.dashboard.selectors.pulse import Pulse, pulse
-from gpuledger.dashboard.selectors.status import MAINTENANCE
 from gpuledger_common import ledger_time
 from inventory.models import Node
+from inventory.models.nodes import MAINTENANCE
 from scheduling.models import Allocation
+from scheduling.status import VerdictCounts
 from scheduling.verification.rules.types import REPORT
 
 register = template.Library()
@@ -217,7 +217,7 @@ def holder_links(holders: Sequence[Holder]) -> SafeString:
 
 
 @register.filter
-def verdict_counts(verdicts: Verdicts) -> SafeString:
+def verdict_counts(verdicts: VerdictCounts) -> SafeString:
     counts = (
         ("drift", verdicts.drift, "drift"),
         ("verified", verdicts.observed, "verified"),

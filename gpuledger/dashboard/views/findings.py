@@ -11,6 +11,7 @@ from gpuledger.dashboard.lists.findings import FINDINGS
 from gpuledger.dashboard.selectors import comparisons, events, findings, gpus
 from scheduling.models import Finding
 from scheduling.selectors import get_finding
+from scheduling.status import OPEN, UNACKNOWLEDGED
 from scheduling.verification.triage import workload_of
 
 NEARBY = 5
@@ -18,7 +19,7 @@ NEARBY = 5
 
 @page
 def list_findings(request: Request) -> HttpResponseBase:
-    unseen = FINDINGS.matching(request.GET).filter(findings.UNSEEN).count()
+    unseen = FINDINGS.matching(request.GET).filter(UNACKNOWLEDGED).count()
     actions = []
     if unseen and request.user.actor.can(Role.OPERATOR):
         newest = chain.head().number
@@ -31,7 +32,7 @@ def show_finding(request: Request, id: str) -> HttpResponse:
     finding = get_finding(id)
     workload = workload_of(finding)
     involved = gpus.rows_for(finding.gpus)
-    nearby = findings.worst_first().filter(findings.OPEN, node=finding.node_id)
+    nearby = findings.worst_first().filter(OPEN, node=finding.node_id)
     context = {
         "finding": finding,
         "comparison": comparisons.of_finding(finding, workload, request.user.actor),

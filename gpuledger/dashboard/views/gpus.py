@@ -17,6 +17,7 @@ from inventory.selectors import card_of, get_gpu, gpu_events
 from inventory.watched_nodes import watching_of
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Occupation
+from scheduling.status import OPEN
 
 SPANS = {"6 hours": 6, "24 hours": 24, "7 days": 7 * 24, "28 days": 28 * 24}
 DEFAULT_SPAN = "24 hours"
@@ -38,7 +39,7 @@ def show_gpu(request: Request, uuid: str) -> HttpResponse:
     card = card_of(gpu) if gpu.parent else gpu
     family = Gpu.objects.filter(Q(uuid=gpu.uuid) | Q(parent=gpu.uuid, present=True, node=gpu.node))
     [(row, *slices)] = gpus.by_group(gpus.rows_for(family.values_list("pk", flat=True)))
-    nearby = findings.worst_first().filter(findings.OPEN, node=gpu.node_id)
+    nearby = findings.worst_first().filter(OPEN, node=gpu.node_id)
     context = {
         "gpu": gpu,
         "node": gpu.node,

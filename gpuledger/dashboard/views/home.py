@@ -9,6 +9,7 @@ from gpuledger.integrations.alerts.selectors import failing_routes
 from gpuledger.integrations.nomad.selectors import troubled_mirrors
 from gpuledger_common.transactions import consistent_read
 from inventory.models import Node
+from scheduling.status import NEEDS_ATTENTION, fleet_verdicts
 
 # The rest of each is one link away.
 ROWS_SHOWN = 4
@@ -36,7 +37,7 @@ def overview(request: Request) -> HttpResponse:
         "tallies": tallies[:MODELS_SHOWN],
         "other_models": fleet.sum_of(tallies[MODELS_SHOWN:]),
         "all_models": fleet.sum_of(tallies),
-        "verdicts": jobs.fleet_verdicts(),
+        "verdicts": fleet_verdicts(),
         "waiting": [row for row in waiting if row.why],
         "queue_length": queue.count(),
     }
@@ -45,7 +46,7 @@ def overview(request: Request) -> HttpResponse:
 
 
 def _problems(stale: list[str], viewer: Actor) -> dict[str, object]:
-    pressing = list(findings.worst_first().filter(findings.NEEDS_ATTENTION)[:ROWS_SHOWN])
+    pressing = list(findings.worst_first().filter(NEEDS_ATTENTION)[:ROWS_SHOWN])
     lead = pressing[0] if pressing else None
     is_drift = lead and lead.allocation and lead.kind in ("mismatch", "constraint", "access_lost")
     return {

@@ -12,6 +12,7 @@ from gpuledger.dashboard.selectors import events, findings, jobs
 from scheduling.asked import asked_by
 from scheduling.privacy import shows_request
 from scheduling.selectors import get_job
+from scheduling.status import OPEN
 
 QUEUE_SHOWN = 5
 
@@ -45,7 +46,7 @@ def show_job(request: Request, id: str) -> HttpResponse:
         "actions": list(offers.for_job(job, actor)),
         "spec": spec,
         "groups": [(group, asked_by(group)) for group in spec.demand.groups] if spec else (),
-        "findings": findings.worst_first().filter(findings.OPEN, allocation__job=job)[:10],
+        "findings": findings.worst_first().filter(OPEN, allocation__job=job)[:10],
         "allocations": allocations.excerpt(job=job.id),
         "to_start": unstarted.order_by("number")[:16] if may_start else (),
         "events": events.recent(job=job.id),

@@ -15,6 +15,7 @@ from inventory.models import LastObservation
 from inventory.nodes import import_gpus
 from inventory.selectors import get_node
 from inventory.watched_nodes import watching_of
+from scheduling.status import OPEN
 
 FINDINGS_SHOWN = 5
 
@@ -32,7 +33,7 @@ def show_node(request: Request, name: str) -> HttpResponse:
     rows = gpus.rows_for(shown.values_list("pk", flat=True))
     groups = {group.id: group for group in node.groups.all()}
     last = LastObservation.objects.filter(node=node).first()
-    open_findings = list(findings.worst_first().filter(findings.OPEN, node=node))
+    open_findings = list(findings.worst_first().filter(OPEN, node=node))
     context = {
         "node": node,
         "actions": list(offers.for_node(node, request.user.actor)),

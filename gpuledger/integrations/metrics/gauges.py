@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 from django.db.models import Case, Count, Min, Q, Value, When
 
-from gpuledger.dashboard.selectors.status import Status, gpu_status
 from gpuledger.integrations.alerts.models import Route
 from gpuledger.integrations.alerts.selectors import backlogs
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger_common import bulk, ledger_time
 from inventory.models import Agent, Gpu, Node
 from inventory.models.gpus import MISSING
-from inventory.selectors import in_state
-from scheduling.models import Allocation, Finding, Job
-from scheduling.selectors import live_holdings, with_verdict
+from inventory.models.nodes import displayed_state
+from scheduling.models import Finding, Job
+from scheduling.selectors import live_holdings
+from scheduling.status import ON_NODE_IN_MAINTENANCE, OPEN, Status, fleet_verdicts, gpu_status
 from scheduling.verification.rules.types import Kind, Severity, Verdict
 
 FINDING_STATUSES = ("active", "acknowledged", "maintenance")
@@ -64,12 +64,7 @@ def _holders() -> Gauge:
 
 def _nodes() -> Iterator[Gauge]:
     live = Node.objects.exclude(state=Node.State.RETIRED)
-    state = Case(
-        When(maintenance_until__isnull=False, then=Value("maintenance")),
-        When(in_state(Node.State.READY), then=Value("ready")),
-        default=Value("stale"),
-    )
-    rows = live.annotate(word=state).values_list("name", "source", "word")
+    rows = live.values_list("name", "source", displayed_state())
     labels = ("node", "source", "state")
     yield Gauge("node_state", "1, with the node's state.", labels, ((row, 1) for row in rows))
     polls = Agent.objects.filter(node__in=live).values_list("node", "read_at")
@@ -84,22 +79,20 @@ def _nodes() -> Iterator[Gauge]:
 
 def _findings() -> Gauge:
     standing = Case(
-        When(node__maintenance_until__isnull=False, then=Value("maintenance")),
+        When(ON_NODE_IN_MAINTENANCE, then=Value("maintenance")),
         When(acknowledged_at__isnull=False, then=Value("acknowledged")),
         default=Value("active"),
     )
     labels = ("kind", "severity", "status")
-    rows = Finding.objects.filter(closed_at=None).annotate(status=standing).values_list(*labels)
+    rows = Finding.objects.filter(OPEN).annotate(status=standing).values_list(*labels)
     counts: dict[Any, int] = dict.fromkeys(product(Kind, Severity, FINDING_STATUSES), 0)
     counts |= {tuple(key): count for *key, count in rows.annotate(Count("id"))}
     return Gauge("open_findings", "Findings that are open.", labels, counts.items())
 
 
 def _verdicts() -> Gauge:
-    counts = Allocation.objects.filter(ended_at=None).aggregate(
-        **{each.value: Count("id", filter=with_verdict(each)) for each in Verdict}
-    )
-    samples = (((verdict,), count) for verdict, count in counts.items())
+    counts = fleet_verdicts()
+    samples = (((verdict.value,), getattr(counts, verdict)) for verdict in Verdict)
     return Gauge("allocations", "Live allocations by verdict.", ("verdict",), samples)
 
 
