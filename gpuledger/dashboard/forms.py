@@ -8,7 +8,7 @@ from django.db.models import Q
 from accounts.admin_forms import TeamInput
 from accounts.selectors import team_names_ever
 from gpuledger.api.plans import read_variables
-from gpuledger.dashboard.listing import sought
+from gpuledger.dashboard.listing import search_text
 from gpuledger_common import ledger_time
 from inventory.models import Gpu
 from inventory.selectors import canonical_uuid
@@ -161,7 +161,7 @@ class HolderQuestion(forms.Form):
         return at
 
     def clean_holder_of(self) -> Gpu:
-        text = sought(self.cleaned_data["holder_of"]) or self.cleaned_data["holder_of"]
+        text = search_text(self.cleaned_data["holder_of"]) or self.cleaned_data["holder_of"]
         exact = Gpu.objects.filter(uuid=canonical_uuid(text))
         found = list(exact or Gpu.objects.filter(Q(uuid__icontains=text) | Q(serial=text))[:2])
         if not found:

@@ -55,7 +55,7 @@ def fields_of(form: type[forms.Form]) -> Parameters:
     }
 
 
-def sought(typed: str) -> str:
+def search_text(typed: str) -> str:
     """People paste a line of `nvidia-smi -L`, or a UUID that was cut short."""
     if "UUID:" in typed and (found := UUID_IN_TEXT.search(typed)):
         return found[0]
@@ -102,7 +102,7 @@ class Listing:
             if value := query.get(each.name):
                 check_value(each.name, value, self.filter_parameters[each.name])
                 rows = each.apply(rows, value)
-        text = sought(query.get("q") or "")
+        text = search_text(query.get("q") or "")
         return self.search(rows, text) if text else rows
 
     def matching(self, query: Mapping[str, Any]) -> Rows:

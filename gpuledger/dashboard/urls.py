@@ -9,7 +9,7 @@ from gpuledger.dashboard.lists.findings import FINDINGS
 from gpuledger.dashboard.lists.gpus import GPUS
 from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.lists.nodes import NODES
-from gpuledger.dashboard.pictures.painting import PAINTERS
+from gpuledger.dashboard.pictures.map_colours import COLOURINGS
 from gpuledger.dashboard.views import (
     account,
     actions,
@@ -27,7 +27,7 @@ from gpuledger.dashboard.views import (
 )
 from gpuledger.parameters import NUMBER, TEXT, Parameter, Parameters
 
-_MAP = {"colour": Parameter([*PAINTERS]), "around": TEXT}
+_MAP = {"colour": Parameter([*COLOURINGS]), "around": TEXT}
 _TRAIL = {**fields_of(EventFilter), **fields_of(HolderQuestion), "before": NUMBER, **EXPORTING}
 _TARGETS = {"target": Parameter(repeats=True), "next": TEXT}
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from gpuledger.dashboard.pictures.fleet_map import draw
-from gpuledger.dashboard.selectors.fleet import Census, Tile
+from gpuledger.dashboard.selectors.fleet import Overview, Tile
 from tests.dashboard.browser import text_of
 from tests.polled import PolledNode, container
 
@@ -13,7 +13,9 @@ def fleet(nodes, gpus=8):
     tiles = [Tile(f"n{at}", "dc1", "", slice(at * gpus, (at + 1) * gpus)) for at in range(nodes)]
     uuids = [f"GPU-{tile.name}-{at}" for tile in tiles for at in range(gpus)]
     held = ["alloc-1" if at % 3 else None for at in range(gpus)] * nodes
-    return Census(tiles, uuids, ["L4"] * len(uuids), ["held" if e else "free" for e in held], held)
+    return Overview(
+        tiles, uuids, ["L4"] * len(uuids), ["held" if e else "free" for e in held], held
+    )
 
 
 def cells_drawn(html):
@@ -48,16 +50,16 @@ def test_a_nodes_cells_are_in_the_order_of_their_indexes(operator):
 
 @pytest.mark.parametrize(("nodes", "gpus"), [(1000, 3), (200, 49), (10_000, 8)])
 def test_a_large_fleet_has_a_cell_of_its_own_for_every_gpu(nodes, gpus):
-    census = fleet(nodes, gpus)
-    drawn = cells_drawn(draw(census, "state", "").html)
-    assert sorted(drawn.values()) == sorted(census.statuses)
+    overview = fleet(nodes, gpus)
+    drawn = cells_drawn(draw(overview, "state", "").html)
+    assert sorted(drawn.values()) == sorted(overview.statuses)
 
 
 def test_a_block_names_its_trouble_and_opens_as_named_nodes(db):
-    census = fleet(1000)
-    census.tiles[70] = census.tiles[70]._replace(note="stale")
-    assert "64 nodes <b>1 stale</b>" in draw(census, "state", "").html
-    opened = draw(census, "state", "n70")
+    overview = fleet(1000)
+    overview.tiles[70] = overview.tiles[70]._replace(note="stale")
+    assert "64 nodes <b>1 stale</b>" in draw(overview, "state", "").html
+    opened = draw(overview, "state", "n70")
     assert opened.part == "n64 to n127"
     assert opened.html.count('class="cell ') == 64 * 8
     assert "n70</a><b>stale</b>" in opened.html

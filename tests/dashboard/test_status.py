@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from gpuledger.dashboard.selectors.fleet import take_census
+from gpuledger.dashboard.selectors.fleet import read_overview
 from inventory.models import Gpu, Node
 from scheduling.models import Allocation, Holding, Occupation
 from scheduling.status import Status, gpu_status, has_status
@@ -57,13 +57,13 @@ def _node(name):
 
 
 def test_the_map_gives_each_gpu_the_status_node_and_model_that_the_lists_do(jumble):
-    census = take_census()
+    overview = read_overview()
     counted = {u: each for u, each in jumble.items() if each not in (Status.ABSENT, Status.SPLIT)}
-    assert sorted(zip(census.uuids, census.statuses, strict=True)) == sorted(counted.items())
+    assert sorted(zip(overview.uuids, overview.statuses, strict=True)) == sorted(counted.items())
     placed = {
         (uuid, tile.name, model)
-        for tile in census.tiles
-        for uuid, model in zip(census.uuids[tile.gpus], census.models[tile.gpus], strict=True)
+        for tile in overview.tiles
+        for uuid, model in zip(overview.uuids[tile.gpus], overview.models[tile.gpus], strict=True)
     }
     assert placed == set(Gpu.objects.filter(pk__in=counted).values_list("uuid", "node", "model"))
 

@@ -33,7 +33,7 @@ class Chart(NamedTuple):
     svg: SafeString
 
 
-class Spell(NamedTuple):
+class HeldPeriod(NamedTuple):
     allocation: str
     name: str
     started_at: datetime
@@ -100,17 +100,17 @@ def _chart(
     return Chart(title, words(top), summary, mark_safe(svg))
 
 
-def holder_strip(window: Window, spells: Sequence[Spell]) -> SafeString:
+def holder_strip(window: Window, periods: Sequence[HeldPeriod]) -> SafeString:
     parts = []
-    for spell in spells:
-        left = window.x(spell.started_at.timestamp())
-        width = max(0.2, window.x((spell.ended_at or window.end).timestamp()) - left)
-        name = escape(spell.name) + (" (drifted)" if spell.ever_drifted else "")
-        address = reverse("allocation", args=[spell.allocation])
-        # The inner picture cuts the name to its spell.
+    for period in periods:
+        left = window.x(period.started_at.timestamp())
+        width = max(0.2, window.x((period.ended_at or window.end).timestamp()) - left)
+        name = escape(period.name) + (" (drifted)" if period.ever_drifted else "")
+        address = reverse("allocation", args=[period.allocation])
+        # The inner picture cuts the name to its period.
         parts.append(
-            f'<a href="{address}" class="{"drift" if spell.ever_drifted else "held"}" '
-            f'aria-label="{name}"><title>{name}, from {spell.started_at:%d %b %H:%M} UTC</title>'
+            f'<a href="{address}" class="{"drift" if period.ever_drifted else "held"}" '
+            f'aria-label="{name}"><title>{name}, from {period.started_at:%d %b %H:%M} UTC</title>'
             f'<svg x="{min(left, 99.8)}%" width="{width:.2f}%"><rect width="100%" height="100%"/>'
             f'<text x="6" y="15">{name if width > 4 else ""}</text></svg></a>'
         )

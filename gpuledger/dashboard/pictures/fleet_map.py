@@ -12,9 +12,9 @@ from urllib.parse import quote, urlencode
 from django.urls import reverse
 from django.utils.safestring import SafeString, mark_safe
 
-from gpuledger.dashboard.pictures.painting import BY_STATE, PAINTERS, Key, Painting
+from gpuledger.dashboard.pictures.map_colours import BY_STATE, COLOURINGS, Colouring, LegendEntry
 from gpuledger.dashboard.selectors import fleet
-from gpuledger.dashboard.selectors.fleet import Census, Tile
+from gpuledger.dashboard.selectors.fleet import Overview, Tile
 
 MAX_NAMED_NODES, MAX_NAMED_CELLS = 150, 1200
 # In a block, a node takes a slot of 4 x 2 cells for each 8 of its GPUs. Slots lie a cell apart.
@@ -27,22 +27,22 @@ _SAID = {"stale": "stale", "finding": "with findings"}
 
 class Map(NamedTuple):
     html: SafeString
-    legend: list[Key]
+    legend: list[LegendEntry]
     is_dense: bool = False
     part: str = ""  # which block of a large fleet is open
 
 
-def draw(census: Census, colour: str, around: str) -> Map:
+def draw(overview: Overview, colour: str, around: str) -> Map:
     """`around` names a node whose block is to be opened."""
-    tiles = census.tiles
-    styles, legend = painting = PAINTERS[colour](census)
+    tiles = overview.tiles
+    styles, legend = colouring = COLOURINGS[colour](overview)
     if len(tiles) <= MAX_NAMED_NODES and len(styles) <= MAX_NAMED_CELLS:
-        return Map(_named(tiles, census, painting), legend)
+        return Map(_named(tiles, overview, colouring), legend)
     side = next(side for most, side in SIDES if len(tiles) <= most)
     blocks = list(_blocks(tiles, side * side))
     for block in blocks if around else ():
         if any(tile.name == around for tile in block):
-            return Map(_named(block, census, painting), legend, part=_range(block))
+            return Map(_named(block, overview, colouring), legend, part=_range(block))
     parts = []
     for datacenter, members in groupby(blocks, lambda block: block[0].datacenter):
         drawn = "".join(_block(block, styles, side, colour) for block in members)
@@ -50,13 +50,13 @@ def draw(census: Census, colour: str, around: str) -> Map:
     return Map(mark_safe("".join(parts)), legend, is_dense=True)
 
 
-def _named(tiles: Sequence[Tile], census: Census, painting: Painting) -> SafeString:
+def _named(tiles: Sequence[Tile], overview: Overview, colouring: Colouring) -> SafeString:
     nodes, gpus = reverse("nodes"), reverse("gpus")
-    labels = {key.style: escape(key.label) for key in painting.legend}
+    labels = {key.style: escape(key.label) for key in colouring.legend}
     slots = fleet.slots([tile.name for tile in tiles])
 
     def links(its: slice) -> Iterator[str]:
-        cells = zip(census.uuids[its], census.models[its], painting.styles[its], strict=True)
+        cells = zip(overview.uuids[its], overview.models[its], colouring.styles[its], strict=True)
         for uuid, model, style in sorted(cells, key=lambda cell: (slots.get(cell[0]) or 0, cell)):
             # The node's link is the stop for the keyboard, and its page has the same GPUs.
             yield (

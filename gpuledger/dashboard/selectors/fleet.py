@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     name: str
     datacenter: str
     note: str  # stale, finding or maintenance
-    gpus: slice  # of the census's lists
+    gpus: slice  # of the overview's lists
 
     @property
     def in_trouble(self) -> bool:
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 
 
 @dataclass
-class Census:
+class Overview:
     """The GPUs that are capacity. There may be 80,000, so they are lists in step, not objects."""
 
     tiles: list[Tile] = field(default_factory=list)  # by datacenter and name, with n2 before n10
@@ -54,7 +54,7 @@ class Tally:
         return self.free + self.held + self.unmanaged + self.watched + self.out
 
 
-def take_census() -> Census:
+def read_overview() -> Overview:
     troubled = set(Finding.objects.filter(NEEDS_ATTENTION).values_list("node", flat=True))
     live = Node.objects.exclude(state=Node.State.RETIRED)
     nodes = bulk.plain(live.values_list("name", "datacenter", displayed_state()))
@@ -62,19 +62,19 @@ def take_census() -> Census:
     by_node = defaultdict(list)
     for row in bulk.plain(gpus):
         by_node[row[0]].append(row)
-    census = Census()
+    overview = Overview()
     for name, datacenter, state in sorted(nodes, key=_place):
-        first = len(census.uuids)
+        first = len(overview.uuids)
         for _, uuid, model, status in by_node[name]:
-            census.uuids.append(uuid)
-            census.models.append(model)
-            census.statuses.append(status)
+            overview.uuids.append(uuid)
+            overview.models.append(model)
+            overview.statuses.append(status)
         note = state if state != Node.State.READY else "finding" if name in troubled else ""
-        census.tiles.append(Tile(name, datacenter, note, slice(first, len(census.uuids))))
+        overview.tiles.append(Tile(name, datacenter, note, slice(first, len(overview.uuids))))
     uuids, ids = bulk.word_lists(Holding.objects.filter(live=True), "gpu", "allocation")
     holders = dict(zip(uuids, ids, strict=True))
-    census.holders = [holders.get(uuid) for uuid in census.uuids]
-    return census
+    overview.holders = [holders.get(uuid) for uuid in overview.uuids]
+    return overview
 
 
 def _place(node: tuple[str, ...]) -> tuple[str, str, int, str]:
@@ -99,10 +99,12 @@ def utilisations() -> dict[str, int | None]:
     return {uuid: values[UTILISATION] for each in nodes for uuid, values in each.items()}
 
 
-def tally_by_model(census: Census) -> list[Tally]:
+def tally_by_model(overview: Overview) -> list[Tally]:
     """The most numerous model first."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    alike = Counter(zip(census.models, census.statuses, map(bool, census.holders), strict=True))
+    alike = Counter(
+        zip(overview.models, overview.statuses, map(bool, overview.holders), strict=True)
+    )
     for (model, status, held), many in alike.items():
         counts[model]["held" if held else status if status in _COUNTED_APART else "out"] += many
     tallies = [Tally(model, **each) for model, each in counts.items()]

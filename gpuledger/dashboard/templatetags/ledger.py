@@ -17,7 +17,7 @@ from accounts.models import User
 from accounts.roles import Role
 from gpuledger.dashboard.listing import UUID_IN_TEXT, Column
 from gpuledger.dashboard.selectors.gpus import Holder
-from gpuledger.dashboard.selectors.pulse import Pulse, pulse
+from gpuledger.dashboard.selectors.site_health import SiteHealth, site_health
 from gpuledger_common import ledger_time
 from inventory.models import Node
 from inventory.models.nodes import MAINTENANCE
@@ -38,9 +38,9 @@ def is_simulated() -> bool:
 
 
 @register.simple_tag(takes_context=True)
-def read_pulse(context: template.Context) -> Pulse | None:
+def read_site_health(context: template.Context) -> SiteHealth | None:
     """The page for a server error has no user, and so asks nothing of the database."""
-    return pulse() if isinstance(context.get("user"), User) else None
+    return site_health() if isinstance(context.get("user"), User) else None
 
 
 @register.simple_tag(takes_context=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from django import template
 from django.utils.safestring import SafeString, mark_safe
 
-from gpuledger.dashboard.pictures.days import hours
+from gpuledger.dashboard.pictures.usage_chart import hours
 from gpuledger.dashboard.selectors.gpus import Cell, GpuRow
 from gpuledger.dashboard.templatetags.ledger import gibibytes
 

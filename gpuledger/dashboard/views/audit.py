@@ -7,7 +7,7 @@ from audit.chain import HASHED_FIELDS
 from gpuledger.dashboard.forms import EventFilter, HolderQuestion
 from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.listing import PAGE_SIZE, csv_file, wants_csv
-from gpuledger.dashboard.selectors import events, holders
+from gpuledger.dashboard.selectors import events, past_holders
 from gpuledger_common import ledger_time
 
 EXPORTS = ("events", "allocations", "findings", "gpus")
@@ -39,4 +39,4 @@ def _who_had_it(request: Request) -> dict[str, object]:
     if not question.is_valid():
         return {"question": question}
     gpu, at = question.cleaned_data["holder_of"], question.cleaned_data["at"] or ledger_time.now()
-    return {"question": question, "answer": holders.who_had(gpu, at)}
+    return {"question": question, "answer": past_holders.who_had(gpu, at)}

@@ -65,11 +65,13 @@ def _charts(gpu: Gpu, span: str | None) -> dict[str, object]:
     means = readings.gpu_series(gpu, since=window.start)
     overlapping = Q(ended_at=None) | Q(ended_at__gt=window.start)
     held = Allocation.objects.filter(overlapping, holdings__gpu=gpu).order_by("number")
-    spells = held.values_list("id", "job__name", "started_at", "ended_at", "ever_drifted")
+    held_periods = held.values_list("id", "job__name", "started_at", "ended_at", "ever_drifted")
     return {
         "span": span,
         "spans": list(SPANS),
         "charts": charts.of_readings(window, means, gpu.memory_mib),
-        "holder_strip": charts.holder_strip(window, [charts.Spell(*each) for each in spells]),
+        "holder_strip": charts.holder_strip(
+            window, [charts.HeldPeriod(*each) for each in held_periods]
+        ),
         "time_axis": charts.time_axis(window),
     }

@@ -3,7 +3,7 @@ from django.shortcuts import render
 
 from accounts.roles import Actor
 from gpuledger.dashboard.http import Request, page
-from gpuledger.dashboard.pictures import fleet_map, painting
+from gpuledger.dashboard.pictures import fleet_map, map_colours
 from gpuledger.dashboard.selectors import comparisons, findings, fleet, jobs
 from gpuledger.integrations.alerts.selectors import failing_routes
 from gpuledger.integrations.nomad.selectors import troubled_mirrors
@@ -23,17 +23,17 @@ def overview(request: Request) -> HttpResponse:
     queue = jobs.queued(jobs.without_text())
     waiting = jobs.job_rows(queue[:QUEUE_SHOWN], request.user.actor)
     colour = request.GET.get("colour", "")
-    colour = colour if colour in painting.PAINTERS else painting.BY_STATE
+    colour = colour if colour in map_colours.COLOURINGS else map_colours.BY_STATE
     with consistent_read():
-        census = fleet.take_census()
-        picture = fleet_map.draw(census, colour, request.GET.get("around", ""))
-    tiles, tallies = census.tiles, fleet.tally_by_model(census)
+        everything = fleet.read_overview()
+        picture = fleet_map.draw(everything, colour, request.GET.get("around", ""))
+    tiles, tallies = everything.tiles, fleet.tally_by_model(everything)
     context = {
         "node_count": len(tiles),
         "all_ready": not any(tile.note for tile in tiles),
         "map": picture,
         "colour": colour,
-        "colours": list(painting.PAINTERS),
+        "colours": list(map_colours.COLOURINGS),
         "tallies": tallies[:MODELS_SHOWN],
         "other_models": fleet.sum_of(tallies[MODELS_SHOWN:]),
         "all_models": fleet.sum_of(tallies),

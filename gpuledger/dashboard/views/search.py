@@ -2,13 +2,13 @@ from django.http import HttpResponse
 from django.shortcuts import redirect, render
 
 from gpuledger.dashboard.http import Request, is_from_htmx, page
-from gpuledger.dashboard.listing import sought
+from gpuledger.dashboard.listing import search_text
 from gpuledger.dashboard.selectors import search as selectors
 
 
 @page
 def search(request: Request) -> HttpResponse:
-    text = sought(request.GET.get("q", ""))
+    text = search_text(request.GET.get("q", ""))
     sections = selectors.search(text) if text else []
     context = {"text": text, "sections": sections}
     if is_from_htmx(request):

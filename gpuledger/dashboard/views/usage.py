@@ -6,7 +6,7 @@ from django.shortcuts import render
 from gpuledger.api.http import parse_time
 from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.listing import EXPORTING, csv_file, wants_csv
-from gpuledger.dashboard.pictures.days import by_day
+from gpuledger.dashboard.pictures.usage_chart import by_day
 from gpuledger.dashboard.selectors import usage
 from gpuledger.parameters import NUMBER, TEXT
 from gpuledger.usage.selectors import daily_usage

@@ -9,7 +9,7 @@ from django.urls import reverse
 
 from gpuledger.dashboard.lists.gpus import COUNTED
 from gpuledger.dashboard.selectors import fleet
-from gpuledger.dashboard.selectors.fleet import Census
+from gpuledger.dashboard.selectors.fleet import Overview
 from scheduling.status import Status
 
 BY_STATE = "state"
@@ -26,7 +26,7 @@ _BANDS = {
 }
 
 
-class Key(NamedTuple):
+class LegendEntry(NamedTuple):
     """An entry of the legend."""
 
     style: str
@@ -35,64 +35,68 @@ class Key(NamedTuple):
     address: str = ""
 
 
-class Painting(NamedTuple):
-    styles: list[str]  # in the order of the census
-    legend: list[Key]
+class Colouring(NamedTuple):
+    styles: list[str]  # in the order of the overview
+    legend: list[LegendEntry]
 
 
 def _listed(**query: str) -> str:
     return reverse("gpus", query=query)
 
 
-def _by_state(census: Census) -> Painting:
-    styles = census.statuses
+def _by_state(overview: Overview) -> Colouring:
+    styles = overview.statuses
     counts = Counter(styles)
     shown = dict.fromkeys([*_ALWAYS_EXPLAINED, *(each for each in Status if counts[each])])
-    return Painting(styles, [Key(e, e, counts[e], _listed(status=e)) for e in shown])
+    return Colouring(styles, [LegendEntry(e, e, counts[e], _listed(status=e)) for e in shown])
 
 
-def _by_utilisation(census: Census) -> Painting:
+def _by_utilisation(overview: Overview) -> Colouring:
     band: dict[int | None, str] = {percent: f"u{(percent + 24) // 25}" for percent in range(101)}
     percents = fleet.utilisations()
-    styles = list(map(band.get, map(percents.get, census.uuids), repeat("unknown")))
+    styles = list(map(band.get, map(percents.get, overview.uuids), repeat("unknown")))
     counts = Counter(styles)
-    return Painting(styles, [Key(style, label, counts[style]) for style, label in _BANDS.items()])
+    return Colouring(
+        styles, [LegendEntry(style, label, counts[style]) for style, label in _BANDS.items()]
+    )
 
 
-def _by_team(census: Census) -> Painting:
-    names = list(map(fleet.teams().get, census.holders))
+def _by_team(overview: Overview) -> Colouring:
+    names = list(map(fleet.teams().get, overview.holders))
     # Another scheduler may have handed out a stale node's GPUs since.
-    stale = compress(count(), map(_UNKNOWN.__eq__, census.statuses))
-    unknown = [at for at in stale if not census.holders[at]]
+    stale = compress(count(), map(_UNKNOWN.__eq__, overview.statuses))
+    unknown = [at for at in stale if not overview.holders[at]]
     styles, legend = _by_name(names, "team", unknown=len(unknown))
     for at in unknown:
         styles[at] = _UNKNOWN
-    return Painting(styles, legend)
+    return Colouring(styles, legend)
 
 
-def _by_model(census: Census) -> Painting:
-    return _by_name(census.models, "model", status=COUNTED)
+def _by_model(overview: Overview) -> Colouring:
+    return _by_name(overview.models, "model", status=COUNTED)
 
 
-def _by_name(names: Sequence[str | None], noun: str, *, unknown: int = 0, **query: str) -> Painting:
+def _by_name(
+    names: Sequence[str | None], noun: str, *, unknown: int = 0, **query: str
+) -> Colouring:
     """The most numerous get colours, in order of name so that they keep them as counts change."""
     counts = Counter(names)
     largest = sorted([name for name, _ in counts.most_common() if name][:COLOURS])
     colours: dict[str | None, str] = {name: f"c{at}" for at, name in enumerate(largest, 1)}
-    legend = [Key(colours[e], e, counts[e], _listed(**{noun: e}, **query)) for e in largest]
+    legend = [LegendEntry(colours[e], e, counts[e], _listed(**{noun: e}, **query)) for e in largest]
     colours[None] = "none"
     rest = sum(many for name, many in counts.items() if name not in colours)
     others = (
-        Key("c0", f"other, or no {noun}", rest),
-        Key("none", "not held", counts[None] - unknown),
-        Key(_UNKNOWN, "unknown", unknown),
+        LegendEntry("c0", f"other, or no {noun}", rest),
+        LegendEntry("none", "not held", counts[None] - unknown),
+        LegendEntry(_UNKNOWN, "unknown", unknown),
     )
-    return Painting(
+    return Colouring(
         list(map(colours.get, names, repeat("c0"))), legend + [key for key in others if key.total]
     )
 
 
-PAINTERS: dict[str, Callable[[Census], Painting]] = {
+COLOURINGS: dict[str, Callable[[Overview], Colouring]] = {
     BY_STATE: _by_state,
     "utilisation": _by_utilisation,
     "team": _by_team,

@@ -12,13 +12,13 @@ from scheduling.status import NEEDS_ATTENTION
 from scheduling.verification.rules.types import Severity
 
 
-class Pulse(NamedTuple):
+class SiteHealth(NamedTuple):
     attention: int
     critical: int
     polling_stopped_at: datetime | None
 
 
-def pulse() -> Pulse:
+def site_health() -> SiteHealth:
     counts = dict(
         Finding.objects.filter(NEEDS_ATTENTION).values_list("severity").annotate(Count("pk"))
     )
@@ -26,4 +26,4 @@ def pulse() -> Pulse:
     # long overdue means that no worker is polling.
     overdue = Agent.objects.filter(next_poll_at__lt=polls_run_out_before())
     stopped_at = overdue.order_by("next_poll_at").values_list("next_poll_at", flat=True).first()
-    return Pulse(sum(counts.values()), counts.get(Severity.CRITICAL, 0), stopped_at)
+    return SiteHealth(sum(counts.values()), counts.get(Severity.CRITICAL, 0), stopped_at)
