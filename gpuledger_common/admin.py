@@ -1,4 +1,4 @@
-"""What every model's admin starts from: it can be read, and that is all."""
+"""The read-only base class of every model's admin, and shared list filters."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -34,7 +34,7 @@ def by_presence(field: str, title: str, *, empty: str, filled: str) -> Any:
 
 
 def by_value(field: str, values: Callable[[], Iterable[str]]) -> Any:
-    """A list filter that is told its values. Django's would read every row to find them."""
+    """A list filter that is given its values. Django's own filter reads every row to find them."""
 
     class Filter(admin.SimpleListFilter):
         title = parameter_name = field
@@ -43,7 +43,7 @@ def by_value(field: str, values: Callable[[], Iterable[str]]) -> Any:
             return [(value, value) for value in values()]
 
         def has_output(self) -> bool:
-            return True  # or else it would not filter while it has no values
+            return True  # otherwise Django skips the filter while it has no values
 
         def queryset(self, request: HttpRequest, rows: QuerySet[Any]) -> QuerySet[Any]:
             return rows if self.value() is None else rows.filter(**{field: self.value()})
@@ -52,7 +52,7 @@ def by_value(field: str, values: Callable[[], Iterable[str]]) -> Any:
 
 
 class ReadOnlyAdmin(admin.ModelAdmin[M]):
-    """Django's permission tables and its log of edits play no part."""
+    """An admin that only shows rows. It uses neither Django's permissions nor its log of edits."""
 
     # The filter of the audit page that finds a row's history by its key.
     history_filter = ""
@@ -64,7 +64,7 @@ class ReadOnlyAdmin(admin.ModelAdmin[M]):
     show_facets = admin.ShowFacets.NEVER
 
     def lookup_allowed(self, lookup: str, value: str, request: Any = None) -> bool:
-        """Only the filters on the page. Django would take any look-up on any field from the URL."""
+        """Allows only the page's filters. Django would accept any look-up that the URL names."""
         offered = [each[0] if isinstance(each, tuple) else each for each in self.list_filter]
         names = [getattr(each, "parameter_name", each) for each in offered]
         return any(lookup == name or lookup.startswith(f"{name}__") for name in names) and (
@@ -110,6 +110,6 @@ class ReadOnlyAdmin(admin.ModelAdmin[M]):
         return redirect(f"{reverse('audit')}?{urlencode(query)}")
 
     def log_addition(self, request: HttpRequest, obj: Any, message: Any) -> Any:
-        """The services have written to the trail."""
+        """Logs nothing, because the services record each change in the audit trail."""
 
     log_change = log_addition

@@ -12,6 +12,7 @@ from gpuledger_common.errors import NotFound
 from gpuledger_common.transactions import consistent_read
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, AllowRule, Finding, Holding, Job
+from scheduling.models.allocations import Allocations
 from scheduling.verification.rules.types import Verdict
 
 M = TypeVar("M", bound=Model)
@@ -53,26 +54,26 @@ def _numbered(model: type[M], id: str) -> M:
     raise NotFound(f"There is no {model._meta.verbose_name} with the id {id}.")
 
 
-def allocations_with_jobs() -> QuerySet[Allocation]:
-    """With all but the bulky parts of their jobs and nodes."""
+def allocations_with_jobs() -> Allocations:
+    """Allocations with their jobs and nodes, except for the large columns."""
     with_both = Allocation.objects.select_related("job", "node")
     return with_both.defer("job__source", "job__spec_json", "job__variables", "node__meta")
 
 
 def allocations_to_show() -> QuerySet[Allocation]:
-    """With only what lists say of their jobs and nodes. Each column costs Django time."""
+    """Allocations with only the columns of their jobs and nodes that lists show, for speed."""
     of_job = (f"job__{name}" for name in _SHOWN_OF_JOB)
     return _with_observed_at(*of_job).select_related("job")
 
 
 def _with_observed_at(*others: str) -> QuerySet[Allocation]:
-    """A verdict rests on it."""
+    """Allocations with their node's `observed_at`, which `current_verdict` reads."""
     rows = Allocation.objects.select_related("node")
     return rows.only(*_OWN_FIELDS, "node__observed_at", *others)
 
 
 def holders_of(uuids: Iterable[str]) -> dict[str, Holder]:
-    """The live holder of each of these GPUs that has one."""
+    """The live holder of each of these GPUs, by UUID. A free GPU is left out."""
     live = Holding.objects.filter(live=True).values_list(
         "gpu", "allocation", "allocation__job", "allocation__job__name"
     )
@@ -81,7 +82,7 @@ def holders_of(uuids: Iterable[str]) -> dict[str, Holder]:
 
 @consistent_read()
 def live_holdings() -> list[tuple[str, ...]]:
-    """Each one's GPU and allocation, with its job's name and team.
+    """The GPU, allocation, job name and team of every live holding.
 
     A join would look up an allocation and its job again for each of its GPUs.
     """
@@ -93,7 +94,7 @@ def live_holdings() -> list[tuple[str, ...]]:
 
 def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:
     if not jobs:
-        return {}  # as for most submissions, and building the query is a cost in itself
+        return {}  # the usual case on submission, where even building a query is costly
     found: dict[str, list[Allocation]] = {job: [] for job in jobs}
     rows = _with_observed_at().order_by("number")
     for allocation in bulk.filter_in(rows, "job", jobs):
@@ -107,7 +108,7 @@ def allocation_counts(jobs: Sequence[str]) -> dict[str, int]:
 
 
 def some_allocations_of(job: str, count: int) -> list[Allocation]:
-    """Live ones before the last to end, and in the order that they started."""
+    """Up to `count` allocations in starting order, preferring live and recently ended ones."""
     its = Allocation.objects.filter(job=job).order_by(
         F("ended_at").desc(nulls_first=True), "number"
     )
@@ -115,7 +116,7 @@ def some_allocations_of(job: str, count: int) -> list[Allocation]:
 
 
 def past_time_limit(now: datetime) -> Q:
-    """For a subquery of a job's allocations."""
+    """Allocations that are past their job's time limit. The outer query must be of jobs."""
     latest = Value(now) - OuterRef("time_limit")
     return Q(timed_from__lte=latest) | Q(timed_from=None, started_at__lte=latest)
 

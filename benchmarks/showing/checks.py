@@ -1,4 +1,4 @@
-"""What a reply must hold. Each gives a function that takes its bytes and says whether it does."""
+"""Checks of replies. Each returns a function that says whether a reply's bytes are right."""
 
 import json
 import re
@@ -11,7 +11,7 @@ def saying(*texts):
 
 
 def counted(total):
-    """One page of a list, which comes last on its page, and the number of all its rows."""
+    """Checks the rows of the last table on the page, and the total that the page states."""
     return lambda body: _rows(body) == min(total, PAGE_ROWS) and f">{total:,} row".encode() in body
 
 

@@ -95,7 +95,7 @@ def _declare(nodes, polled):
 
 
 def _filling(node, dice):
-    """The node and UUIDs of each of its live allocations. The sought models have no GPU free."""
+    """The node and UUIDs of each live allocation. Models that queued jobs want are left full."""
     free = work.capacity(node)
     if node.name.startswith(SPARE.name):
         yield node.name, free
@@ -110,7 +110,7 @@ def _filling(node, dice):
 
 @trail.write_transaction()
 def _observe(nodes, dice):
-    """As a poll would: the real review gives the verdicts, the evidence and the findings."""
+    """Stores what a poll would store. The real review then gives verdicts and findings."""
     running = {each.name: [] for each in nodes}
     for each in Allocation.objects.filter(node__in=running, ended_at=None):
         uuids = tuple(each.uuids[dice.random() < DRIFTING :])
@@ -137,7 +137,7 @@ def _sample(node, dice):
 
 
 def _keep_readings(polled):
-    """The last hour of every node's, and all four weeks of one node in twenty."""
+    """Stores the last hour of readings for every node, and four weeks for one node in twenty."""
     for at, chunk in enumerate(bulk.chunks(polled, AT_ONCE)):
         with trail.write_transaction():
             now = trail.now()
@@ -156,7 +156,7 @@ def _spans(node, grain, starts):
 
 
 def _add_settings(later):
-    """Something for their pages to show. The mirror is never due, and the route matches nothing."""
+    """Adds rows for the settings pages. The mirror is never due, and the route sends nothing."""
     times = dict.fromkeys(("edited_at", "synced_at", "reread_at", "next_turn_at"), later)
     Mirror.objects.create(name="east", url="http://127.0.0.1:0", **times)
     Route.objects.create(name="pager", service="json", created_at=later, read_to=2**62)

@@ -15,7 +15,7 @@ FEWEST_NODES = 50
 
 
 def fleet_size(text):
-    """For argparse."""
+    """The argparse type of --nodes."""
     if int(text) < FEWEST_NODES:
         raise argparse.ArgumentTypeError(f"must be at least {FEWEST_NODES}")
     return int(text)
@@ -23,7 +23,7 @@ def fleet_size(text):
 
 @contextmanager
 def serving(size, *, postgresql, kept):
-    """Yields its installation, with Django set up in this process."""
+    """Yields the running installation, with Django set up in this process."""
     with ExitStack() as cleanup:
         installation = installing.install(cleanup, postgresql=postgresql)
         _prepare(installation, size, kept)

@@ -1,4 +1,4 @@
-"""Timing one thing some times over, and printing its row."""
+"""Times a request several times, and prints its row of the table."""
 
 import http.client
 import statistics
@@ -21,7 +21,7 @@ class Table:
         print("|---" * (4 + len(columns)) + "|")
 
     def time(self, name, act, is_right, goals=None, notes=lambda: (), runs=RUNS):
-        """The median of the runs after the first. What is slow has fewer."""
+        """Prints the median of the runs after the first. A slow request is run fewer times."""
         times = []
         while len(times) < runs and sum(times) < PATIENCE_SECONDS:
             start = time.perf_counter()
@@ -45,7 +45,7 @@ class Download:
     def __init__(self, installation, headers, path):
         self._host, self._pid = urlsplit(installation.url).netloc, installation.server.pid
         self._headers, self._path = headers, path
-        Path(f"/proc/{self._pid}/clear_refs").write_text("5")  # its peak starts afresh
+        Path(f"/proc/{self._pid}/clear_refs").write_text("5")  # resets the server's peak memory
         self._mib = peak_mib(self._pid)
 
     def __call__(self):

@@ -19,7 +19,7 @@ SUBJECTS = ("node", "gpu", "job", "allocation", "finding", "team", "user", "toke
 
 
 class PastedText(forms.CharField):
-    """Text as it would be in a file, so that line numbers and digests match the API's."""
+    """Text as a file would hold it, so that line numbers and digests match the API's."""
 
     def __init__(self, *, rows: int, placeholder: str = "", **options: Any) -> None:
         attributes = {"rows": rows, "placeholder": placeholder, "spellcheck": "false"}

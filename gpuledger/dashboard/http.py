@@ -25,7 +25,7 @@ class Request(HttpRequest):
 def page(view: View) -> View:
     """For signed-in people only. A refusal that the view lets through becomes an error page.
 
-    A page takes no parameters but those that its line in urls.py gives as `takes`.
+    A page accepts only the query parameters that its line in urls.py gives as `takes`.
     """
 
     @wraps(view)
@@ -53,7 +53,7 @@ def is_from_htmx(request: HttpRequest) -> bool:
 
 @contextmanager
 def refusal_shown_in(form: forms.BaseForm) -> Iterator[None]:
-    """The form comes back with the cause, and with what was typed."""
+    """Turns a refusal into an error on the form, which keeps what was typed."""
     try:
         yield
     except Refusal as refusal:

@@ -14,7 +14,7 @@ _OWN_TOKEN = "${GPULEDGER_TOKEN:?}"
 
 
 def node_line(server: Endpoint, token: str = "") -> str:
-    """It ends in a function's name, so that flags can be added to it."""
+    """The line that installs the agent. It ends in a function's name, so flags can be appended."""
     sudo = '$([ "$(id -u)" = 0 ] || echo sudo)'
     install = f'python3 -I "$d/{NAME}" install --server {quote(server.url)} --token - "$@"'
     return _line("gpuledger_install", server, token, f'echo "$t" | {sudo} {install}')

@@ -28,13 +28,13 @@ UUID_IN_TEXT = re.compile(
 
 
 class Filter(NamedTuple):
-    """With choices or a menu it is a menu on the page. Else links set it, and it shows if set."""
+    """A filter with `choices` or `menu` is a drop-down. Any other is shown once a link sets it."""
 
     name: str
     apply: Callable[[Rows, str], Rows]
     choices: Sequence[str] = ()  # if there are any, no other value is taken
     menu: Callable[[], Iterable[str]] | None = None  # the values that are stored now
-    default: str = ""  # on the page. The API's lists have every row unless they are filtered.
+    default: str = ""  # applies only on the page; the API's lists are unfiltered by default
 
 
 def equal(name: str, column: str, **offered: Any) -> Filter:
@@ -56,7 +56,7 @@ def fields_of(form: type[forms.Form]) -> Parameters:
 
 
 def search_text(typed: str) -> str:
-    """People paste a line of `nvidia-smi -L`, or a UUID that was cut short."""
+    """What to search for. People paste a line of `nvidia-smi -L`, or a UUID that was cut short."""
     if "UUID:" in typed and (found := UUID_IN_TEXT.search(typed)):
         return found[0]
     return typed.strip().removesuffix("…").removesuffix("...")
@@ -64,7 +64,7 @@ def search_text(typed: str) -> str:
 
 class Column(NamedTuple):
     label: str
-    sort: Callable[[], Any] | str = ""  # a field, or what makes an expression
+    sort: Callable[[], Any] | str = ""  # a field, or a function that returns an expression
     style: str = ""
 
     @property
@@ -75,17 +75,17 @@ class Column(NamedTuple):
 @dataclass(frozen=True)
 class Listing:
     name: str
-    everything: Callable[[], Rows]  # in the order that it has until a column is chosen
+    everything: Callable[[], Rows]  # all rows, in their default order
     search: Callable[[Rows, str], Rows]
     hint: str
     filters: Sequence[Filter]
     columns: Sequence[Column]
-    rows: Callable[[Sequence[Any]], Sequence[Any]]  # for these keys, in their order
+    rows: Callable[[Sequence[Any]], Sequence[Any]]  # loads the rows with these keys, in order
     exported: Sequence[str]
 
     @cached_property
     def filter_parameters(self) -> Parameters:
-        """What the page and the API both take."""
+        """The query parameters that the page and the API both accept."""
         return {"q": TEXT, **{each.name: Parameter(each.choices) for each in self.filters}}
 
     @cached_property
@@ -147,7 +147,7 @@ class Listing:
 def _options(filter: Filter, chosen: Mapping[str, str]) -> list[str]:
     if not filter.menu:
         return list(filter.choices)
-    # One that the URL names stays on show, even if nothing has it.
+    # A value that the URL names stays in the menu, even if no row has it.
     return [each for each in dict.fromkeys([*filter.menu(), chosen[filter.name]]) if each]
 
 

@@ -68,7 +68,7 @@ def _with_verdict(allocations: Rows, verdict: str) -> Rows:
 
 
 def _search(allocations: Rows, text: str) -> Rows:
-    """Two scans, where a join would look up each allocation's job."""
+    """Jobs are searched in a subquery, because a join would look up each allocation's job."""
     named = Job.objects.filter(containing(text, "name"))
     return allocations.filter(containing(text, "id", "binding", "node__name") | Q(job__in=named))
 
@@ -101,7 +101,7 @@ ALLOCATIONS = Listing(
 
 
 class Excerpt(NamedTuple):
-    """The newest few on another page, and the query that finds them all in the list."""
+    """The newest few allocations for another page, and the query string of the full list."""
 
     rows: list[AllocationRow]
     total: int

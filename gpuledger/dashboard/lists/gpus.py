@@ -10,7 +10,7 @@ from inventory.selectors import search_gpus
 from scheduling.models import Allocation, Holding
 from scheduling.status import Status, gpu_status, has_status
 
-COUNTED = "counted"  # in the home page's totals
+COUNTED = "counted"  # the GPUs that the home page's totals include
 
 
 def _of_holder(column: str) -> Subquery:

@@ -24,7 +24,7 @@ from inventory.selectors import containing
 from scheduling.models import Finding
 from scheduling.status import NEEDS_ATTENTION, Status
 
-# With the length after it, n2 comes before n10.
+# A name without its trailing digits. Sorting by this and then by length puts n2 before n10.
 _STEM = Func("name", Value("0123456789"), function="RTRIM", output_field=CharField())
 _FLAGS = {"cordoned": Q(cordoned=True), "watched": WATCHED}
 
@@ -75,7 +75,7 @@ def _in_state(nodes: Rows, state: str) -> Rows:
 
 
 def _gpu_count() -> Coalesce:
-    """Not a join, which the count of the list's rows would make too."""
+    """A subquery, because a join would also slow the query that counts the list's rows."""
     its = Gpu.objects.filter(CAPACITY, node=OuterRef("pk"))
     return Coalesce(Subquery(its.values("node").annotate(count=Count("*")).values("count")), 0)
 

@@ -1,1 +1,1 @@
-"""Pictures, drawn on the server with classes and attributes only: the CSP allows no more."""
+"""Pictures, drawn on the server without inline styles, which the CSP forbids."""

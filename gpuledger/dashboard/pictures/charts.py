@@ -1,4 +1,4 @@
-"""Readings and holders over time. Places are percentages, so a chart fills any width."""
+"""Readings and holders over time. Coordinates are percentages, so a chart fills any width."""
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -28,7 +28,7 @@ class Window(NamedTuple):
 
 class Chart(NamedTuple):
     title: str
-    top: str  # the value at its upper edge
+    top: str  # the value at the chart's upper edge
     summary: str
     svg: SafeString
 
@@ -42,12 +42,12 @@ class HeldPeriod(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """A mean's place and time, written once for all the charts."""
+    """The position and time of one mean reading, formatted once for all the charts."""
 
     seconds: int
     left: str
     right: str
-    tip: str  # up to its value
+    tip: str  # the start of the tooltip's markup, up to where the value goes
 
 
 def of_readings(window: Window, means: Sequence[Mean], memory_mib: int | None) -> list[Chart]:
@@ -62,7 +62,7 @@ def of_readings(window: Window, means: Sequence[Mean], memory_mib: int | None) -
 
 
 def _steps(window: Window, means: Sequence[Mean]) -> Iterator[_Step]:
-    x = cache(window.x)  # one ends where the next starts
+    x = cache(window.x)  # each step ends where the next step starts
     for each in means:
         start = each.at.timestamp()
         left, right = x(start), x(start + each.seconds)
@@ -107,7 +107,7 @@ def holder_strip(window: Window, periods: Sequence[HeldPeriod]) -> SafeString:
         width = max(0.2, window.x((period.ended_at or window.end).timestamp()) - left)
         name = escape(period.name) + (" (drifted)" if period.ever_drifted else "")
         address = reverse("allocation", args=[period.allocation])
-        # The inner picture cuts the name to its period.
+        # The inner SVG clips the name to the width of the period.
         parts.append(
             f'<a href="{address}" class="{"drift" if period.ever_drifted else "held"}" '
             f'aria-label="{name}"><title>{name}, from {period.started_at:%d %b %H:%M} UTC</title>'

@@ -1,4 +1,8 @@
-"""One cell for each GPU. A small fleet is named tiles; a large one, blocks that open as tiles."""
+"""The map on the home page, with a cell for each GPU.
+
+A small fleet is drawn as a named tile for each node. A large fleet is drawn as blocks of many
+nodes, and a click on a block opens it as tiles.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,9 +24,9 @@ MAX_NAMED_NODES, MAX_NAMED_CELLS = 150, 1200
 # In a block, a node takes a slot of 4 x 2 cells for each 8 of its GPUs. Slots lie a cell apart.
 ACROSS, DOWN = 4, 2
 SLOT = ACROSS * DOWN
-# Slots along the side of a block, up to so many nodes.
+# Pairs of the most nodes in the fleet, and the number of slots along each side of a block.
 SIDES = ((2048, 8), (float("inf"), 16))
-_SAID = {"stale": "stale", "finding": "with findings"}
+_TROUBLE_LABELS = {"stale": "stale", "finding": "with findings"}
 
 
 class Map(NamedTuple):
@@ -37,12 +41,12 @@ def draw(overview: Overview, colour: str, around: str) -> Map:
     tiles = overview.tiles
     styles, legend = colouring = COLOURINGS[colour](overview)
     if len(tiles) <= MAX_NAMED_NODES and len(styles) <= MAX_NAMED_CELLS:
-        return Map(_named(tiles, overview, colouring), legend)
+        return Map(_named_tiles(tiles, overview, colouring), legend)
     side = next(side for most, side in SIDES if len(tiles) <= most)
     blocks = list(_blocks(tiles, side * side))
     for block in blocks if around else ():
         if any(tile.name == around for tile in block):
-            return Map(_named(block, overview, colouring), legend, part=_range(block))
+            return Map(_named_tiles(block, overview, colouring), legend, part=_range(block))
     parts = []
     for datacenter, members in groupby(blocks, lambda block: block[0].datacenter):
         drawn = "".join(_block(block, styles, side, colour) for block in members)
@@ -50,7 +54,7 @@ def draw(overview: Overview, colour: str, around: str) -> Map:
     return Map(mark_safe("".join(parts)), legend, is_dense=True)
 
 
-def _named(tiles: Sequence[Tile], overview: Overview, colouring: Colouring) -> SafeString:
+def _named_tiles(tiles: Sequence[Tile], overview: Overview, colouring: Colouring) -> SafeString:
     nodes, gpus = reverse("nodes"), reverse("gpus")
     labels = {key.style: escape(key.label) for key in colouring.legend}
     slots = fleet.slots([tile.name for tile in tiles])
@@ -58,7 +62,7 @@ def _named(tiles: Sequence[Tile], overview: Overview, colouring: Colouring) -> S
     def links(its: slice) -> Iterator[str]:
         cells = zip(overview.uuids[its], overview.models[its], colouring.styles[its], strict=True)
         for uuid, model, style in sorted(cells, key=lambda cell: (slots.get(cell[0]) or 0, cell)):
-            # The node's link is the stop for the keyboard, and its page has the same GPUs.
+            # Tab skips the cells and stops at the node's link, whose page has the same GPUs.
             yield (
                 f'<a class="cell {style}" href="{gpus}/{quote(uuid)}" tabindex="-1" '
                 f'title="{labels[style]}: {escape(model)}, {escape(uuid)}"></a>'
@@ -73,7 +77,7 @@ def _named(tiles: Sequence[Tile], overview: Overview, colouring: Colouring) -> S
 
 def _tile(tile: Tile, nodes: str, links: str) -> str:
     name = escape(tile.name)
-    # A node with none on record may have some that nobody could read.
+    # A node with no GPUs on record may have GPUs that could not be read.
     drawn = links or ("GPUs unknown" if tile.note else "no GPUs")
     return (
         f'<div class="tile{" trouble" * tile.in_trouble}">'
@@ -101,7 +105,7 @@ def _blocks(tiles: Sequence[Tile], size: int) -> Iterator[list[Tile]]:
 
 
 def _block(block: Sequence[Tile], styles: list[str], side: int, colour: str) -> str:
-    """One path for each class, which the stylesheet dashes into cells."""
+    """Draws one SVG path for each class. The stylesheet's dash pattern cuts it into cells."""
     paths: dict[str, list[str]] = defaultdict(list)
     slot = 0
     for tile in block:
@@ -117,7 +121,7 @@ def _block(block: Sequence[Tile], styles: list[str], side: int, colour: str) -> 
     drawn = "".join(f'<path class="{style}" d="{"".join(d)}"/>' for style, d in paths.items())
     notes = Counter(tile.note for tile in block if tile.in_trouble)
     trouble = " ".join(
-        f"<b>{notes[note]} {said}</b>" for note, said in _SAID.items() if notes[note]
+        f"<b>{notes[note]} {said}</b>" for note, said in _TROUBLE_LABELS.items() if notes[note]
     )
     query = escape(urlencode({"colour": colour, "around": block[0].name}))
     return (

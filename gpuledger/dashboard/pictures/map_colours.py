@@ -1,8 +1,8 @@
-"""The colourings of the map. Each gives every cell a class, and says what the classes mean."""
+"""The colourings of the map. A colouring gives each cell a CSS class, and has a legend."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import compress, count, repeat
+from itertools import repeat
 from typing import NamedTuple
 
 from django.urls import reverse
@@ -13,7 +13,7 @@ from gpuledger.dashboard.selectors.fleet import Overview
 from scheduling.status import Status
 
 BY_STATE = "state"
-COLOURS = 8  # more than these cannot be told apart
+COLOURS = 8  # more colours could not be told apart
 _UNKNOWN = Status.UNKNOWN.value
 _ALWAYS_EXPLAINED = (Status.FREE, Status.HELD)
 _BANDS = {
@@ -27,8 +27,6 @@ _BANDS = {
 
 
 class LegendEntry(NamedTuple):
-    """An entry of the legend."""
-
     style: str
     label: str
     total: int
@@ -64,7 +62,7 @@ def _by_utilisation(overview: Overview) -> Colouring:
 def _by_team(overview: Overview) -> Colouring:
     names = list(map(fleet.teams().get, overview.holders))
     # Another scheduler may have handed out a stale node's GPUs since.
-    stale = compress(count(), map(_UNKNOWN.__eq__, overview.statuses))
+    stale = (at for at, status in enumerate(overview.statuses) if status == _UNKNOWN)
     unknown = [at for at in stale if not overview.holders[at]]
     styles, legend = _by_name(names, "team", unknown=len(unknown))
     for at in unknown:
@@ -79,7 +77,7 @@ def _by_model(overview: Overview) -> Colouring:
 def _by_name(
     names: Sequence[str | None], noun: str, *, unknown: int = 0, **query: str
 ) -> Colouring:
-    """The most numerous get colours, in order of name so that they keep them as counts change."""
+    """The commonest names get colours, in alphabetical order so that colours seldom change."""
     counts = Counter(names)
     largest = sorted([name for name, _ in counts.most_common() if name][:COLOURS])
     colours: dict[str | None, str] = {name: f"c{at}" for at, name in enumerate(largest, 1)}

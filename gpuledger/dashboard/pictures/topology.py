@@ -80,7 +80,7 @@ def _components(cards: Sequence[Gpu], joins: Callable[[Gpu, Gpu], bool]) -> list
 
 
 def _pcie_trees(cards: Sequence[Gpu], below: int = max(LEVELS) + 1) -> list[Branch]:
-    """One for each set of cards whose paths to each other are known, and nearer than `below`."""
+    """A tree for each set of cards whose paths to each other are known and nearer than `below`."""
 
     def distance(a: Gpu, b: Gpu) -> int:
         return a.pcie_distances.get(b.uuid, b.pcie_distances.get(a.uuid, below))

@@ -1,1 +1,1 @@
-"""Reads that only the pages need. None makes more queries for a larger fleet."""
+"""Reads that only the pages need. Their number of queries does not grow with the fleet."""

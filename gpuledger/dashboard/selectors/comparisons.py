@@ -1,4 +1,4 @@
-"""Asked, allocated and seen, lined up for reading side by side."""
+"""The GPUs that were asked for, allocated and seen, arranged to be read side by side."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -25,7 +25,7 @@ _MARKS: dict[str, str] = {
 class Entry(NamedTuple):
     uuid: str
     mark: str = ""
-    holders: Sequence[Holder] = ()  # of an unexpected GPU
+    holders: Sequence[Holder] = ()  # filled in only for an unexpected GPU
 
 
 class Sighting(NamedTuple):
@@ -35,8 +35,8 @@ class Sighting(NamedTuple):
     entries: list[Entry]
     task: str = ""
     evidence: Evidence | None = None
-    polled_at: datetime | None = None  # the last poll that showed it still so
-    is_used_too: bool = False  # of access: use shows the same GPUs
+    polled_at: datetime | None = None  # the last poll that confirmed this sighting
+    is_used_too: bool = False  # on an access sighting: the use sighting had the same GPUs
 
 
 class Comparison(NamedTuple):
@@ -71,7 +71,10 @@ def of_allocation(allocation: Allocation, findings: Sequence[Finding], viewer: A
 
 
 def _named(block: Asked, rank: Mapping[str, int]) -> list[Entry]:
-    """In the order of those allocated. If it names more than it needs, none is owed."""
+    """The UUIDs that a device block names, in the order of the allocated GPUs.
+
+    A block that names more GPUs than were allocated offers a choice, so none is marked.
+    """
     uuids = sorted(block.uuids or (), key=lambda uuid: rank.get(uuid, len(rank)))
     is_pinned = len(uuids) <= len(rank)
     return [Entry(uuid, "not given" if is_pinned and uuid not in rank else "") for uuid in uuids]
@@ -98,7 +101,7 @@ def _sightings(allocation: Allocation, findings: Sequence[Finding]) -> list[Sigh
 
 
 def _merged(sightings: Sequence[Sighting]) -> list[Sighting]:
-    """Use that only repeats access is said with it."""
+    """Folds a use sighting into the access sighting before it, when both have the same GPUs."""
     kept: list[Sighting] = []
     for each in sightings:
         if kept and each.source == USE and _is_repeated(kept[-1], each):
@@ -131,7 +134,7 @@ def _of_stray(finding: Finding, workload: Workload | None) -> Comparison:
 def _marked(
     uuids: Iterable[str], marks: Mapping[str, str], holders: Mapping[str, list[Holder]] = {}
 ) -> list[Entry]:
-    """Those that agree come first, so that they line up across the columns."""
+    """Unmarked GPUs come first, so that they line up across the columns."""
     return [
         Entry(uuid, marks[uuid], holders.get(uuid, ())) if uuid in marks else Entry(uuid)
         for uuid in sorted(uuids, key=lambda uuid: (uuid in marks, uuid))

@@ -55,7 +55,7 @@ def recent(**filters: str) -> QuerySet[Event]:
 
 
 def in_batches(newest_first: QuerySet[Event]) -> Iterator[list[Event]]:
-    """A query for each, so that no cursor stays open while a slow client reads."""
+    """Each batch is its own query, so that no cursor stays open while a slow client reads."""
     batch = list(newest_first[:BATCH])
     while batch:
         yield batch

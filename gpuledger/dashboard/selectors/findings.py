@@ -13,9 +13,9 @@ UNSEEN = UNACKNOWLEDGED
 
 
 class Summary(NamedTuple):
-    """Of the open findings."""
+    """Counts of the open findings."""
 
-    kinds: list[tuple[str, str, int]]  # severity, kind and count of those that need attention
+    kinds: list[tuple[str, str, int]]  # severity, kind and count, where attention is needed
     notices: int
     acknowledged: int
     in_maintenance: int
@@ -34,7 +34,10 @@ def severity_rank() -> Case:
 
 
 def worst_first() -> QuerySet[Finding]:
-    """Open ones first: unacknowledged, by severity, then by kind. Then the most lately closed."""
+    """Open findings come first, unacknowledged before acknowledged, then by severity and kind.
+
+    Closed findings follow, with the most recently closed first.
+    """
     ranked = Finding.objects.alias(is_new=UNACKNOWLEDGED, worst=severity_rank())
     kind = _rank("kind", list(Kind))
     return ranked.order_by(F("closed_at").desc(nulls_first=True), "-is_new", "worst", kind, "-pk")
@@ -56,7 +59,7 @@ def summary() -> Summary:
 
 
 def others_affected(finding: Finding, gpus: Sequence[GpuRow]) -> list[tuple[Holder, list[str]]]:
-    """Those that hold its GPUs now, other than the allocation that it is about."""
+    """The current holders of the finding's GPUs, apart from the finding's own allocation."""
     held: dict[Holder, list[str]] = {}
     for gpu in gpus:
         for holder in gpu.holders:

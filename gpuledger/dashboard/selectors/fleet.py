@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gpuledger.dashboard.selectors.gpus import fresh_telemetry
 from gpuledger_common import bulk
+from gpuledger_common.transactions import consistent_read
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
 from inventory.models.nodes import MAINTENANCE, displayed_state
@@ -22,7 +23,7 @@ class Tile(NamedTuple):
     name: str
     datacenter: str
     note: str  # stale, finding or maintenance
-    gpus: slice  # of the overview's lists
+    gpus: slice  # this node's part of the lists in Overview
 
     @property
     def in_trouble(self) -> bool:
@@ -31,13 +32,13 @@ class Tile(NamedTuple):
 
 @dataclass
 class Overview:
-    """The GPUs that are capacity. There may be 80,000, so they are lists in step, not objects."""
+    """Every GPU that can be allocated. There may be 80,000, so each field is a parallel list."""
 
     tiles: list[Tile] = field(default_factory=list)  # by datacenter and name, with n2 before n10
     uuids: list[str] = field(default_factory=list)
     models: list[str] = field(default_factory=list)
     statuses: list[str] = field(default_factory=list)
-    holders: list[str | None] = field(default_factory=list)  # an allocation's id
+    holders: list[str | None] = field(default_factory=list)  # allocation ids
 
 
 @dataclass
@@ -47,13 +48,14 @@ class Tally:
     held: int = 0
     unmanaged: int = 0
     watched: int = 0
-    out: int = 0  # of service, and unheld
+    out: int = 0  # out of service, and not held
 
     @property
     def total(self) -> int:
         return self.free + self.held + self.unmanaged + self.watched + self.out
 
 
+@consistent_read()
 def read_overview() -> Overview:
     troubled = set(Finding.objects.filter(NEEDS_ATTENTION).values_list("node", flat=True))
     live = Node.objects.exclude(state=Node.State.RETIRED)
@@ -63,7 +65,7 @@ def read_overview() -> Overview:
     for row in bulk.plain(gpus):
         by_node[row[0]].append(row)
     overview = Overview()
-    for name, datacenter, state in sorted(nodes, key=_place):
+    for name, datacenter, state in sorted(nodes, key=_map_order):
         first = len(overview.uuids)
         for _, uuid, model, status in by_node[name]:
             overview.uuids.append(uuid)
@@ -77,18 +79,18 @@ def read_overview() -> Overview:
     return overview
 
 
-def _place(node: tuple[str, ...]) -> tuple[str, str, int, str]:
+def _map_order(node: tuple[str, ...]) -> tuple[str, str, int, str]:
     name, datacenter = node[:2]
     return datacenter, name.rstrip("0123456789"), len(name), name
 
 
 def slots(nodes: Sequence[str]) -> dict[str, int | None]:
-    """By UUID, the index of each GPU on these nodes."""
+    """The index of each GPU on these nodes, by UUID."""
     return dict(bulk.filter_in(Gpu.objects.values_list("uuid", "index"), "node", nodes))
 
 
 def teams() -> dict[str | None, str]:
-    """By the id of each live allocation."""
+    """The team of each live allocation, by the allocation's id."""
     live = Allocation.objects.filter(ended_at=None).values_list("job__team")
     rows = bulk.plain(live.annotate(ids=bulk.Words("id")))
     return {id: team for team, ids in rows for id in ids.split(" ")}
@@ -100,7 +102,7 @@ def utilisations() -> dict[str, int | None]:
 
 
 def tally_by_model(overview: Overview) -> list[Tally]:
-    """The most numerous model first."""
+    """The model with the most GPUs comes first."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     alike = Counter(
         zip(overview.models, overview.statuses, map(bool, overview.holders), strict=True)

@@ -29,7 +29,7 @@ class GpuRow(NamedTuple):
     uuid: str
     status: str
     node: str
-    slot: int | None  # its index
+    slot: int | None  # the GPU's index on its node
     model: str
     memory_mib: int | None
     serial: str | None
@@ -38,7 +38,7 @@ class GpuRow(NamedTuple):
     present: bool
     cordoned: bool
     group: str
-    holders: list[Holder]  # another scheduler may give it to several
+    holders: list[Holder]  # another scheduler may give one GPU to several jobs
     utilisation: int | None
     memory_used_mib: int | None
 
@@ -52,14 +52,14 @@ class GpuRow(NamedTuple):
 
 
 class Cell(NamedTuple):
-    """A GPU that is capacity, as the list of nodes draws it."""
+    """A GPU that can be allocated, as the list of nodes draws it."""
 
     model: str
     status: str
 
 
 def rows_for(uuids: Iterable[str]) -> list[GpuRow]:
-    """In their order, less any that are unknown."""
+    """Rows in the order of the UUIDs given. Unknown UUIDs are left out."""
     if not (uuids := list(uuids)):
         return []
     columns = Gpu.objects.values_list(
@@ -80,7 +80,7 @@ def rows_for(uuids: Iterable[str]) -> list[GpuRow]:
 
 
 def cells_of(nodes: Sequence[str]) -> dict[str, list[Cell]]:
-    """In the order of their indexes."""
+    """Each node's GPUs, in the order of their indexes."""
     found: dict[str, list[Cell]] = {name: [] for name in nodes}
     gpus = Gpu.objects.filter(CAPACITY).order_by(F("index").asc(nulls_first=True), "uuid")
     rows = gpus.values_list("node", "model", gpu_status())
@@ -100,7 +100,7 @@ def all_holders(uuids: Iterable[str]) -> dict[str, list[Holder]]:
 
 
 def fresh_telemetry() -> QuerySet[Telemetry]:
-    """A stale node's last readings say nothing of now."""
+    """The latest readings of ready nodes. A stale node's readings are out of date."""
     ready = Node.objects.filter(in_state(Node.State.READY), pk=OuterRef("node"))
     return Telemetry.objects.filter(Exists(ready))
 

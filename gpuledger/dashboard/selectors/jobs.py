@@ -37,7 +37,7 @@ class JobRow(NamedTuple):
 class Funnel(NamedTuple):
     group: str
     nodes: int
-    steps: list[tuple[FunnelStep, int]]  # each with the nodes that are left after it
+    steps: list[tuple[FunnelStep, int]]  # each step, and how many nodes remain after it
 
 
 def without_text() -> QuerySet[Job]:
@@ -45,7 +45,7 @@ def without_text() -> QuerySet[Job]:
 
 
 def queued(jobs: QuerySet[Job]) -> QuerySet[Job]:
-    """In the order that they are served."""
+    """The queued jobs, in the order in which they are offered GPUs."""
     return jobs.filter(in_queue=True).order_by("-priority", "number")
 
 

@@ -13,7 +13,7 @@ from scheduling.selectors import allocations_to_show, verdicts_at
 
 
 class Holder(NamedTuple):
-    """`held` and `verdict` are as they were at that time."""
+    """`held` and `verdict` are as they were at the time asked about."""
 
     uuid: str
     allocation: Allocation
@@ -50,7 +50,7 @@ def who_had(gpu: Gpu, at: datetime) -> Answer:
 
 
 def _as_it_was(row: Occupation, at: datetime) -> Occupied:
-    """A row of the first release names only the last of its occupants."""
+    """The occupants at that time, from the trail. The row itself names only the last ones."""
     noted = Event.objects.filter(at__range=(row.started_at, at))
     its = noted.filter(kind=GpuEvent.OCCUPIED, node=row.node_id, gpus=row.gpu_id)
     if row.in_trail and (event := its.order_by("number").last()):

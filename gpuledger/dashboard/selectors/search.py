@@ -1,4 +1,4 @@
-"""One box for a UUID or a part of it, a serial number, node, job, container or user."""
+"""The search box, which finds GPUs, nodes, jobs, allocations, containers, users and teams."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -30,7 +30,7 @@ class Hit(NamedTuple):
 class Section(NamedTuple):
     title: str
     hits: list[Hit]
-    more: str  # where the rest are, or empty
+    more: str  # the address of the full list, if there is such a list
     is_cut: bool
 
 

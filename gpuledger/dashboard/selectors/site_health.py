@@ -1,4 +1,4 @@
-"""What every page says of the whole: how much needs attention, and whether polling goes on."""
+"""For the top of every page: how many findings need attention, and whether polling stopped."""
 
 from datetime import datetime
 from typing import NamedTuple

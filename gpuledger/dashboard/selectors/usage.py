@@ -11,12 +11,12 @@ class Total(NamedTuple):
     key: Any
     held: float
     used: float
-    measured: float  # of those held, the hours that have readings
+    measured: float  # the held hours that have readings
     unmanaged: float
 
     @property
     def percent_used(self) -> int | None:
-        """Of the measured hours: one with no readings is not an idle one."""
+        """A share of the measured hours only, since an hour with no readings may not be idle."""
         return round(100 * self.used / self.measured) if self.measured else None
 
     @property
@@ -39,7 +39,7 @@ def total(rows: Sequence[Usage], key: Any = None) -> Total:
 
 
 def totals_by(column: str, rows: Iterable[Usage]) -> list[Total]:
-    """The largest first."""
+    """The total with the most held hours comes first."""
     groups = defaultdict(list)
     for row in rows:
         groups[getattr(row, column)].append(row)

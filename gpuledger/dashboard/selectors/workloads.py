@@ -20,7 +20,7 @@ class WorkloadRow(NamedTuple):
 def workload_rows(
     last: LastObservation, findings: Sequence[Finding], gpus: Sequence[GpuRow]
 ) -> list[WorkloadRow]:
-    """Those with a finding come first."""
+    """Workloads that have a finding come first."""
     live = Allocation.objects.filter(node=last.node_id, ended_at=None)
     rows = live.values_list("id", "binding", "job__name")
     allocations = {key: (id, name) for id, binding, name in rows for key in (id, binding)}

@@ -28,7 +28,7 @@ from scheduling.verification.rules.types import REPORT
 register = template.Library()
 
 CODE_IN_TEXT = re.compile(r"`([^`]+)`")
-# Each with its seconds, and the least that it is used for.
+# Each unit's name, its length in seconds, and the shortest duration that is shown in it.
 UNITS = (("d", 86400, 2 * 86400), ("h", 3600, 2 * 3600), ("min", 60, 60), ("s", 1, 1))
 
 
@@ -55,7 +55,7 @@ def section(context: template.RequestContext, name: str) -> SafeString:
 
 @register.simple_tag(takes_context=True)
 def header(context: template.RequestContext, column: Column) -> SafeString:
-    """A column's heading, which sorts by it, and then the other way."""
+    """A column's heading, as a link that sorts by the column or reverses that order."""
     if not column.sort:
         return format_html('<th class="{}">{}</th>', column.style, column.label)
     query = context.request.GET.copy()
@@ -124,7 +124,7 @@ def gibibytes(mebibytes: int | None) -> str:
 
 @register.filter
 def gpu_link(uuid: str) -> SafeString:
-    """The stylesheet shortens it, so the page still holds all of it to find and to copy."""
+    """The stylesheet shortens the UUID, so that the whole UUID can still be found and copied."""
     # The slices of one card differ only at the end of an old MIG identifier.
     style, text = "uuid whole" if "/" in uuid else "uuid", html.escape(uuid)
     address = f"{address_of('gpus')}/{quote(uuid)}"
@@ -185,7 +185,7 @@ def ago(moment: datetime) -> SafeString:
 
 @register.filter("is")
 def is_same(a: object, b: object) -> str:
-    """As ARIA writes it."""
+    """Whether the two are equal, in the words that an ARIA attribute takes."""
     return "true" if a == b else "false"
 
 
@@ -196,7 +196,7 @@ def measured(value: int | None, unit: str = "") -> str:
 
 @register.filter
 def profile(model: str) -> str:
-    """Of a MIG slice, whose model starts with its card's."""
+    """A MIG slice's profile: the part of its model that follows the card's model."""
     return model.rpartition("MIG ")[2]
 
 

@@ -27,7 +27,7 @@ def cells(members: Sequence[Cell]) -> SafeString:
 
 @register.simple_tag
 def bar(of: float = 0, **shares: float) -> SafeString:
-    """Shares of a whole, or `of` something larger."""
+    """A stacked bar of the shares. Its full width stands for their sum, or for `of` if larger."""
     start, parts = 0.0, []
     for name, share in shares.items():
         parts.append(f'<rect class="{name}" x="{start:g}" width="{share:g}" height="1"/>')

@@ -26,7 +26,7 @@ _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 @register.filter
 def tone(kind: str) -> str:
-    """Of an event, so that trouble stands out in a timeline."""
+    """The CSS class for a kind of event, so that trouble stands out in a timeline."""
     return "bad" if kind in TROUBLE else "quiet"
 
 

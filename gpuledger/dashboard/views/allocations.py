@@ -30,7 +30,7 @@ def show_allocation(request: Request, id: str) -> HttpResponse:
             return _report(request, id, **form.cleaned_data)
     job = allocation.job
     its_findings = list(findings.worst_first().filter(allocation=allocation)[:10])
-    # Those that its end closed still explain its last verdict.
+    # Findings that closed when the allocation ended still explain its last verdict.
     standing = [each for each in its_findings if each.closed_at in (None, allocation.ended_at)]
     seconds = allocation.seconds_by_verdict(ledger_time.now())
     context = {

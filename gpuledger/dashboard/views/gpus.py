@@ -22,7 +22,7 @@ from scheduling.status import OPEN
 SPANS = {"6 hours": 6, "24 hours": 24, "7 days": 7 * 24, "28 days": 28 * 24}
 DEFAULT_SPAN = "24 hours"
 EVENTS_SHOWN = 25
-# Every holder makes these, and they would crowd out what happened to the card.
+# Every allocation causes these events, which would crowd out the card's own history.
 ROUTINE = Q(kind__in=(AllocationEvent.SEEN, AllocationEvent.STOPPING)) | (
     Q(kind=AllocationEvent.VERDICT) & ~Q(before__contains="drift") & ~Q(after__contains="drift")
 )

@@ -11,7 +11,7 @@ from gpuledger_common.transactions import consistent_read
 from inventory.models import Node
 from scheduling.status import NEEDS_ATTENTION, fleet_verdicts
 
-# The rest of each is one link away.
+# The home page shows this many rows of each list, and links to the rest.
 ROWS_SHOWN = 4
 QUEUE_SHOWN = STALE_SHOWN = 3
 MODELS_SHOWN = 10
@@ -19,15 +19,15 @@ MODELS_SHOWN = 10
 
 @page
 def overview(request: Request) -> HttpResponse:
-    # First, since explaining the queue also serves it.
+    # This comes first, because explaining the queue may also place jobs.
     queue = jobs.queued(jobs.without_text())
     waiting = jobs.job_rows(queue[:QUEUE_SHOWN], request.user.actor)
     colour = request.GET.get("colour", "")
     colour = colour if colour in map_colours.COLOURINGS else map_colours.BY_STATE
     with consistent_read():
-        everything = fleet.read_overview()
-        picture = fleet_map.draw(everything, colour, request.GET.get("around", ""))
-    tiles, tallies = everything.tiles, fleet.tally_by_model(everything)
+        fleet_now = fleet.read_overview()
+        picture = fleet_map.draw(fleet_now, colour, request.GET.get("around", ""))
+    tiles, tallies = fleet_now.tiles, fleet.tally_by_model(fleet_now)
     context = {
         "node_count": len(tiles),
         "all_ready": not any(tile.note for tile in tiles),

@@ -36,7 +36,7 @@ def show_job(request: Request, id: str) -> HttpResponse:
     [row] = jobs.job_rows([job], actor)
     is_owner = actor.owns(submitter=job.submitter, team=job.team)
     unstarted = job.allocations.filter(ended_at=None, seen_at=None, stopping_since=None)
-    may_start = is_owner and not (job.run_key or job.scheduler)
+    may_start = is_owner and not (job.run_key or job.is_run_externally)
     spec = job.spec if shows_request(job, actor) else None
     context = {
         "job": job,

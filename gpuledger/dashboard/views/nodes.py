@@ -28,7 +28,7 @@ def list_nodes(request: Request) -> HttpResponseBase:
 @page
 def show_node(request: Request, name: str) -> HttpResponse:
     node = get_node(name)
-    # Slices come and go by design, so those that have gone are left to the GPU list.
+    # Slices come and go by design, so absent slices are shown only in the GPU list.
     shown = node.gpus.filter(Q(present=True) | Q(parent=None, written_off=False))
     rows = gpus.rows_for(shown.values_list("pk", flat=True))
     groups = {group.id: group for group in node.groups.all()}

@@ -30,7 +30,7 @@ def submit_job(request: Request) -> HttpResponse:
     is_pasted = "paste" in request.GET
     typed = request.POST.dict()
     if is_from_htmx(request):
-        typed["name"] = typed.get("name") or "unnamed"  # a preview need not wait for one
+        typed["name"] = typed.get("name") or "unnamed"  # a preview does not need a name
     form = (PastedJobForm if is_pasted else ShortJobForm)(typed or None)
     context: dict[str, object] = {"form": form, "is_pasted": is_pasted}
     if form.is_valid():

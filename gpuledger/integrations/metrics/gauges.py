@@ -1,4 +1,4 @@
-"""Every figure is read from the database at the scrape, so any web process gives the same."""
+"""Every figure is read from the database at the scrape, so all web processes agree."""
 
 import math
 from collections import Counter
@@ -42,7 +42,7 @@ def gauges(*, each_gpu: bool) -> Iterator[Gauge]:
 
 
 def _gpus(each_gpu: bool) -> Iterator[Gauge]:
-    # Slices come and go by design, and the old ones would pile up.
+    # Slices come and go by design, so absent slices are left out or they would pile up.
     listed = Gpu.objects.exclude(node__state=Node.State.RETIRED).filter(
         Q(present=True) | Q(MISSING, parent=None)
     )

@@ -31,7 +31,7 @@ def metrics(request: HttpRequest) -> HttpResponse:
 
 
 def _lines(gauge: Gauge) -> Iterator[str]:
-    """Written here, since prometheus-client takes eight times as long over a large fleet."""
+    """Prometheus's text format. prometheus-client takes eight times as long on a large fleet."""
     name = f"gpuledger_{gauge.name}"
     yield f"# HELP {name} {gauge.help}\n# TYPE {name} gauge\n"
     labels = ",".join(f'{each}="%s"' for each in gauge.labels)

@@ -2,7 +2,7 @@
 (() => {
   const EVERY = 5000, WHILE_HIDDEN = 60000;
   const byId = (id) => document.getElementById(id);
-  // Signing in again, in any tab, changes it.
+  // Signing in again, in any tab, changes the CSRF token.
   const csrfToken = () => document.cookie.match(/(?:^|; )csrftoken=(\w+)/)?.[1] ?? "";
   let timer, unanswered, sentAt = 0, took = 0;
 
