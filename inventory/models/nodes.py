@@ -164,8 +164,7 @@ class Node(models.Model):
         return self._decoded("fingerprint_json", wire.Fingerprint)
 
     def _decoded(self, column: str, shape: type[T]) -> T | None:
-        has_none = self._state.adding and "last_fingerprint" not in self._state.fields_cache
-        last = None if has_none else getattr(self, "last_fingerprint", None)
+        last = getattr(self, "last_fingerprint", None)
         return msgspec.json.decode(getattr(last, column), type=shape) if last else None
 
 
