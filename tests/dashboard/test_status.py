@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from gpuledger.dashboard.selectors.fleet import read_overview
 from inventory.models import Gpu, Node
+from inventory.models.nodes import WATCHED, current_state, displayed_state, in_state
 from scheduling.models import Allocation, Holding, Occupation
 from scheduling.status import Status, gpu_status, has_status
 from tests.api_client import gpu_uuid
@@ -72,3 +73,16 @@ def test_a_filter_by_status_finds_just_the_gpus_that_show_it(jumble):
     for status in (*Status, "no such word"):
         found = Gpu.objects.filter(has_status(status)).values_list("uuid", flat=True)
         assert set(found) == {uuid for uuid, each in jumble.items() if each == status}, status
+
+
+def test_the_sql_for_a_nodes_state_agrees_with_the_models_properties(jumble):
+    Node.objects.filter(name="n0").update(state="retired", fresh_until=None)
+    nodes = Node.objects.annotate(current=current_state(), displayed=displayed_state())
+    assert {node.displayed for node in nodes} == {*Node.State.values, "maintenance"}
+    for node in nodes:
+        assert node.current == node.current_state
+        in_maintenance = node.maintenance_until and node.state != "retired"
+        assert node.displayed == ("maintenance" if in_maintenance else node.current_state)
+    for state in Node.State:
+        assert set(nodes.filter(in_state(state))) == {e for e in nodes if e.current_state == state}
+    assert set(nodes.filter(WATCHED)) == {node for node in nodes if node.watched_by}

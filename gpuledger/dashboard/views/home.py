@@ -19,7 +19,6 @@ MODELS_SHOWN = 10
 
 @page
 def overview(request: Request) -> HttpResponse:
-    # This comes first, because explaining the queue may also place jobs.
     queue = jobs.queued(jobs.without_text())
     waiting = jobs.job_rows(queue[:QUEUE_SHOWN], request.user.actor)
     colour = request.GET.get("colour", "")
