@@ -1,6 +1,6 @@
 """A limit on exports under way, from the API and the pages alike.
 
-Each has a thread, and perhaps a snapshot of the database, for as long as its client takes.
+An export holds a thread, and perhaps a read transaction, for as long as its client reads.
 """
 
 import threading
@@ -20,7 +20,7 @@ _lock = threading.RLock()  # the garbage collector may give a slot back at any t
 
 
 def limit_exports(get_response: View) -> View:
-    """A view that streams must therefore read nothing until its first part is asked for."""
+    """The slot is taken after the view returns, so a view must query only while it streams."""
 
     def respond(request: HttpRequest) -> HttpResponseBase:
         response = get_response(request)
@@ -39,7 +39,7 @@ def limit_exports(get_response: View) -> View:
 
 
 def _in_a_slot(caller: str, parts: Iterator[bytes]) -> Iterator[bytes]:
-    """Nothing if there is no room. The server closes it if the client leaves or stalls."""
+    """Yields nothing if no slot is free. Closing the generator gives the slot back."""
     with _lock:
         if not _slots.has_room(caller):
             return

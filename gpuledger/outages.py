@@ -38,7 +38,7 @@ class RefuseInOutage(MiddlewareMixin):
         return _refusal(request, "The database's disk is full." if is_full else _AWAY)
 
     def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
-        """Here, to count /healthz too. Those that queued for a thread would each wait as long."""
+        """After a slow 503, refuses requests briefly, or each queued request would wait as long."""
         now = time.monotonic()
         if response.status_code == 503 and now - request.META[_BEGAN_AT] > SHED_SECONDS:
             self._sheds_until = now + SHED_SECONDS
@@ -68,12 +68,15 @@ def log_outage(error: BaseException) -> None:
 
 
 def bound_waits() -> None:
-    """For connections made from now on. Migrations and backups may take as long as they need."""
+    """Applies to later connections. Migrations and backups may take as long as they need."""
     connection_created.connect(_bound_waits_of)
 
 
 def _bound_waits_of(connection: BaseDatabaseWrapper, **signal: Any) -> None:
-    """A frozen server keeps its sockets open and runs no timeout, so the client must give up."""
+    """A frozen server keeps its sockets open and runs no timeout, so the client must give up.
+
+    psycopg documents no such timeout. This wraps its `wait`, so pyproject.toml bounds the version.
+    """
     if connection.vendor != "postgresql":
         return
     import psycopg  # an embedded server is spared its memory

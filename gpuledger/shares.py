@@ -1,16 +1,16 @@
-"""Sharing something scarce among callers, so that none of them can take it all."""
+"""Sharing a scarce resource among callers, so that no caller can take all of it."""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
-MAX_WAITING = 1000  # for each caller
+MAX_WAITING = 5000  # for each caller; every `gpuledger run` of a large site may share one token
 WAIT_SECONDS = 60.0
 
 
 class Crowded(Exception):
-    """A caller has too many waiting for a turn, or this one has waited too long."""
+    """A caller has too many requests waiting for a turn, or this request has waited too long."""
 
 
 class Shares:
@@ -36,7 +36,7 @@ class Shares:
 
 
 class Turns(Shares):
-    """Shares that can be waited for, on one event loop. Whoever holds least goes next."""
+    """Shares that tasks on one event loop can wait for. The caller who holds least goes next."""
 
     def __init__(self, total: int, *, each: int | None = None) -> None:
         super().__init__(total, each=each)
@@ -59,27 +59,44 @@ class Turns(Shares):
             raise Crowded
         granted = asyncio.get_running_loop().create_future()
         queue.append((amount, granted))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(WAIT_SECONDS):
-                await asyncio.shield(granted)
-        if not granted.done():
-            self._waiting[caller].remove((amount, granted))
-            if not self._waiting[caller]:
-                del self._waiting[caller]
-            self._grant()
-            raise Crowded
+        try:
+            await asyncio.wait([granted], timeout=WAIT_SECONDS)
+            if not granted.done():
+                raise Crowded
+        except BaseException:  # the task may also have been cancelled
+            self._withdraw(caller, amount, granted)
+            raise
 
     def give_back(self, caller: str, amount: int = 1) -> None:
         super().give_back(caller, amount)
         if self._waiting:
             self._grant()
 
+    def _withdraw(self, caller: str, amount: int, granted: asyncio.Future[None]) -> None:
+        if granted.done():
+            self.give_back(caller, amount)
+            return
+        self._waiting[caller].remove((amount, granted))
+        if not self._waiting[caller]:
+            del self._waiting[caller]
+        self._grant()
+
     def _grant(self) -> None:
-        while ready := [c for c, queue in self._waiting.items() if self.has_room(c, queue[0][0])]:
-            caller = min(ready, key=self.held)
+        while (caller := self._next_caller()) is not None:
             queue = self._waiting.pop(caller)
             amount, granted = queue.popleft()
             if queue:
                 self._waiting[caller] = queue  # behind the other callers
             self.take(caller, amount)
             granted.set_result(None)
+
+    def _next_caller(self) -> str | None:
+        """Thousands of agents may be waiting, so the search ends at the first who holds nothing."""
+        ready = []
+        for caller, queue in self._waiting.items():
+            amount = queue[0][0]
+            if (not amount or amount <= self._free) and self.has_room(caller, amount):
+                if not self.held(caller):
+                    return caller
+                ready.append(caller)
+        return min(ready, key=self.held, default=None)

@@ -46,3 +46,21 @@ def test_waiting_is_bounded_in_number_and_time_and_loses_no_share(monkeypatch):
         return turns.held("a")
 
     assert asyncio.run(crowd()) == 2
+
+
+@pytest.mark.parametrize("was_granted", [False, True])
+def test_a_wait_that_is_cancelled_loses_no_share(was_granted):
+    async def cancel_a_wait():
+        turns = Turns(1)
+        await turns.acquire("a")
+        waiting = asyncio.create_task(turns.acquire("b"))
+        await asyncio.sleep(0)
+        if was_granted:
+            turns.give_back("a")
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        if not was_granted:
+            turns.give_back("a")
+        return turns.has_room("c")
+
+    assert asyncio.run(cancel_a_wait())

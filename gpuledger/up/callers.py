@@ -1,5 +1,6 @@
-"""Whose request it is, known before it has a thread. This only shares the server out: each view
-checks credentials for itself, so a name that is out of date lets nobody in.
+"""Names the caller of a request, so that the gateway can share the server out fairly.
+
+The name grants no access: each view checks the request's credentials for itself.
 """
 
 import io
@@ -27,7 +28,7 @@ Environ = dict[str, Any]
 
 
 def credentials(environ: Environ) -> int | None:
-    """The same for requests that have the same caller. None if it has nothing to be known by."""
+    """A hash of the request's token, session and report URL, or None if it has none of them."""
     token, cookies = environ.get("HTTP_AUTHORIZATION"), environ.get("HTTP_COOKIE", "")
     session = cookies if f"{settings.SESSION_COOKIE_NAME}=" in cookies else None
     query = environ["QUERY_STRING"]
@@ -42,7 +43,7 @@ def stranger(environ: Environ) -> str:
 
 
 def identify(environ: Environ) -> HttpResponse:
-    """A 200 with the caller's name, which is empty if it is unknown; or an outage's refusal."""
+    """Returns a 200 with the caller's name (empty if unknown), or a 503 in a database outage."""
     close_old_connections()
     request = WSGIRequest({**environ, "REQUEST_METHOD": "GET", "wsgi.input": io.BytesIO()})
     response = _in_outage(request)

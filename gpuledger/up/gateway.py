@@ -1,8 +1,8 @@
-"""From granian's event loop to Django's threads.
+"""Passes requests from granian's event loop to the threads that run Django.
 
-A request gets a thread only once it has all arrived and its caller has a turn, and only an export
-keeps one while its reply is read. granian's own WSGI mode has no limit on a body or a reader, and
-Django's ASGI mode starts a thread and a database connection for every request.
+A request gets a thread only once its body has arrived and its caller has a turn. Only an export
+keeps its thread while the client reads. granian's own WSGI mode has no timeout for a slow
+client, and Django's ASGI mode starts a thread and a database connection for every request.
 """
 
 import asyncio
@@ -60,7 +60,7 @@ class Gateway:
         self._writes = Turns(sys.maxsize, each=threads // 2)
         self._bodies, self._unread = transfers.Bodies(), Turns(UNREAD_BYTES)
         self._names: dict[int | None, str] = {}  # by credentials
-        self._renewals_waiting: dict[object, float] = {}  # since when; the oldest first
+        self._renewals_waiting: dict[object, float] = {}  # arrival times, oldest first
 
     def __rsgi_init__(self) -> None:
         self._loop = asyncio.get_event_loop()
@@ -83,15 +83,11 @@ class Gateway:
         credentials = None if environ["PATH_INFO"] == "/healthz" else callers.credentials(environ)
         name = self._names.get(credentials)
         if credentials and not name:
-            async with self._checks.turn(f"{callers.stranger(environ)} identifying"):
-                found = await self._in_thread(callers.identify, environ)
+            found = await self._identify(environ, credentials)
             if found.status_code != 200:
                 _write(protocol, found)
                 return
-            if len(self._names) >= MAX_NAMES:
-                self._names.clear()
-            if name := found.text or None:
-                self._names[credentials] = name
+            name = found.text or None
         caller = name or callers.stranger(environ)
 
         is_chunked = "HTTP_TRANSFER_ENCODING" in environ
@@ -100,13 +96,24 @@ class Gateway:
             response = await self._respond(environ, protocol, caller, bool(name))
         else:
             async with self._bodies.received(protocol, length, name) as body:
-                with closing(body):  # or it would last as long as the reply does
+                with closing(body):  # frees the memory before a long reply is sent
                     environ["wsgi.input"] = body
                     response = await self._respond(environ, protocol, caller, bool(name))
         if response.status_code == 401:
             self._names.pop(credentials, None)
         if _is_lengthy(response):
             await self._send_at_length(response, protocol, caller)
+
+    async def _identify(self, environ: Environ, credentials: int) -> HttpResponse:
+        async with self._checks.turn(f"{callers.stranger(environ)} identifying"):
+            if name := self._names.get(credentials):  # found while this request waited
+                return HttpResponse(name)
+            found = await self._in_thread(callers.identify, environ)
+            if found.status_code == 200 and found.text:
+                if len(self._names) >= MAX_NAMES:
+                    self._names.clear()
+                self._names[credentials] = found.text
+            return found
 
     async def _respond(
         self, environ: Environ, protocol: Protocol, caller: str, is_known: bool
@@ -116,7 +123,7 @@ class Gateway:
             async with self._checks.turn(caller):
                 return await self._in_thread(self._call_django, environ, protocol)
         if is_known and _RENEWAL.fullmatch(path):
-            # One that asks for a poll may wait long for an agent.
+            # A renewal that asks for a poll may wait long for an agent, so it takes a usual thread.
             threads = self._threads if environ["QUERY_STRING"] else self._renewals
             with self._waiting_to_renew():
                 await threads.acquire(renewer := f"{caller} renewing")
@@ -126,7 +133,7 @@ class Gateway:
                 threads.give_back(renewer)
         is_read = environ["REQUEST_METHOD"] in ("GET", "HEAD") or path == _PREVIEW
         async with (self._reads if is_read else self._writes).turn(caller):
-            await self._unread.acquire(caller, 0)  # until it has read enough of earlier replies
+            await self._unread.acquire(caller, 0)  # waits while earlier replies lie unread
             async with self._threads.turn(caller):
                 return await self._in_thread(self._call_django, environ, protocol)
 
@@ -134,7 +141,7 @@ class Gateway:
         return self._loop.run_in_executor(self._pool, work, *arguments)
 
     def _call_django(self, environ: Environ, protocol: Protocol) -> HttpResponseBase:
-        """Sends the response too, if that needs no waiting for the client."""
+        """Also sends the response, unless that could mean waiting for the client."""
         response = self._django(environ, lambda *_: None)  # type: ignore[arg-type]
         if not _is_lengthy(response):
             _write(protocol, response)
@@ -153,7 +160,7 @@ class Gateway:
             else:
                 await transfers.send(writer, response.content)
         except Exception as error:
-            writer.abort()  # so that the client can tell that it is not whole
+            writer.abort()  # so that the client can tell that the reply is incomplete
             if not isinstance(error, RSGIProtocolClosed | TimeoutError | Crowded):
                 log.exception("A download failed partway.")
         finally:
@@ -162,7 +169,7 @@ class Gateway:
                 response.close()
 
     def _stream(self, response: Any, writer: Any) -> None:
-        """All on one thread, whose database connection has the export's snapshot."""
+        """Runs on one thread, because its database connection holds the export's transaction."""
         close_old_connections()
         with closing(response):
             transfers.send_from_thread(writer, response, self._loop)
@@ -176,7 +183,7 @@ class Gateway:
             del self._renewals_waiting[mark]
 
     async def _count_leases(self) -> None:
-        """A tick goes the way that a renewal does, so it stands still whenever one would."""
+        """Counts time against leases on the renewals' threads, so it stops when renewals stop."""
         while True:
             await asyncio.sleep(settings.TICK_SECONDS)
             try:
@@ -214,7 +221,7 @@ def _environ(scope: Scope) -> Environ:
         "wsgi.input": io.BytesIO(),
     }
     for name, value in scope.headers.items():
-        # X_Forwarded_For would pass for a proxy's header. granian sends a file only whole.
+        # X_Forwarded_For would pass for a proxy's header, and `_write` sends only whole files.
         if "_" in name or name == "range":
             continue
         key = name.upper().replace("-", "_")

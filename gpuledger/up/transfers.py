@@ -16,9 +16,10 @@ from gpuledger_common.errors import Invalid
 from inventory.readers.fleet import MAX_FLEET_BYTES
 from inventory.readers.report import MAX_REPORT_BYTES
 
-SMALL_BODY = 2**16  # the most that is kept for a caller who is not known
+SMALL_BODY = 2**16  # the largest body that is kept from an unknown caller
 MAX_BODY = MAX_FLEET_BYTES  # no route takes more
 MAX_ARRIVING = 1000
+CROWDED_SECONDS = 3.0  # how long the stalest of more than MAX_ARRIVING bodies may still take
 LAST_LOOK_SECONDS = 1.0
 PART = 2**16
 Protocol = Any  # granian does not export the type that it passes
@@ -30,11 +31,11 @@ class Unfinished(Exception):
 
 
 class TooLarge(Invalid, RequestDataTooBig):
-    """The API shows it as any refusal, and Django has a page for it."""
+    """The API reports this as an invalid request, and Django has its own error page for it."""
 
 
 class Discarded(io.BytesIO):
-    """Refuses only when it is read, so that a wrong token or path is still what is reported."""
+    """An oversized body. It fails only when read, so a wrong token or path is reported first."""
 
     def read(self, size: int | None = -1) -> bytes:
         raise TooLarge(
@@ -52,14 +53,14 @@ class Bodies:
     async def received(
         self, protocol: Protocol, length: int | None, caller: str | None
     ) -> AsyncIterator[io.BytesIO]:
-        """`length` is None if it comes in chunks. A large one waits for room, unread."""
+        """`length` is None for a chunked body. A large body is not read until memory is free."""
         reader, body = protocol.reader(), io.BytesIO()
         if length and length > MAX_BODY:
             yield Discarded()
         elif await self._read(reader, length, SMALL_BODY, body):
             yield body
         elif caller is None:
-            # A client whose token has expired sends it all before it reads why.
+            # A client whose token has expired reads the refusal only after sending its whole body.
             await self._read(reader, None, MAX_REPORT_BYTES, None)
             yield Discarded()
         else:
@@ -70,7 +71,7 @@ class Bodies:
     async def _read(
         self, reader: Any, length: int | None, limit: int, body: io.BytesIO | None
     ) -> bool:
-        """Whether it ended within about the limit. If so, `body` is rewound."""
+        """Whether the body ended within about `limit` bytes. If so, `body` is rewound."""
         size, is_over = body.tell() if body else 0, False
         while not is_over and size <= limit:
             part, is_over = await self._next_part(reader)
@@ -83,25 +84,25 @@ class Bodies:
     async def _next_part(self, reader: Any) -> tuple[bytes, bool]:
         if len(self._arriving) >= MAX_ARRIVING:
             del self._arriving[stalest := next(iter(self._arriving))]
-            _expire(stalest, 0)
-        # In two steps, so that a server that was itself frozen first looks at what has come since.
-        patience, loop = asyncio.timeout(None), asyncio.get_running_loop()
-        timer = loop.call_later(settings.STALL_SECONDS, _expire, patience, LAST_LOOK_SECONDS)
+            _expire(stalest, CROWDED_SECONDS)
+        # The timeout has two stages, so that a server that was frozen first reads what has arrived.
+        deadline, loop = asyncio.timeout(None), asyncio.get_running_loop()
+        timer = loop.call_later(settings.STALL_SECONDS, _expire, deadline, LAST_LOOK_SECONDS)
         try:
-            async with patience:
-                self._arriving[patience] = None
+            async with deadline:
+                self._arriving[deadline] = None
                 part: tuple[bytes, bool] = await reader.read()
                 return part
         except (TimeoutError, RSGIReadError):
             raise Unfinished from None
         finally:
             timer.cancel()
-            self._arriving.pop(patience, None)
+            self._arriving.pop(deadline, None)
 
 
-def _expire(patience: asyncio.Timeout, seconds: float) -> None:
-    if not patience.expired():
-        patience.reschedule(asyncio.get_running_loop().time() + seconds)
+def _expire(deadline: asyncio.Timeout, seconds: float) -> None:
+    if not deadline.expired():
+        deadline.reschedule(asyncio.get_running_loop().time() + seconds)
 
 
 def headers_of(response: HttpResponseBase) -> Headers:
@@ -110,7 +111,7 @@ def headers_of(response: HttpResponseBase) -> Headers:
 
 
 async def send(writer: Any, content: bytes) -> None:
-    """The kernel drops a reader that takes nothing. This drops one that takes next to nothing."""
+    """The kernel drops a client that reads nothing. This timeout drops a very slow client."""
     for start in range(0, len(content), PART):
         async with asyncio.timeout(2 * settings.STALL_SECONDS):
             await writer.write_bytes(content[start : start + PART])

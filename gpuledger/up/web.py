@@ -1,4 +1,4 @@
-"""granian, with its one worker as a thread of this process."""
+"""Runs granian, with its one worker as a thread of this process."""
 
 import gc
 import os
@@ -11,10 +11,10 @@ from typing import Any
 from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 from django.urls import get_resolver
-from granian._granian import ListenerSpec
 from granian.constants import HTTPModes, Interfaces, SSLProtocols
 from granian.http import HTTP1Settings
 from granian.log import LogLevels
+from granian.net import SocketSpec
 from granian.server import MTServer
 
 from gpuledger import outages
@@ -29,8 +29,8 @@ BUFFER_BYTES = 2**16  # for each connection, in each direction; a request's head
 class WebServer(MTServer):
     """granian's usual supervisor is a second process, whose worker outlives it if it is killed.
 
-    Its threaded one is meant for several workers on free-threaded Python. One worker shares
-    nothing with another, so it runs just as well with the GIL.
+    Its threaded supervisor is meant for free-threaded Python, but a single worker runs just as well
+    with the GIL. This class overrides private parts of it, so pyproject.toml bounds the version.
     """
 
     _shd: Any  # the socket that granian hands to its workers
@@ -62,7 +62,7 @@ class WebServer(MTServer):
     def _serve(self, spawn_target: Callable[..., None], target_loader: Callable[[], Any]) -> None:
         self._spawn, self._django = spawn_target, target_loader()
         self._holder.close()
-        self._shd = listener = ListenerSpec(self.bind_addr, self.bind_port, self.backlog).build()
+        self._shd = listener = SocketSpec(self.bind_addr, self.bind_port, self.backlog).build()
         with socket.fromfd(listener.get_fd(), self._holder.family, socket.SOCK_STREAM) as copy:
             _drop_stalled_readers(copy)
             copy.listen(self.backlog)
@@ -74,7 +74,7 @@ class WebServer(MTServer):
 
     def reload(self) -> None:
         """A new worker reads the certificate again, and the old one finishes its requests."""
-        # A worker closes its descriptor when it ends, so the new one gets its own.
+        # A worker closes its descriptor when it ends, so the new worker gets a copy.
         self._shd = type(self._shd)(os.dup(self._shd.get_fd()), False, self.backlog)
         self._respawn_workers([0], self._spawn, Gateway(self._django))
 
@@ -86,11 +86,11 @@ class WebServer(MTServer):
 
 
 def _drop_stalled_readers(listener: socket.socket) -> None:
-    """granian has no limit on a write, but Linux has, and connections inherit it from here."""
+    """granian has no write timeout. Linux has one, which connections inherit from the listener."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         milliseconds = min(int(settings.STALL_SECONDS * 1000), 2**31 - 1)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-        # Or the kernel would take megabytes for each, and hide a slow reader's progress.
+        # Otherwise the kernel buffers megabytes per connection, and hides a slow reader's progress.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, BUFFER_BYTES)
 
 

@@ -6,6 +6,7 @@ import resource
 import signal
 import sqlite3
 import time
+from collections import Counter
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPResponse
 from pathlib import Path
@@ -289,3 +290,31 @@ def test_no_lease_runs_out_while_the_server_can_accept_no_connection(site):
         resource.prlimit(pid, resource.RLIMIT_NOFILE, usual)
     assert api.job(job)["state"] == "placed"
     until(lambda: api.job(job)["state"] == "stopped")
+
+
+def test_two_thousand_requests_at_once_from_one_token_are_all_served(site):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    site.up()
+    api = site.api()
+    api.add_node()
+    path = f"/api/v1/jobs/{leased_job(api, 'running')['id']}/renew"
+    start = head("POST", path, bearer(api) | {"Content-Length": 2})
+    with stalled(site.url, 2000, b"") as connections:
+        for part in (start, b"{}"):  # as Python's HTTP client sends them
+            time.sleep(0.5)
+            for each in connections:
+                each.sendall(part)
+        assert Counter(answer(each).status for each in connections) == {200: 2000}
+
+
+def test_exports_that_are_abandoned_or_asked_for_with_head_free_their_slots(site):
+    site.up(**NEVER)
+    api, browser = site.api(), site.browser()
+    add_long_history(api)
+    for _ in range(10):
+        assert browser.client.head("/audit?format=csv").status_code in (200, 429)
+        with unread_downloads(site.url, 1, "/audit?format=csv", cookies(browser)) as [connection]:
+            connection.recv(12)
+    until(lambda: browser.client.get("/gpus?format=csv").status_code == 200)
+    assert "Traceback" not in site.server.output
