@@ -14,7 +14,7 @@ from django.urls import get_resolver
 from granian.constants import HTTPModes, Interfaces, SSLProtocols
 from granian.http import HTTP1Settings
 from granian.log import LogLevels
-from granian.net import SocketSpec
+from granian.net import SocketSpec  # type: ignore[attr-defined]
 from granian.server import MTServer
 
 from gpuledger import outages
