@@ -1,1 +1,1 @@
-"""Keeping an installation well: its keys, its backups and its doctor."""
+"""Operating an installation: its keys, backups, clock steps and `doctor`."""

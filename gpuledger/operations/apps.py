@@ -19,5 +19,5 @@ class OperationsConfig(AppConfig):
 
 
 def _prepare_worker(**signal: Any) -> None:
-    if not settings.EMBEDDED:  # or else it is refused
+    if not settings.EMBEDDED:  # an embedded installation refuses a separate worker
         database.make_ready()

@@ -12,7 +12,7 @@ ALL = (SECRET_KEY, AUTHORITY, LOCAL_AGENT)
 
 
 def authority_pin(folder: Path) -> str | None:
-    """None if it is absent or damaged. Unlike `Authority.open`, this makes none."""
+    """None if the authority is absent or damaged. Unlike `Authority.open`, this creates nothing."""
     try:
         pem = (folder / AUTHORITY).read_bytes()
         serialization.load_pem_private_key(pem, password=None)

@@ -1,4 +1,4 @@
-"""One database, one pair of keys. With others, a machine would fail every poll and sign-in."""
+"""All machines that share a database need the same keys, or their polls and sign-ins fail."""
 
 from hashlib import sha256
 

@@ -12,7 +12,7 @@ class Installation(models.Model):
 
 
 class Clock(models.Model):
-    """A machine's clock, from one boot. Its zero moves only when it is stepped."""
+    """A machine's clock during one boot. `zero` changes only when the clock is stepped."""
 
     boot = models.CharField(primary_key=True, max_length=64)
     zero = models.FloatField(help_text="Its Unix time less the machine's uptime")
@@ -21,7 +21,7 @@ class Clock(models.Model):
 
 
 class ClockStep(models.Model):
-    """A recent step, with what is needed if another puts it right."""
+    """A recent step of the clock, with what is needed to undo it if the clock is corrected."""
 
     number = models.BigIntegerField(primary_key=True, help_text="Of its event")
     seconds = models.FloatField(help_text="Below zero for a step back")

@@ -10,7 +10,7 @@ _WITH_PORT = re.compile(r"\[(.*)\](?::\d+)?|([^:]*):\d+")
 
 
 def caller_address(request: HttpRequest) -> str:
-    """An IP address. Behind a proxy, the last one forwarded: the rest is the caller's claim."""
+    """Behind a proxy, this is the last forwarded address, since the caller can forge the rest."""
     forwarded = request.headers.get("X-Forwarded-For", "") if settings.BEHIND_PROXY else ""
     peer = request.META.get("REMOTE_ADDR", "")
     return _plain(forwarded.rpartition(",")[2].strip()) or _plain(peer) or "0.0.0.0"

@@ -10,7 +10,7 @@ POLICY = (
 
 
 def content_security_policy(get_response: View) -> View:
-    """Nothing inline and nothing from another host. A view may send a policy of its own."""
+    """Forbids inline code and other hosts' content. A view may send a policy of its own."""
 
     def respond(request: HttpRequest) -> HttpResponse:
         response = get_response(request)

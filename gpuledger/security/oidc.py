@@ -53,7 +53,7 @@ def finish(request: HttpRequest, provider: Provider) -> tuple[Identity, str]:
     """Who signed in, and the page that they wanted."""
     flow = json.loads(request.get_signed_cookie(COOKIE, default="", max_age=FLOW_SECONDS) or "{}")
     if "error" in request.GET:
-        # Only the standard's codes, so that a link cannot put words of its own on our page.
+        # Only standard error codes are shown, so that a link cannot put its own text on our page.
         code = re.fullmatch("[a-z_]{1,30}", request.GET["error"])
         raise Forbidden(f"The provider did not sign you in{f': {code[0]}' if code else ''}.")
     if not (flow and constant_time_compare(flow["state"], request.GET.get("state", ""))):
@@ -90,7 +90,7 @@ def _claims(request: HttpRequest, provider: Provider, flow: Mapping[str, str]) -
         # Only the ID token is signed for this sign-in (OpenID Connect Core, 5.3.2).
         if "sub" not in more or str(more["sub"]) != str(claims["sub"]):
             raise ValueError("Its user info is about another subject than its ID token.")
-        # An address and the word that it is verified must come from one place.
+        # An email address and the claim that it is verified must come from the same source.
         source = claims if "email_verified" in claims else more
         email = {name: source.get(name) for name in ("email", "email_verified")}
         return {**more, **claims, **email}
@@ -120,7 +120,7 @@ def _groups(claims: Mapping[str, Any], provider: Provider) -> frozenset[str] | N
 
 @cache
 def _client(provider: Provider) -> Any:
-    """It keeps the provider's description and keys, and fetches keys again when they change."""
+    """The client caches the provider's metadata and keys, and fetches keys again if they change."""
     return OAuth().register(
         "provider",
         client_id=provider.client_id,

@@ -65,7 +65,7 @@ def _role(name: str, role: str) -> str:
 
 
 def _pairs(name: str) -> dict[str, str]:
-    """GROUP=VALUE, ... Where groups are LDAP names, which have commas, semicolons part them."""
+    """Reads GROUP=VALUE pairs. Commas separate them, or semicolons if LDAP names have commas."""
     text, pairs = _text(name), {}
     for entry in filter(str.strip, text.split(";" if ";" in text else ",")):
         group, _, value = map(str.strip, entry.rpartition("="))

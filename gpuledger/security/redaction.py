@@ -40,12 +40,12 @@ class Redactor:
 
 
 def _hide(found: re.Match[str]) -> str:
-    """A shape's named group is the part that stays, to show what was there."""
+    """A pattern's named group is kept, to show what kind of secret was hidden."""
     return (found[found.lastgroup] if found.lastgroup else "") + HIDDEN
 
 
 def install(*secrets: str | None) -> None:
-    """On records rather than on handlers, which Celery's worker replaces with its own."""
+    """Redacts log records, because Celery's worker replaces the handlers with its own."""
     redactor, make = Redactor(*secrets), logging.getLogRecordFactory()
 
     def make_clean(*arguments: Any, **options: Any) -> logging.LogRecord:

@@ -56,12 +56,12 @@ def network_of(request: HttpRequest) -> str:
 
 
 def counter_of(request: HttpRequest, credentials: Credentials) -> str:
-    """Hashed, since people type passwords into the field for the name."""
+    """The name is hashed, because people sometimes type a password into that field."""
     return salted_hmac(__name__, _browser(request, credentials) + _name(credentials)).hexdigest()
 
 
 def remember_browser(response: HttpResponse, username: str) -> None:
-    """It gets a count of its own for this name, which strangers at its address cannot use up."""
+    """Gives the browser its own count for this name, which others at its address cannot use up."""
     response.set_signed_cookie(
         BROWSER_COOKIE,
         secrets.token_hex(8),
@@ -87,7 +87,7 @@ def _name(credentials: Credentials) -> str:
 
 @contextmanager
 def attempt(request: HttpRequest, username: str) -> Iterator[None]:
-    """Around the check of a password. Raises LockedOut instead of it, or after the last try."""
+    """Wraps a password check. Raises LockedOut before the check, or after the last allowed try."""
     minutes = int(settings.AXES_COOLOFF_TIME.total_seconds() // 60)
     refusal = LockedOut(
         f"Too many wrong passwords came from your address. Try again in {minutes} minutes."

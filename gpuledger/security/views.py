@@ -21,7 +21,7 @@ from gpuledger.security.addresses import caller_address
 from gpuledger.security.provider import Provider
 from gpuledger_common.errors import Refusal
 
-# The provider is asked only at sign-in, so this is how long its last word stands.
+# The provider is asked only at sign-in, so a change there takes up to this long to apply.
 PROVIDER_SESSION_SECONDS = 12 * 3600
 MAX_NEXT = 2000  # it travels in a cookie
 
@@ -126,6 +126,6 @@ def _start_session(request: HttpRequest, user: User, method: str) -> None:
 
 
 def _refused(request: HttpRequest, refusal: Refusal) -> HttpResponse:
-    # Not in the trail: anyone can cause these.
+    # These failures are not recorded in the trail, because anyone can cause them.
     log.warning("A sign-in from %s was refused: %r", caller_address(request), str(refusal))
     return render(request, "sign_in_refused.html", {"message": refusal}, status=refusal.status)

@@ -20,7 +20,7 @@ class Address:
 
     @classmethod
     def claim(cls, host: str, port: int) -> tuple[Self, socket.socket]:
-        """Holds the port with a plain socket. granian's own would share it with another server."""
+        """Holds the port with a plain socket, as granian's would share it with another server."""
         host = host.strip("[]")
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -43,7 +43,7 @@ class Address:
         return self.host
 
     def names(self) -> list[str]:
-        """What people may type to reach it, for its certificate."""
+        """The names by which people may reach the server, for its certificate."""
         names = [self.public_host, self.local_host]
         if not self.ip.is_unspecified:
             return [*names, str(self.ip)]

@@ -1,4 +1,4 @@
-"""Celery's worker and beat as threads of the web process, or the broker that leads to them."""
+"""Runs Celery's worker and beat as threads of the web process, or checks an outside broker."""
 
 import logging
 import threading
@@ -46,7 +46,7 @@ def _run_beat() -> None:
 
 
 def broker_error() -> str:
-    """Empty if it answers."""
+    """Why the broker cannot be reached. Empty if it answers."""
     try:
         with app.connection_for_write() as broker:
             broker.ensure_connection(max_retries=0)

@@ -53,7 +53,7 @@ def _share_one_heap() -> None:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    # `make` passes on a signal that its children got too, and a second must not cut clean-up short.
+    # `make` repeats a signal that its children also got. The repeat must not interrupt clean-up.
     for each in STOP_SIGNALS:
         signal.signal(each, lambda *_: None)
     raise KeyboardInterrupt

@@ -29,7 +29,7 @@ def serving(
 
 @contextmanager
 def prepared() -> Iterator[None]:
-    """Migrates. With no broker, it also keeps every other server out of the data folder."""
+    """Migrates the database. An embedded server also locks others out of its data folder."""
     with (settings.DATA_DIR / "up.lock").open("a") as lock:
         try:
             fcntl.flock(

@@ -30,7 +30,7 @@ def private_certificate(names: Sequence[str]) -> tuple[Path, Path]:
 
 
 def renew_private(chain: Path, names: Sequence[str]) -> None:
-    """Only when due, or servers that share a folder would take turns to put their names in it."""
+    """Renews only when due, or servers that share a folder would overwrite each other's names."""
     if not chain.exists() or is_due(chain.read_bytes(), SERVER_LIFE):
         private_certificate(names)
 
@@ -47,7 +47,7 @@ def checked_certificate(chain: Path, key: Path) -> tuple[Path, Path]:
 
 
 def note_served(files: tuple[Path, Path] | None) -> None:
-    """So that `doctor` can find it."""
+    """Records which certificate is served, so that `doctor` can check it."""
     if files:
         draft = SERVED_LINK.with_name(f".served-{secrets.token_hex(4)}")
         draft.symlink_to(files[0].absolute())
@@ -57,7 +57,7 @@ def note_served(files: tuple[Path, Path] | None) -> None:
 
 
 def keep_current(server: WebServer, files: tuple[Path, Path], renew: Callable[[], object]) -> None:
-    """Serves the certificate anew when we or the operator renew it, until the server dies."""
+    """Reloads the certificate whenever it is renewed, until the server dies."""
     served = files[0].read_bytes()
     while not server.wait(CHECK_INTERVALS * settings.POLL_SECONDS):
         try:

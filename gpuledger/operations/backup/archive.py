@@ -1,4 +1,4 @@
-"""The file: a ZIP of the keys, each table as JSON Lines, and a manifest of their SHA-256 sums."""
+"""The backup file: a ZIP of the keys, each table as JSON Lines, and a manifest of SHA-256 sums."""
 
 import hashlib
 import zipfile
@@ -20,7 +20,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Runtim
 
 
 class Versions(msgspec.Struct):
-    """What a manifest of any format has."""
+    """The fields that a manifest has in every backup format."""
 
     format: int
     gpuledger: str
@@ -81,7 +81,7 @@ class Writer:
 
 
 class Reader:
-    """Checks every byte before it offers any."""
+    """Verifies the whole file before it returns any of the contents."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._zip = archive

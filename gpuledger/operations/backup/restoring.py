@@ -1,4 +1,4 @@
-"""Loading a backup: into its own schema, in one transaction, and then migrated to this one."""
+"""Loads a backup in one transaction, at the backup's schema, and then migrates the database."""
 
 from pathlib import Path
 
@@ -111,7 +111,7 @@ def _load_table(backup: Reader, name: str, model: type[Model]) -> None:
         count = rows.load(model, table.columns, backup.lines(name))
     except DatabaseError as error:
         raise Unusable(f"could not be loaded into {name}: {database.cause(error)}") from None
-    except (ValidationError, ValueError, TypeError):  # these quote the value
+    except (ValidationError, ValueError, TypeError):  # their messages would quote the value
         raise Unusable(f"is damaged: a row does not fit {name}") from None
     if count != table.rows:
         raise Unusable(f"is damaged: it has {count:,} rows of {name}, not {table.rows:,}")

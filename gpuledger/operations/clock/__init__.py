@@ -1,1 +1,1 @@
-"""Carrying on when the server's clock is stepped. docs/faults.md says what users see."""
+"""What happens when the server's clock is stepped. docs/faults.md says what users see."""

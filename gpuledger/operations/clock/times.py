@@ -1,8 +1,8 @@
 """What a step of the clock does to each stored time. A test checks that none is left out.
 
-Timers move with the clock, so each has as long to run as it had. History stays as it was dated,
-except that nothing under way may start in the future, and that what a wrong clock dated is put
-right along with that clock.
+Timers move with the clock, so each has as long to run as it had. History keeps its dates, with two
+exceptions: nothing live may start in the future, and times that a wrong clock recorded are
+corrected when that clock is corrected.
 """
 
 from collections.abc import Iterator
@@ -41,7 +41,7 @@ class History(NamedTuple):
     columns: tuple[str, ...]
     is_open: Q = Q(ended_at=None)
     order: str = "pk"  # grows with each new row
-    timers: tuple[str, ...] = ()  # which run until it closes, and are then part of it
+    timers: tuple[str, ...] = ()  # they move while the row is open, and are history once it closes
 
     @property
     def rows(self) -> Rows:
@@ -81,17 +81,17 @@ HISTORY = (
     History(Watch, ("started_at", "lapsed_at", "ended_at")),
     History(FormerShare, ("until",), Q(pk__in=[])),
     History(FormerCard, ("until",), Q(pk__in=[])),
-    History(Route, ("created_at",), Q(), order=""),  # it takes only findings that opened later
+    History(Route, ("created_at",), Q(), order=""),  # a route ignores older findings
 )
 
 
 class _Noted(TypedDict):
-    """Of one table, at a step."""
+    """The state of one table at a step."""
 
-    last: int  # in its order
-    open: list[Any]  # keys
-    unset: dict[str, list[Any]]  # by column, the keys of open rows with nothing in it
-    ahead: dict[str, list[tuple[Any, str]]]  # by column, those that lay in the future, with values
+    last: int  # the highest value in the table's `order` column
+    open: list[Any]  # the keys of open rows
+    unset: dict[str, list[Any]]  # by column, the keys of open rows where it is null
+    ahead: dict[str, list[tuple[Any, str]]]  # by column, keys and values that lay in the future
 
 
 class Notes(TypedDict):
@@ -100,8 +100,8 @@ class Notes(TypedDict):
 
 
 def take_notes(step: ClockStep) -> Notes:
-    """What `undo` needs. Call it before `move`."""
-    _part_timers_from_history(step.left_at)
+    """Records what `undo` needs. Call it before `move`."""
+    _split_timers_from_history(step.left_at)
     tables = {each.model._meta.label: _note(each, step.landed_at) for each in HISTORY}
     return Notes(tables=tables, settled=Progress.objects.values_list("settled", flat=True).first())
 
@@ -123,7 +123,7 @@ def move(step: ClockStep) -> None:
 
 def undo(wrong: ClockStep, step: ClockStep) -> None:
     """Redates what happened between the two steps, and nothing earlier. Call it before `move`."""
-    _part_timers_from_history(step.left_at)
+    _split_timers_from_history(step.left_at)
     notes: Any = wrong.notes
     for table in HISTORY:
         if noted := notes["tables"].get(table.model._meta.label):
@@ -156,7 +156,7 @@ def _undo_in(table: History, noted: _Noted, wrong: ClockStep, step: ClockStep) -
     earliest = min(wrong.left_at, step.landed_at) - step.length
     for column in table.columns:
         for rows in new_or_among(noted["unset"].get(column, [])):
-            # What is dated before the wrong clock's time came from another scheduler's.
+            # A time before the wrong clock's range came from another scheduler's clock.
             misdated = rows.filter(**{f"{column}__gte": min(wrong.landed_at, earliest)})
             misdated.filter(**{f"{column}__lt": earliest}).update(**{column: earliest})
             misdated.filter(**{f"{column}__gt": step.left_at}).update(**{column: step.left_at})
@@ -169,7 +169,7 @@ def _undo_in(table: History, noted: _Noted, wrong: ClockStep, step: ClockStep) -
 
 
 def _rejoin_tenures(after: int) -> None:
-    """Each starts at a copy of an earlier time, which may have been redated in another way."""
+    """A tenure starts at a copy of an earlier time, which may have been redated differently."""
     earlier = Tenure.objects.filter(allocation=OuterRef("allocation"), pk__lt=OuterRef("pk"))
     start = Allocation.objects.filter(pk=OuterRef("allocation")).values("started_at")
     since = Coalesce(Subquery(earlier.order_by("-pk").values("until")[:1]), Subquery(start))
@@ -181,8 +181,8 @@ def _shift(rows: Rows, columns: tuple[str, ...], by: timedelta) -> None:
         rows.filter(**{f"{column}__isnull": False}).update(**{column: F(column) + by})
 
 
-def _part_timers_from_history(now: datetime) -> None:
-    """Until a step, one time can serve as both."""
+def _split_timers_from_history(now: datetime) -> None:
+    """Copies times that serve as both a timer and history, because a step moves only timers."""
     # A job's time limit counts from its first allocation, even if that has ended.
     timed = Allocation.objects.filter(Q(ended_at=None) | _OF_A_TIMED_JOB, timed_from=None)
     timed.update(timed_from=Coalesce("noticed_at", "started_at"))

@@ -25,13 +25,13 @@ def broker() -> Iterator[Problem]:
 
 
 def tasks() -> Iterator[Problem]:
-    """Waits for a new pulse, since an old one proves nothing of now and rests on two clocks."""
+    """Waits for a new pulse, because judging an old pulse would mean comparing two clocks."""
     last, waiting = _pulse(), _queue_length()
     deadline = time.monotonic() + PULSES_AWAITED * settings.PULSE_SECONDS
     since = ledger_time.now()
     while time.monotonic() < deadline:
         if (latest := _pulse()) and latest != last:
-            # Its time was taken before its commit, which a slow disk can delay.
+            # A pulse is dated before its commit, which a slow disk can delay.
             yield from skew("A worker's", latest, since - COMMIT_ALLOWANCE)
             return
         time.sleep(0.1)

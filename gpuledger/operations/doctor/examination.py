@@ -79,7 +79,7 @@ def _problems(check: Check) -> list[Problem]:
 
 
 def _printable(text: str) -> str:
-    """Agents and other servers wrote some of it."""
+    """Some of the text comes from agents and other servers, so it is not trusted."""
     hidden = redaction.Redactor(
         settings.SECRET_KEY,
         connection.settings_dict.get("PASSWORD"),

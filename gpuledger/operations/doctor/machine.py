@@ -69,7 +69,7 @@ def disk() -> Iterator[Problem]:
 
 
 def certificates() -> Iterator[Problem]:
-    if key_files.authority_pin(settings.DATA_DIR):  # or else `keys` has said so
+    if key_files.authority_pin(settings.DATA_DIR):  # the `keys` check reports a missing one
         fix = "Check the clock. To replace it, remove it and run `gpuledger keys adopt`."
         yield from _validity(settings.DATA_DIR / AUTHORITY, fix)
     if SERVED_LINK.is_symlink():
@@ -87,7 +87,7 @@ def _validity(path: Path, fix: str) -> Iterator[Problem]:
     now = ledger_time.now()
     if now < start:
         yield Problem(f"The certificate {path} is not valid until {start:%Y-%m-%d}.", fix)
-    # One that is meant to last for days is always near its end.
+    # A certificate that is meant to last only days is always close to expiry.
     elif end - now < min(CERTIFICATE_NOTICE, (end - start) / 4):
         tense = "expired" if end < now else "expires"
         yield Problem(f"The certificate {path} {tense} on {end:%Y-%m-%d}.", fix)

@@ -92,7 +92,7 @@ def clock() -> Iterator[Problem]:
 
 
 def skew(whose: str, reading: datetime, since: datetime) -> Iterator[Problem]:
-    """For another clock that was read at some time between `since` and now."""
+    """The skew of another clock, which was read at some time between `since` and now."""
     if (gap := max(since - reading, reading - ledger_time.now())) > MAX_SKEW:
         side = "behind" if reading < since else "ahead of"
         what = f"{whose} clock is {gap.total_seconds():,.0f} s {side} this machine's."

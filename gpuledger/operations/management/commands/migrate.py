@@ -6,7 +6,7 @@ from gpuledger import database
 
 
 class Command(migrate.Command):
-    """Django's, one process at a time, never on a newer schema, and after a copy of SQLite."""
+    """Runs one process at a time, refuses a newer schema, and first copies an SQLite database."""
 
     def handle(self, *arguments: Any, **options: Any) -> None:
         with database.migration_lock():
