@@ -87,9 +87,9 @@ def live_holdings() -> list[tuple[str, ...]]:
     A join would look up an allocation and its job again for each of its GPUs.
     """
     live = Allocation.objects.filter(ended_at=None).values_list("id", "job__name", "job__team")
-    by_id = {row[0]: row for row in bulk.plain(live)}
-    uuids, ids = bulk.word_lists(Holding.objects.filter(live=True), "gpu", "allocation")
-    return [(uuid, *by_id[id]) for uuid, id in zip(uuids, ids, strict=True)]
+    by_id = {row[0]: row for row in live}
+    holdings = Holding.objects.filter(live=True).values_list("gpu", "allocation")
+    return [(uuid, *by_id[id]) for uuid, id in holdings]
 
 
 def allocations_of(jobs: Sequence[str]) -> dict[str, list[Allocation]]:

@@ -59,10 +59,10 @@ class Tally:
 def read_overview() -> Overview:
     troubled = set(Finding.objects.filter(NEEDS_ATTENTION).values_list("node", flat=True))
     live = Node.objects.exclude(state=Node.State.RETIRED)
-    nodes = bulk.plain(live.values_list("name", "datacenter", displayed_state()))
+    nodes = live.values_list("name", "datacenter", displayed_state())
     gpus = Gpu.objects.filter(CAPACITY).values_list("node", "uuid", "model", gpu_status())
     by_node = defaultdict(list)
-    for row in bulk.plain(gpus):
+    for row in gpus:
         by_node[row[0]].append(row)
     overview = Overview()
     for name, datacenter, state in sorted(nodes, key=_map_order):
@@ -73,8 +73,7 @@ def read_overview() -> Overview:
             overview.statuses.append(status)
         note = state if state != Node.State.READY else "finding" if name in troubled else ""
         overview.tiles.append(Tile(name, datacenter, note, slice(first, len(overview.uuids))))
-    uuids, ids = bulk.word_lists(Holding.objects.filter(live=True), "gpu", "allocation")
-    holders = dict(zip(uuids, ids, strict=True))
+    holders = dict(Holding.objects.filter(live=True).values_list("gpu", "allocation"))
     overview.holders = [holders.get(uuid) for uuid in overview.uuids]
     return overview
 
@@ -91,9 +90,7 @@ def slots(nodes: Sequence[str]) -> dict[str, int | None]:
 
 def teams() -> dict[str | None, str]:
     """The team of each live allocation, by the allocation's id."""
-    live = Allocation.objects.filter(ended_at=None).values_list("job__team")
-    rows = bulk.plain(live.annotate(ids=bulk.Words("id")))
-    return {id: team for team, ids in rows for id in ids.split(" ")}
+    return dict(Allocation.objects.filter(ended_at=None).values_list("id", "job__team"))
 
 
 def utilisations() -> dict[str, int | None]:

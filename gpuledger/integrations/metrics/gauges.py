@@ -12,7 +12,7 @@ from django.db.models import Case, Count, Min, Q, Value, When
 from gpuledger.integrations.alerts.models import Route
 from gpuledger.integrations.alerts.selectors import backlogs
 from gpuledger.integrations.nomad.models import Mirror
-from gpuledger_common import bulk, ledger_time
+from gpuledger_common import ledger_time
 from inventory.models import Agent, Gpu, Node
 from inventory.models.gpus import MISSING
 from inventory.models.nodes import displayed_state
@@ -46,7 +46,7 @@ def _gpus(each_gpu: bool) -> Iterator[Gauge]:
     listed = Gpu.objects.exclude(node__state=Node.State.RETIRED).filter(
         Q(present=True) | Q(MISSING, parent=None)
     )
-    rows = bulk.plain(listed.values_list("uuid", "node", "model", gpu_status()))
+    rows = list(listed.values_list("uuid", "node", "model", gpu_status()))
     counts = Counter(row[2:] for row in rows)
     keys = product(sorted({model for model, _ in counts}), Status)
     yield Gauge("gpus", "GPUs in each state.", ("model", "state"), ((k, counts[k]) for k in keys))
