@@ -122,7 +122,9 @@ def test_a_file_needs_no_data_folder(api, export, tmp_path):
 
 
 def test_the_manuals_recipe_recomputes_every_hash(api, export):
-    [recipe] = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/audit.md").read_text(), re.S)
+    [recipe] = re.findall(
+        r"```python\n(.*?)```", (CHECKOUT / "docs/reference/audit.md").read_text(), re.S
+    )
     text = export("jsonl").encode()
     output = subprocess.check_output([sys.executable, "-I", "-X", "utf8", "-c", recipe], input=text)
     assert output.decode().strip() == api.get("/audit/head")["hash"]

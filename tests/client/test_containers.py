@@ -148,7 +148,7 @@ def test_device_files_alone_show_a_missing_card_and_verify_nothing(lab, rig, mon
 
 
 def test_the_manuals_walk_through(lab, rig, tmp_path):
-    script = (CHECKOUT / "docs/run.md").read_text().split("```sh\n")[1].partition("```")[0]
+    script = (CHECKOUT / "docs/running-jobs.md").read_text().split("```sh\n")[1].partition("```")[0]
     (tmp_path / "train.py").write_text("import os; print('on', os.getenv('CUDA_VISIBLE_DEVICES'))")
     done = subprocess.run(
         ["sh", "-ec", f'gpuledger() {{ {shlex.join(map(str, GPULEDGER))} "$@"; }}\n{script}'],

@@ -24,9 +24,9 @@ from tests.story.processes import until
 
 
 def walk_through(**variables):
-    script = "".join(
-        re.findall(r"```sh\n(.*?)```", (CHECKOUT / "docs/nomad.md").read_text(), re.S)[:2]
-    )
+    sections = (CHECKOUT / "docs/other-schedulers.md").read_text().split("\n## ")
+    [mirroring] = [each for each in sections if each.startswith("Mirror a Nomad cluster")]
+    script = "".join(re.findall(r"```sh\n(.*?)```", sections[0] + mirroring, re.S))
     path = f"{Path(nomad_binary()).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
         ["bash", "-ec", script], env={"PATH": path, **variables}, capture_output=True, text=True

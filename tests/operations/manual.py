@@ -1,4 +1,4 @@
-"""Following docs/production.md, on machines that are folders."""
+"""Following docs/reference/production.md, on machines that are folders."""
 
 import configparser
 import re
@@ -26,7 +26,7 @@ ssh() { local to=$ROOT/../$1; shift; "${@/#$ROOT/$to}"; }
 
 def steps():
     """Each shell block, as where it is run and its text."""
-    page = (CHECKOUT / "docs/production.md").read_text()
+    page = (CHECKOUT / "docs/reference/production.md").read_text()
     blocks = re.findall(r"^```sh\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     return [(re.match("# On (.*)", block)[1], block) for block in blocks]
 
