@@ -6,11 +6,11 @@ from django.contrib import admin
 from django.contrib.auth import admin as _registers_groups  # noqa: F401
 from django.contrib.auth import password_validation, update_session_auth_hash
 from django.contrib.auth.models import Group
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 
 from accounts import services
-from accounts.admin_base import ServiceAdmin, actor_of
+from accounts.actions import Action
+from accounts.admin_base import ServiceAdmin, admin_action
 from accounts.admin_forms import EditForm
 from accounts.models import SignIn, User
 from accounts.roles import Actor, Role
@@ -48,6 +48,25 @@ class UserForm(EditForm[User]):
         return values
 
 
+class Deactivate(Action):
+    verb, past_tense = "Deactivate", "Deactivated"
+    effect = "They are signed out, and cannot sign in. Their jobs carry on."
+
+    def run(self, target: str, actor: Actor) -> None:
+        with trail.write_transaction():
+            user = User.objects.get(pk=target)
+            user.is_active = False
+            services.save_user(user=user, actor=actor)
+
+
+class Unlink(Action):
+    verb, past_tense = "Unlink", "Unlinked"
+    effect = "The next person to sign in with the same verified email address gets the user."
+
+    def run(self, target: str, actor: Actor) -> None:
+        services.unlink_user(user=User.objects.get(pk=target), actor=actor)
+
+
 @admin.register(User)
 class UserAdmin(ServiceAdmin[User]):
     role = Role.ADMIN
@@ -61,20 +80,24 @@ class UserAdmin(ServiceAdmin[User]):
     ordering = ["username"]
     actions = ["deactivate", "unlink"]
 
+    deactivate = admin_action(Deactivate)
+    unlink = admin_action(Unlink, "Unlink selected users from the provider")
+
     def get_fields(self, request: HttpRequest, obj: User | None = None) -> list[Any]:
         if settings.OIDC or (obj and obj.sign_in != SignIn.PASSWORD):
             return [*self.fields[:5], "sign_in", *self.fields[5:], *IDENTITY]
         return [*self.fields]
 
     def get_readonly_fields(self, request: HttpRequest, obj: User | None = None) -> list[str]:
-        # Jobs and events name their user, so a new name would inherit or orphan them.
+        # Jobs and events refer to a user by name, so a renamed user would lose or gain some.
         return [*(["username"] if obj else []), "last_login", *IDENTITY]
 
     def save_through_services(self, row: User, form: forms.BaseForm, actor: Actor) -> None:
         if password := form.cleaned_data["new_password"]:
             row.set_password(password)
         elif row.sign_in != SignIn.PASSWORD and row.has_usable_password():
-            row.set_unusable_password()  # or it would outlive their leaving the provider
+            # A password would still work after the user had been removed at the provider.
+            row.set_unusable_password()
         services.save_user(user=row, actor=actor)
 
     def save_model(self, request: HttpRequest, obj: User, form: Any, change: bool) -> None:
@@ -88,31 +111,3 @@ class UserAdmin(ServiceAdmin[User]):
     def get_actions(self, request: HttpRequest) -> dict[str, Any]:
         actions = super().get_actions(request)
         return {name: each for name, each in actions.items() if settings.OIDC or name != "unlink"}
-
-    @admin.action(description="Deactivate selected users", permissions=["change"])
-    def deactivate(self, request: HttpRequest, users: QuerySet[User]) -> HttpResponse | None:
-        @trail.write_transaction()
-        def service(user: User, _: str) -> None:
-            user.refresh_from_db()
-            user.is_active = False
-            services.save_user(user=user, actor=actor_of(request))
-
-        return self.confirm(
-            request,
-            users,
-            words=("Deactivate", "Deactivated"),
-            effect="They are signed out, and cannot sign in. Their jobs carry on.",
-            service=service,
-            form_class=forms.Form,
-        )
-
-    @admin.action(description="Unlink selected users from the provider", permissions=["view"])
-    def unlink(self, request: HttpRequest, users: QuerySet[User]) -> HttpResponse | None:
-        return self.confirm(
-            request,
-            users,
-            words=("Unlink", "Unlinked"),
-            effect="The next person to sign in with the same verified email address gets the user.",
-            service=lambda user, _: services.unlink_user(user=user, actor=actor_of(request)),
-            form_class=forms.Form,
-        )

@@ -1,16 +1,17 @@
 """An admin whose every edit is a call to a service, made as the signed-in person."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from django import forms
-from django.contrib import messages
+from django.contrib import admin, messages
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.core.exceptions import PermissionDenied
 from django.db.models import Model, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import render
 
-from accounts.admin_forms import ReasonForm
+from accounts.actions import Action, ReasonField
 from accounts.models import User
 from accounts.roles import Actor, Role
 from audit import trail
@@ -18,10 +19,11 @@ from gpuledger_common.admin import ReadOnlyAdmin
 from gpuledger_common.errors import Refusal
 
 M = TypeVar("M", bound=Model)
-MAX_ROWS = 2000  # of one action: each is a write of its own, inside one request
+# An action makes a separate write for each row, all within one request.
+MAX_ROWS = 2000
 ROWS_NAMED = 20
 REFUSALS_SHOWN = 5
-# In the request's META, between a refused save and the page that says so.
+# The key in request.META that carries a service's refusal to the form that is shown again.
 REFUSAL = "gpuledger.refusal"
 
 
@@ -32,7 +34,8 @@ def actor_of(request: HttpRequest) -> Actor:
 class ServiceAdmin(ReadOnlyAdmin[M]):
     role = Role.OPERATOR
     can_add = False
-    can_edit = False  # then `form` is an EditForm, and `save_through_services` stores it
+    # An admin that can add or edit has an EditForm as `form`, and `save_through_services`.
+    can_edit = False
     refusals: tuple[type[Exception], ...] = (Refusal,)
 
     def has_view_permission(self, request: HttpRequest, obj: M | None = None) -> bool:
@@ -53,7 +56,7 @@ class ServiceAdmin(ReadOnlyAdmin[M]):
     def changeform_view(self, request: HttpRequest, *arguments: Any, **options: Any) -> Any:
         if request.method == "POST":
             try:
-                # Under the lock, the row that the form reads is the row that it changes.
+                # The lock keeps the row from changing between the form's read and its save.
                 with trail.write_transaction():
                     return super().changeform_view(request, *arguments, **options)
             except self.refusals as refusal:
@@ -61,7 +64,8 @@ class ServiceAdmin(ReadOnlyAdmin[M]):
         return super().changeform_view(request, *arguments, **options)
 
     def get_form(self, request: HttpRequest, *arguments: Any, **options: Any) -> Any:
-        form: Any = super().get_form(request, *arguments, **options)  # a new class each time
+        form: Any = super().get_form(request, *arguments, **options)
+        # Django makes a new form class for each request, so no other request sees this.
         form.refusal = request.META.get(REFUSAL, "")
         return form
 
@@ -83,93 +87,85 @@ class ServiceAdmin(ReadOnlyAdmin[M]):
         shared = self.admin_site.each_context(request)
         return render(request, template, {**shared, "opts": self.opts, **context})
 
-    def _is_too_many(self, request: HttpRequest, rows: QuerySet[M], most: int) -> bool:
-        if is_too_many := rows.count() > most:
-            messages.error(request, f"Select at most {self.counted(most)} for that.")
-        return is_too_many
+    def confirmation_page(
+        self, request: HttpRequest, rows: QuerySet[M], form: Action
+    ) -> HttpResponse:
+        count = rows.count()
+        lines = self.describe(form, list(rows[:ROWS_NAMED]))
+        return self.form_page(
+            request,
+            "admin/confirm.html",
+            title=f"{form.verb} {self.counted(count)}",
+            button=form.verb.split()[0],
+            form=form,
+            rows=lines,
+            unnamed=max(0, count - ROWS_NAMED),
+            selected=request.POST.getlist(ACTION_CHECKBOX_NAME),
+        )
 
-    def apply(
-        self,
-        request: HttpRequest,
-        rows: QuerySet[M],
-        done: str,
-        service: Callable[[M], object],
-        most: int = MAX_ROWS,
-    ) -> None:
-        """Each row stands alone, so that one refusal does not hold back the rest."""
-        if self._is_too_many(request, rows, most):
-            return
-        listed, refused = list(rows), []
-        for row in listed:
+    def run_on_each(self, request: HttpRequest, rows: QuerySet[M], form: Action) -> None:
+        """Each row is a separate write, so that one refusal does not hold back the other rows."""
+        targets, refused = [str(key) for key in rows.values_list("pk", flat=True)], []
+        for target in targets:
             try:
-                service(row)
+                form.run(target, actor_of(request))
             except self.refusals as refusal:
                 refused.append(str(refusal))
-        if len(listed) > len(refused):
-            messages.success(request, f"{done} {self.counted(len(listed) - len(refused))}.")
+            else:
+                for warning in form.warnings(target):
+                    messages.warning(request, warning)
+        if done := len(targets) - len(refused):
+            messages.success(request, f"{form.past_tense} {self.counted(done)}.")
         for cause in refused[:REFUSALS_SHOWN]:
             messages.error(request, f"Refused: {cause}")
         if len(refused) > REFUSALS_SHOWN:
             messages.error(request, f"{len(refused) - REFUSALS_SHOWN:,} more were refused.")
 
-    def confirm(
-        self,
-        request: HttpRequest,
-        rows: QuerySet[M],
-        *,
-        words: tuple[str, str],
-        effect: str,
-        service: Callable[[M, str], object],
-        form_class: type[forms.Form] = ReasonForm,
-    ) -> HttpResponse | None:
-        """Asks for a reason, then applies the service. `words` are such as Stop and Stopped."""
-        return self.ask(
-            request,
-            rows,
-            words=words,
-            effect=effect,
-            service=lambda row, given: service(row, given.get("reason", "")),
-            form_class=form_class,
-        )
-
-    def ask(
-        self,
-        request: HttpRequest,
-        rows: QuerySet[M],
-        *,
-        words: tuple[str, str],
-        effect: str,
-        service: Callable[[M, dict[str, Any]], object],
-        form_class: type[forms.Form],
-        initial: dict[str, Any] | None = None,
-        button: str = "",
-        most: int = MAX_ROWS,
-    ) -> HttpResponse | None:
-        """Shows the form, then applies the service to each row with the form's values."""
-        form = form_class(request.POST if "confirmed" in request.POST else None, initial=initial)
-        if form.is_valid():
-            self.apply(request, rows, words[1], lambda row: service(row, form.cleaned_data), most)
-            return None
-        if self._is_too_many(request, rows, most):
-            return None
-        count = rows.count()
-        return self.form_page(
-            request,
-            "admin/confirm.html",
-            title=f"{words[0]} {self.counted(count)}",
-            button=button or words[0],
-            effect=effect,
-            form=form,
-            rows=[self.named(row) for row in rows[:ROWS_NAMED]],
-            unnamed=max(0, count - ROWS_NAMED),
-            selected=request.POST.getlist(ACTION_CHECKBOX_NAME),
-        )
+    def describe(self, form: Action, rows: Sequence[M]) -> Sequence[str]:
+        """The lines that identify the rows on the page that asks for confirmation."""
+        return [self.named(row) for row in rows]
 
     def named(self, row: M) -> str:
-        """Enough to be sure of the row, on the page that asks before an action."""
         return str(row)
 
     def counted(self, count: int) -> str:
         return (
             f"{count:,} {self.opts.verbose_name if count == 1 else self.opts.verbose_name_plural}"
         )
+
+
+def admin_action(
+    action: type[Action], description: str = "", *, confirm: bool = True, max_rows: int = MAX_ROWS
+) -> Callable[..., HttpResponse | None]:
+    """Makes a method of a `ServiceAdmin` that offers the action in the menu of its list."""
+
+    @admin.action(
+        description=description or f"{action.verb} selected %(verbose_name_plural)s",
+        permissions=["view"],
+    )
+    def respond(
+        model_admin: ServiceAdmin[Any], request: HttpRequest, rows: QuerySet[Any]
+    ) -> HttpResponse | None:
+        if not actor_of(request).can(action.role):
+            raise PermissionDenied
+        if rows.count() > max_rows:
+            messages.error(request, f"Select at most {model_admin.counted(max_rows)} for that.")
+            return None
+        is_confirmed = "confirmed" in request.POST or not confirm
+        form = _admin_form(action, request.POST if is_confirmed else None)
+        if not form.is_valid():
+            return model_admin.confirmation_page(request, rows, form)
+        model_admin.run_on_each(request, rows, form)
+        return None
+
+    return respond
+
+
+def _admin_form(action: type[Action], data: QueryDict | None) -> Action:
+    form = action(data)
+    del form.fields["target"]  # Django's list supplies the rows.
+    for field in form.fields.values():
+        if isinstance(field, ReasonField):
+            field.widget.attrs.update({"class": "vLargeTextField", "autofocus": True})
+            field.help_text = "It goes into the audit trail, with your name."
+    return form

@@ -1,4 +1,4 @@
-"""Forms that the admins of all apps share."""
+"""Forms and fields that the dashboard and the admins of all apps share."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,7 +9,6 @@ from django.utils.html import format_html, format_html_join
 from django.utils.safestring import SafeString
 
 from accounts.selectors import team_names
-from audit.trail import MAX_REASON
 
 M = TypeVar("M", bound=Model)
 
@@ -21,7 +20,7 @@ class EditForm(forms.ModelForm[M]):
     that is stored now, which may be someone else's edit.
     """
 
-    refusal = ""  # what a service said of these very values
+    refusal = ""  # Why a service refused the submitted values, if it did.
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -38,21 +37,8 @@ class EditForm(forms.ModelForm[M]):
         return self.cleaned_data
 
 
-class ReasonForm(forms.Form):
-    reason = forms.CharField(
-        required=False,
-        max_length=MAX_REASON,
-        widget=forms.TextInput({"class": "vLargeTextField", "autofocus": True}),
-        help_text="It goes into the audit trail, with your name.",
-    )
-
-
-class HiddenList(forms.Field):
-    widget = forms.MultipleHiddenInput
-
-
 class TeamField(forms.ChoiceField):
-    """A choice, so that a slip of the hand founds no team."""
+    """A choice among the existing teams, so that a typing error does not create a team."""
 
     def __init__(self, *, required: bool = False, **options: Any) -> None:
         def choices() -> list[tuple[str, str]]:
@@ -62,7 +48,7 @@ class TeamField(forms.ChoiceField):
 
 
 class TeamInput(forms.TextInput):
-    """Offers the teams, where another name may be typed too."""
+    """A text box that suggests the existing teams, and accepts any other name too."""
 
     def __init__(self, names: Callable[[], list[str]] = team_names) -> None:
         super().__init__({"autocomplete": "off"})

@@ -1,5 +1,8 @@
-"""Teams and tokens. Their admins are up here because a rename reaches every app, and a token
-that can join a node pins the inventory's CA."""
+"""Teams and tokens in the admin.
+
+They are here and not in `accounts` because renaming a team changes every app, and because a token
+that can join a node includes the pin of the inventory's certificate authority.
+"""
 
 from typing import Any
 
@@ -11,8 +14,9 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.formats import localize
 
 from accounts import lifetimes, services
-from accounts.admin_base import ServiceAdmin, actor_of
-from accounts.admin_forms import EditForm, ReasonForm, TeamField, TeamInput
+from accounts.actions import Action, ReasonField
+from accounts.admin_base import ServiceAdmin, actor_of, admin_action
+from accounts.admin_forms import EditForm, TeamField, TeamInput
 from accounts.models import Team, Token
 from accounts.roles import Actor, Role
 from gpuledger import teams
@@ -31,20 +35,39 @@ class TeamForm(EditForm[Team]):
     pass
 
 
-class QuotaForm(forms.Form):
+class SetQuota(Action):
+    verb = past_tense = "Set the quota of"
+    effect = "Jobs that run keep their GPUs. New ones wait while the team is over its quota."
+
     gpus = forms.IntegerField(
         label="GPU quota", min_value=0, required=False, help_text="Empty means no limit."
     )
 
+    def run(self, target: str, actor: Actor) -> None:
+        services.set_quota(team=target, **self.values, actor=actor)
 
-class RenameForm(ReasonForm):
-    field_order = ("new_name",)
+
+class RenameTeam(Action):
+    verb, past_tense = "Rename", "Renamed"
+    effect = WHAT_FOLLOWS
+
     new_name = forms.CharField(max_length=services.MAX_NAME)
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> None:
+        teams.rename_team(name=target, **self.values, actor=actor)
 
 
-class MergeForm(ReasonForm):
-    field_order = ("into",)
+class MergeTeam(Action):
+    verb, past_tense = "Merge", "Merged"
+    role = Role.ADMIN
+    effect = f"{WHAT_FOLLOWS} A merge cannot be undone."
+
     into = TeamField(required=True, help_text="It keeps its quota, or takes theirs if it has none.")
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> None:
+        teams.merge_team(name=target, **self.values, actor=actor)
 
 
 @admin.register(Team)
@@ -59,6 +82,10 @@ class TeamAdmin(ServiceAdmin[Team]):
     actions = ["set_quota", "rename", "merge"]
     history_filter = "team"
 
+    set_quota = admin_action(SetQuota)
+    rename = admin_action(RenameTeam, "Rename the selected team", max_rows=1)
+    merge = admin_action(MergeTeam, "Merge selected teams into another (admins)")
+
     def get_readonly_fields(self, request: HttpRequest, obj: Team | None = None) -> list[str]:
         return ["name"] if obj else []
 
@@ -70,46 +97,6 @@ class TeamAdmin(ServiceAdmin[Team]):
     def actions_for(self, row: Team) -> list[str]:
         return ["rename", "merge"]
 
-    @admin.action(description="Set the quota of selected teams", permissions=["change"])
-    def set_quota(self, request: HttpRequest, rows: QuerySet[Team]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.ask(
-            request,
-            rows,
-            words=("Set the quota of", "Set the quota of"),
-            button="Set",
-            effect="Jobs that run keep their GPUs. New ones wait while the team is over its quota.",
-            service=lambda team, given: services.set_quota(team=team.name, **given, actor=actor),
-            form_class=QuotaForm,
-        )
-
-    @admin.action(description="Rename the selected team", permissions=["change"])
-    def rename(self, request: HttpRequest, rows: QuerySet[Team]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.ask(
-            request,
-            rows,
-            words=("Rename", "Renamed"),
-            effect=WHAT_FOLLOWS,
-            service=lambda team, given: teams.rename_team(name=team.name, **given, actor=actor),
-            form_class=RenameForm,
-            most=1,
-        )
-
-    @admin.action(description="Merge selected teams into another (admins)", permissions=["change"])
-    def merge(self, request: HttpRequest, rows: QuerySet[Team]) -> HttpResponse | None:
-        actor = actor_of(request)
-        if not actor.can(Role.ADMIN):
-            raise PermissionDenied
-        return self.ask(
-            request,
-            rows,
-            words=("Merge", "Merged"),
-            effect=f"{WHAT_FOLLOWS} A merge cannot be undone.",
-            service=lambda team, given: teams.merge_team(name=team.name, **given, actor=actor),
-            form_class=MergeForm,
-        )
-
 
 class TokenForm(forms.Form):
     name = forms.CharField(help_text="How the audit trail will name whoever uses it.")
@@ -120,6 +107,16 @@ class TokenForm(forms.Form):
     expires = forms.CharField(
         label="Expires after", initial=lifetimes.DEFAULT, help_text=f"A span {lifetimes.HELP}."
     )
+
+
+class RevokeToken(Action):
+    verb, past_tense = "Revoke", "Revoked"
+    effect = "A revoked token stops working at once, and for good."
+
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> None:
+        services.revoke_token(token=Token.objects.get(pk=target), **self.values, actor=actor)
 
 
 class StateFilter(admin.SimpleListFilter):
@@ -145,6 +142,8 @@ class TokenAdmin(ServiceAdmin[Token]):
     ordering = ["-created_at"]
     actions = ["revoke"]
 
+    revoke = admin_action(RevokeToken)
+
     def add_view(self, request: HttpRequest, *arguments: Any, **options: Any) -> HttpResponse:
         if not self.has_add_permission(request):
             raise PermissionDenied
@@ -154,7 +153,7 @@ class TokenAdmin(ServiceAdmin[Token]):
                 token = services.create_token(
                     **form.cleaned_data, ca_pin=authority().pin, actor=actor_of(request)
                 )
-                # No redirect: the token would have to travel in a cookie, the session or the URL.
+                # A redirect would have to carry the token in a cookie, the session or the URL.
                 title = f"Token {form.cleaned_data['name']}"
                 return self.form_page(request, "admin/token.html", title=title, token=token)
         return self.form_page(
@@ -167,15 +166,3 @@ class TokenAdmin(ServiceAdmin[Token]):
 
     def actions_for(self, row: Token) -> list[str]:
         return [] if row.revoked_at else ["revoke"]
-
-    @admin.action(description="Revoke selected tokens", permissions=["view"])
-    def revoke(self, request: HttpRequest, tokens: QuerySet[Token]) -> HttpResponse | None:
-        return self.confirm(
-            request,
-            tokens,
-            words=("Revoke", "Revoked"),
-            effect="A revoked token stops working at once, and for good.",
-            service=lambda token, reason: services.revoke_token(
-                token=token, reason=reason, actor=actor_of(request)
-            ),
-        )

@@ -1,4 +1,4 @@
-"""The admin's front door. It signs in through the dashboard, and lets in operators and admins."""
+"""The admin site, which is open to operators and admins and uses the dashboard's sign-in."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ EVERYDAY_APPS = ("inventory", "scheduling")
 class AdminSite(admin.AdminSite):
     site_header = site_title = "gpuledger admin"
     index_title = "Administration"
-    enable_nav_sidebar = False  # lists of UUIDs need the width
+    enable_nav_sidebar = False  # Lists of UUIDs need the full width.
     empty_value_display = "—"
 
     def has_permission(self, request: HttpRequest) -> bool:
@@ -29,7 +29,7 @@ class AdminSite(admin.AdminSite):
         return sorted(apps, key=lambda app: app["app_label"] not in EVERYDAY_APPS)
 
     def login(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        """Django sends here whoever lacks permission, signed in or not."""
+        """Django redirects here anyone who lacks permission, whether signed in or not."""
         wanted = request.GET.get("next", "")
         if not url_has_allowed_host_and_scheme(wanted, allowed_hosts=None):
             wanted = reverse("admin:index")

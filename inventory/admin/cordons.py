@@ -1,28 +1,26 @@
-"""Cordoning, which works alike for nodes and GPUs: on the change form, and in bulk."""
+"""The cordon fields that the change forms of nodes and GPUs share."""
 
 from typing import Any, TypeVar
 
 from django import forms
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
 from django.utils.text import Truncator
 
-from accounts.admin_base import ServiceAdmin, actor_of
+from accounts.admin_base import ServiceAdmin
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
 from gpuledger_common.errors import Refusal
+from inventory.admin.actions import CORDON_EFFECT
 from inventory.models import Gpu, Node
 from inventory.readers.text import ReadError
 
 M = TypeVar("M", Gpu, Node)
 CORDON_FIELDS = ("cordoned", "cordon_reason")
-EFFECT = "Nothing new is placed on what is cordoned. Whatever runs there carries on."
 
 
 class CordonForm(EditForm[M]):
     class Meta:
-        help_texts = {"cordoned": EFFECT}
+        help_texts = {"cordoned": CORDON_EFFECT}
         widgets = {"cordon_reason": forms.Textarea({"rows": 2, "class": "vLargeTextField"})}
 
     def clean(self) -> dict[str, Any]:
@@ -32,7 +30,8 @@ class CordonForm(EditForm[M]):
             if is_new_reason and "cordoned" not in self.changed_data:
                 self.add_error("cordoned", "Tick this too, or the reason has nothing to explain.")
             elif not is_new_reason:
-                values["cordon_reason"] = ""  # it was why the cordon went on, not why it ends
+                # The stored reason explains the cordon, and must not be recorded for its end.
+                values["cordon_reason"] = ""
         return values
 
 
@@ -50,25 +49,3 @@ class CordonAdmin(ServiceAdmin[M]):
     @admin.display(description="cordon", ordering="cordoned")
     def cordon_state(self, row: M) -> str:
         return Truncator(row.cordon_reason or "cordoned").chars(80) if row.cordoned else ""
-
-    @admin.action(description="Cordon selected %(verbose_name_plural)s", permissions=["change"])
-    def cordon(self, request: HttpRequest, rows: QuerySet[M]) -> HttpResponse | None:
-        return self._confirm_cordon(request, rows, True, ("Cordon", "Cordoned"), EFFECT)
-
-    @admin.action(description="Uncordon selected %(verbose_name_plural)s", permissions=["change"])
-    def uncordon(self, request: HttpRequest, rows: QuerySet[M]) -> HttpResponse | None:
-        effect = "Waiting jobs may be placed there at once."
-        return self._confirm_cordon(request, rows, False, ("Uncordon", "Uncordoned"), effect)
-
-    def _confirm_cordon(
-        self,
-        request: HttpRequest,
-        rows: QuerySet[M],
-        cordoned: bool,
-        words: tuple[str, str],
-        effect: str,
-    ) -> HttpResponse | None:
-        def service(row: M, reason: str) -> None:
-            self.set_cordon(row, cordoned=cordoned, reason=reason, actor=actor_of(request))
-
-        return self.confirm(request, rows, words=words, effect=effect, service=service)

@@ -1,14 +1,15 @@
 from django import forms
 from django.contrib import admin
 from django.db.models import Count, OuterRef, QuerySet, Subquery
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 
-from accounts.admin_base import actor_of
+from accounts.admin_base import admin_action
 from accounts.roles import Actor
 from gpuledger_common.admin import ReadOnlyAdmin, by_presence, by_value
 from inventory import assets
+from inventory.admin.actions import ClearFault, CordonGpu, UncordonGpu
 from inventory.admin.cordons import CORDON_FIELDS, CordonAdmin, CordonForm
-from inventory.health import cordons, faults
+from inventory.health import cordons
 from inventory.models import Gpu, GpuGroup, Node
 from inventory.models.gpus import CAPACITY
 
@@ -55,6 +56,10 @@ class GpuAdmin(CordonAdmin[Gpu]):
     actions = ["cordon", "uncordon", "clear_fault"]
     history_filter = page_name = "gpu"
 
+    cordon = admin_action(CordonGpu)
+    uncordon = admin_action(UncordonGpu)
+    clear_fault = admin_action(ClearFault, "Clear the faults of selected GPUs")
+
     def named(self, row: Gpu) -> str:
         return f"{row} on {row.node_id}{f': {row.fault}' if row.fault else ''}"
 
@@ -67,18 +72,6 @@ class GpuAdmin(CordonAdmin[Gpu]):
 
     def actions_for(self, row: Gpu) -> list[str]:
         return ["clear_fault"] if row.fault else []
-
-    @admin.action(description="Clear the faults of selected GPUs", permissions=["change"])
-    def clear_fault(self, request: HttpRequest, rows: QuerySet[Gpu]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.confirm(
-            request,
-            rows,
-            words=("Clear", "Cleared"),
-            effect="A card whose fault is cleared goes back on offer, with its slices. Reset or "
-            "mend it first.",
-            service=lambda gpu, why: faults.clear_fault(uuid=gpu.uuid, reason=why, actor=actor),
-        )
 
     @admin.display(ordering="fault")
     def condition(self, gpu: Gpu) -> str:
@@ -99,7 +92,7 @@ class GroupAdmin(ReadOnlyAdmin[GpuGroup]):
     ordering = ["node", "model"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[GpuGroup]:
-        # Not a join, which would count the whole fleet for each page.
+        # A subquery counts only this page's GPUs. A join would count the whole fleet's.
         members = Gpu.objects.filter(CAPACITY, group=OuterRef("pk"))
         size = Subquery(members.values("group").annotate(size=Count("*")).values("size"))
         return super().get_queryset(request).annotate(size=size)

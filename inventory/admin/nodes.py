@@ -1,6 +1,5 @@
-"""Nodes in the admin, with their forms and actions."""
+"""Nodes in the admin, with their forms."""
 
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -8,29 +7,35 @@ from django import forms
 from django.contrib import admin, messages
 from django.core.exceptions import PermissionDenied
 from django.db.models import QuerySet
-from django.forms.fields import InvalidJSONInput
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.utils.formats import localize
 
-from accounts.admin_base import actor_of
-from accounts.admin_forms import ReasonForm
+from accounts.admin_base import actor_of, admin_action
 from accounts.roles import Actor
-from audit import trail
 from gpuledger_common.admin import by_presence
-from gpuledger_common.errors import Conflict
 from inventory import nodes, watched_nodes
+from inventory.admin.actions import (
+    CordonNode,
+    EndMaintenance,
+    PollNow,
+    Readmit,
+    Relabel,
+    Retire,
+    RevokeCertificate,
+    StartMaintenance,
+    UncordonNode,
+)
 from inventory.admin.cordons import CORDON_FIELDS, CordonAdmin, CordonForm
-from inventory.enrolment import joining, renewal
-from inventory.health import cordons, maintenance
-from inventory.health.maintenance import MAX_MINUTES
-from inventory.models import Agent, Node
+from inventory.enrolment import joining
+from inventory.health import cordons
+from inventory.models import Node
 from inventory.models.nodes import in_state
-from inventory.polling import poller
 from inventory.readers.fleet import read_fleet
-from inventory.selectors import get_node
 from inventory.watched_nodes import OVERRIDES
 
+# An action waits for each agent in turn, and a dead agent takes its whole timeout.
+MAX_POLLED = 20
 EXAMPLE = """{"nodes": [{"name": "lab-1", "gpus": [
   {"uuid": "GPU-…", "model": "NVIDIA L4", "memory": 23034}
 ]}]}"""
@@ -47,7 +52,11 @@ class MetaField(forms.JSONField):
             raise forms.ValidationError(message) from error
 
     def bound_data(self, data: Any, initial: Any) -> Any:
-        return InvalidJSONInput(data or "")  # shown again as typed, not parsed a second time
+        return data or ""
+
+    def prepare_value(self, value: Any) -> Any:
+        """Submitted text is shown again as it was typed, without being parsed a second time."""
+        return value if isinstance(value, str) else super().prepare_value(value)
 
 
 class NodeForm(CordonForm[Node]):
@@ -72,22 +81,6 @@ class NodeForm(CordonForm[Node]):
             del self.fields["address"], self.fields["port"]
 
 
-class MaintenanceForm(ReasonForm):
-    minutes = forms.IntegerField(min_value=1, max_value=MAX_MINUTES, initial=60)
-    field_order = ["minutes"]
-
-
-class RelabelForm(forms.Form):
-    datacenter = forms.CharField(required=False)
-    pool = forms.CharField(required=False)
-    node_class = forms.CharField(label="Class", required=False)
-
-    def clean(self) -> dict[str, Any]:
-        if not (given := {name: text for name, text in self.cleaned_data.items() if text}):
-            raise forms.ValidationError("Fill in at least one of these.")
-        return given
-
-
 class FleetForm(forms.Form):
     fleet = forms.CharField(
         label="Fleet file",
@@ -96,113 +89,6 @@ class FleetForm(forms.Form):
         help_text="It declares these nodes, or replaces what was declared under their names. "
         "Send a file of over 2 MB to POST /api/v1/nodes instead.",
     )
-
-
-# Each is waited for in turn, and a dead agent takes its whole timeout.
-MAX_POLLED = 20
-
-
-class NodeActions(CordonAdmin[Node]):
-    actions = [
-        *("cordon", "uncordon", "start_maintenance", "end_maintenance", "relabel", "poll_now"),
-        *("revoke", "readmit", "retire"),
-    ]
-
-    def actions_for(self, row: Node) -> list[str]:
-        if row.state == Node.State.RETIRED:
-            return []
-        upkeep = "end_maintenance" if row.maintenance_until else "start_maintenance"
-        of_agent = ["poll_now", "revoke", "readmit"] if row.source == Node.Source.AGENT else []
-        return [upkeep, *of_agent, "retire"]
-
-    @admin.action(description="Poll selected nodes now", permissions=["change"])
-    def poll_now(self, request: HttpRequest, rows: QuerySet[Node]) -> None:
-        def service(node: Node) -> None:
-            poller.poll_node_now(name=node.name, actor=actor_of(request))
-
-        self.apply(request, rows, "Polled", service, MAX_POLLED)
-
-    @admin.action(description="Start maintenance of selected nodes", permissions=["change"])
-    def start_maintenance(self, request: HttpRequest, rows: QuerySet[Node]) -> HttpResponse | None:
-        def service(node: Node, given: dict[str, Any]) -> None:
-            maintenance.start_maintenance(name=node.name, **given, actor=actor_of(request))
-            for agent in Agent.objects.filter(node=node).exclude(error=""):
-                messages.warning(request, f"NVML may still be open on {node}. {agent.error}")
-
-        return self.ask(
-            request,
-            rows,
-            words=("Start maintenance of", "Started maintenance of"),
-            button="Start",
-            effect="Until it ends, nothing is placed on a node, its agent lets go of NVML and no "
-            "hardware finding opens. Its allocations stand, so stop any that a reset would break.",
-            service=service,
-            form_class=MaintenanceForm,
-            most=MAX_POLLED,
-        )
-
-    @admin.action(description="End maintenance of selected nodes", permissions=["change"])
-    def end_maintenance(self, request: HttpRequest, rows: QuerySet[Node]) -> None:
-        def service(node: Node) -> None:
-            maintenance.end_maintenance(name=node.name, actor=actor_of(request))
-
-        self.apply(request, rows, "Ended maintenance of", service, MAX_POLLED)
-
-    @admin.action(description="Relabel selected nodes", permissions=["change"])
-    def relabel(self, request: HttpRequest, rows: QuerySet[Node]) -> HttpResponse | None:
-        @trail.write_transaction()
-        def service(node: Node, given: dict[str, Any]) -> None:
-            if node.source == Node.Source.NOMAD:
-                raise Conflict(f"{node} has the labels that Nomad gives it. Change them there.")
-            labels = replace(get_node(node.name).labels, **given)
-            nodes.label_node(name=node.name, labels=labels, actor=actor_of(request))
-
-        return self.ask(
-            request,
-            rows,
-            words=("Relabel", "Relabelled"),
-            effect="What you leave empty stays as it is. Jobs that run there carry on.",
-            service=service,
-            form_class=RelabelForm,
-        )
-
-    @admin.action(description="Revoke selected nodes' certificates", permissions=["change"])
-    def revoke(self, request: HttpRequest, rows: QuerySet[Node]) -> HttpResponse | None:
-        return self.confirm(
-            request,
-            rows,
-            words=("Revoke", "Revoked"),
-            effect="The node's certificate stops counting, and it is no longer polled. It keeps "
-            "its name, GPUs and allocations. Readmit it to let it join again.",
-            service=lambda node, why: renewal.revoke_certificate(
-                name=node.name, reason=why, actor=actor_of(request)
-            ),
-        )
-
-    @admin.action(description="Readmit selected nodes", permissions=["change"])
-    def readmit(self, request: HttpRequest, rows: QuerySet[Node]) -> HttpResponse | None:
-        return self.confirm(
-            request,
-            rows,
-            words=("Readmit", "Readmitted"),
-            effect="For 24 hours, one machine with a join token may take the node's place, as "
-            "after a re-image. The node keeps its history, allocations and labels.",
-            service=lambda node, why: renewal.readmit_node(
-                name=node.name, reason=why, actor=actor_of(request)
-            ),
-        )
-
-    @admin.action(description="Retire selected nodes", permissions=["change"])
-    def retire(self, request: HttpRequest, rows: QuerySet[Node]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.confirm(
-            request,
-            rows,
-            words=("Retire", "Retired"),
-            effect="A retired node keeps its history. Its GPUs go absent, and its agent must join "
-            "again to bring it back.",
-            service=lambda node, why: nodes.retire_node(name=node.name, reason=why, actor=actor),
-        )
 
 
 class StateFilter(admin.SimpleListFilter):
@@ -216,7 +102,7 @@ class StateFilter(admin.SimpleListFilter):
 
 
 @admin.register(Node)
-class NodeAdmin(NodeActions):
+class NodeAdmin(CordonAdmin[Node]):
     can_add = True
     form = NodeForm
     readonly_fields = ["source", "current_state", "created_at", "last_good_poll", "poll_error"]
@@ -232,19 +118,40 @@ class NodeAdmin(NodeActions):
     ]
     search_fields = ["name", "datacenter", "pool", "node_class", "meta", "agent__address"]
     ordering = ["name"]
+    actions = [
+        *("cordon", "uncordon", "start_maintenance", "end_maintenance", "relabel", "poll_now"),
+        *("revoke", "readmit", "retire"),
+    ]
     history_filter = page_name = "node"
 
+    cordon = admin_action(CordonNode)
+    uncordon = admin_action(UncordonNode)
+    start_maintenance = admin_action(StartMaintenance, max_rows=MAX_POLLED)
+    end_maintenance = admin_action(EndMaintenance, confirm=False, max_rows=MAX_POLLED)
+    relabel = admin_action(Relabel)
+    poll_now = admin_action(PollNow, "Poll selected nodes now", confirm=False, max_rows=MAX_POLLED)
+    revoke = admin_action(RevokeCertificate, "Revoke selected nodes' certificates")
+    readmit = admin_action(Readmit)
+    retire = admin_action(Retire)
+
+    def actions_for(self, row: Node) -> list[str]:
+        if row.state == Node.State.RETIRED:
+            return []
+        maintenance = "end_maintenance" if row.maintenance_until else "start_maintenance"
+        of_agent = ["poll_now", "revoke", "readmit"] if row.source == Node.Source.AGENT else []
+        return [maintenance, *of_agent, "retire"]
+
     def get_readonly_fields(self, request: HttpRequest, obj: Node | None = None) -> list[Any]:
-        is_mirrored = obj and obj.source == Node.Source.NOMAD  # each sync sets its labels
+        is_mirrored = obj and obj.source == Node.Source.NOMAD  # Each sync sets such labels.
         return [*self.readonly_fields, *(nodes.LABEL_FIELDS if is_mirrored else ())]
 
     def get_fieldsets(self, request: HttpRequest, obj: Node | None = None) -> Any:
         agent = ["address", "port", "last_good_poll", "poll_error"]
-        upkeep = (
+        maintenance = (
             ["maintenance_until", "maintenance_reason"] if obj and obj.maintenance_until else []
         )
         return [
-            (None, {"fields": ["current_state", *upkeep, "source", "created_at"]}),
+            (None, {"fields": ["current_state", *maintenance, "source", "created_at"]}),
             ("Labels", {"fields": nodes.LABEL_FIELDS}),
             ("Cordon", {"fields": CORDON_FIELDS}),
             ("Watching", {"fields": ["scheduler", "watch_override"]}),

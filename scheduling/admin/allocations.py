@@ -2,11 +2,10 @@ from typing import Any
 
 from django.contrib import admin
 from django.db.models import Q, QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 
-from accounts.admin_base import ServiceAdmin, actor_of
-from accounts.admin_forms import ReasonForm
-from scheduling.lifecycle import jobs
+from accounts.admin_base import ServiceAdmin, admin_action
+from scheduling.admin.actions import ForceRelease
 from scheduling.models import Allocation
 from scheduling.selectors import with_verdict
 from scheduling.verification.rules.types import Verdict
@@ -40,12 +39,6 @@ class VerdictFilter(admin.SimpleListFilter):
         return queryset.filter(with_verdict(word)) if (word := self.value()) else queryset
 
 
-class RequiredReasonForm(ReasonForm):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.fields["reason"].required = True
-
-
 @admin.register(Allocation)
 class AllocationAdmin(ServiceAdmin[Allocation]):
     list_display = ("id", "job", "node", "state", "current_verdict", "started_at")
@@ -56,6 +49,8 @@ class AllocationAdmin(ServiceAdmin[Allocation]):
     ordering = ["-number"]
     actions = ["force_release"]
     history_filter = page_name = "allocation"
+
+    force_release = admin_action(ForceRelease, "Force the release of selected allocations")
 
     def state(self, allocation: Allocation) -> str:
         if allocation.ended_at:
@@ -76,19 +71,3 @@ class AllocationAdmin(ServiceAdmin[Allocation]):
 
     def actions_for(self, row: Allocation) -> list[str]:
         return [] if row.ended_at else ["force_release"]
-
-    @admin.action(description="Force the release of selected allocations", permissions=["view"])
-    def force_release(
-        self, request: HttpRequest, rows: QuerySet[Allocation]
-    ) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.confirm(
-            request,
-            rows,
-            words=("Release", "Released"),
-            effect="An allocation ends at once, with no proof that its container has left, and "
-            "its GPUs may go to other jobs. One that a poll shows it still computing on stays off "
-            "offer.",
-            service=lambda row, why: jobs.force_release(id=row.id, reason=why, actor=actor),
-            form_class=RequiredReasonForm,
-        )

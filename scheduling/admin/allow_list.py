@@ -2,12 +2,12 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 
-from accounts.admin_base import ServiceAdmin, actor_of
+from accounts.admin_base import ServiceAdmin, admin_action
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
+from scheduling.admin.actions import RemoveAllowRule
 from scheduling.models import AllowRule
 from scheduling.verification import triage
 from scheduling.verification.rules.allow_list import BUILT_IN
@@ -31,6 +31,8 @@ class AllowRuleAdmin(ServiceAdmin[AllowRule]):
     actions = ["remove"]
     change_list_template = "admin/allow_list.html"
 
+    remove = admin_action(RemoveAllowRule, "Remove selected rules")
+
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         return super().changelist_view(request, {"built_in": BUILT_IN})
 
@@ -39,14 +41,3 @@ class AllowRuleAdmin(ServiceAdmin[AllowRule]):
 
     def actions_for(self, row: AllowRule) -> list[str]:
         return ["remove"]
-
-    @admin.action(description="Remove selected rules", permissions=["view"])
-    def remove(self, request: HttpRequest, rows: QuerySet[AllowRule]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.confirm(
-            request,
-            rows,
-            words=("Remove", "Removed"),
-            effect="What a rule allowed raises findings again, at once.",
-            service=lambda rule, why: triage.disallow(id=str(rule.pk), reason=why, actor=actor),
-        )

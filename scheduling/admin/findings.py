@@ -1,20 +1,18 @@
-from typing import Any
+from collections.abc import Sequence
 
-from django import forms
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
 
-from accounts.admin_base import ROWS_NAMED, ServiceAdmin, actor_of
-from accounts.admin_forms import HiddenList, TeamField
+from accounts.actions import Action
+from accounts.admin_base import ServiceAdmin, admin_action
 from gpuledger_common.admin import by_presence
+from scheduling.admin.actions import Acknowledge, Adopt
 from scheduling.models import Finding
-from scheduling.verification import adoption, triage
 
 
-class AdoptForm(forms.Form):
-    team = TeamField(help_text="Whose usage and quota the GPUs count under.")
-    joins = HiddenList(required=False)
+class AdminAcknowledge(Acknowledge):
+    def add_prefix(self, field_name: str) -> str:
+        """The admin posts the note as `reason`, as it does the text of its other actions."""
+        return "reason" if field_name == "note" else field_name
 
 
 @admin.register(Finding)
@@ -37,6 +35,9 @@ class FindingAdmin(ServiceAdmin[Finding]):
     actions = ["acknowledge", "adopt"]
     page_name = "finding"
 
+    acknowledge = admin_action(AdminAcknowledge)
+    adopt = admin_action(Adopt, "Adopt what selected findings are about")
+
     def state(self, finding: Finding) -> str:
         if finding.closed_at:
             return "closed"
@@ -54,38 +55,8 @@ class FindingAdmin(ServiceAdmin[Finding]):
     def seen(self, finding: Finding) -> str:
         return "\n".join(finding.evidence)
 
-    def named(self, row: Finding) -> str:
-        return f"{row} {'' if row.closed_at else adoption.joining_notice(row)}".strip()
+    def describe(self, form: Action, rows: Sequence[Finding]) -> Sequence[str]:
+        return form.describe([str(row.pk) for row in rows])
 
     def actions_for(self, row: Finding) -> list[str]:
         return [] if row.closed_at else ["acknowledge", *(["adopt"] if row.workload else [])]
-
-    @admin.action(description="Acknowledge selected findings", permissions=["view"])
-    def acknowledge(self, request: HttpRequest, rows: QuerySet[Finding]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.confirm(
-            request,
-            rows,
-            words=("Acknowledge", "Acknowledged"),
-            effect="A finding stays open, but asks for no attention until it gets worse.",
-            service=lambda row, why: triage.acknowledge(id=str(row.pk), note=why, actor=actor),
-        )
-
-    @admin.action(description="Adopt what selected findings are about", permissions=["view"])
-    def adopt(self, request: HttpRequest, rows: QuerySet[Finding]) -> HttpResponse | None:
-        actor = actor_of(request)
-
-        def adopt(row: Finding, given: dict[str, Any]) -> None:
-            join = adoption.join_agreed(str(row.pk), given["joins"])
-            adoption.adopt(id=str(row.pk), team=given["team"], join=join, actor=actor)
-
-        return self.ask(
-            request,
-            rows,
-            words=("Adopt", "Adopted"),
-            effect="A container or process with no allocation becomes a job that has one, and is "
-            "checked and released like any other, unless its line below says that it joins a job.",
-            service=adopt,
-            form_class=AdoptForm,
-            initial={"joins": adoption.joins_shown(rows[:ROWS_NAMED])},
-        )

@@ -1,40 +1,27 @@
-from typing import Any, get_args
+from typing import get_args
 
 from django import forms
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 from django.utils.html import format_html
 
-from accounts.admin_base import ServiceAdmin, actor_of
+from accounts.admin_base import ServiceAdmin, admin_action
 from accounts.admin_forms import EditForm, TeamField
 from accounts.roles import Actor
 from accounts.selectors import team_names_ever
-from audit import trail
 from gpuledger_agent.observation import SCHEDULERS
 from gpuledger_common.admin import by_value
+from scheduling.admin.actions import ChangePriority, ChangeTeam, StopJob
 from scheduling.lifecycle import jobs
 from scheduling.models import Job
-from scheduling.selectors import get_job
 from scheduling.spec.types import Form
-
-PRIORITY = "From 0 to 100. It orders the queue, highest first, and takes no GPU from anyone."
-TEAM = "Usage and quota count it under its new team from now on. Its past stays as it was."
 
 
 class JobForm(EditForm[Job]):
-    team = TeamField(help_text=TEAM)
+    team = TeamField(help_text=ChangeTeam.effect)
 
     class Meta:
-        help_texts = {"priority": PRIORITY}
-
-
-class PriorityForm(forms.Form):
-    priority = forms.FloatField(min_value=0, max_value=100)
-
-
-class TeamForm(forms.Form):
-    team = TeamField()
+        help_texts = {"priority": ChangePriority.effect}
 
 
 @admin.register(Job)
@@ -58,6 +45,10 @@ class JobAdmin(ServiceAdmin[Job]):
     actions = ["stop", "change_priority", "change_team"]
     history_filter = page_name = "job"
 
+    stop = admin_action(StopJob)
+    change_priority = admin_action(ChangePriority)
+    change_team = admin_action(ChangeTeam)
+
     def has_change_permission(self, request: HttpRequest, obj: Job | None = None) -> bool:
         return super().has_change_permission(request) and not (obj and obj.ended_at)
 
@@ -76,47 +67,3 @@ class JobAdmin(ServiceAdmin[Job]):
 
     def actions_for(self, row: Job) -> list[str]:
         return [] if row.ended_at or row.scheduler else ["stop"]
-
-    @admin.action(description="Stop selected jobs", permissions=["change"])
-    def stop(self, request: HttpRequest, rows: QuerySet[Job]) -> HttpResponse | None:
-        return self.confirm(
-            request,
-            rows,
-            words=("Stop", "Stopped"),
-            effect="A job that an agent has seen running keeps its GPUs until a poll shows it "
-            "gone. Any other frees them at once. What gpuledger run started is ended; other "
-            "containers are yours to stop.",
-            service=lambda job, why: jobs.stop_job(id=job.id, reason=why, actor=actor_of(request)),
-        )
-
-    @admin.action(description="Change the priority of selected jobs", permissions=["change"])
-    def change_priority(self, request: HttpRequest, rows: QuerySet[Job]) -> HttpResponse | None:
-        return self._revise(request, rows, "priority", PRIORITY, PriorityForm)
-
-    @admin.action(description="Change the team of selected jobs", permissions=["change"])
-    def change_team(self, request: HttpRequest, rows: QuerySet[Job]) -> HttpResponse | None:
-        return self._revise(request, rows, "team", TEAM, TeamForm)
-
-    def _revise(
-        self,
-        request: HttpRequest,
-        rows: QuerySet[Job],
-        what: str,
-        effect: str,
-        form_class: type[forms.Form],
-    ) -> HttpResponse | None:
-        @trail.write_transaction()
-        def service(row: Job, given: dict[str, Any]) -> None:
-            job = get_job(row.id)  # as it is under the lock
-            values = {"priority": job.priority, "team": job.team, **given}
-            jobs.revise_job(id=job.id, **values, actor=actor_of(request))
-
-        return self.ask(
-            request,
-            rows,
-            words=(f"Change the {what} of", f"Changed the {what} of"),
-            button="Change",
-            effect=effect,
-            service=service,
-            form_class=form_class,
-        )

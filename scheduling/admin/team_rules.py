@@ -1,11 +1,10 @@
 from django import forms
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
 
-from accounts.admin_base import ServiceAdmin, actor_of
+from accounts.admin_base import ServiceAdmin, admin_action
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
+from scheduling.admin.actions import RemoveTeamRule
 from scheduling.external import team_rules
 from scheduling.models.teams import TeamRule
 
@@ -25,6 +24,8 @@ class TeamRuleAdmin(ServiceAdmin[TeamRule]):
     ordering = ["field", "pattern"]
     actions = ["remove"]
 
+    remove = admin_action(RemoveTeamRule)
+
     def save_through_services(self, row: TeamRule, form: forms.BaseForm, actor: Actor) -> None:
         row.pk = team_rules.set_team_rule(
             scheduler=row.scheduler,
@@ -36,16 +37,3 @@ class TeamRuleAdmin(ServiceAdmin[TeamRule]):
 
     def actions_for(self, row: TeamRule) -> list[str]:
         return ["remove"]
-
-    @admin.action(description="Remove selected team rules", permissions=["view"])
-    def remove(self, request: HttpRequest, rows: QuerySet[TeamRule]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.confirm(
-            request,
-            rows,
-            words=("Remove", "Removed"),
-            effect="Work that has started keeps its team.",
-            service=lambda rule, why: team_rules.remove_team_rule(
-                id=rule.pk, reason=why, actor=actor
-            ),
-        )

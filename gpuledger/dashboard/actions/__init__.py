@@ -1,14 +1,27 @@
-"""What people can do from a page."""
+"""The actions that the dashboard offers, by the name in their URL."""
 
-from gpuledger.dashboard.actions import findings, fleet, jobs
-from gpuledger.dashboard.actions.base import Action
+from accounts.actions import Action
+from gpuledger.dashboard.actions.findings import AcknowledgeAll
+from inventory.admin import actions as inventory
+from scheduling.admin import actions as scheduling
 
 ACTIONS: dict[str, type[Action]] = {
     action.name: action
     for action in (
-        *(findings.Acknowledge, findings.AcknowledgeAll, findings.Adopt, findings.Allow),
-        *(fleet.CordonGpu, fleet.UncordonGpu, fleet.ClearFault, fleet.PollNow),
-        *(fleet.CordonNode, fleet.UncordonNode, fleet.StartMaintenance, fleet.EndMaintenance),
-        *(jobs.StopJob, jobs.ReviseJob, jobs.ForceRelease),
+        AcknowledgeAll,
+        inventory.ClearFault,
+        inventory.CordonGpu,
+        inventory.CordonNode,
+        inventory.EndMaintenance,
+        inventory.PollNow,
+        inventory.StartMaintenance,
+        inventory.UncordonGpu,
+        inventory.UncordonNode,
+        scheduling.Acknowledge,
+        scheduling.Adopt,
+        scheduling.Allow,
+        scheduling.ForceRelease,
+        scheduling.ReviseJob,
+        scheduling.StopJob,
     )
 }

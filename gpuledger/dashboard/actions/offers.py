@@ -1,13 +1,16 @@
-"""The actions that suit each thing as it stands, and that this person may take."""
+"""Which actions a page offers, given the state of its subject and the role of the person."""
 
 from collections.abc import Iterator, Sequence
 
+from django import forms
+
+from accounts.actions import Action
 from accounts.roles import Actor, Role
-from gpuledger.dashboard.actions import findings, fleet, jobs
-from gpuledger.dashboard.actions.base import Action, choice_of
 from gpuledger.dashboard.selectors.gpus import GpuRow
 from gpuledger_agent.observation import Workload
+from inventory.admin import actions as inventory
 from inventory.models import Gpu, Node
+from scheduling.admin import actions as scheduling
 from scheduling.models import Allocation, Finding, Job
 from scheduling.verification.rules.types import Kind
 
@@ -19,54 +22,56 @@ def for_finding(
         return
     if actor.can(Role.OPERATOR):
         if not finding.acknowledged_at:
-            yield findings.Acknowledge(target=[finding.pk])
+            yield scheduling.Acknowledge(target=[finding.pk])
         if workload:
-            yield findings.Adopt.of(finding)
-            yield findings.Allow.of(finding, workload)
+            yield scheduling.Adopt.of(finding)
+            yield scheduling.Allow.of(finding, workload)
         if finding.kind == Kind.HARDWARE:
             yield from _for_hardware(finding)
-        if uncordoned := [(gpu.uuid, _named(gpu)) for gpu in gpus if not gpu.cordoned]:
-            yield choice_of(fleet.CordonGpu(), "Which GPUs", uncordoned)
+        if uncordoned := [(gpu.uuid, _gpu_label(gpu)) for gpu in gpus if not gpu.cordoned]:
+            yield _with_choice(inventory.CordonGpu(), "Which GPUs", uncordoned)
     if finding.allocation:
         yield from for_allocation(finding.allocation, actor)
 
 
-def _named(gpu: GpuRow) -> str:
+def _gpu_label(gpu: GpuRow) -> str:
     return f"{gpu.uuid}, held by {', '.join(gpu.held_by)}" if gpu.holders else gpu.uuid
 
 
 def _for_hardware(finding: Finding) -> Iterator[Action]:
     faulty = Gpu.objects.filter(pk__in=finding.gpus).exclude(held_fault="")
     if uuids := [(uuid, uuid) for uuid in faulty.values_list("uuid", flat=True)]:
-        yield choice_of(fleet.ClearFault(), "Which cards", uuids)
-    yield from _upkeep(finding.node)
+        yield _with_choice(inventory.ClearFault(), "Which cards", uuids)
+    yield from _maintenance_and_poll(finding.node)
 
 
 def for_node(node: Node, actor: Actor) -> Iterator[Action]:
     if actor.can(Role.OPERATOR) and node.state != Node.State.RETIRED:
-        yield from _upkeep(node)
-        yield (fleet.UncordonNode if node.cordoned else fleet.CordonNode)(target=[node.name])
+        yield from _maintenance_and_poll(node)
+        yield (inventory.UncordonNode if node.cordoned else inventory.CordonNode)(
+            target=[node.name]
+        )
 
 
-def _upkeep(node: Node) -> Iterator[Action]:
+def _maintenance_and_poll(node: Node) -> Iterator[Action]:
     if node.maintenance_until:
-        yield fleet.EndMaintenance(target=[node.name])
+        yield inventory.EndMaintenance(target=[node.name])
         return
     if node.source == Node.Source.AGENT:
-        yield fleet.PollNow(target=[node.name])
-    yield fleet.StartMaintenance(target=[node.name])
+        yield inventory.PollNow(target=[node.name])
+    yield inventory.StartMaintenance(target=[node.name])
 
 
 def for_gpu(gpu: Gpu, card: Gpu, actor: Actor) -> Iterator[Action]:
     if actor.can(Role.OPERATOR):
         if card.held_fault:
-            yield fleet.ClearFault(target=[card.uuid])
-        yield (fleet.UncordonGpu if gpu.cordoned else fleet.CordonGpu)(target=[gpu.uuid])
+            yield inventory.ClearFault(target=[card.uuid])
+        yield (inventory.UncordonGpu if gpu.cordoned else inventory.CordonGpu)(target=[gpu.uuid])
 
 
 def for_job(job: Job, actor: Actor) -> Iterator[Action]:
     if actor.can(Role.OPERATOR) and not (job.ended_at or job.scheduler):
-        yield jobs.ReviseJob(target=[job.id], priority=f"{job.priority:g}", team=job.team)
+        yield scheduling.ReviseJob(target=[job.id], priority=f"{job.priority:g}", team=job.team)
     yield from _stop(job, actor)
 
 
@@ -74,9 +79,19 @@ def for_allocation(allocation: Allocation, actor: Actor) -> Iterator[Action]:
     if not allocation.ended_at:
         yield from _stop(allocation.job, actor)
         if actor.can(Role.OPERATOR):
-            yield jobs.ForceRelease(target=[allocation.id])
+            yield scheduling.ForceRelease(target=[allocation.id])
 
 
 def _stop(job: Job, actor: Actor) -> Iterator[Action]:
     if actor.owns(submitter=job.submitter, team=job.team) and not (job.ended_at or job.scheduler):
-        yield jobs.StopJob(target=[job.id])
+        yield scheduling.StopJob(target=[job.id])
+
+
+def _with_choice(form: Action, label: str, options: Sequence[tuple[str, str]]) -> Action:
+    """Shows the targets as checkboxes. A single target is shown too, and is already ticked."""
+    form.fields["target"] = forms.MultipleChoiceField(
+        label=label, choices=options, widget=forms.CheckboxSelectMultiple
+    )
+    if len(options) == 1:
+        form.initial["target"] = [value for value, _ in options]
+    return form

@@ -2,13 +2,13 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 
-from accounts.admin_base import ServiceAdmin, actor_of
+from accounts.actions import Action, ReasonField
+from accounts.admin_base import ServiceAdmin, actor_of, admin_action
 from accounts.admin_forms import EditForm
 from accounts.models import Team
-from accounts.roles import Role
+from accounts.roles import Actor, Role
 from gpuledger.integrations.alerts import routes, transport
 from gpuledger.integrations.alerts.models import KINDS, Message, Route
 from gpuledger.integrations.alerts.selectors import waiting_messages
@@ -38,6 +38,23 @@ class RouteForm(EditForm[Route]):
     )
 
 
+class SendTest(Action):
+    verb, past_tense = "Send a test to", "Delivered a test to"
+
+    def run(self, target: str, actor: Actor) -> None:
+        routes.send_test(name=target, actor=actor)
+
+
+class RemoveRoute(Action):
+    verb, past_tense = "Remove", "Removed"
+    effect = "Its messages are kept, but no more are sent. PagerDuty incidents stay open."
+
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> None:
+        routes.remove_route(name=target, **self.values, actor=actor)
+
+
 @admin.register(Route)
 class RouteAdmin(ServiceAdmin[Route]):
     role = Role.ADMIN
@@ -46,6 +63,9 @@ class RouteAdmin(ServiceAdmin[Route]):
     list_display = ["name", "service", "takes", "sent_at", "error"]
     ordering = ["name"]
     actions = ["send_a_test", "remove"]
+
+    send_a_test = admin_action(SendTest, "Send a test to the selected routes", confirm=False)
+    remove = admin_action(RemoveRoute, "Remove the selected routes")
 
     def get_fields(self, request: HttpRequest, obj: Route | None = None) -> list[Any]:
         return [*(self.get_readonly_fields(request, obj) or ["name"]), "url", *FILTERS]
@@ -74,23 +94,6 @@ class RouteAdmin(ServiceAdmin[Route]):
         save = routes.edit_route if change else routes.add_route
         site = request.build_absolute_uri("/")
         save(name=obj.name, settings=settings, site=site, actor=actor_of(request))
-
-    @admin.action(description="Send a test to the selected routes")
-    def send_a_test(self, request: HttpRequest, rows: QuerySet[Route]) -> None:
-        actor = actor_of(request)
-        done = "Delivered a test to"
-        self.apply(request, rows, done, lambda row: routes.send_test(name=row.pk, actor=actor))
-
-    @admin.action(description="Remove the selected routes")
-    def remove(self, request: HttpRequest, rows: QuerySet[Route]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.confirm(
-            request,
-            rows,
-            words=("Remove", "Removed"),
-            effect="Its messages are kept, but no more are sent. PagerDuty incidents stay open.",
-            service=lambda row, why: routes.remove_route(name=row.pk, reason=why, actor=actor),
-        )
 
 
 @admin.register(Message)

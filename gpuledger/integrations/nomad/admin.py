@@ -2,11 +2,11 @@ from typing import Any
 
 from django import forms
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest
 from django.utils.html import format_html_join
 
-from accounts.admin_base import ServiceAdmin, actor_of
+from accounts.actions import Action, ReasonField
+from accounts.admin_base import ServiceAdmin, actor_of, admin_action
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor, Role
 from gpuledger.integrations.nomad import mirrors, sync
@@ -19,7 +19,7 @@ KEPT = "It is never shown again. Leave it empty to keep the present one."
 
 class SecretText(forms.Textarea):
     def format_value(self, value: object) -> None:
-        """Not even a page that refuses the form shows it."""
+        """The secret is never rendered, even when the form is shown again with errors."""
 
 
 class MirrorForm(EditForm[Mirror]):
@@ -38,6 +38,26 @@ class MirrorForm(EditForm[Mirror]):
     )
 
 
+class SyncNow(Action):
+    verb, past_tense = "Sync", "Synced"
+
+    def run(self, target: str, actor: Actor) -> None:
+        sync.sync_mirror(name=target, actor=actor)
+
+
+class RemoveMirror(Action):
+    verb, past_tense = "Remove", "Removed"
+    effect = (
+        "Its allocations end here, and its nodes that have no agent are retired. Their history "
+        "stays, and nothing changes in Nomad."
+    )
+
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> None:
+        mirrors.remove_mirror(name=target, **self.values, actor=actor)
+
+
 @admin.register(Mirror)
 class MirrorAdmin(ServiceAdmin[Mirror]):
     can_add = can_edit = True
@@ -45,6 +65,9 @@ class MirrorAdmin(ServiceAdmin[Mirror]):
     list_display = ["name", "url", "state", "synced_at", "problem"]
     ordering = ["name"]
     actions = ["sync_now", "remove"]
+
+    sync_now = admin_action(SyncNow, "Sync the selected mirrors now", confirm=False)
+    remove = admin_action(RemoveMirror, "Remove the selected mirrors")
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return self.has_change_permission(request)
@@ -69,29 +92,10 @@ class MirrorAdmin(ServiceAdmin[Mirror]):
 
     def save_through_services(self, row: Mirror, form: forms.BaseForm, actor: Actor) -> None:
         given = form.cleaned_data
-        unsaid = "" if given.get("forget_secrets") else None
+        if_empty = "" if given.get("forget_secrets") else None
         settings = mirrors.Settings(
             **{name: given[name] for name in PUBLIC},
-            **{name: given[name] or unsaid for name in SECRETS},
+            **{name: given[name] or if_empty for name in SECRETS},
         )
         save = mirrors.add_mirror if row._state.adding else mirrors.edit_mirror
         save(name=row.name, settings=settings, actor=actor)
-
-    @admin.action(description="Sync the selected mirrors now")
-    def sync_now(self, request: HttpRequest, rows: QuerySet[Mirror]) -> None:
-        actor = actor_of(request)
-        self.apply(request, rows, "Synced", lambda row: sync.sync_mirror(name=row.pk, actor=actor))
-
-    @admin.action(description="Remove the selected mirrors")
-    def remove(self, request: HttpRequest, rows: QuerySet[Mirror]) -> HttpResponse | None:
-        actor = actor_of(request)
-        return self.confirm(
-            request,
-            rows,
-            words=("Remove", "Removed"),
-            effect="Its allocations end here, and its nodes that have no agent are retired. "
-            "Their history stays, and nothing changes in Nomad.",
-            service=lambda row, reason: mirrors.remove_mirror(
-                name=row.pk, reason=reason, actor=actor
-            ),
-        )

@@ -1,0 +1,172 @@
+"""What people can do to nodes and GPUs from the dashboard and the admin."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from django import forms
+
+from accounts.actions import Action, ReasonField
+from accounts.roles import Actor
+from audit import trail
+from gpuledger_common.errors import Conflict
+from inventory import nodes
+from inventory.enrolment import renewal
+from inventory.health import cordons, faults, maintenance
+from inventory.models import Agent, Node
+from inventory.polling import poller
+from inventory.selectors import get_node
+
+CORDON_EFFECT = "Nothing new is placed on what is cordoned. Whatever runs there carries on."
+
+
+class _Cordon(Action):
+    verb, past_tense = "Cordon", "Cordoned"
+    effect = f"{CORDON_EFFECT} On a watched node a cordon is only advice."
+    cordoned: ClassVar[bool] = True
+
+    reason = ReasonField()
+
+    def _result(self, target: str) -> str:
+        return f"{target} is {'cordoned' if self.cordoned else 'no longer cordoned'}."
+
+
+class _Uncordon(_Cordon):
+    verb, past_tense = "Uncordon", "Uncordoned"
+    effect = "Waiting jobs may be placed there at once."
+    cordoned = False
+
+
+class CordonGpu(_Cordon):
+    name, label = "cordon", "Cordon"
+
+    def run(self, target: str, actor: Actor) -> str:
+        cordons.set_gpu_cordon(uuid=target, cordoned=self.cordoned, **self.values, actor=actor)
+        return self._result(target)
+
+
+class UncordonGpu(_Uncordon, CordonGpu):
+    name, label = "uncordon", "Uncordon"
+
+
+class CordonNode(_Cordon):
+    name, label = "cordon-node", "Cordon the node"
+
+    def run(self, target: str, actor: Actor) -> str:
+        cordons.set_node_cordon(name=target, cordoned=self.cordoned, **self.values, actor=actor)
+        return self._result(target)
+
+
+class UncordonNode(_Uncordon, CordonNode):
+    name, label = "uncordon-node", "Uncordon the node"
+
+
+class ClearFault(Action):
+    name, label = "clear-fault", "Clear the fault"
+    verb, past_tense = "Clear", "Cleared"
+    effect = "The card goes back into service, with its slices. Reset or replace it first."
+
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> str:
+        faults.clear_fault(uuid=target, **self.values, actor=actor)
+        return f"The fault of {target} was cleared."
+
+
+class StartMaintenance(Action):
+    name, label = "maintenance", "Maintenance"
+    verb, past_tense = "Start maintenance of", "Started maintenance of"
+    effect = (
+        "Until maintenance ends, nothing is placed on the node, its agent lets go of NVML and no "
+        "hardware finding opens. Its allocations stand, so stop any that a reset would break."
+    )
+
+    minutes = forms.IntegerField(initial=60, min_value=1, max_value=maintenance.MAX_MINUTES)
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> str:
+        maintenance.start_maintenance(name=target, **self.values, actor=actor)
+        return f"{target} is in maintenance."
+
+    def warnings(self, target: str) -> Sequence[str]:
+        unreached = Agent.objects.filter(node=target).exclude(error="")
+        return [f"NVML may still be open on {target}. {agent.error}" for agent in unreached]
+
+
+class EndMaintenance(Action):
+    name, label = "end-maintenance", "End maintenance"
+    verb, past_tense = "End maintenance of", "Ended maintenance of"
+    effect = "The node takes jobs again once its cards have been read."
+
+    def run(self, target: str, actor: Actor) -> str:
+        maintenance.end_maintenance(name=target, actor=actor)
+        return f"{target} is out of maintenance."
+
+
+class PollNow(Action):
+    name, label = "poll", "Poll now"
+    verb, past_tense = "Poll", "Polled"
+
+    def run(self, target: str, actor: Actor) -> str:
+        poller.poll_node_now(name=target, actor=actor)
+        return f"{target} was polled."
+
+
+class Relabel(Action):
+    verb, past_tense = "Relabel", "Relabelled"
+    effect = "What you leave empty stays as it is. Jobs that run there carry on."
+
+    datacenter = forms.CharField(required=False)
+    pool = forms.CharField(required=False)
+    node_class = forms.CharField(label="Class", required=False)
+
+    def clean(self) -> dict[str, Any]:
+        if not any(self.values.values()):
+            raise forms.ValidationError("Fill in at least one of these.")
+        return {name: value for name, value in self.cleaned_data.items() if value}
+
+    def run(self, target: str, actor: Actor) -> None:
+        with trail.write_transaction():
+            node = get_node(target)
+            if node.source == Node.Source.NOMAD:
+                raise Conflict(f"{node} has the labels that Nomad gives it. Change them there.")
+            nodes.label_node(name=target, labels=replace(node.labels, **self.values), actor=actor)
+
+
+class RevokeCertificate(Action):
+    verb, past_tense = "Revoke", "Revoked"
+    effect = (
+        "The node's certificate stops counting, and it is no longer polled. It keeps its name, "
+        "GPUs and allocations. Readmit it to let it join again."
+    )
+
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> None:
+        renewal.revoke_certificate(name=target, **self.values, actor=actor)
+
+
+class Readmit(Action):
+    verb, past_tense = "Readmit", "Readmitted"
+    effect = (
+        "For 24 hours, one machine with a join token may take the node's place, as after a "
+        "re-image. The node keeps its history, allocations and labels."
+    )
+
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> None:
+        renewal.readmit_node(name=target, **self.values, actor=actor)
+
+
+class Retire(Action):
+    verb, past_tense = "Retire", "Retired"
+    effect = (
+        "A retired node keeps its history. Its GPUs go absent, and its agent must join again to "
+        "bring it back."
+    )
+
+    reason = ReasonField()
+
+    def run(self, target: str, actor: Actor) -> None:
+        nodes.retire_node(name=target, **self.values, actor=actor)
