@@ -72,7 +72,7 @@ def enrol(request: Posted[Enrol]) -> Reply[Enrolled]:
 
 
 @router.post("/agents/check-in", auth=enrolled_node)
-@about(needs=None)
+@about(needs=None, security=("ticket",))
 def check_in(request: NodeRequest) -> Reply[Standing]:
     """Tell the server where an agent is, and renew its certificate if that is due."""
     standing = renewal.check_in(

@@ -83,7 +83,9 @@ def report(request: Posted[ContainerOutput], id: str, task: str = "") -> Reply[R
 
 
 @router.post("/allocations/{id}/check", auth=[reporter, auth.reader])
-@about(needs=Role.SUBMITTER, credentials=("key",), errors={409: FailedCheck})
+@about(
+    needs=Role.SUBMITTER, security=("key", "token"), credentials=("key",), errors={409: FailedCheck}
+)
 def check(request: Posted[ContainerOutput], id: str, task: str = "") -> Reply[Report]:
     """Report with the allocation's own key, or with a token.
 

@@ -18,6 +18,7 @@ class About:
     # Checked before the view runs, and again by its service. None is for any known caller.
     needs: Role | None = Role.VIEWER
     query: tuple[type[Struct], ...] = ()  # parameters that the view reads for itself
+    security: tuple[str, ...] = ("token",)  # the OpenAPI names of the schemes that `auth` accepts
     credentials: tuple[str, ...] = ()  # parameters that its `auth` reads
     media: tuple[str, ...] = ()  # of a reply that is not JSON
     errors: Mapping[int, object] = field(default_factory=dict)  # unusual statuses, to their shapes

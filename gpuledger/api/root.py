@@ -5,7 +5,6 @@ from django.conf import settings
 from django.core.exceptions import TooManyFieldsSent
 from django.http import HttpRequest, HttpResponse
 from django.views.decorators.csrf import csrf_exempt
-from ninja import NinjaAPI
 from ninja.errors import AuthenticationError, ValidationError
 
 from gpuledger.api import (
@@ -24,12 +23,12 @@ from gpuledger.api import (
 )
 from gpuledger.api.checks import checked
 from gpuledger.api.http import Error, Reply, Request, reply
-from gpuledger.api.openapi.document import Document
+from gpuledger.api.openapi.document import DocumentedAPI
 from gpuledger.api.openapi.glossary import INTRODUCTION
 from gpuledger_agent import __version__
 from gpuledger_common.errors import Refusal
 
-api = NinjaAPI(
+api = DocumentedAPI(
     title="gpuledger",
     version=__version__,
     description=INTRODUCTION,
@@ -56,7 +55,7 @@ for module in (
 
 @cache
 def description() -> dict[str, Any]:
-    return dict(Document(api, "api/v1/"))
+    return api.document("api/v1/")
 
 
 @api.get("/openapi.json", tags=["Server"])
