@@ -66,4 +66,4 @@ class JobAdmin(ServiceAdmin[Job]):
         jobs.revise_job(id=row.id, priority=row.priority, team=row.team, actor=actor)
 
     def actions_for(self, row: Job) -> list[str]:
-        return [] if row.ended_at or row.scheduler else ["stop"]
+        return [] if row.ended_at or row.is_run_externally else ["stop"]

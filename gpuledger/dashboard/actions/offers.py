@@ -48,9 +48,8 @@ def _for_hardware(finding: Finding) -> Iterator[Action]:
 def for_node(node: Node, actor: Actor) -> Iterator[Action]:
     if actor.can(Role.OPERATOR) and node.state != Node.State.RETIRED:
         yield from _maintenance_and_poll(node)
-        yield (inventory.UncordonNode if node.cordoned else inventory.CordonNode)(
-            target=[node.name]
-        )
+        cordon = inventory.UncordonNode if node.cordoned else inventory.CordonNode
+        yield cordon(target=[node.name])
 
 
 def _maintenance_and_poll(node: Node) -> Iterator[Action]:
@@ -70,7 +69,7 @@ def for_gpu(gpu: Gpu, card: Gpu, actor: Actor) -> Iterator[Action]:
 
 
 def for_job(job: Job, actor: Actor) -> Iterator[Action]:
-    if actor.can(Role.OPERATOR) and not (job.ended_at or job.scheduler):
+    if actor.can(Role.OPERATOR) and not (job.ended_at or job.is_placed_externally):
         yield scheduling.ReviseJob(target=[job.id], priority=f"{job.priority:g}", team=job.team)
     yield from _stop(job, actor)
 
@@ -83,7 +82,8 @@ def for_allocation(allocation: Allocation, actor: Actor) -> Iterator[Action]:
 
 
 def _stop(job: Job, actor: Actor) -> Iterator[Action]:
-    if actor.owns(submitter=job.submitter, team=job.team) and not (job.ended_at or job.scheduler):
+    can_be_stopped = not (job.ended_at or job.is_run_externally)
+    if can_be_stopped and actor.owns(submitter=job.submitter, team=job.team):
         yield scheduling.StopJob(target=[job.id])
 
 
