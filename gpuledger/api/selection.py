@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 from datetime import UTC, datetime, tzinfo
+from functools import reduce
+from operator import or_
 from typing import Annotated, Any, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -123,4 +125,4 @@ def _given(**lookups: Any) -> Q:
 
 
 def _any(lookup: str, values: Collection[str]) -> Q:
-    return Q(*((lookup, value) for value in values), _connector=Q.OR)
+    return reduce(or_, (Q((lookup, value)) for value in values), Q())
