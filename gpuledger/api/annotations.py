@@ -1,4 +1,4 @@
-"""What the API's checks and its description need beyond types and docstrings."""
+"""Annotations on views and fields, for the request checks and the OpenAPI document."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,13 +15,21 @@ Time = Annotated[datetime, Meta(tz=True)]
 
 @dataclass(frozen=True)
 class About:
-    # Checked before the view runs, and again by its service. None is for any known caller.
+    """Facts about a route that its signature cannot state."""
+
+    # The role is checked before the view runs, and again by the service. None admits any caller
+    # whom the route's `auth` accepts.
     needs: Role | None = Role.VIEWER
-    query: tuple[type[Struct], ...] = ()  # parameters that the view reads for itself
-    security: tuple[str, ...] = ("token",)  # the OpenAPI names of the schemes that `auth` accepts
-    credentials: tuple[str, ...] = ()  # parameters that its `auth` reads
-    media: tuple[str, ...] = ()  # of a reply that is not JSON
-    errors: Mapping[int, object] = field(default_factory=dict)  # unusual statuses, to their shapes
+    # Query parameters that the view reads without django-ninja.
+    query: tuple[type[Struct], ...] = ()
+    # The OpenAPI security schemes that match the route's `auth`.
+    security: tuple[str, ...] = ("token",)
+    # Query parameters that the route's `auth` reads.
+    credentials: tuple[str, ...] = ()
+    # The media types of a reply that is not JSON.
+    media: tuple[str, ...] = ()
+    # Error statuses that few routes give, each with the type of its body.
+    errors: Mapping[int, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Raw:
 
 
 def about(**facts: Any) -> Callable[[V], V]:
-    """Takes the fields of `About`."""
+    """Attaches an `About` with these fields to the view."""
 
     def mark(view: V) -> V:
         vars(view)["about"] = About(**facts)

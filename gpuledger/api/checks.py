@@ -1,4 +1,4 @@
-"""What every route refuses before its view runs, going by what the view declares."""
+"""Checks a request's role, query and body against what its view declares, before the view runs."""
 
 import inspect
 from collections.abc import Callable, Collection
@@ -17,7 +17,7 @@ View = Callable[..., HttpResponseBase]
 
 
 class Declared:
-    """What a view's annotations and `about` say. The OpenAPI description is made from it too."""
+    """A view's type hints and `About`. The OpenAPI document is made from these too."""
 
     def __init__(self, view: View) -> None:
         self._hints = get_type_hints(view, include_extras=True)
@@ -38,7 +38,7 @@ class Declared:
 
 
 def checked(view: View) -> View:
-    """The role comes first, so that nobody without it gets a body parsed."""
+    """Checks the role first, so that no body is parsed for a caller who lacks the role."""
     declared = Declared(view)
     parameters, role = cache(declared.parameters), declared.about.needs
 
@@ -64,7 +64,7 @@ def _names(name: str, hint: Any) -> list[str]:
 
 
 def _argument_of(hint: Any, generic: type) -> Any:
-    """The X of `generic[X]`, where `hint` is that or a subclass of it."""
+    """Returns X if `hint` is `generic[X]` or a subclass of `generic[X]`."""
     for each in (hint, *getattr(hint, "__orig_bases__", ())):
         if (origin := get_origin(each)) and issubclass(origin, generic):
             return get_args(each)[0]

@@ -21,7 +21,7 @@ from gpuledger_common import bulk
 from gpuledger_common.errors import Invalid, NotFound
 
 router = Router(tags=["Audit"])
-# The page's filters, and the range as exports take it.
+# The filters of the dashboard's audit page, with the time range that exports take.
 FILTERS = {**fields_of(EventFilter), "kind": TEXT, "from": TEXT, "to": TEXT, "tz": TEXT}
 
 
@@ -32,7 +32,9 @@ class Event(Struct):
     kind: str
     summary: str
     node: str
-    gpus: str  # separated by spaces, and the next two JSON text: just as the hash covers them
+    # These are the texts that the hash covers: `gpus` is UUIDs separated by spaces, and
+    # `before` and `after` are JSON.
+    gpus: str
     job: str
     allocation: str
     team: str

@@ -46,7 +46,7 @@ _Batches = Generator[Sequence[Any], None, None]
 class Asked(NamedTuple):
     wanted: Selection
     by: frozenset[str]
-    now: datetime  # of the snapshot, however long the client takes to read it
+    now: datetime  # When the snapshot was taken, however slowly the client reads.
 
 
 class Table(NamedTuple):
@@ -100,7 +100,7 @@ def _usage(asked: Asked) -> _Batches:
     wanted, now = asked.wanted, asked.now
     start, end = max(wanted.start or EPOCH, EPOCH), min(wanted.end or now, now)
     rows = report.usage(Scope(start, end, wanted.node, wanted.gpus), by=asked.by, zone=wanted.zone)
-    # Only now, since a team's part of a shared card depends on the others.
+    # The team is filtered last, because its part of a shared card depends on the other teams.
     yield [row for row in rows if wanted.team in ("", row.team)]
 
 
@@ -151,6 +151,6 @@ def _stream(
     by: frozenset[str],
     write: Callable[[_Batches], Iterator[str | bytes]],
 ) -> Iterator[str | bytes]:
-    """The server closes it if the client leaves or stalls, which frees the cursor and snapshot."""
+    """If the client leaves or stalls, the server closes this generator and so ends the read."""
     with consistent_read(), closing(table.batches(Asked(wanted, by, ledger_time.now()))) as batches:
         yield from write(batches)

@@ -1,4 +1,4 @@
-"""Batches of rows as CSV or JSON Lines, converted a column at a time, which is much quicker."""
+"""Writes batches of rows as CSV or JSON Lines. Converting a column at a time is much quicker."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ import msgspec
 from gpuledger_agent.terminal import escaped, escaped_json
 from gpuledger_common.csv_cells import GUARDED, guard
 
-Batches = Iterable[Sequence[Any]]  # of objects that have the columns as attributes
+Batches = Iterable[Sequence[Any]]  # Each row has the columns as attributes.
 Writer = Callable[[Sequence[str], Batches, tzinfo], Iterator[str | bytes]]
 _Column = Sequence[Any]
 

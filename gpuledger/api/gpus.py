@@ -90,7 +90,8 @@ def list_gpus(request: Request) -> Reply[Page[shapes.Gpu]]:
     """List GPUs."""
     filters, gpus = request.GET.dict(), Gpu.objects.all()
     if text := filters.pop("q", ""):
-        # Apart, or the rows would be read in the order of their UUIDs, which is all over the disk.
+        # Searching in a subquery reads the table in its stored order, which is quicker than
+        # reading it in the order of the UUIDs.
         gpus = gpus.filter(pk__in=GPUS.filtered(gpus, {"q": text}).values("pk"))
     gpus = GPUS.filtered(gpus, filters)
     return page(request, shapes.gpu_rows(gpus), "uuid", shapes.gpus)

@@ -7,7 +7,7 @@ from inventory.enrolment.authority import authority
 
 
 def healthz(request: HttpRequest) -> HttpResponse:
-    """Anonymous. A joining agent checks the CA's certificate here against its token's pin."""
+    """Needs no token. A joining agent checks the CA's certificate here against its token's pin."""
     try:
         Head.objects.exists()
     except DatabaseError:

@@ -1,7 +1,7 @@
 """Bodies, replies and pages of lists.
 
-A view says what it takes and gives with `Posted[Shape]` and `Reply[Shape]`. mypy holds its code to
-that, and the OpenAPI description is made from it.
+A view declares its body with `Posted[Shape]` and its reply with `Reply[Shape]`. mypy checks the
+view against those types, and the OpenAPI document is made from them.
 """
 
 import json
@@ -97,9 +97,9 @@ def read_json(request: WithBody[T], shape: type[T]) -> T:
 
 
 def refuse_body(request: HttpRequest) -> None:
-    """For a route that takes none. Many clients send an empty object with every write."""
-    has_one = request.META.get("CONTENT_LENGTH") or "HTTP_TRANSFER_ENCODING" in request.META
-    if has_one and "".join(_body(request, MAX_SMALL_BODY).split()) not in ("", "{}", "null"):
+    """Refuses any body but an empty one. Many clients send `{}` with every write."""
+    has_body = request.META.get("CONTENT_LENGTH") or "HTTP_TRANSFER_ENCODING" in request.META
+    if has_body and "".join(_body(request, MAX_SMALL_BODY).split()) not in ("", "{}", "null"):
         raise Invalid("This request takes no body. Its parameters, if it has any, go in the URL.")
 
 
@@ -122,7 +122,8 @@ def page(
 ) -> Reply[Page[T]]:
     """One page, in the order of a unique column, so that no row is missed while others write.
 
-    `present` may stop short of the rows that it is given. The next page then starts there.
+    `present` may return fewer items than it was given rows. The next page then starts with the
+    first row that was left out.
     """
     limit = _limit(request)
     if after := request.GET.get("after"):
@@ -139,7 +140,7 @@ def page(
 
 
 def page_by_position(request: HttpRequest, items: Sequence[T]) -> Reply[Page[T]]:
-    """For a short list whose rows have no key."""
+    """One page of a short list whose rows have no key."""
     after = request.GET.get("after") or "0"
     if not (after.isdecimal() and len(after) < 9):
         raise Invalid(_NO_POSITION)

@@ -27,7 +27,7 @@ from scheduling.placement.reasons import explanations
 from scheduling.selectors import allocation_counts, allocations_of, get_job, some_allocations_of
 from scheduling.spec.limits import MAX_JOB_BYTES
 
-# Of allocations in a list, so that no job makes it slow for everyone.
+# Limits on the allocations in a list of jobs, so that no large job slows the list for everyone.
 MAX_OF_JOB = 256
 MAX_ON_PAGE = 5000
 
@@ -71,7 +71,7 @@ def submit(request: Posted[JobText], replace: bool = False, team: str = "") -> R
         variables=read_variables(request.GET.getlist("var")),
         team=team,
         replace=replace,
-        terms=_terms(request),
+        terms=_submit_options(request),
         actor=request.auth,
     )
     shown = shapes.job(job, allocations, why, job.spec.warnings, request.auth, reused)
@@ -79,8 +79,8 @@ def submit(request: Posted[JobText], replace: bool = False, team: str = "") -> R
     return reply(shown)
 
 
-def _terms(request: Request) -> SubmitOptions:
-    """Read here, as django-ninja's parameters would slow every submission."""
+def _submit_options(request: Request) -> SubmitOptions:
+    """Reads the query directly, because django-ninja's parsing would slow every submission."""
     given = {
         name: text for name, text in request.GET.items() if name in SubmitOptions.__struct_fields__
     }

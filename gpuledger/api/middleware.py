@@ -6,20 +6,20 @@ from django.http import HttpRequest, HttpResponse
 
 from gpuledger.api.http import reply
 
-MAX_URL = 16_384  # SQLite fails on a search for much more
+MAX_URL = 16_384  # SQLite fails on a search for text much longer than this.
 View = Callable[[HttpRequest], HttpResponse]
 
 
 def clear_refusals(get_response: View) -> View:
-    """Refusals that come before any view, in the API's form."""
+    """Refuses malformed requests before any view runs, with the API's JSON error body."""
 
     def respond(request: HttpRequest) -> HttpResponse:
-        # PostgreSQL fails on a NUL even in a look-up, and nothing that we store has one.
+        # PostgreSQL fails on a NUL even in a look-up, and no stored text contains a NUL.
         if "\0" in request.path or "%00" in request.META.get("QUERY_STRING", ""):
             return reply({"detail": "The URL has a NUL character in it."}, 422)
         if len(request.path) + len(request.META.get("QUERY_STRING", "")) > MAX_URL:
             return reply({"detail": f"The URL is over {MAX_URL:,} characters long."}, 422)
-        # Django limits a form's fields, but would store files of any size. No page takes one.
+        # Django limits a form's fields, but would store files of any size. No page takes a file.
         if request.content_type == "multipart/form-data" and _is_large_form(request):
             raise RequestDataTooBig("A form exceeded settings.DATA_UPLOAD_MAX_MEMORY_SIZE.")
         response = get_response(request)

@@ -1,4 +1,4 @@
-"""Plans and their inputs as the API has them. Free of Django, for `gpuledger plan` too."""
+"""The API's types for plans. `gpuledger plan` uses them too, so this imports no Django."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,6 +1,7 @@
 """Each live allocation's own URL for reports, which needs no token and can do nothing else.
 
-Its key is derived, so nothing stores it. It is added to replies here, past where exports look.
+The URL's key is derived from the allocation's id, and is never stored. It is added to replies here
+and not in `shapes`, so that exports never contain it.
 """
 
 import base64
@@ -29,7 +30,7 @@ def report_variables(request: HttpRequest, id: str) -> dict[str, str]:
 
 
 def _variables(request: HttpRequest) -> Callable[[str], dict[str, str]]:
-    """What thousands of allocations have in common is worked out once."""
+    """Computes the shared values once, because a reply can have thousands of allocations."""
     base, common = request.build_absolute_uri("/api/v1/allocations"), {}
     if settings.PRIVATE_HTTPS:
         common[CA_VARIABLE] = base64.b64encode(authority().certificate_pem.encode()).decode()
@@ -37,7 +38,7 @@ def _variables(request: HttpRequest) -> Callable[[str], dict[str, str]]:
 
 
 def reporter(request: HttpRequest) -> Actor | None:
-    """Whoever has the key of the path's allocation. The role lets it speak for any team's."""
+    """Accepts the key of the allocation in the path, as an operator so that any team will do."""
     if not (request.resolver_match and (key := request.GET.get("key"))):
         return None
     if not constant_time_compare(key, _key(request.resolver_match.kwargs["id"])):

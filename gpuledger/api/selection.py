@@ -50,7 +50,7 @@ class Selection(NamedTuple):
 
 
 def filters_of(parameters: Parameters) -> type[msgspec.Struct]:
-    """A page's filters, as `about` takes them."""
+    """Turns the filters of a dashboard page into a type for `about(query=...)`."""
     fields = [
         (name, Annotated[str, one_of(each.choices)] if each.choices else str, msgspec.UNSET)
         for name, each in parameters.items()

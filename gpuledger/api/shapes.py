@@ -1,4 +1,4 @@
-"""What the API and the exports say of each kind of row."""
+"""The types that the API and the exports return, and the functions that make them from rows."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -239,7 +239,7 @@ class _Warned(Struct):
 
 
 def warnings_of(ids: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Of the jobs that have any. A spec can be large, so the others' stay in the database."""
+    """Warnings by job id. A spec can be large, so only specs with warnings are loaded."""
     warned = scheduling.Job.objects.filter(id__in=ids, spec_json__contains='"warnings":["')
     specs = warned.values_list("id", "spec_json").iterator(chunk_size=50)
     return {id: json.decode(spec, type=_Warned).warnings for id, spec in specs}

@@ -1,4 +1,4 @@
-"""The two requests for programs that are plain Django views, outside /api/v1."""
+"""The descriptions of /healthz and /metrics, which are plain Django views outside /api/v1."""
 
 from gpuledger.api.openapi.glossary import STATUSES
 
