@@ -5,7 +5,7 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
 from accounts.admin_base import ServiceAdmin, admin_action
-from scheduling.admin.actions import ForceRelease
+from scheduling.actions import ForceRelease
 from scheduling.models import Allocation
 from scheduling.selectors import with_verdict
 from scheduling.verification.rules.types import Verdict

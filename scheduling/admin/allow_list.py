@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from accounts.admin_base import ServiceAdmin, admin_action
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
-from scheduling.admin.actions import RemoveAllowRule
+from scheduling.actions import RemoveAllowRule
 from scheduling.models import AllowRule
 from scheduling.verification import triage
 from scheduling.verification.rules.allow_list import BUILT_IN

@@ -5,7 +5,7 @@ from django.contrib import admin
 from accounts.actions import Action
 from accounts.admin_base import ServiceAdmin, admin_action
 from gpuledger_common.admin import by_presence
-from scheduling.admin.actions import Acknowledge, Adopt
+from scheduling.actions import Acknowledge, Adopt
 from scheduling.models import Finding
 
 

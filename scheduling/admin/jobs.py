@@ -11,7 +11,7 @@ from accounts.roles import Actor
 from accounts.selectors import team_names_ever
 from gpuledger_agent.observation import SCHEDULERS
 from gpuledger_common.admin import by_value
-from scheduling.admin.actions import ChangePriority, ChangeTeam, StopJob
+from scheduling.actions import ChangePriority, ChangeTeam, StopJob
 from scheduling.lifecycle import jobs
 from scheduling.models import Job
 from scheduling.spec.types import Form

@@ -4,7 +4,7 @@ from django.contrib import admin
 from accounts.admin_base import ServiceAdmin, admin_action
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
-from scheduling.admin.actions import RemoveTeamRule
+from scheduling.actions import RemoveTeamRule
 from scheduling.external import team_rules
 from scheduling.models.teams import TeamRule
 

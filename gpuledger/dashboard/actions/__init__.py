@@ -3,7 +3,7 @@
 from accounts.actions import Action
 from gpuledger.dashboard.actions.findings import AcknowledgeAll
 from inventory.admin import actions as inventory
-from scheduling.admin import actions as scheduling
+from scheduling import actions as scheduling
 
 ACTIONS: dict[str, type[Action]] = {
     action.name: action

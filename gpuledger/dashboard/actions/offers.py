@@ -10,7 +10,7 @@ from gpuledger.dashboard.selectors.gpus import GpuRow
 from gpuledger_agent.observation import Workload
 from inventory.admin import actions as inventory
 from inventory.models import Gpu, Node
-from scheduling.admin import actions as scheduling
+from scheduling import actions as scheduling
 from scheduling.models import Allocation, Finding, Job
 from scheduling.verification.rules.types import Kind
 
