@@ -9,7 +9,7 @@ from accounts.roles import LADDER
 class Identity:
     issuer: str
     subject: str
-    name: str  # only a wish: people choose it themselves at many providers
+    name: str  # Only a suggestion, since people choose their own name at many providers.
     verified_email: str
     groups: frozenset[str]
 

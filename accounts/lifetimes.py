@@ -23,7 +23,7 @@ _LONGEST = 100 * _SECONDS["year"]
 def parse(text: str) -> timedelta | None:
     if text.strip().lower() == "never":
         return None
-    # Not 3M, which may well mean months.
+    # 3M is refused, since it could mean months as well as minutes.
     found = re.fullmatch(r"([0-9]{1,9}) *(?!M$)([A-Za-z]+)", text.strip())
     if found and 0 < (seconds := int(found[1]) * _UNITS.get(found[2].lower(), 0)) <= _LONGEST:
         return timedelta(seconds=seconds)

@@ -20,7 +20,7 @@ class Team(models.Model):
 
 
 class FormerTeam(models.Model):
-    """The name of a team that was renamed or merged. Whoever still uses it means `team`."""
+    """The old name of a team that was renamed or merged. The name now stands for `team`."""
 
     name = models.CharField(primary_key=True, max_length=200)
     team = models.ForeignKey(Team, related_name="former_names", on_delete=models.PROTECT)
@@ -52,7 +52,7 @@ class User(AbstractUser):
     # Only these two together identify someone at a provider. Names and addresses change hands.
     oidc_issuer = models.TextField("issuer", blank=True, editable=False)
     oidc_subject = models.TextField("subject", blank=True, editable=False)
-    # A session counts only while this is what it was at the sign-in.
+    # A session is valid only while this number is the same as at its sign-in.
     session_epoch = models.PositiveIntegerField(default=0, editable=False)
 
     class Meta:
@@ -89,7 +89,7 @@ class User(AbstractUser):
 
 
 class Token(models.Model):
-    """An API token, stored as a hash. Tokens of one name are one submitter, to allow rotation."""
+    """An API token, stored as a hash. Tokens with the same name are one submitter, for rotation."""
 
     name = models.CharField(max_length=200)
     role = models.CharField(max_length=20, choices=Role.choices)

@@ -17,7 +17,7 @@ class Role(models.TextChoices):
     AGENT = "agent"
 
 
-# Each includes those before it. An agent's token stands apart: it can only join.
+# Each role includes the roles before it. The agent role is separate, and can only join a node.
 LADDER = (Role.VIEWER, Role.SUBMITTER, Role.OPERATOR, Role.ADMIN)
 
 

@@ -10,26 +10,26 @@ def team_names() -> list[str]:
 
 
 def teams_by_name() -> dict[str, str]:
-    """Each team's present name, by that and by its former ones."""
+    """Maps every present and former team name to the team's present name."""
     former = FormerTeam.objects.values_list("name", "team")
     return dict(former.union(Team.objects.annotate(team=F("name")).values_list("name", "team")))
 
 
 def team_names_ever() -> list[str]:
-    """For questions about the past, which keeps the names that teams had then."""
+    """All present and former names, since past records keep the name that a team had then."""
     return sorted(teams_by_name())
 
 
 def as_stored(name: str) -> str:
-    """For a filter: the spelling of a team's name, present or former, that was meant."""
+    """The stored spelling of a present or former team name that was typed in any case."""
     alike = [each for each in team_names_ever() if each.casefold() == name.casefold()]
     return name if name in alike or not alike else alike[0]
 
 
 def find_team(name: str) -> str:
-    """The team that has or had this name, in any case; empty if none has.
+    """The team that has or had this name, ignoring case, or "" if there is no such team.
 
-    Of stored teams that differ only in case, a third spelling gets the one with a quota.
+    If several teams differ only in case and none matches exactly, a team with a quota is preferred.
     """
     if Team.objects.filter(name=name).exists():
         return name

@@ -1,3 +1,5 @@
+"""Creating and changing tokens, teams and users."""
+
 import secrets
 from hashlib import sha256
 
@@ -38,7 +40,7 @@ def _digest(token: str) -> str:
 
 
 def actor_for_token(token: str) -> Actor | None:
-    """On the path of every request: one read, and no write."""
+    """Every request runs this. It is plain SQL because the ORM would slow a submission by 10%."""
     live = (
         "SELECT name, role, team_id FROM accounts_token WHERE digest = %s "
         "AND revoked_at IS NULL AND (expires_at IS NULL OR expires_at > %s)"
@@ -49,7 +51,7 @@ def actor_for_token(token: str) -> Actor | None:
 
 
 def why_refused(token: str) -> str:
-    """Of a token that gave no actor. Whoever holds it may know what became of it."""
+    """Explains to its holder why a token was not accepted."""
     found = Token.objects.filter(digest=_digest(token)).first()
     if not found:
         return "The token is unknown to this server. Check that it was copied whole."
@@ -108,7 +110,7 @@ def revoke_token(*, token: Token, reason: str = "", actor: Actor) -> None:
 
 
 def team_meant(name: str) -> str:
-    """The stored team that this name stands for, or else the name itself. It only reads."""
+    """The stored team that this name stands for, or else the name itself. No team is created."""
     check_name(name, "team")
     return find_team(name) or name
 
@@ -124,14 +126,14 @@ def ensure_team(*, name: str, actor: Actor) -> str:
 
 @trail.write_transaction()
 def add_team(*, name: str, actor: Actor) -> None:
-    """Unlike `ensure_team`, it takes a former name back from the team that had it."""
+    """Creates a team. Unlike `ensure_team`, it takes over the former name of another team."""
     actor.require(Role.OPERATOR)
     claim_team_name(name)
     _create_team(name, actor)
 
 
 def claim_team_name(name: str, *, renaming: str = "") -> None:
-    """Refuses the name unless a team may be given it."""
+    """Refuses a name that is invalid or in use, and frees it if it is a team's former name."""
     check_name(name, "team")
     for other in Team.objects.exclude(name=renaming).values_list("name", flat=True):
         if other.casefold() == name.casefold():
@@ -184,7 +186,7 @@ def save_user(*, user: User, actor: Actor) -> None:
 
 
 def check_new_username(name: str) -> None:
-    # In Python, since SQLite folds only ASCII.
+    # Names are compared in Python, since SQLite ignores case only in ASCII.
     for other in User.objects.values_list("username", flat=True):
         if other != name and other.casefold() == name.casefold():
             raise Conflict(
@@ -194,7 +196,10 @@ def check_new_username(name: str) -> None:
 
 @trail.write_transaction()
 def record_user(*, user: User, stored: User | None, actor: Actor) -> None:
-    """The trail says that a password changed, and no more."""
+    """Records what changed about a user.
+
+    For a password, it records only that there was a change.
+    """
     before, after = trail.differences(_audited(stored) if stored else {}, _audited(user))
     if stored and stored.password != user.password and user.has_usable_password():
         after["password"] = "changed"
@@ -212,7 +217,7 @@ def record_user(*, user: User, stored: User | None, actor: Actor) -> None:
 
 @trail.write_transaction()
 def unlink_user(*, user: User, actor: Actor) -> None:
-    """Its mail address can then claim it again, as when the provider has changed."""
+    """Unlinks a user from the provider, so that their mail address can claim the account again."""
     user.refresh_from_db()
     if not user.oidc_subject:
         raise Conflict(f"{user.username} is not linked to anyone at the provider.")
@@ -223,8 +228,8 @@ def unlink_user(*, user: User, actor: Actor) -> None:
 
 
 def change_password(*, user: User, password: str) -> None:
-    """Anyone may change their own."""
-    user.set_password(password)  # slow by design, so not under the lock
+    """Needs no role, since anyone may change their own password."""
+    user.set_password(password)  # Hashing is slow, so it is done before taking the lock.
     with trail.write_transaction():
         user.save(update_fields=["password"])
         record_password_change(username=user.username, actor=user.actor)

@@ -35,7 +35,7 @@ def record_sign_in(*, user: User, method: str, address: str) -> None:
 
 
 def record_lock_out(*, username: str, address: str) -> None:
-    # What is not a user's name may be a password in the wrong field.
+    # An unknown name is not recorded, since it may be a password typed in the wrong field.
     who = username if User.objects.filter(username=username).exists() else "an unknown name"
     summary = f"Wrong passwords locked out {address}, which last tried {who}"
     log.warning("%s.", summary)
@@ -53,7 +53,7 @@ def record_lock_out(*, username: str, address: str) -> None:
 
 
 def admit(*, identity: Identity, admission: Admission) -> User:
-    """The user with this identity, linked or made if need be, and brought in line with it."""
+    """Finds, links or creates the user with this identity, and updates their role and team."""
     with trail.write_transaction():
         user = _linked(identity) or _invited(identity) or _newcomer(identity, admission)
         if not user.is_active:
@@ -62,7 +62,7 @@ def admit(*, identity: Identity, admission: Admission) -> User:
             raise Forbidden("Your account here signs in with a password.")
         if user.sign_in == SignIn.PROVIDER or admission.role_of(identity):
             return _brought_in_line(user, identity, admission)
-        user.end_sessions()  # those that began while they had a role
+        user.end_sessions()  # They have lost their role, so their sessions end too.
     raise _no_access(identity)
 
 
@@ -90,7 +90,7 @@ def _newcomer(identity: Identity, admission: Admission) -> User:
 
 
 def _free_name(identity: Identity) -> str:
-    """Jobs and events belong to a name, so nobody gets one that is or looks like another's."""
+    """An unused name. Jobs and events belong to a name, so it must not resemble another user's."""
     name = re.sub(r"[^\w.@+-]+", "-", identity.name, flags=re.ASCII)[:MAX_USERNAME].strip("-")
     if name and not User.objects.filter(username__iexact=name).exists():
         return name

@@ -8,7 +8,7 @@ from audit.models import Event
 from gpuledger_common.admin import ReadOnlyAdmin
 
 NEWEST = 1000
-# Fixed, since to ask the table which kinds it has would read all of it.
+# The list is fixed, because asking the table for its kinds would read the whole table.
 SUBJECTS = ("node", "gpu", "job", "allocation", "finding", "team", "user", "token")
 
 
@@ -35,7 +35,10 @@ class EventAdmin(ReadOnlyAdmin[Event]):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Event], search_term: str
     ) -> tuple[QuerySet[Event], bool]:
-        """One pass that can stop early, where counting and then paging would make two whole."""
+        """Searches in one pass that can stop early.
+
+        Counting and paging would take two full passes.
+        """
         found, _ = admin.ModelAdmin.get_search_results(self, request, queryset, search_term)
         numbers = list(found.order_by("-number").values_list("number", flat=True)[:NEWEST])
         return queryset.filter(number__in=numbers), False

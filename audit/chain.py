@@ -28,7 +28,7 @@ def head() -> Head:
 
 @consistent_read()
 def verify(noted_head: str = "") -> Walk:
-    """Names the first event that was altered, removed or hidden."""
+    """Checks the trail. BrokenChain names the first event that was altered, removed or hidden."""
     with closing(_stored()) as stored:
         seen = hashing.walk(stored, noted_head)
     end = head()
@@ -62,9 +62,10 @@ def _stored() -> Generator[Link, None, None]:
 
 
 def _first_malformed() -> int | None:
-    """SQLite takes any value in any column, and some read back as what was hashed.
+    """The number of the first event with a value of the wrong type or form, if there is one.
 
-    A time spelt another way is one, and ranges, which compare its text, would pass over it.
+    SQLite accepts any value in any column, and some read back as the value that was hashed. A time
+    spelt another way would match its hash and yet be missed by searches, which compare its text.
     """
     if connection.vendor != "sqlite":
         return None

@@ -1,4 +1,4 @@
-"""`gpuledger audit`: its arguments, its words, and checking a file, which needs no Django."""
+"""The arguments and output of `gpuledger audit`, and checking a file, which needs no Django."""
 
 import argparse
 import re
@@ -36,7 +36,7 @@ def _hash(text: str) -> str:
 
 
 def names_a_file(arguments: Sequence[str]) -> bool:
-    """Whether there is a word after the action, the values of options aside."""
+    """Whether an argument follows the action, not counting the values of options."""
     words = [
         word
         for before, word in zip(["", *arguments], arguments, strict=False)

@@ -28,7 +28,7 @@ class Unreadable(Exception):
 
 
 def read_links(file: TextIO) -> Iterator[Link]:
-    """The content gives the format, whatever the file's name."""
+    """The format is detected from the content, and not from the file's name."""
     lines = iter(lambda: file.readline(MAX_ROW), "")
     for at, first in enumerate(lines, 1):
         if first.strip().strip(SEPARATORS):

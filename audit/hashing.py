@@ -27,7 +27,7 @@ class Link(NamedTuple):
 
 @dataclass
 class Walk:
-    """What a run of events, each of which matches its hash, turned out to hold."""
+    """The result of checking a run of events, each of which matched its hash."""
 
     count: int = 0
     first: int = 0
@@ -43,7 +43,7 @@ def digest(previous_hash: str, values: Iterable[object]) -> str:
 
 
 def walk(links: Iterable[Link], noted_head: str = "") -> Walk:
-    """Stops at the first event that is altered. It passes over gaps, and notes the first."""
+    """Checks each link, and stops at the first altered event. The first gap is only noted."""
     seen = Walk()
     for link in links:
         if problem := _problem(link, seen):
@@ -64,7 +64,7 @@ def _problem(link: Link, seen: Walk) -> str:
     if link.hash != digest(link.previous_hash, link.values):
         if link.number > seen.number + 1 and _lost_the_one_before(link):
             return f"Event {seen.number + 1 if seen.count else link.number - 1} was removed."
-        # If it follows the last one, that gives its true number, whatever it now says.
+        # An event that follows the last one by its hash has the next number, whatever it says.
         follows = link.previous_hash == seen.hash
         return f"Event {seen.number + 1 if follows else link.number} was altered."
     if link.number <= seen.number:
@@ -75,7 +75,7 @@ def _problem(link: Link, seen: Walk) -> str:
 
 
 def _lost_the_one_before(link: Link) -> bool:
-    """An export has no previous hash to give if the database lacks that event."""
+    """An export gives no previous hash if the database lacks the previous event."""
     is_first_renumbered = link.hash == digest("", (1, *link.values[1:]))
     return not (link.previous_hash or is_first_renumbered)
 

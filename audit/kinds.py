@@ -16,7 +16,7 @@ class Touches(StrEnum):
 
 
 class EventKind(StrEnum):
-    """Its value is stored, hashed and exported, so a released one never changes."""
+    """A kind's value is stored, hashed and exported, so a released value never changes."""
 
     touches: Touches | None  # the subject that such an event changes
 

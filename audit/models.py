@@ -18,9 +18,10 @@ class Events(models.QuerySet["Event"]):
     update = delete = bulk_update = _refuse
 
     def between(self, start: datetime | None, end: datetime | None, *, whole: bool) -> Self:
-        """With bounds on the number as well, they are read in its order and need no sorting.
+        """The events in a period. Bounds on the number let the database read them without sorting.
 
-        Those of a long period take long to find, so it has them only if it is to be read `whole`.
+        The bounds of a long period are slow to find, so they are added only if it is to be read
+        `whole`.
         """
         if not (start or end):
             return self
@@ -34,17 +35,19 @@ class Events(models.QuerySet["Event"]):
         return self.filter(period, number__range=(min(ends, default=0), max(ends, default=0)))
 
     def naming(self, uuids: Collection[str]) -> Self:
-        """Those about any of these GPUs. It reads the events of a few nodes, not the trail."""
+        """The events that name any of these GPUs. Only the events of those GPUs' nodes are read."""
         nodes = Mention.objects.filter(gpu__in=uuids).values_list("node", flat=True)
-        # With its spaces, since one identifier can be the start of another.
+        # Match the spaces around a UUID too, since one identifier can be the start of another.
         padded = Concat(Value(" "), "gpus", Value(" "), output_field=models.TextField())
         named = Q(*(("padded__contains", f" {uuid} ") for uuid in uuids), _connector=Q.OR)
         return self.alias(padded=padded).filter(named, node__in=set(nodes))
 
 
 class RowNumber(models.BigIntegerField[int, int]):
-    """SQLite stores rows by a key of this one type. With any other it keeps an index beside them,
-    which each write must enter and which halves the speed of a search."""
+    """A primary key that is SQLite's rowid, which only the type `integer` can be.
+
+    Any other type needs a separate index, which slows each write and halves the speed of a search.
+    """
 
     def db_type(self, connection: Any) -> str | None:
         return "integer" if connection.vendor == "sqlite" else super().db_type(connection)
@@ -80,7 +83,7 @@ class Event(models.Model):
 
 
 class Mention(models.Model):
-    """Some event of this node names this GPU. An index of the trail that seldom needs a write."""
+    """Records that an event of this node names this GPU. It indexes the trail by GPU."""
 
     pk = models.CompositePrimaryKey("gpu", "node")
     gpu = models.TextField()
@@ -88,7 +91,7 @@ class Mention(models.Model):
 
 
 class Revision(models.Model):
-    """What one write touched. It is no part of the chain, and old ones are deleted."""
+    """What one write touched. Revisions are not part of the chain, and old ones are deleted."""
 
     number = RowNumber(primary_key=True)
     touched = models.TextField(help_text="JSON: the names of nodes, jobs and so on")

@@ -1,7 +1,7 @@
-"""A short log of what each write touched, from which processes keep their snapshots in step.
+"""A short log of what each write touched, from which processes keep their snapshots up to date.
 
-Revisions grow by random steps. So the number of one that was rolled back is not used again, and
-a snapshot that took it in finds that it is not in the log.
+Revision numbers grow by random steps. The number of a rolled-back write is therefore not used
+again, and a snapshot that included that write finds its number missing from the log.
 """
 
 import random
@@ -17,7 +17,7 @@ from gpuledger_common import bulk
 Touched = defaultdict[Touches, set[str]]
 
 MEAN_STEP = 2**23
-KEPT = 10_000  # about; further behind than this, loading afresh is as quick as catching up
+KEPT = 10_000  # Roughly. A snapshot that is further behind is as quick to reload as to update.
 _PRUNED_AT_ONCE = 500
 _decode = msgspec.json.Decoder(dict[Touches, list[str]]).decode
 _random = random.SystemRandom()
@@ -38,7 +38,7 @@ def latest() -> int:
 
 
 def touched_since(number: int) -> Touched | None:
-    """None if that revision is too old, or was rolled back."""
+    """What was touched after that revision, or None if it is too old or was rolled back."""
     statement = "SELECT number, touched FROM audit_revision WHERE number >= %s ORDER BY number"
     rows = bulk.fetch(statement, number)
     if not rows or rows[0][0] != number:

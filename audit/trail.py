@@ -1,4 +1,4 @@
-"""Writing: one transaction at a time, with its events appended to the chain."""
+"""The write transaction, and recording events in it. Only one write runs at a time."""
 
 import threading
 from collections import defaultdict
@@ -57,7 +57,7 @@ _turn = FairLock()
 
 @contextmanager
 def write_transaction() -> Iterator[None]:
-    """A transaction that holds the chain's head. It can be nested, and then fails as a whole."""
+    """A transaction that holds the write lock. A nested block joins the outer transaction."""
     if _current.write:
         with transaction.atomic(savepoint=False):
             yield
@@ -75,7 +75,8 @@ def write_transaction() -> Iterator[None]:
 @contextmanager
 def _in_turn() -> Iterator[None]:
     with ExitStack() as turn:
-        # In someone else's transaction we may hold SQLite's lock already, and must not wait for a
+        # Inside another transaction this thread may hold SQLite's lock already. It must not then
+        # queue behind a thread that is waiting for that lock.
         # thread that is waiting for us.
         if not connection.in_atomic_block:
             if not _turn.acquire(timeout=settings.STALL_SECONDS):
@@ -84,7 +85,7 @@ def _in_turn() -> Iterator[None]:
                 )
             turn.callback(_turn.release)
         with transaction.atomic():
-            transaction.on_commit(turn.close)  # later hooks may wait for the broker
+            transaction.on_commit(turn.close)  # Release first: later hooks may wait for the broker.
             yield
 
 
@@ -92,7 +93,7 @@ def _lock_head() -> tuple[Position, int]:
     # SQLite has no row locks: its transaction has held the whole database since it began.
     statement = "SELECT number, hash, revision FROM audit_head WHERE id = 1"
     if connection.vendor == "postgresql":
-        # A holder that froze would stop every writer on every machine, so it is cut off.
+        # A process that froze with the lock would stop every writer, so its session is ended.
         limit = f"'idle_in_transaction_session_timeout', '{settings.STALL_SECONDS * 1000:.0f}'"
         statement += f" AND set_config({limit}, true) IS NOT NULL FOR UPDATE"
     while not (rows := bulk.fetch(statement)):
@@ -119,22 +120,25 @@ def requires_write(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def now() -> datetime:
-    """The one time of this transaction, taken under the lock so that times follow numbers."""
+    """The time of this transaction.
+
+    It is taken under the lock, so later events have later times.
+    """
     return _write().now
 
 
 def position() -> Position:
-    """The end of the chain, with every event recorded so far readable from the database."""
+    """Saves the events recorded so far, and returns the end of the chain."""
     return _flush(_write()).position
 
 
 def revision() -> int:
-    """The latest, with all that this write has touched so far in the log."""
+    """Logs what this write has touched so far, and returns the latest revision."""
     return _flush(_write()).revision
 
 
 def touch(what: Touches, names: Iterable[str]) -> None:
-    """Says that this write changes these too, beyond the subjects of its events."""
+    """Notes that this write changes these things too, beyond the subjects of its events."""
     _write().touched[what].update(names)
 
 
@@ -209,6 +213,6 @@ def checked_reason(reason: str) -> str:
 def differences(
     before: Mapping[str, object], after: Mapping[str, object]
 ) -> tuple[dict[str, object], dict[str, object]]:
-    """The two sides of a change, cut down to what differs."""
+    """The values before and after a change, without the names whose values are equal."""
     changed = [name for name in after if before.get(name) != after[name]]
     return {name: before.get(name) for name in changed}, {name: after[name] for name in changed}

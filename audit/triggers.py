@@ -1,6 +1,6 @@
-"""The database itself refuses to change or delete an event.
+"""Triggers that make the database refuse to change or delete an event.
 
-That stops slips, and code with a bug. Whoever can drop a trigger is caught by the chain instead.
+They stop mistakes and bugs. Someone who drops a trigger is caught by the hash chain instead.
 """
 
 from collections.abc import Iterator
@@ -48,14 +48,14 @@ def are_installed() -> bool:
 
 
 def install(using: str = DEFAULT_DB_ALIAS, **signal: Any) -> None:
-    """After every `migrate`, since SQLite loses a table's triggers when it alters the table."""
+    """Runs after every `migrate`, since SQLite drops the triggers of a table that it alters."""
     if Event._meta.db_table in connections[using].introspection.table_names():
         _run(_INSTALL, using)
 
 
 @contextmanager
 def lifted(using: str = DEFAULT_DB_ALIAS) -> Iterator[None]:
-    """For emptying the whole database. It is one transaction, so a failure leaves them on."""
+    """Drops the triggers while the database is emptied. A failure rolls back and restores them."""
     with transaction.atomic(using):
         _run(_REMOVE, using)
         yield

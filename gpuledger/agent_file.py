@@ -10,7 +10,7 @@ from pathlib import Path
 import gpuledger_agent
 
 NAME = "gpuledger.pyz"
-# Any Python 3 can read this much.
+# This entry point uses only syntax that every Python 3 can read.
 _MAIN = b"""\
 import sys
 
@@ -46,7 +46,7 @@ def _sources() -> dict[str, bytes]:
     assert spec
     assert spec.origin
     pynvml = Path(spec.origin).read_bytes()
-    # Its distribution has no licence file: the terms are the comment at the top.
+    # pynvml's distribution has no licence file. Its terms are the comment at the top of the module.
     terms = takewhile(lambda line: line.startswith(b"#"), pynvml.splitlines(keepends=True))
     return {
         **{name: path.read_bytes() for name, path in ours.items()},

@@ -1,4 +1,4 @@
-"""What every task does so that a worker which fell behind catches up at once."""
+"""The base class of every task. It drops outdated work, so that a late worker catches up."""
 
 import threading
 from collections import defaultdict
@@ -12,13 +12,13 @@ _running: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 class Task(celery.Task):  # type: ignore[type-arg]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """A message that expires has a successor, so it is dropped rather than kept waiting."""
+        """Drops an expired message, since a newer message for the same work always follows."""
         if not (expires := self.request.expires):
             return self.run(*args, **kwargs)
         # Celery checks only on receipt, before the wait for a thread.
         if datetime.fromisoformat(str(expires)) <= datetime.now(UTC):
             return None
-        # One slow kind of tick would otherwise take a thread each time, until it had them all.
+        # Runs of one periodic task must not overlap, or a slow one could take every thread.
         is_tick = any(each["task"] == self.name for each in self.app.conf.beat_schedule.values())
         turn = _running[self.name] if is_tick else threading.Lock()
         if turn.acquire(blocking=False):

@@ -11,10 +11,10 @@ def _steady_now() -> datetime:
 
 
 class Scheduler(beat.Scheduler):
-    """Keeps no file: nothing depends on past ticks."""
+    """A beat scheduler that keeps no file, since nothing depends on past ticks."""
 
     def setup_schedule(self) -> None:
-        """By a clock that is never stepped, or a step back would hold up every tick."""
+        """Uses a monotonic clock, since putting the real clock back would hold up every tick."""
         super().setup_schedule()
         for entry in self.schedule.values():
             if entry.schedule is not None:
@@ -22,5 +22,5 @@ class Scheduler(beat.Scheduler):
                 entry.last_run_at = _steady_now()
 
     def adjust(self, n: float, drift: float = 0) -> float:
-        """Celery's own wakes 10 ms early and spins until the time, for each task in turn."""
+        """Removes Celery's drift, which wakes 10 ms early and then spins, for every task."""
         return n

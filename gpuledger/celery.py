@@ -94,7 +94,10 @@ def refuse_a_worker_with_no_broker(**signal: Any) -> None:
 
 @signals.celeryd_init.connect
 def wait_for_the_broker(conf: Any, **signal: Any) -> None:
-    """A request must not wait for it. A worker must, or it exits if Redis leaves as it starts."""
+    """Makes a worker wait for the broker, or it would exit if Redis were away as it started.
+
+    The web process never waits, since that would hold up requests.
+    """
     conf.broker_transport_options.pop("max_retries", None)
 
 
@@ -107,6 +110,6 @@ def prepare_for_outages(**signal: Any) -> None:
 
 @signals.task_prerun.connect
 def drop_a_broken_connection(sender: Any, **signal: Any) -> None:
-    """As Django does before a request."""
-    if not sender.request.is_eager:  # which runs inside its caller's transaction
+    """Closes an unusable database connection before a task, as Django does before a request."""
+    if not sender.request.is_eager:  # An eager task runs inside its caller's transaction.
         close_old_connections()

@@ -30,7 +30,7 @@ _held = _Held()
 def prepare_for(command: str) -> None:
     if command in ("token", "createsuperuser"):
         make_ready()
-    # An empty trail is whole, so making one here would vouch for a mistyped data folder.
+    # An empty trail verifies, so creating a database here would hide a mistyped data folder.
     elif command in ("audit", "changepassword", "keys") and usable_schema().pending:
         raise SystemExit(
             f"The database {name()} is empty or from an older version. Check GPULEDGER_DATA_DIR "
@@ -63,7 +63,7 @@ def usable_schema() -> Schema:
 
 @contextmanager
 def migration_lock() -> Iterator[None]:
-    """Processes often start together, on one machine or many. It can be nested."""
+    """Lets one process migrate at a time, on one machine or many. The lock can be nested."""
     if _held.migration_lock:
         yield
         return
@@ -89,13 +89,16 @@ def _advisory_lock() -> Iterator[None]:
     try:
         yield
     finally:
-        # A connection that was lost has released it.
+        # If the connection was lost, the lock has been released already.
         with suppress(DatabaseError), connection.cursor() as cursor:
             cursor.execute("SELECT pg_advisory_unlock(%s)", [_MIGRATION_LOCK])
 
 
 def copy_before_migrating(schema: Schema) -> None:
-    """Named by schema, so that a migration that fails at every start displaces no good copy."""
+    """Copies the database to a file that is named for its schema.
+
+    A migration that fails at every start therefore displaces no good copy.
+    """
     if connection.vendor != "sqlite":
         return
     folder = settings.DATA_DIR / "before-migration"
@@ -124,7 +127,7 @@ def checkpoint() -> None:
 
 
 def is_absent() -> bool:
-    """Connecting to SQLite would make it."""
+    """Checks for the database without connecting, since connecting to SQLite would create it."""
     return connection.vendor == "sqlite" and not os.path.exists(name())
 
 
@@ -141,7 +144,7 @@ def unusable(error: DatabaseError) -> SystemExit:
 
 
 def cause(error: Exception) -> str:
-    """Later lines can quote a row."""
+    """The first line of an error. Later lines are left out because they can quote a row."""
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 

@@ -125,7 +125,10 @@ def _with_tls_checked(url: str) -> str:
 
 
 def _keeps_its_password(url: str) -> bool:
-    """With a bare / ? or #, a password is read as a port or a name, which errors would print."""
+    """Whether the URL's password is parsed as a password.
+
+    With a bare / ? or #, part of it is read as a port or a name, which errors would print.
+    """
     try:
         parts = urlsplit(url)
         _ = parts.port
@@ -168,9 +171,10 @@ def secret_key(path: Path) -> str:
         with suppress(OSError):
             if found := path.read_text("utf-8-sig", "replace").strip():
                 return found
-        return secrets.token_urlsafe(48)  # it matches no installation's
+        return secrets.token_urlsafe(48)  # a throwaway key
     if not path.exists():
-        # Linked into place whole, so that processes which start together agree on one key.
+        # The finished file is linked into place, so that processes which start together agree on
+        # one key.
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
             draft.write(secrets.token_urlsafe(48))
             draft.flush()

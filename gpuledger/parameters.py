@@ -1,7 +1,7 @@
-"""What a URL's query may hold, for the API and the pages alike.
+"""The parameters that a URL's query may hold, for the API and the pages alike.
 
-Anything else is refused. Dropping a mistyped filter would pass off everything as the part, and
-dropping a mistyped limit would run a job without it.
+Anything else is refused. Ignoring a mistyped filter would return every row as if it matched, and
+ignoring a mistyped limit would run a job without that limit.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from scheduling.spec.text import quoted
 
 
 class Parameter(NamedTuple):
-    choices: Sequence[str] = ()  # with none, any text
+    choices: Sequence[str] = ()  # If this is empty, any text is allowed.
     is_number: bool = False
     repeats: bool = False
 
@@ -35,7 +35,7 @@ def check_query(query: QueryDict, known: Parameters) -> None:
 
 
 def check_value(name: str, value: str, parameter: Parameter) -> None:
-    if not value:  # as a form sends a field that was left alone
+    if not value:  # A form sends an empty value for a field that was left alone.
         return
     if parameter.choices and value not in parameter.choices:
         choices = ", ".join(map(quoted, parameter.choices))

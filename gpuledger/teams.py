@@ -1,4 +1,7 @@
-"""Renaming and merging teams. It is up here because every app has something that names one."""
+"""Renaming and merging teams.
+
+This is above the apps because every app has rows that name a team.
+"""
 
 from copy import copy
 
@@ -29,7 +32,7 @@ def rename_team(*, name: str, new_name: str, reason: str = "", actor: Actor) -> 
 
 @trail.write_transaction()
 def merge_team(*, name: str, into: str, reason: str = "", actor: Actor) -> None:
-    """For admins, since each team's submitters come to own the other's jobs."""
+    """Only an admin may merge, since each team's submitters come to own the other's jobs."""
     actor.require(Role.ADMIN)
     old, new = _get_team(name), _get_team(into)
     if old != new:
@@ -45,7 +48,7 @@ def _get_team(name: str) -> Team:
 def _replace(
     old: Team, new: Team, kind: TeamEvent, summary: str, reason: str, actor: Actor
 ) -> None:
-    """What has happened until now stays under the old name."""
+    """Moves current work and settings to the new name. Past records keep the old name."""
     reason = trail.checked_reason(reason)
     tokens = Token.objects.filter(team=old)
     moved = {"tokens": list(tokens.values_list("pk", flat=True)), "routes": _move_routes(old, new)}
@@ -67,7 +70,7 @@ def _replace(
         user.save(update_fields=["team"])
         record_user(user=user, stored=stored, actor=actor)
     move_team_rules(old=old.name, new=new.name, actor=actor)
-    # One that was stopped may hold its GPUs for a while yet.
+    # A job that was stopped may hold its GPUs for a while yet.
     holding = Allocation.objects.filter(ended_at=None).values("job")
     live = Job.objects.filter(Q(ended_at=None) | Q(id__in=holding), team=old.name)
     jobs.change_team(list(live.only("name", "team")), new.name, actor=actor, reason=f"{summary}.")

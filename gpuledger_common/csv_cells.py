@@ -1,5 +1,4 @@
-"""Keeping a CSV cell from being run as a formula or driving a terminal, in a way that is exactly
-undone."""
+"""Escapes a CSV cell, reversibly, so that it cannot run as a formula or control a terminal."""
 
 from contextlib import suppress
 
@@ -23,7 +22,7 @@ def unguard(cell: str) -> str:
         return cell
     if cell[1:2] == '"':
         with suppress(msgspec.DecodeError):
-            # Only what `guard` wrote, so that a cell cannot be dressed up and still verify.
+            # Decode only what `guard` would write, so that an altered cell cannot pass an audit.
             if guard(text := msgspec.json.decode(cell[1:], type=str)) == cell:
                 return text
     return cell[1:] if cell[1:2] in GUARDED else cell

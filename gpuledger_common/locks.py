@@ -3,7 +3,10 @@ from collections import deque
 
 
 class FairLock:
-    """First come, first served. A plain lock can go to the same thread again and again."""
+    """A lock that threads get in the order of asking.
+
+    A plain lock can favour one thread for ever.
+    """
 
     def __init__(self) -> None:
         self._guard = threading.Lock()
@@ -20,7 +23,7 @@ class FairLock:
         if gate.acquire(timeout=timeout):
             return True
         with self._guard:
-            if gate not in self._waiting:  # it was handed over at the last moment
+            if gate not in self._waiting:  # The lock was handed over just as the wait ended.
                 return True
             self._waiting.remove(gate)
             return False

@@ -1,4 +1,4 @@
-"""What people say of a GPU. It follows the UUID, and no poll changes it."""
+"""A GPU's asset tag and notes. They follow the UUID, and no poll changes them."""
 
 from accounts.roles import Actor, Role
 from audit import trail
@@ -12,7 +12,7 @@ from inventory.selectors import get_gpu
 def describe_gpu(
     *, uuid: str, asset_tag: str | None = None, notes: str | None = None, actor: Actor
 ) -> None:
-    """What is None stays as it is."""
+    """An argument that is None leaves that value unchanged."""
     actor.require(Role.OPERATOR)
     gpu = get_gpu(uuid)
     asset_tag = (gpu.asset_tag if asset_tag is None else asset_tag).strip()

@@ -1,4 +1,4 @@
-"""Bringing the GPU rows in line with fingerprints, with an event for each change."""
+"""Bringing the GPU rows in line with nodes' fingerprints, with an event for each change."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ _ASPECTS = {
 
 
 def note_new(rows: Sequence[Gpu], actor: str) -> None:
-    """Takes the rows of one node."""
+    """Records one event for the new GPUs of one node."""
     if rows:
         models = ", ".join(dict.fromkeys(row.model for row in rows))
         _record(GpuEvent.FIRST_SEEN, f"{len(rows)} new on {rows[0].node_id}: {models}", rows, actor)
@@ -118,7 +118,7 @@ def _record(
 
 
 def owners_elsewhere(fingerprints: Mapping[str, wire.Fingerprint]) -> dict[str, str]:
-    """The UUIDs of these fingerprints that are present on some other node, with that node."""
+    """Maps each UUID in these fingerprints that is present on another node to that node."""
     uuids = [gpu.uuid for fingerprint in fingerprints.values() for gpu in fingerprint.gpus]
     return {uuid: node for uuid, node in owners(uuids).items() if node not in fingerprints}
 
@@ -129,9 +129,10 @@ def owners(uuids: Iterable[str]) -> dict[str, str]:
 
 
 def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: str) -> set[str]:
-    """Takes stored nodes, and fingerprints that claim no GPU which is present elsewhere.
+    """Stores the fingerprints of saved nodes, and updates their GPU rows.
 
-    Returns the names of the nodes affected: these, and those that GPUs moved from.
+    The caller first removes any GPU that is present on another node. Returns the names of these
+    nodes and of the nodes that GPUs moved from.
     """
     stored = _stored_gpus(fingerprints)
     affected = {node.name for node in fingerprints} | {gpu.node_id for gpu in stored.values()}
@@ -164,13 +165,13 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
 
 
 def restate_faults(node: Node, *, actor: str) -> None:
-    """After a card's `held_fault` has changed: passes that on to the fingerprint and the slices."""
+    """Copies a card's changed `held_fault` to the stored fingerprint and to the card's slices."""
     if fingerprint := as_reported(node):
         apply_fingerprints({node: fingerprint}, actor=actor)
 
 
 def as_reported(node: Node) -> wire.Fingerprint | None:
-    """Its stored fingerprint, less the faults that the server holds."""
+    """The node's stored fingerprint, without the faults that the server holds."""
     if not (node.fingerprint and any(gpu.fault for gpu in node.fingerprint.gpus)):
         return node.fingerprint
     rows = Gpu.objects.filter(uuid__in=[gpu.uuid for gpu in node.fingerprint.gpus])
@@ -184,7 +185,7 @@ def whole_fault(held: str, reported: str) -> str:
 
 
 def without(fingerprint: wire.Fingerprint, uuids: Collection[str]) -> wire.Fingerprint:
-    """The fingerprint less these GPUs, and less the slices of these cards."""
+    """The fingerprint without these GPUs and without their slices."""
     kept = (gpu for gpu in fingerprint.gpus if gpu.uuid not in uuids and gpu.parent not in uuids)
     return replace(fingerprint, gpus=tuple(_unlinked(gpu, uuids) for gpu in kept))
 
@@ -201,7 +202,7 @@ def _last_fingerprint(name: str, fingerprint: wire.Fingerprint) -> LastFingerpri
 
 
 def _stored_gpus(fingerprints: Mapping[Node, wire.Fingerprint]) -> dict[str, Gpu]:
-    """What these nodes have now, and the rows of what they claim."""
+    """The stored rows of every GPU in the nodes' old and new fingerprints."""
     before = [node.fingerprint for node in fingerprints if node.fingerprint]
     uuids = {gpu.uuid for each in (*before, *fingerprints.values()) for gpu in each.gpus}
     return Gpu.objects.in_bulk(sorted(uuids))

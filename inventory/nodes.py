@@ -30,7 +30,7 @@ _RESET_FIELDS = (
 
 @trail.write_transaction()
 def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor) -> list[Node]:
-    """Declares these nodes, or replaces what was declared under their names. All or none."""
+    """Declares all of these nodes or none, replacing what was declared under their names."""
     actor.require(Role.OPERATOR)
     stored = Node.objects.with_fingerprints().in_bulk([each.name for each in descriptions])
     _refuse_conflicts(descriptions, stored)
@@ -46,7 +46,7 @@ def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor)
     bulk.insert([node for node in changed if node.name not in stored])
     revised = [node for node in changed if node.name in stored]
     bulk.update(revised, ["source", "state", *LABEL_FIELDS])
-    # In parts, to save memory, unless a GPU may be moving from one of them to another.
+    # Chunks save memory. Existing nodes go in one chunk, since a GPU may move between two of them.
     size = len(changed) if revised else NEW_AT_ONCE
     affected: set[str] = set()
     for part in bulk.chunks(list(changed.items()), size):
@@ -80,9 +80,9 @@ def _refuse_lookalikes(new: Sequence[str]) -> None:
 
 
 def start_afresh(nodes: Sequence[Node], *, actor: str) -> None:
-    """Of nodes that are being described anew: those that are retired inherit nothing.
+    """Resets the settings and observations of any retired node whose name is being reused.
 
-    Their history stays, and so do the faults, cordons and notes of the cards, which go with a card.
+    The node's history stays. So do faults, cordons and notes on cards, which belong to the card.
     """
     retired = [node for node in nodes if node.state == Node.State.RETIRED]
     defaults = _settings_of(Node()) if retired else {}
@@ -150,7 +150,7 @@ def label_node(*, name: str, labels: wire.Labels, actor: Actor) -> None:
 
 @trail.write_transaction()
 def retire_node(*, name: str, reason: str = "", actor: Actor) -> Node:
-    """Its GPUs go absent, its agent's certificate stops counting, and its name is free again."""
+    """Marks the node's GPUs absent, stops trusting its agent's certificate and frees its name."""
     actor.require(Role.OPERATOR)
     node = get_node(name)
     if node.state == Node.State.RETIRED:
@@ -212,7 +212,7 @@ def _refuse_non_inventory(report: Report) -> None:
 
 
 def _with_history(gpus: tuple[wire.Gpu, ...]) -> tuple[wire.Gpu, ...]:
-    """A GPU that comes back, or from a retired node, is still the card that it was."""
+    """Fills in what was stored about any GPU that is coming back after an absence."""
     absent = Gpu.objects.filter(present=False, uuid__in=[gpu.uuid for gpu in gpus])
     rows = absent.values("uuid", "model", "memory_mib", "compute_capability", "serial")
     earlier = {row["uuid"]: wire.Gpu(**row) for row in rows}

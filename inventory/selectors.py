@@ -1,3 +1,5 @@
+"""Looking up nodes and GPUs."""
+
 import json
 from collections.abc import Collection, Sequence
 
@@ -26,7 +28,7 @@ def get_node(name: str) -> Node:
 
 
 def stored_spellings(names: Collection[str]) -> dict[str, str]:
-    """Of those names that differ from a node's only in case: that node's. Names are ASCII."""
+    """Maps each name that differs from a node's only in case to that node's name."""
     rows = Node.objects.alias(folded=Lower("name")).order_by("name").values_list("name", flat=True)
     stored = list(bulk.filter_in(rows, "folded", {name.lower() for name in names}))
     folded = {name.lower(): name for name in stored}
@@ -49,7 +51,7 @@ def card_of(gpu: Gpu) -> Gpu:
 
 
 def search_gpus(gpus: QuerySet[Gpu], text: str) -> QuerySet[Gpu]:
-    """Those whose UUID, model, serial number, asset tag or node's name contains the text."""
+    """The GPUs whose UUID, model, serial number, asset tag or node's name contains the text."""
     return gpus.filter(containing(text, "uuid", "model", "serial", "asset_tag", "node__name"))
 
 
@@ -68,7 +70,7 @@ def groups_of(names: Sequence[str]) -> dict[str, dict[tuple[str, str, str], list
 
 
 def homes_of(gpu: Gpu) -> set[str]:
-    """Every node that it has been on, found by following its moves back."""
+    """Every node that the GPU has been on, found by following its moves back in the trail."""
     homes: set[str] = set()
     found = {gpu.node_id}
     while found:
@@ -81,5 +83,5 @@ def homes_of(gpu: Gpu) -> set[str]:
 
 
 def gpu_events(gpu: Gpu) -> QuerySet[Event]:
-    """Newest first."""
+    """The events that name this GPU, newest first."""
     return Event.objects.naming([gpu.uuid]).order_by("-number")

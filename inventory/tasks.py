@@ -9,7 +9,7 @@ def dispatch_polls() -> None:
     maintenance.expire_maintenance()
     schedule.recall_distant_turns()
     for _ in range(schedule.workers_wanted()):
-        # One that has waited this long has a successor in the queue.
+        # A task that waits this long can be dropped, because a later tick has queued another.
         poll_due_nodes.apply_async(expires=5)
 
 

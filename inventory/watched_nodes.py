@@ -1,4 +1,4 @@
-"""Nodes whose GPUs another scheduler hands out: which one does, and what to tell an operator."""
+"""Watched nodes, whose GPUs another scheduler hands out, and the advice that operators get."""
 
 import shlex
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ OVERRIDES = (*SCHEDULERS, NOT_WATCHED)
 
 @trail.write_transaction()
 def set_override(*, name: str, override: str, reason: str = "", actor: Actor) -> None:
-    """With an empty override, the node is again whatever its agent or a mirror finds."""
+    """An empty override restores the scheduler that the node's agent or a mirror has found."""
     actor.require(Role.OPERATOR)
     if override and override not in OVERRIDES:
         raise Invalid(f"An override is one of {', '.join(OVERRIDES)}, or empty to remove it.")
@@ -31,7 +31,7 @@ def set_override(*, name: str, override: str, reason: str = "", actor: Actor) ->
 
 @trail.requires_write
 def note_scheduler(node: Node, scheduler: str) -> bool:
-    """Returns whether that is news."""
+    """Stores the scheduler that was found on the node, and returns whether that was a change."""
     return _change(node, "scheduler", scheduler, trail.SYSTEM, "")
 
 
@@ -71,7 +71,7 @@ class Watching:
 
 
 def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:
-    """By name, for those that are watched."""
+    """The error and advice for each of these nodes that is watched, by the node's name."""
     watched = {node.name: node for node in nodes if node.watched_by}
     observed = bulk.filter_in(LastObservation.objects.all(), "node", list(watched))
     watches = {

@@ -1,4 +1,4 @@
-"""How much of a card each GPU is, and was."""
+"""What fraction of a card each GPU counts as, now and in the past."""
 
 import re
 from collections import Counter, defaultdict
@@ -26,7 +26,7 @@ class Share(NamedTuple):
 
 
 class _Facts(NamedTuple):
-    """All that a share depends on, of the GPU itself, its card and its card's other slices."""
+    """The fields that a fraction depends on, in the GPU, its card and the card's other slices."""
 
     uuid: str
     model: str
@@ -36,7 +36,7 @@ class _Facts(NamedTuple):
 
 
 class Shares:
-    """For any GPU: another scheduler may hand out one that we have never seen."""
+    """Gives the fraction of any UUID, even an unknown one that another scheduler handed out."""
 
     def __init__(self, gpus: Iterable[_Facts], former: Iterable[FormerShare] = ()) -> None:
         self._gpus = {gpu.uuid: gpu for gpu in gpus}
@@ -53,7 +53,7 @@ class Shares:
         return self._now[uuid]
 
     def over(self, uuid: str, start: float, end: float) -> list[tuple[float, float, Share]]:
-        """That time, cut wherever the GPU's share changed."""
+        """Splits the period wherever the GPU's fraction changed."""
         parts = []
         for until, share in self._former.get(uuid, ()):
             if start < min(until, end):
@@ -84,7 +84,7 @@ def load(since: datetime) -> Shares:
 
 
 def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal: Any) -> None:
-    """Keeps the shares that these rows are about to change."""
+    """Saves the old fractions that these rows are about to change."""
     changed = {row.uuid: _facts(row) for row in rows}
     had = {uuid: _facts(stored[uuid]) for uuid in changed.keys() & stored.keys()}
     changed = {uuid: each for uuid, each in changed.items() if had.get(uuid) != each}
@@ -111,7 +111,7 @@ def _facts(gpu: Gpu) -> _Facts:
 
 
 def _held_unknown(new: Sequence[Gpu]) -> set[str]:
-    """Those of them that another scheduler has handed out already."""
+    """The UUIDs of the new GPUs that another scheduler has already handed out."""
     theirs = Allocation.objects.exclude(binding="").values_list("placement_json", flat=True)
     placements = bulk.filter_in(theirs.distinct(), "node", {gpu.node_id for gpu in new})
     held = {uuid for each in placements for uuid in read_placement(each).uuids}

@@ -14,7 +14,10 @@ _FIRST, _LAST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UT
 
 
 def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal: Any) -> None:
-    """A slice whose card was not known has always been a part of the first that is named."""
+    """Saves the old card of each slice that changes card.
+
+    A slice whose card was unknown counts as having always been part of the first card named for it.
+    """
     FormerCard.objects.bulk_create(
         [
             FormerCard(uuid=row.uuid, card=old.parent, until=trail.now())
@@ -30,7 +33,7 @@ def card_at(gpu: Gpu, at: datetime) -> str | None:
 
 
 def slices_of(card: str, start: datetime | None, end: datetime | None) -> set[str]:
-    """Those that were its own at any time in the range."""
+    """The UUIDs of the slices that were part of this card at any time in the range."""
     start, end = start or _FIRST, end or _LAST
     present = set(Gpu.objects.filter(parent=card).values_list("uuid", flat=True))
     gone = FormerCard.objects.filter(card=card).values("uuid")

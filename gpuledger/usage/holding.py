@@ -11,7 +11,10 @@ from scheduling.models.allocations import read_placement
 
 
 class Stretch(NamedTuple):
-    """In Unix time. `part` is 1 unless others held the GPU as well."""
+    """A period, in Unix time, for which a team held a GPU.
+
+    `part` is 1 unless others held it too.
+    """
 
     uuid: str
     node: str
@@ -20,7 +23,7 @@ class Stretch(NamedTuple):
     end: float
     part: float = 1.0
     allocation: str = ""
-    known_since: float = 0  # before this, no poll or reading was of it
+    known_since: float = 0  # Polls and readings from before this time do not count.
 
 
 class _Former(NamedTuple):
@@ -30,7 +33,7 @@ class _Former(NamedTuple):
 
 
 def stretches(scope: Scope) -> Iterator[Stretch]:
-    """Each with the team and the node of its time."""
+    """The periods held in the scope, each with the team and node that its allocation had then."""
     former = defaultdict(list)
     tenures = During(scope.start).tenures().order_by("until")
     for id, team, node, until in tenures.values_list("allocation", "team", "node", "until"):
@@ -52,7 +55,7 @@ def _by_tenure(stretch: Stretch, tenures: Sequence[_Former]) -> Iterator[Stretch
 
 
 def _holds(scope: Scope) -> Iterator[Stretch]:
-    """Clipped to the range, in the order that they started."""
+    """One period for each GPU of each allocation, clipped to the range, in order of start."""
     rows = Allocation.objects.filter(During(scope.start, scope.end, node=scope.node).allocations())
     if scope.gpus:
         rows = rows.filter(id__in=Holding.objects.filter(gpu__in=scope.gpus).values("allocation"))
@@ -69,7 +72,10 @@ def _holds(scope: Scope) -> Iterator[Stretch]:
 
 
 def divided(holds: Iterable[Stretch]) -> Iterator[Stretch]:
-    """Takes them in order of start, and keeps only each GPU's current holders in memory."""
+    """Divides overlapping periods on a GPU among their holders.
+
+    The periods must come in order of start. Only each GPU's current holders are kept in memory.
+    """
     current: dict[str, list[Stretch]] = {}
     for hold in holds:
         holders = current.setdefault(hold.uuid, [])
@@ -80,7 +86,10 @@ def divided(holds: Iterable[Stretch]) -> Iterator[Stretch]:
 
 
 def _advance(holders: list[Stretch], until: float) -> Iterator[Stretch]:
-    """Takes the time before `until` off the holders, which all have the same start."""
+    """Yields the holders' time before `until` and removes it.
+
+    The holders all have the same start.
+    """
     if len(holders) == 1 and holders[0].end <= until:
         yield holders.pop()
     while holders and holders[0].start < until:

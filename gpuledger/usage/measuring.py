@@ -1,4 +1,4 @@
-"""Laying utilisation readings over who held each GPU."""
+"""Attributing utilisation readings to the teams that held each GPU."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class Measure(NamedTuple):
 
 
 def from_readings(scope: Scope, shares: Shares) -> Iterator[Measure]:
-    """One for each holder of a GPU in each hour, for as far back as readings are kept."""
+    """A measure for each holder of a GPU in each hour, for as far back as readings are kept."""
     held: dict[str, list[tuple[Stretch, Share]]] = defaultdict(list)
     nodes = set()
     observed, _ = observed_periods.coverage(scope)

@@ -22,7 +22,7 @@ class Watch(models.Model):
 
 
 class FormerShare(models.Model):
-    """What a GPU counted as before it, or its card, was described anew."""
+    """The model and the fraction of a card that a GPU counted as, until its description changed."""
 
     uuid = models.CharField(max_length=200)
     until = models.DateTimeField(db_index=True)
@@ -39,7 +39,10 @@ class FormerCard(models.Model):
 
 
 class MeasuredHour(models.Model):
-    """What readings showed of the GPUs that a team held. It outlives those readings."""
+    """An hour's utilisation of the GPUs that a team held.
+
+    It is kept after the readings are gone.
+    """
 
     start = models.BigIntegerField(db_index=True, help_text="Unix time")
     end = models.BigIntegerField(help_text="An hour later, unless the hour is under way or is cut")
@@ -50,7 +53,7 @@ class MeasuredHour(models.Model):
 
 
 class Recount(models.Model):
-    """A team's final hour that the next roll-up is to work out again from the readings."""
+    """A team's settled hour that the next roll-up must work out again from the readings."""
 
     start = models.BigIntegerField(help_text="Unix time")
     team = models.CharField(max_length=200, blank=True)

@@ -38,7 +38,7 @@ def on_nodes_observed(
 
 
 def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal: Any) -> None:
-    """A gap under way is cut here, so that its past keeps the GPUs that the node had."""
+    """Splits any gap that is under way, so that its past counts the GPUs that the node had then."""
     nodes = {each.node_id for row in rows for each in (row, stored.get(row.uuid, row))}
     silent = Watch.objects.filter(ended_at=None, node__observed_at__lt=polls_run_out_before())
     gaps = list(bulk.filter_in(silent.select_related("node"), "node", nodes))
@@ -57,7 +57,7 @@ def _begin(nodes: Iterable[str]) -> None:
 
 
 def _end(ended: Sequence[tuple[Watch, datetime | None]]) -> None:
-    """Takes each with the time of its last poll."""
+    """Ends these watches. Each comes with the time of its node's last poll."""
     gpus = _capacity(watch.node_id for watch, _ in ended)
     for watch, last in ended:
         watch.ended_at = trail.now()
@@ -67,7 +67,7 @@ def _end(ended: Sequence[tuple[Watch, datetime | None]]) -> None:
 
 
 def _lapse(started_at: datetime, last_poll: datetime | None, now: datetime) -> datetime:
-    """One that carries on a gap has had no poll, and lapses as it starts."""
+    """When a watch's evidence expired. A watch that only continues a gap lapses as it starts."""
     runs_out = last_poll + ledger_time.evidence_lifetime() if last_poll else now
     return min(max(runs_out, started_at), now)
 
@@ -80,7 +80,7 @@ def _capacity(nodes: Iterable[str]) -> dict[str, list[str]]:
 
 
 def coverage(scope: Scope) -> tuple[dict[str, list[Span]], dict[str, list[Gap]]]:
-    """By node, oldest first: when it was observed, and the gaps that followed."""
+    """The periods in which each node was observed, and the gaps between them, oldest first."""
     rows = Watch.objects.filter(
         Q(ended_at=None) | Q(ended_at__gt=scope.start), started_at__lt=scope.end
     )

@@ -51,14 +51,14 @@ def _add_held(tally: Tally, scope: Scope, sizes: Shares, observed: _Observed, ga
                 tally.add(Figure.UNOBSERVED, team, model, start, min(known_since, end), gpus)
             for first, last in _outside(observed.get(node, ()), max(start, known_since), end):
                 tally.add(Figure.UNOBSERVED, team, model, first, last, gpus)
-                # What a team held of a gap is that team's, so it comes off the rest.
+                # The part of a gap that a team held counts for that team, and not for NO_TEAM.
                 for gap in (each for each in gaps.get(node, ()) if uuid in each.gpus):
                     overlap = max(first, gap.start), min(last, gap.end)
                     tally.add(Figure.UNOBSERVED, NO_TEAM, model, *overlap, -gpus)
 
 
 def _outside(spans: Iterable[Span], start: float, end: float) -> Iterator[tuple[float, float]]:
-    """The parts of that time that the spans, which are in order, leave out."""
+    """The parts of the period that no span covers. The spans must be in order."""
     for span in spans:
         if span.start >= end:
             break
@@ -70,7 +70,7 @@ def _outside(spans: Iterable[Span], start: float, end: float) -> Iterator[tuple[
 
 
 def _add_unmanaged(tally: Tally, scope: Scope, sizes: Shares, observed: _Observed) -> None:
-    """Only while the node was observed: nobody knows whether it went on in a gap."""
+    """Counts unmanaged use only while the node was observed, since use in a gap is unknown."""
     rows = Occupation.objects.filter(
         Q(ended_at=None) | Q(ended_at__gt=scope.start), started_at__lt=scope.end
     ).values_list("gpu", "node", "started_at", "ended_at")
@@ -83,7 +83,7 @@ def _add_unmanaged(tally: Tally, scope: Scope, sizes: Shares, observed: _Observe
 
 
 def _measures(scope: Scope, sizes: Shares) -> Iterable[Measure]:
-    if scope.node or scope.gpus:  # the roll-up knows neither
+    if scope.node or scope.gpus:  # The roll-up is not split by node or GPU.
         return measuring.from_readings(scope, sizes)
     hours = MeasuredHour.objects.filter(
         start__gte=FINE.span_of(scope.start), start__lt=scope.end.timestamp()

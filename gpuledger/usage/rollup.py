@@ -1,4 +1,4 @@
-"""Keeping hourly sums of readings, which outlive them, and daily reports for charts."""
+"""The roll-up: hourly sums that are kept after the readings are gone, and daily reports."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Set
@@ -24,7 +24,7 @@ SETTLES_IN = timedelta(minutes=15)
 
 
 def roll_up() -> None:
-    """It reads without the lock, and takes that only to store its few rows."""
+    """Reads without the write lock, and takes the lock only to store the results."""
     now, before = ledger_time.now(), _progress()
     first, last = max(before.settled, COARSE.oldest_span(now)), FINE.step_of(now)
     _recount(range(COARSE.oldest_span(now), before.settled))
@@ -45,7 +45,10 @@ def _measure(start: int, end: int) -> list[MeasuredHour]:
 
 
 def _recount(with_readings: range) -> None:
-    """Other teams keep their sums, which came from finer readings than there may be now."""
+    """Works out the requested hours again, only for the teams that were named.
+
+    Other teams keep their sums, which may have come from finer readings than are still stored.
+    """
     for start in set(Recount.objects.values_list("start", flat=True)):
         asked = Recount.objects.filter(start=start)
         rows = _measure(start, start + HOUR) if start in with_readings else None
@@ -66,14 +69,14 @@ def _progress() -> Progress:
 
 
 def _cuts(scope: Scope) -> set[float]:
-    """When an allocation's team or a GPU's share changed."""
+    """The times at which an allocation's team or a GPU's fraction changed."""
     within = Q(until__range=(scope.start, scope.end))
     ends = (model.objects.filter(within) for model in (Tenure, FormerShare))
     return {at.timestamp() for rows in ends for at in rows.values_list("until", flat=True)}
 
 
 def _hourly(measures: Iterable[Measure], cuts: Set[float], *, until: int) -> list[MeasuredHour]:
-    """Each measure lies within one hour, and is spread over that, but not across a cut."""
+    """Sums the measures by hour. A sum is split at any cut that one of its measures touches."""
     sums: dict[tuple[int, int, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for each in measures:
         hour = int(each.start) // HOUR * HOUR

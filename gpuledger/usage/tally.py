@@ -10,7 +10,7 @@ from gpuledger.usage.scope import Scope
 
 SPLITS = ("model", "day")
 NO_TEAM = ""
-_QUARTER = 900  # seconds; every zone's midnight falls on one
+_QUARTER = 900  # Seconds. Midnight in every time zone falls on a quarter of an hour.
 
 
 class Figure(IntEnum):
@@ -22,13 +22,13 @@ class Figure(IntEnum):
 
 
 class Usage(NamedTuple):
-    """`model` and `day` are None unless it is split by them."""
+    """A row of the report. `model` and `day` are None unless the report is split by them."""
 
     team: str
     model: str | None
     day: date | None
     gpu_hours: float
-    used_gpu_hours: float | None  # None: nothing was measured, which is not no use
+    used_gpu_hours: float | None  # None means that nothing was measured, which differs from 0.
     measured_gpu_hours: float
     unobserved_gpu_hours: float
     unmanaged_gpu_hours: float
@@ -45,7 +45,7 @@ class Tally:
     def add(
         self, figure: Figure, team: str, model: str, start: float, end: float, gpus: float
     ) -> None:
-        """Counts this many GPUs for the part of that time which is in range."""
+        """Counts this many GPUs for the part of the period that is in the scope's range."""
         start, end = max(start, self._first), min(end, self._last)
         while start < end:
             day, until = self._day(start) if self._by_day else (None, end)
@@ -54,7 +54,7 @@ class Tally:
             start = until
 
     def _day(self, at: float) -> tuple[date, float]:
-        """The day that it is in, and when that ends."""
+        """The local day that contains this Unix time, and the time at which that day ends."""
         if (quarter := at // _QUARTER) not in self._days:
             day = datetime.fromtimestamp(at, self._zone).date()
             midnight = datetime.combine(day + timedelta(days=1), time(), self._zone).timestamp()

@@ -1,4 +1,4 @@
-"""Where an agent is polled. Its own word counts only once we have reached it there."""
+"""Where an agent is polled. An address that an agent gives is stored once it answers there."""
 
 import ipaddress
 import re
@@ -20,7 +20,7 @@ TO_JOIN_A_COPY = "delete agent.json from its state folder, and join it under a n
 
 
 class Claim(NamedTuple):
-    """Where an agent says that it is, and which machine and process say so."""
+    """The address that an agent gives for itself, with the ids of its machine and process."""
 
     address: str
     port: int
@@ -53,7 +53,7 @@ def checked(claim: Claim) -> Claim:
 
 
 def call_back(name: str, identity: str, claim: Claim) -> None:
-    # Twice, as a server that a whole fleet is joining can miss a deadline.
+    # Try twice, because the server can miss a deadline while a whole fleet is joining.
     if error := _ask(name, identity, claim) and _ask(name, identity, claim):
         raise Conflict(
             f"{error} The server must be able to connect to the agent: open that port to "
@@ -62,9 +62,9 @@ def call_back(name: str, identity: str, claim: Claim) -> None:
 
 
 def follow(agent: Agent, claim: Claim, *, actor: str, was_told: bool) -> None:
-    """Polls the agent where it says that it is, unless it is a copy of the node.
+    """Moves polling to the address that the agent gives, unless its machine is a copy of the node.
 
-    One that still answers at its old address stays there, unless someone told it to move.
+    An agent that still answers at its old address stays there, unless someone told it to move.
     """
     if claim[:2] != (agent.address, agent.port):
         is_gone = _ask(
@@ -86,7 +86,7 @@ def follow(agent: Agent, claim: Claim, *, actor: str, was_told: bool) -> None:
 
 
 def _refuse_other_machine(agent: Agent, claim: Claim) -> None:
-    """So that a copy cannot take the node's place while the node itself is down."""
+    """Keeps a copy from taking the node's place while the node itself is down."""
     is_other = agent.machine and claim.machine and agent.machine != claim.machine
     if is_other and not agent.may_be_replaced:
         raise Conflict(
@@ -96,7 +96,10 @@ def _refuse_other_machine(agent: Agent, claim: Claim) -> None:
 
 
 def _ask(name: str, identity: str, claim: Claim) -> str:
-    """Why no agent of this node answers there. It is refused if another than the claimant does."""
+    """Polls the address, and returns the error, or "" if the agent answers.
+
+    Raises a Conflict if the agent that answers is not the process that gave the address.
+    """
     poll = transport.Poll(name, identity, claim.address, claim.port, 0, ledger_time.now())
     [[answer]] = transport.ask([poll])
     if answer.error:
@@ -105,7 +108,7 @@ def _ask(name: str, identity: str, claim: Claim) -> str:
         speaker = msgspec.json.decode(answer.body, type=_Speaker)
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
         return f"The reply of the agent at {claim.address}:{claim.port} could not be read."
-    # An agent that fails outright does not say which it is.
+    # An agent that replies with only an error does not give its instance id.
     if speaker.instance != claim.instance and (speaker.instance or not speaker.error):
         raise Conflict(
             f"Another agent answers as {name} at {claim.address}:{claim.port}, so this machine is "

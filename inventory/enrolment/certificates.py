@@ -29,7 +29,7 @@ Key = ec.EllipticCurvePrivateKey
 
 
 class Authority:
-    """Each file in its folder holds a key with its certificate, so one rename replaces both."""
+    """Each PEM file in the folder holds a key with its certificate, so one rename replaces both."""
 
     def __init__(self, folder: Path, key: Key, certificate: x509.Certificate) -> None:
         self._folder, self._key, self._certificate = folder, key, certificate
@@ -52,13 +52,16 @@ class Authority:
         return cls(folder, key, x509.load_pem_x509_certificate(pem))
 
     def issue_node(self, identity: str, life: timedelta = NODE_LIFE) -> tuple[str, str]:
-        """A certificate and its key, good only for serving, so that no node can poll another."""
+        """A node's certificate and key.
+
+        They only allow serving, so that no node can poll another.
+        """
         return self._issue([x509.DNSName(identity)], ExtendedKeyUsageOID.SERVER_AUTH, life)
 
     def polling_context(self) -> ssl.SSLContext:
-        """For connections to agents. Pass the node's identity as `server_hostname`.
+        """The TLS context for polls. Pass the node's identity as `server_hostname`.
 
-        Ask for it at each use: it is the same object until its certificate is renewed.
+        Call this for each use. It returns the same object until the certificate is renewed.
         """
         if self._polling and not is_due(self._polling[0], SERVER_LIFE):
             return self._polling[1]
@@ -66,7 +69,10 @@ class Authority:
         return self._polling[1]
 
     def undated_polling_context(self) -> ssl.SSLContext:
-        """For a certificate that is not yet valid: we issued it, so our clock has been put back."""
+        """A polling context that ignores dates, for a certificate that is not yet valid.
+
+        The server issued that certificate itself, so the server's clock must have been put back.
+        """
         if not self._undated or is_due(self._undated[0], SERVER_LIFE):
             self._undated = self._new_polling_context()
             self._undated[1].verify_flags |= _NO_CHECK_TIME
@@ -122,7 +128,7 @@ class Authority:
 
 
 def is_due(pem: bytes, life: timedelta) -> bool:
-    """Whether a certificate has less than half of that life left, or more than all of it."""
+    """Whether to renew a certificate, because under half of `life` is left, or more than `life`."""
     try:
         left = x509.load_pem_x509_certificate(pem).not_valid_after_utc - datetime.now(UTC)
     except (ValueError, x509.InvalidVersion):
@@ -132,7 +138,7 @@ def is_due(pem: bytes, life: timedelta) -> bool:
 
 def _new_authority() -> str:
     key = ec.generate_private_key(ec.SECP256R1())
-    # Browsers confuse two authorities of one name.
+    # Browsers confuse two authorities that have the same name.
     name = _name(f"gpuledger authority {os.urandom(4).hex()}")
     certificate = (
         _builder(name, key, name, key, AUTHORITY_LIFE)

@@ -72,7 +72,7 @@ def _read_ticket(ticket: str) -> tuple[str, str]:
 
 
 def _as_stored(name: str) -> str:
-    """A host's name is the same in any case."""
+    """The stored spelling of the name, since host names ignore case."""
     return stored_spellings([name]).get(name, name)
 
 
@@ -100,13 +100,13 @@ def _refuse_spent_identity(name: str, identity: str) -> None:
 def _enrol(agent: Agent, request: Enrol, actor: Actor) -> None:
     name = agent.node_id = _as_stored(agent.node_id)
     if Agent.objects.filter(identity=agent.identity).exists():
-        return  # by an earlier try, whose answer was lost
+        return  # An earlier try enrolled this agent, and the answer was lost.
     _refuse_spent_identity(name, agent.identity)
     _refuse_taken_name(name)
     replaced = Agent.objects.filter(node=name).values("identity", "address", "port").first()
     node = Node.objects.filter(name=name).first() or Node.new(name, trail.now())
     start_afresh([node], actor=actor.name)
-    # Nothing is placed on it until its first poll.
+    # Nothing is placed on the node until its first poll.
     node.source, node.state, node.fresh_until = Node.Source.AGENT, Node.State.STALE, None
     if not replaced:
         set_labels(node, request.labels)

@@ -39,7 +39,7 @@ def agent_for_ticket(ticket: str) -> Agent | None:
 
 
 def check_in(*, agent: Agent, request: CheckIn, peer_address: str) -> Standing:
-    """The ticket has shown who is calling, so a certificate that has expired is renewed too."""
+    """The agent's ticket has identified it, so even an expired certificate is renewed."""
     address = request.advertise or peer_address
     claim = addresses.checked(
         addresses.Claim(address, request.port, request.machine, request.instance)
@@ -80,7 +80,7 @@ def revoke_certificate(*, name: str, reason: str = "", actor: Actor) -> Node:
         before={"identity": agent.identity},
         reason=trail.checked_reason(reason),
     )
-    # No certificate bears the new identity, and replies on their way under the old are dropped.
+    # No certificate has the new identity, and replies to polls of the old identity are dropped.
     agent.identity, agent.ticket_digest = new_identity(), ""
     agent.revoked_at, agent.readmitted_until, agent.next_poll_at = trail.now(), None, NEVER
     agent.save()

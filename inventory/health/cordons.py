@@ -1,4 +1,4 @@
-"""A cordon takes a GPU or a node off offer. Whatever runs there carries on."""
+"""A cordon stops new work from being placed on a GPU or a node. Running work carries on."""
 
 from accounts.roles import Actor, Role
 from audit import trail

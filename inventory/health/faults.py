@@ -24,7 +24,7 @@ _FAULT_FIELDS = ["held_fault", "fault"]
 
 @trail.requires_write
 def take_health(node: Node, cards: Sequence[wire.Health], *, actor: str) -> bool:
-    """Returns whether any card has a new fault."""
+    """Stores the cards' error counters, and returns whether any card has a new fault."""
     rows = Gpu.objects.filter(node=node, parent=None).in_bulk([each.uuid for each in cards])
     faulted = False
     for health in cards:
@@ -45,7 +45,7 @@ def take_health(node: Node, cards: Sequence[wire.Health], *, actor: str) -> bool
 
 @trail.write_transaction()
 def clear_fault(*, uuid: str, reason: str, actor: Actor) -> None:
-    """Of a slice, clears its card's."""
+    """Clears a card's held fault. Given a slice, it clears the fault of the slice's card."""
     actor.require(Role.OPERATOR)
     reason = trail.checked_reason(reason)
     gpu = get_gpu(uuid)
@@ -59,7 +59,7 @@ def clear_fault(*, uuid: str, reason: str, actor: Actor) -> None:
         return
     _set_held(card, "", GpuEvent.FAULT_CLEARED, f"{card} had its fault cleared", actor.name, reason)
     if card.node.current_state != Node.State.READY:
-        # The errors that it had while nobody looked are cleared too.
+        # Errors that the card had while its node was not being polled are cleared too.
         card.set_health(replace(card.health, ecc_uncorrected_lifetime=None))
         Agent.objects.filter(node=card.node).update(reply_digest="")
     card.save(update_fields=["health_json", *_FAULT_FIELDS])

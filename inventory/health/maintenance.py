@@ -16,7 +16,7 @@ MAX_MINUTES = 30 * 24 * 60
 
 
 def start_maintenance(*, name: str, minutes: float, reason: str, actor: Actor) -> Node:
-    """Starts it or sets a new end, and tells the agent. If that fails, Agent.error says why."""
+    """Starts or extends maintenance, and tells the agent. Agent.error says why if that fails."""
     actor.require(Role.OPERATOR)
     if not 0 < minutes <= MAX_MINUTES:
         raise Invalid(f"Give minutes, above 0 and at most {MAX_MINUTES:,} (30 days).")
@@ -58,7 +58,7 @@ def _set(node: Node, until: datetime | None, summary: str, reason: str, actor: s
     node.maintenance_until, node.maintenance_reason = until, reason if until else ""
     if Agent.objects.filter(node=node, revoked_at=None).update(error=""):
         schedule.poll_soon([node.name])
-        # Its cards may be reset or swapped, so it is not ready again before it has been read.
+        # Cards may be reset or swapped, so the node is not ready again until it has been polled.
         node.state, node.fresh_until = Node.State.STALE, None
     node.save(update_fields=["maintenance_until", "maintenance_reason", "state", "fresh_until"])
     trail.record(

@@ -39,7 +39,7 @@ class Point(NamedTuple):
 
 @trail.requires_write
 def store(grain: Grain, points: Iterable[Point]) -> None:
-    """Each point sets the step that its time falls in."""
+    """Stores each point as the mean of the step that its time falls in."""
     by_span: dict[tuple[str, int], list[Point]] = defaultdict(list)
     for point in points:
         if point.means:
@@ -60,7 +60,7 @@ def thin_history() -> None:
     now = ledger_time.now()
     if not (_aged(FINE, now).exists() or _aged(COARSE, now).exists()):
         return
-    with trail.write_transaction():  # which records a step, if there has just been one
+    with trail.write_transaction():  # Beginning a write records any step of the clock.
         now = trail.now()
     now -= _skipped_lately(now)
     while (aged := _aged(FINE, now)).exists():
@@ -74,7 +74,10 @@ def thin_history() -> None:
 
 
 def _skipped_lately(now: datetime) -> timedelta:
-    """A step forward may be a mistake, so for a day no readings are dropped on its account."""
+    """How far the clock has jumped forward in the last day.
+
+    A jump may be a mistake, so for a day no readings are dropped because of it.
+    """
     steps = Event.objects.filter(at__gt=now - timedelta(days=1), kind=ClockEvent.STEPPED)
     lengths = (json.loads(after)["seconds"] for after in steps.values_list("after", flat=True))
     return timedelta(seconds=sum(max(0, each) for each in lengths))
@@ -91,12 +94,12 @@ class Sample(NamedTuple):
     node: str
     at: datetime
     readings: Sequence[wire.Reading]
-    in_use: Mapping[str, bool | None] | None  # None if it is as before
+    in_use: Mapping[str, bool | None] | None  # by UUID; None if nothing has changed
 
 
 @trail.requires_write
 def take_samples(samples: Sequence[Sample], *, max_gap: timedelta) -> set[str]:
-    """Returns the nodes where a GPU that had long been idle no longer is."""
+    """Stores the readings, and returns the nodes where a long-idle GPU has become busy."""
     rows = Telemetry.objects.in_bulk([each.node for each in samples])
     points: list[Point] = []
     woke = set()
@@ -144,7 +147,7 @@ def _has_woken(before: Mapping[str, float], after: Mapping[str, float], at: date
 
 
 class Mean(NamedTuple):
-    """Of the polls in `seconds` from `at`."""
+    """The mean readings of the polls in the `seconds` that begin at `at`."""
 
     at: datetime
     seconds: int
@@ -155,7 +158,7 @@ class Mean(NamedTuple):
 
 
 def latest_reading(gpu: Gpu) -> tuple[datetime, wire.Reading] | None:
-    """With its time. None unless the GPU's node is being polled."""
+    """The GPU's last reading and its time, or None unless the GPU's node is being polled."""
     is_live = gpu.present and gpu.node.current_state == Node.State.READY
     telemetry = Telemetry.objects.filter(node=gpu.node_id).first() if is_live else None
     if telemetry and (reading := telemetry.readings.get(gpu.uuid)):
@@ -164,7 +167,7 @@ def latest_reading(gpu: Gpu) -> tuple[datetime, wire.Reading] | None:
 
 
 def gpu_series(gpu: Gpu, *, since: datetime, until: datetime | None = None) -> list[Mean]:
-    """Oldest first, on whichever nodes it was. Times with no poll are left out."""
+    """The GPU's mean readings on any node, oldest first. Times with no poll are left out."""
     first, last = since.timestamp(), (until or ledger_time.now()).timestamp()
     homes = homes_of(gpu)
     spans = ReadingSpan.objects.filter(

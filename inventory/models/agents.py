@@ -7,7 +7,7 @@ from inventory.models.nodes import Node
 class Agent(models.Model):
     """How to reach a node's agent, and how its polls are going."""
 
-    # What a machine that takes the node's place starts afresh.
+    # The fields that are set again when another machine takes the node's place.
     ENROLMENT_FIELDS = (
         *("identity", "ticket_digest", "machine", "address", "port", "next_poll_at"),
         *("renewed_at", "revoked_at", "readmitted_until", "reply_digest"),

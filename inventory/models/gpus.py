@@ -4,7 +4,7 @@ from django.db import models
 from gpuledger_agent import wire
 from inventory.models.nodes import Node
 
-CAPACITY = models.Q(present=True, mig_enabled=False)  # of a split card, only its slices count
+CAPACITY = models.Q(present=True, mig_enabled=False)  # A split card counts only as its slices.
 FAULTY = ~models.Q(fault="")
 MISSING = models.Q(present=False, replaced_by=None, written_off=False)
 
@@ -27,7 +27,7 @@ class GpuGroup(models.Model):
 
 
 class Gpu(models.Model):
-    """A card or a MIG slice. It goes absent, and is never deleted."""
+    """A card or a MIG slice. A GPU that disappears is marked absent, and is never deleted."""
 
     # The fields that a fingerprint sets, named as in wire.Gpu.
     MEASURED = (
@@ -46,7 +46,8 @@ class Gpu(models.Model):
     pci_bus_id = models.CharField("PCI address", max_length=200, null=True)
     parent = models.CharField(max_length=200, null=True)
     mig_enabled = models.BooleanField("MIG enabled", default=False)
-    fault = models.TextField(blank=True)  # the next two together; a slice has its card's too
+    # `held_fault` and `reported_fault` joined. A slice also has the held fault of its card.
+    fault = models.TextField(blank=True)
     held_fault = models.TextField(blank=True, help_text="It stands until an operator clears it")
     reported_fault = models.TextField(blank=True, help_text="It stands while the node reports it")
     compute_capability = models.CharField(max_length=200, null=True)
@@ -79,7 +80,7 @@ class Gpu(models.Model):
                 condition=models.Q(parent__isnull=False),
                 name="gpu_slices",
             ),
-            # The map reads this, and not the rows.
+            # The fleet map reads only this index, and never the rows.
             models.Index(
                 fields=["node", "model", "uuid", "present", "mig_enabled"],
                 condition=CAPACITY,

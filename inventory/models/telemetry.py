@@ -1,3 +1,5 @@
+"""GPUs' readings, packed so that one row holds all the GPUs of a node."""
+
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
@@ -18,7 +20,7 @@ _HOUR, _DAY = 3600, 86400
 
 
 class Grain(NamedTuple):
-    """In seconds: the time that a mean covers, that a row covers, and that rows are kept."""
+    """A resolution of history: the seconds that a mean covers, a row covers, and rows are kept."""
 
     step: int
     span: int
@@ -53,12 +55,12 @@ def means_of(sums: Sums) -> Means:
 
 
 class Gauges(msgspec.Struct, array_like=True, gc=False):
-    """Of one GPU."""
+    """The latest reading and the running sums of one GPU."""
 
     reading: Means | None = None
-    is_present: bool = True  # one that has left is kept for its sums, until their step ends
-    in_use: bool | None = None  # whether a process computes on it
-    idle_since: float | None = None  # Unix time since when every poll has shown it idle
+    is_present: bool = True  # A GPU that has left is kept for its sums, until their step ends.
+    in_use: bool | None = None  # whether a process computes on the GPU
+    idle_since: float | None = None  # the Unix time since which every poll has shown the GPU idle
     sums: Sums = []  # of the step that is under way
 
 
@@ -71,7 +73,7 @@ _unpack_readings = msgspec.msgpack.Decoder(dict[str, _ReadingOnly]).decode
 
 
 def readings_in(packed: bytes | memoryview) -> dict[str, Means]:
-    """The latest by UUID, without the cost of the rest."""
+    """Decodes only the latest reading of each GPU, by UUID."""
     return {uuid: each.reading for uuid, each in _unpack_readings(packed).items() if each.reading}
 
 
@@ -100,7 +102,7 @@ class Telemetry(models.Model):
 
     @property
     def means(self) -> dict[str, Means]:
-        """Of the step that is under way."""
+        """Each GPU's means so far in the step that is under way."""
         return {uuid: means_of(each.sums) for uuid, each in self.gpus.items() if each.sums}
 
 
@@ -123,7 +125,7 @@ class ReadingSpan(models.Model):
         return datetime.fromtimestamp(self.start, UTC)
 
     def series(self, uuid: str) -> dict[int, Means]:
-        """By the Unix time at which each step starts."""
+        """One GPU's means, by the Unix time at which each step starts."""
         steps = self.unpacked().get(uuid, {})
         return {self.start + number * self.step: means for number, means in steps.items()}
 

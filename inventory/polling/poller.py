@@ -1,4 +1,4 @@
-"""Numbering polls, and what their answers change."""
+"""Numbering polls, and applying their answers to the database. Start at `apply_answers`."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -58,7 +58,7 @@ def for_numbering(agents: QuerySet[Agent]) -> QuerySet[Agent]:
 
 @trail.requires_write
 def next_poll(agent: Agent, *, may_be_brief: bool) -> transport.Poll:
-    """The caller saves `polls_sent`."""
+    """Numbers the agent's next poll. The caller must store the increased `polls_sent`."""
     agent.polls_sent += 1
     return transport.Poll(
         *(agent.pk, agent.identity, agent.address, agent.port, agent.polls_sent, trail.now()),
@@ -70,12 +70,12 @@ def next_poll(agent: Agent, *, may_be_brief: bool) -> transport.Poll:
 
 @dataclass
 class _Wave:
-    """What the answers that are applied together have changed."""
+    """The agents whose answers are applied in one transaction, and what those answers changed."""
 
     agents: dict[str, Agent]
     changed: set[str] = field(default_factory=set)
-    observed: dict[str, bool] = field(default_factory=dict)  # whether it needs a fresh look
-    lapsed: dict[str, datetime] = field(default_factory=dict)  # when it was last observed
+    observed: dict[str, bool] = field(default_factory=dict)  # whether each node needs a new review
+    lapsed: dict[str, datetime] = field(default_factory=dict)  # each node's last poll before a gap
     samples: list[readings.Sample] = field(default_factory=list)
 
 
@@ -96,7 +96,7 @@ def apply_answers(answers: Sequence[transport.Answer], *, by_hand: bool = False)
     bulk.update(applied, POLLED_FIELDS)
     bulk.update([agent.node for agent in applied], ["state", "fresh_until", "observed_at"])
     woke = readings.take_samples(wave.samples, max_gap=ledger_time.evidence_lifetime())
-    # First, so that a gap in the evidence is recorded before anything is judged anew.
+    # This signal goes first, so that a gap in the evidence is recorded before any new verdict.
     if names := sorted(wave.observed):
         changed = [name for name in names if by_hand or wave.observed[name] or name in woke]
         nodes_observed.send(Node, names=names, changed=changed, lapsed=wave.lapsed)
@@ -105,7 +105,7 @@ def apply_answers(answers: Sequence[transport.Answer], *, by_hand: bool = False)
 
 
 def _still_applies(answer: transport.Answer, agent: Agent) -> bool:
-    """The node may have joined anew, been polled again or lost a GPU while it was under way."""
+    """During a poll, the node may have joined again, answered a later poll or lost a GPU."""
     poll = answer.poll
     is_whole = not answer.is_brief or poll.known in ("", replies.known_parts(agent))
     return is_whole and agent.identity == poll.identity and poll.number > agent.poll_applied
@@ -124,7 +124,7 @@ def _apply(agent: Agent, answer: transport.Answer, wave: _Wave) -> None:
                 replies.take_reply(agent, answer.body, wave.agents, news)
         except ReadError as error:
             agent.error = reply.printable(str(error), MAX_ERROR)
-    # An answer that has waited for the database is no fresher for it.
+    # Time that an answer spent waiting for the database must not extend the node's freshness.
     heard_at = min(trail.now(), sent_at + timedelta(seconds=2 * transport.TIMEOUT_SECONDS))
     _set_state(
         node, None if agent.error else heard_at + ledger_time.evidence_lifetime(), agent.error
@@ -145,9 +145,9 @@ def _note_observed(node: Node, at: datetime, is_news: bool, wave: _Wave) -> None
     last, node.observed_at = node.observed_at, at
     if last and at - last >= ledger_time.evidence_lifetime():
         wave.lapsed[node.name] = last
-    # A wave may hold several answers of one node, and the last need not repeat the news.
+    # A batch may hold several answers from one node. A change in any of them counts.
     is_news = is_news or wave.observed.get(node.name, False)
-    # With late answers, the last one may have run out though there was no gap between polls.
+    # If answers are applied late, the last evidence can expire even with no gap between polls.
     had_run_out = not last or trail.now() - last >= ledger_time.evidence_lifetime()
     wave.observed[node.name] = is_news or had_run_out
 

@@ -1,4 +1,4 @@
-"""Taking in one agent's reply. A part with the same bytes as last time is not read again."""
+"""Applying one agent's reply. A part with the same bytes as last time is not read again."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -27,16 +27,19 @@ class ReplyChanges:
     is_observed: bool = False
     is_observation_new: bool = False
     readings: list[wire.Reading] = field(default_factory=list)
-    in_use: dict[str, bool | None] | None = None  # of each that is present; None if it is as before
+    in_use: dict[str, bool | None] | None = None  # by UUID; None if nothing has changed
 
 
 def known_parts(agent: Agent) -> str:
-    """What a poll may tell the agent that we have. A refused claim must be heard again."""
+    """The digest of the parts that the agent may leave out of its reply.
+
+    An agent that reports another node's GPU must send everything, so that the conflict can end.
+    """
     return "" if agent.contested else agent.reply_digest
 
 
 def take_brief_reply(agent: Agent, body: bytes, news: ReplyChanges) -> None:
-    """One that has only readings, as all the known parts are the same."""
+    """Applies a reply that has only readings, because the other parts have not changed."""
     parts = reply.split(body)
     agent.version = reply.printable(parts.agent_version, MAX_NAME)
     news.is_observed = agent.reply_digest.split(":")[1] != _NO_OBSERVATION
@@ -44,13 +47,13 @@ def take_brief_reply(agent: Agent, body: bytes, news: ReplyChanges) -> None:
 
 
 def take_reply(agent: Agent, body: bytes, batch: uuid_conflicts.Batch, news: ReplyChanges) -> None:
-    """Fills in `news`, which may hold some even if this raises a ReadError."""
+    """Applies a full reply. `changes` may be partly filled in even if this raises a ReadError."""
     parts = reply.split(body)
     agent.version = reply.printable(parts.agent_version, MAX_NAME)
     digest = digest_of(*map(bytes, (parts.fingerprint, parts.observation, parts.health)))
     fingerprint, observation, health = digest.split(":")
     had_fingerprint, had_observation, had_health = (agent.reply_digest or "::").split(":")
-    # Read first, so that nothing is taken from a reply which is then refused.
+    # Health is read first, so that nothing is stored from a reply that is then refused.
     cards = reply.read_health(parts.health) if health != had_health else None
     if parts.error:
         _take_health(agent, cards or [], news)
@@ -83,7 +86,7 @@ def _take_health(agent: Agent, cards: list[wire.Health], news: ReplyChanges) -> 
 
 
 def _take_observation(node: Node, parts: reply.Parts, news: ReplyChanges) -> None:
-    # Those that are absent are still its own: a scheduler may have handed one out.
+    # Absent GPUs are included, because another scheduler may still have handed one out.
     gpus = Gpu.objects.filter(node=node)
     rows = list(gpus.values_list("uuid", "present", "mig_enabled", "reported_fault"))
     news.in_use = {uuid: None for uuid, present, _, _ in rows if present}
@@ -105,7 +108,7 @@ def _take_observation(node: Node, parts: reply.Parts, news: ReplyChanges) -> Non
 
 
 def _blind(cause: str, gpus: Mapping[str, object], last: LastObservation | None) -> Observation:
-    """In place of one that cannot be used. It shows nothing to be gone, a scheduler included."""
+    """Stands in for an unusable observation. It proves no workload or scheduler to be gone."""
     why = f"{cause.rstrip('.')}. See that the agent is the server's version, and read its log."
     watches = last.observation.watches if last else ()
     return Observation(

@@ -1,6 +1,7 @@
-"""Polling each node in its turn.
+"""When each node is polled.
 
-Nodes wait in the database, and each worker takes those that it has room for.
+The time of each agent's next poll is in the database. A worker claims as many due polls as it has
+room for.
 """
 
 import logging
@@ -22,9 +23,9 @@ from inventory.polling.transport import open_files
 # check-in cuts this wait short.
 HAND_OVER = timedelta(seconds=30)
 MOST_WORKERS = 32
-BRISK_SECONDS = 0.05  # the wait for a wave while more nodes are due
+BRISK_SECONDS = 0.05  # how long to wait for a batch of answers while more nodes are due
 POLLED_TOGETHER = 16
-_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many there are
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # Any number of its multiples spread evenly over an interval.
 NOT_TAKEN_IN = "The server could not take in this node's reply. See the server's log."
 
 log = logging.getLogger(__name__)
@@ -34,13 +35,13 @@ _polling = threading.Lock()
 
 @trail.requires_write
 def poll_soon(names: Iterable[str]) -> None:
-    """Ahead of their turns. A revoked agent is never polled."""
+    """Makes these nodes due for a poll now. A revoked agent is never polled."""
     for chunk in bulk.chunks(sorted(names)):
         Agent.objects.filter(node__in=chunk, revoked_at=None).update(next_poll_at=trail.now())
 
 
 def recall_distant_turns() -> None:
-    """Only a wrong clock books a turn so far off."""
+    """Makes due any poll that is scheduled further ahead than a correct clock would put it."""
     if _distant().exists():
         with trail.write_transaction():
             _distant().update(next_poll_at=trail.now())
@@ -57,7 +58,7 @@ def workers_wanted() -> int:
 
 
 def poll_due_nodes() -> None:
-    """One thread of a process does this for all, so hanging agents cannot use up the others."""
+    """Only one thread of a process polls, so that hanging agents cannot tie up every thread."""
     _wanted.set()
     while _wanted.is_set() and _polling.acquire(blocking=False):
         try:
@@ -83,7 +84,11 @@ def _poll_while_wanted(flight: transport.PollBatch) -> None:
 
 
 def _apply_or_isolate(answers: list[transport.Answer]) -> None:
-    """A wave is one transaction, and one node that trips a bug must not cost the others theirs."""
+    """Applies a batch in one transaction.
+
+    If that fails, each answer is applied by itself, so that a bug which one node triggers does not
+    lose the answers of the rest.
+    """
     try:
         poller.apply_answers(answers)
     except trail.OUTAGES:
@@ -100,7 +105,7 @@ def _apply_or_isolate(answers: list[transport.Answer]) -> None:
 
 
 def claim_due_polls() -> list[transport.Poll]:
-    """Each is given to one caller, and its node is booked for its next turn."""
+    """Gives each due poll to exactly one caller, and schedules that node's next poll."""
     if not _due().exists():
         return []
     with trail.write_transaction():
@@ -113,10 +118,10 @@ def claim_due_polls() -> list[transport.Poll]:
 
 
 def _next_in_line() -> list[Agent]:
-    """Longest overdue first, except that those which have missed a whole turn go last.
+    """The due agents, longest overdue first, but with any that missed a whole interval last.
 
-    A node whose evidence has run out costs twenty times as much to poll. If a backlog of those
-    went first, the others' would run out too, and a large fleet would never catch up.
+    A node whose evidence has expired costs twenty times as much to poll. If a backlog of such nodes
+    went first, the evidence of the rest would expire too, and a large fleet would never catch up.
     """
     line = poller.for_numbering(_due().order_by("next_poll_at"))
     a_turn_ago = trail.now() - timedelta(seconds=settings.POLL_SECONDS + settings.TICK_SECONDS)
@@ -134,7 +139,8 @@ def _due() -> QuerySet[Agent]:
 def next_turn(number: int, now: datetime) -> datetime:
     """Each node has a fixed moment in the interval, so that polls stay spread after an outage.
 
-    Those that joined together share one: their rows lie on the same pages, which are written once.
+    Nodes that joined together share a moment. Their rows are on the same database pages, which are
+    then written only once.
     """
     interval = settings.POLL_SECONDS
     phase = number // POLLED_TOGETHER * _GOLDEN_RATIO % 1 * interval

@@ -1,6 +1,7 @@
-"""Asking agents for their state, many at once, over kept connections with mutual TLS.
+"""Asking agents for their state, many at once, over keep-alive connections with mutual TLS.
 
-It takes 30 kB. With asyncio's own TLS, which aiohttp uses, it would take ten times that.
+`ask` and `PendingPolls` are the ways in. The HTTP client is our own because a connection then takes
+30 kB. With asyncio's TLS, which aiohttp uses, it would take ten times that.
 """
 
 import asyncio
@@ -34,18 +35,18 @@ _LENGTH = re.compile(rb"\r\ncontent-length: *(\d{1,18}) *(\r\n|$)", re.IGNORECAS
 
 
 class BadReply(Exception):
-    """Its text completes "The agent ..."."""
+    """The message completes a sentence that begins "The agent ..."."""
 
 
 class Connection:
-    """For use on one event loop. After any error it is good only for closing."""
+    """An HTTP connection for use on one event loop. After any error it can only be closed."""
 
     def __init__(self, tls: ssl.SSLSocket) -> None:
         self._tls = tls
 
     @classmethod
     async def open(cls, address: str, port: int, identity: str, context: ssl.SSLContext) -> Self:
-        """The handshake comes with the first request."""
+        """Connects over TCP. The TLS handshake happens with the first request."""
         with await start_connection(
             await _resolve(address, port), happy_eyeballs_delay=0.25
         ) as tcp:
@@ -58,7 +59,7 @@ class Connection:
         self._tls.close()
 
     async def get(self, target: str) -> tuple[int, bytes]:
-        """The status and the body."""
+        """Returns the reply's status and body."""
         request = f"GET {target} HTTP/1.1\r\nHost: {self._tls.server_hostname}\r\n\r\n".encode()
         await self._when_able(lambda: self._tls.send(request))
         await self._until_ready()
@@ -97,7 +98,8 @@ class Connection:
 
 async def _resolve(address: str, port: int) -> Sequence[AddrInfoType]:
     try:
-        # Not in the resolver's few threads, where it could queue behind a name that hangs.
+        # An IP address skips the resolver's few threads, where it could wait behind a name that
+        # hangs.
         return socket.getaddrinfo(address, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
     except socket.gaierror:
         return await asyncio.get_running_loop().getaddrinfo(address, port, type=socket.SOCK_STREAM)
@@ -115,14 +117,15 @@ def _read_head(head: bytes) -> tuple[int, int]:
 
 
 MOST_KEPT = 12_000
-# From half of this to all of it, certificates are checked and names are looked up again.
+# A connection is closed after 50 to 100% of this time, so that the certificate is checked and the
+# name is looked up again.
 LIFE_SECONDS = 3600.0
 _FILES_WANTED = 2**16
 
 
 @cache
 def open_files() -> int:
-    """How many this process may have, once it has asked for more than the usual 1,024."""
+    """Raises this process's limit on open files from the usual 1,024, and returns the limit."""
     allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if not 0 <= allowed < _FILES_WANTED:
         return _FILES_WANTED
@@ -134,14 +137,15 @@ def open_files() -> int:
 
 class Lease(NamedTuple):
     connection: Connection
-    terms: Hashable  # whom it reaches, where, and with which certificates
+    terms: Hashable  # the agent's identity and address, and the certificates in use
     until: float
 
 
 class Pool:
-    """One for each node, on one event loop.
+    """Keeps one idle connection for each node, on one event loop.
 
-    When it is full, newcomers go without: nodes take turns, so evicting would help none of them.
+    A full pool keeps no new connection. Nodes are polled in rotation, so an evicted connection
+    would be needed again before the new one.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -178,16 +182,17 @@ class Pool:
 
 TIMEOUT_SECONDS = 6  # longer than the agent waits for NVML, so that its own error gets through
 WAVE_SECONDS = 0.25
-WAVE_SIZE = 50  # so that applying one never holds the write lock for long
-STALL_SECONDS = 2.0  # what the timeout has to spare
+WAVE_SIZE = 50  # Small enough that applying a batch never holds the write lock for long.
+STALL_SECONDS = 2.0  # After a longer stall of the server, a failure is not the agent's fault.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _CLOCK_ALERTS = ("SSLV3_ALERT_BAD_CERTIFICATE", "SSLV3_ALERT_CERTIFICATE_EXPIRED")
 _NOT_YET_VALID = 9  # OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID
-_FAILURES = (OSError, BadReply, UnicodeError)  # the last, of a name that DNS cannot hold
+# UnicodeError comes from a name that DNS cannot hold.
+_FAILURES = (OSError, BadReply, UnicodeError)
 
 
 class Poll(NamedTuple):
-    """Numbered and timed by the server before it is sent."""
+    """A request to one agent. The server numbers and dates a poll before sending it."""
 
     node: str
     identity: str
@@ -204,12 +209,12 @@ class Answer(NamedTuple):
     poll: Poll
     body: bytes = b""
     error: str = ""
-    is_brief: bool = False  # it leaves out the known parts, which have not changed
-    is_our_failure: bool = False  # the server stalled or ran short, so the agent may be sound
+    is_brief: bool = False  # The reply leaves out the known parts, which have not changed.
+    is_our_failure: bool = False  # The server stalled or ran out of resources.
 
 
 def ask(polls: Sequence[Poll]) -> Iterator[list[Answer]]:
-    """Over new connections, which show that each agent can be reached now."""
+    """Polls over new connections, which shows that each agent can be reached now."""
     flight = PollBatch(keeps_connections=False)
     flight.send(polls)
     while flight.size:
@@ -218,7 +223,7 @@ def ask(polls: Sequence[Poll]) -> Iterator[list[Answer]]:
 
 
 class PollBatch:
-    """Polls under way. Answers are taken as they come, so a hanging agent delays no other."""
+    """Polls that have been sent. Answers are taken as they come, so no agent delays another."""
 
     def __init__(self, *, keeps_connections: bool) -> None:
         self.size = 0  # sent and not yet taken
@@ -231,13 +236,13 @@ class PollBatch:
         return len(self._answers) >= WAVE_SIZE
 
     def send(self, polls: Sequence[Poll]) -> None:
-        """Returns once they have started, so that no caller can outrun the network's thread."""
+        """Returns once the polls have started, so that callers cannot outrun the network thread."""
         if polls:
             self.size += len(polls)
             _network(os.getpid()).start(polls, self._keeps, self._receive)
 
     def take(self, seconds: float) -> list[Answer]:
-        """Waits up to that long for a whole wave."""
+        """Waits up to `seconds` for a full batch, and returns the answers that have arrived."""
         with self._arrival:
             self._arrival.wait_for(self._is_worth_taking, seconds)
             wave, self._answers = self._answers[:WAVE_SIZE], self._answers[WAVE_SIZE:]
@@ -255,7 +260,7 @@ class PollBatch:
 
 
 class _Network:
-    """On its own thread, it runs on while callers wait for the database."""
+    """Runs the polls on its own thread, which carries on while callers wait for the database."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()

@@ -1,4 +1,4 @@
-"""Two nodes that report one GPU: it has moved, one is a clone, or they are the same machine."""
+"""Two nodes that report one GPU: the GPU moved, a node is a clone, or they are one machine."""
 
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -20,16 +20,18 @@ def uuids_of(fingerprint: wire.Fingerprint | None) -> set[str]:
 
 
 def is_same_machine(ours: Set[str], theirs: Set[str]) -> bool:
-    """Either side may leave out cards, but one that moved does not make two machines one."""
+    """Compares by majority, since either side may omit cards and a single card may have moved."""
     return 2 * len(ours & theirs) > min(len(ours), len(theirs))
 
 
 def absorb_mirrored(
     node: Node, fingerprint: wire.Fingerprint, owners: Mapping[str, str]
 ) -> dict[str, str]:
-    """Takes the owners elsewhere of an agent's GPUs, and returns those that are other machines.
+    """Merges into an agent's node any mirrored node that is the same machine.
 
-    The caller then applies the fingerprint, which moves the GPUs.
+    `owners` maps the agent's GPUs to the other nodes that have them. The result keeps only the
+    owners that are different machines. The caller then applies the fingerprint, which moves the
+    GPUs.
     """
     merged = set()
     for other in Node.objects.filter(name__in=set(owners.values()), source=Node.Source.NOMAD):
@@ -56,12 +58,12 @@ def _merge(old: Node, new: Node, claimed: Mapping[str, str]) -> None:
     nodes_merged.send(Node, old=old.name, new=new.name)
 
 
-# The agents whose polls are being applied together. They are newer than their rows.
+# The agents whose polls are being applied together. These objects are newer than their rows.
 Batch = Mapping[str, Agent]
 
 
 def may_have_ended(agent: Agent, batch: Batch) -> bool:
-    """Whether any GPU that this node was refused might be its own now."""
+    """Whether any GPU that this node was refused in a conflict may be its own now."""
     if not agent.contested:
         return False
     owners = ingest.owners(agent.contested)
@@ -82,7 +84,7 @@ def settle(agent: Agent, claimed: wire.Fingerprint, batch: Batch) -> dict[Node, 
     fingerprints = {node: ingest.without(claimed, contested)}
     for name in sorted({owners[uuid] for uuid in moved}):
         rival = rivals[name]
-        rival.reply_digest = ""  # if it comes back with them, that is news
+        rival.reply_digest = ""  # If the rival comes back, its whole reply must be read again.
         rival.save(update_fields=["reply_digest"])
         summary = f"{name} is down, and {node} has GPUs that it had"
         trail.record(NodeEvent.CHANGED, summary, actor=f"agent:{node}", node=name)
@@ -101,7 +103,7 @@ def _given_up(agent: Agent, owners: Mapping[str, str], rivals: Mapping[str, Agen
     candidates = Gpu.objects.filter(uuid__in=[uuid for uuid in owners if owners[uuid] in down])
     given_up = set()
     for uuid, contested_at in candidates.values_list("uuid", "contested_at"):
-        # If both have reported it at the same time, it did not move, and an outage proves nothing.
+        # A GPU that both nodes reported at the same time did not move, even if one is now down.
         read_at = rivals[owners[uuid]].read_at
         if not (uuid in agent.contested and read_at and contested_at and read_at > contested_at):
             given_up.add(uuid)

@@ -1,1 +1,1 @@
-"""Text from tools and people, read into the agent's own types. No Django, no I/O."""
+"""Parsers that turn text from tools and people into the agent's types, with no Django or I/O."""

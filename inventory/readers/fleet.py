@@ -1,6 +1,7 @@
-"""A fleet file, read a node at a time into the descriptions that agents would have given.
+"""Reads a fleet file into the node descriptions that agents would have given.
 
-Parsed whole, 64 MiB of small values would take gigabytes before the first of them was checked.
+Nodes are parsed one at a time. Parsing 64 MiB of small values at once would take gigabytes before
+the first value was checked.
 """
 
 import difflib
@@ -76,7 +77,7 @@ class _Outline(Struct, Generic[T], forbid_unknown_fields=True):
 
 
 class _Skipped(Struct, gc=False):
-    """Any object, with nothing in it kept."""
+    """Matches any JSON object and keeps none of its content."""
 
 
 _SHAPE = '{"nodes": [{"name": "...", "gpus": [{"uuid": "...", "model": "..."}]}]}'
@@ -106,7 +107,7 @@ def read_entries(text: str) -> Iterator[NodeEntry]:
 
 
 def _split(text: str) -> list[Raw]:
-    """Each node's text. Every step bounds the memory that the next can take."""
+    """Returns each node's JSON text. Each check bounds the memory that the next step can take."""
     if text.count(",") >= MAX_VALUES:
         raise ReadError(f"The fleet has over {MAX_VALUES:,} values. Send it in parts.")
     if text.count("{") + text.count("[") > MAX_CONTAINERS:
@@ -115,7 +116,7 @@ def _split(text: str) -> list[Raw]:
         )
     content = _json_alone(text).encode(errors="surrogatepass")
     try:
-        msgspec.json.decode(content, type=Raw)  # a slip in the syntax comes before one in the shape
+        msgspec.json.decode(content, type=Raw)  # Report errors of syntax before errors of shape.
         if len(msgspec.json.decode(content, type=_Outline[_Skipped]).nodes) > MAX_NODES:
             raise ReadError(f"The fleet has over {MAX_NODES:,} nodes. Send it in parts.")
         nodes = msgspec.json.decode(content, type=_Outline[Raw]).nodes
@@ -129,7 +130,7 @@ def _split(text: str) -> list[Raw]:
 
 
 def _json_alone(text: str) -> str:
-    """With its line numbers unchanged."""
+    """Removes prompts and code fences around the JSON, and keeps the line numbers unchanged."""
     if not text or text.isspace():
         raise ReadError(f"The fleet is empty. Write it as {_SHAPE}.")
     start = found.end() if (found := _ABOVE.match(text, 0, _MAX_ABOVE)) else 0
@@ -191,7 +192,7 @@ def read_fleet(text: str) -> list[NodeDescription]:
 
 
 def default_node(name: str) -> NodeDescription:
-    """What a fleet file means by a node of which it gives only the name."""
+    """The description of a node for which a fleet file gives only the name."""
     return _node(NodeEntry(name))
 
 
@@ -220,7 +221,8 @@ def _host(entry: NodeEntry) -> Host:
 
 
 def _gpus(entries: Sequence[GpuEntry]) -> tuple[Gpu, ...]:
-    # A card with slices is split whether or not it says so, or both could be handed out.
+    # A card with slices always counts as split, or both the card and its slices could be handed
+    # out.
     split = {_parent(entry) for entry in entries}
     links = _links(entries)
     gpus = []

@@ -1,4 +1,4 @@
-"""Newer output laid over what is known of a node's GPUs. What it does not say is kept."""
+"""Merges newer output into what is known of a node's GPUs, keeping what the output omits."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from inventory.readers.output.values import places
 
 _UNSAID: tuple[object, ...] = (None, "", (), {}, UNKNOWN_MODEL)
 _ROUNDING_MIB = 3  # dcgm-exporter gives memory in three parts, each rounded down
-# A slice has these as its card does.
+# A slice takes these fields from its card.
 _OF_THE_CARD = (
     *("pci_bus_id", "compute_capability", "driver_version", "cuda_version", "power_w"),
     *("cores_clock_mhz", "memory_clock_mhz", "pci_bandwidth_mb_s", "display_state"),
@@ -77,7 +77,7 @@ def _under(card: Gpu, gpu: Gpu) -> Gpu:
 
 
 def _left_out(known: Sequence[Gpu], listed: Sequence[Gpu]) -> list[Gpu]:
-    """Those that are not listed, unless another has their place or their card is accounted for."""
+    """The known GPUs that are not listed, and whose place or card the listing does not cover."""
     taken = {place for gpu in listed for place in places(gpu)}
     settled = {gpu.uuid for gpu in listed}
     settled |= {gpu.uuid for gpu in known if gpu.vendor.lower() == "nvidia" and places(gpu) & taken}

@@ -1,4 +1,4 @@
-"""An agent's reply, part by part, so that one which is unchanged or bad costs the others nothing.
+"""Reads an agent's reply part by part, so that an unchanged or bad part affects no other.
 
 Users name processes and containers, so odd text is cleaned here and never refused.
 """
@@ -68,7 +68,7 @@ def read_fingerprint(raw: msgspec.Raw) -> wire.Fingerprint:
 
 
 def read_observation(raw: msgspec.Raw, own: Set[str]) -> Observation:
-    """With no word of any GPU but `own`."""
+    """Reads an observation, leaving out any GPU that is not among `own`."""
     sent = _decode(raw, Observation, "list of containers and processes")
     _check_counts(sent)
     clean = msgspec.convert(_cleaned(msgspec.to_builtins(sent), MAX_NAME), Observation)
@@ -83,7 +83,7 @@ def read_observation(raw: msgspec.Raw, own: Set[str]) -> Observation:
 
 
 def read_readings(raw: msgspec.Raw) -> list[wire.Reading]:
-    """What cannot be true is left unknown."""
+    """Reads the readings. An impossible value becomes unknown."""
     try:
         readings = _decode(raw, list[wire.Reading], "readings")[:MAX_ENTRIES]
     except ReadError:
@@ -92,7 +92,7 @@ def read_readings(raw: msgspec.Raw) -> list[wire.Reading]:
 
 
 def read_health(raw: msgspec.Raw) -> list[wire.Health]:
-    """Unlike readings, these decide whether a card is offered, so bad ones fail the poll."""
+    """Error counters decide whether a card is offered, so a bad value fails the whole poll."""
     cards = _decode(raw, list[wire.Health], "error counters")
     if len(cards) > MAX_ENTRIES or not all(map(_is_sane, cards)):
         raise ReadError("The agent's error counters are out of range.")

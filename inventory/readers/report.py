@@ -79,7 +79,7 @@ def _read_each_format(text: str, tidy: str, node: str) -> tuple[list[Report], Un
 
 
 def _combined(reports: list[Report]) -> Report:
-    """They must agree on the cards. Each then adds what it alone says of them."""
+    """Merges reports that agree on the cards. Each adds the details that only it gives."""
     first = max(reports, key=lambda each: (len(_cards(each)), not each.partial))
     cards, gpus = _cards(first), first.gpus
     if not all(
@@ -89,7 +89,7 @@ def _combined(reports: list[Report]) -> Report:
     if len(reports) == 1:
         return first
     layouts = {}
-    for report in reports:  # a listing is first, so its slices are there to be described
+    for report in reports:  # A listing comes first, so later reports can describe its slices.
         gpus = overlay(gpus, report)
         layouts.update(report.layouts)
     lists_slices = any(each.lists_slices and each.partial == first.partial for each in reports)

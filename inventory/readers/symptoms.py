@@ -1,11 +1,11 @@
-"""What a card's error counters mean. Only a change is a symptom, so a cleared fault stays so."""
+"""What a card's error counters mean. Only a change counts, so a cleared fault stays cleared."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from gpuledger_agent.wire import Health
 
-# Those that call for a reset or a repair. Most others are an application's own doing.
+# These Xids call for a reset or a repair. Most others are caused by an application.
 SERIOUS_XIDS = {
     46: "the GPU stopped processing",
     48: "a double-bit ECC error",
@@ -42,14 +42,14 @@ def faults(last: Health, now: Health, xids: Mapping[int, int]) -> Iterator[str]:
 
 
 def carried_over(last: Health, now: Health) -> Health:
-    """A counter that cannot be read keeps its value, or it would look new when it is back."""
+    """An unreadable counter keeps its last value, or it would look new when it is read again."""
     return replace(last, **{name: value for name, value in vars(now).items() if value is not None})
 
 
 def _has_new_ecc_error(last: Health, now: Health) -> bool:
-    # A reset zeroes this count, so any other value than the last is of errors since then.
+    # A reset zeroes this count, so any new value above zero means new errors.
     if now.ecc_uncorrected and now.ecc_uncorrected != last.ecc_uncorrected:
         return True
-    # This one outlives a reboot. At first sight it may be years old.
+    # The lifetime count outlives a reboot, so the first value seen may be years old.
     before = last.ecc_uncorrected_lifetime
     return before is not None and (now.ecc_uncorrected_lifetime or 0) > before

@@ -1,4 +1,4 @@
-"""Bounds on what a file or an agent says of a node, so that any database and page can hold it."""
+"""Limits on what a file or an agent says of a node, so that any database and page can hold it."""
 
 import re
 from collections.abc import Mapping, Sized

@@ -8,7 +8,7 @@ from accounts.services import record_password_change
 
 
 class Command(changepassword.Command):
-    """Django's own, with an event in the trail."""
+    """Django's command, extended to record an event in the trail."""
 
     def handle(self, *args: Any, **options: Any) -> str | None:
         message = super().handle(*args, **options)

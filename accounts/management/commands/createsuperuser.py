@@ -11,7 +11,7 @@ from gpuledger_common.errors import Conflict
 
 
 class Command(createsuperuser.Command):
-    """Django's own, with an event in the trail."""
+    """Django's command, extended to record an event in the trail."""
 
     def handle(self, *args: Any, **options: Any) -> None:
         # Django checks the name with this field, whether it was given or is asked for.

@@ -6,7 +6,7 @@ from audit import chain, command
 
 
 class Command(BaseCommand):
-    """For the database. With a file, `gpuledger audit` never loads Django."""
+    """Audits the database. When it is given a file, `gpuledger audit` never loads Django."""
 
     help = command.HELP
 

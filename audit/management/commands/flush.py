@@ -6,7 +6,7 @@ from audit import triggers
 
 
 class Command(flush.Command):
-    """Django's, which empties every table, and so must get past the trail's triggers."""
+    """Django's `flush`, which empties every table and so must lift the trail's triggers."""
 
     def handle(self, **options: Any) -> None:
         with triggers.lifted(options["database"]):

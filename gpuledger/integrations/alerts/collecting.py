@@ -1,4 +1,4 @@
-"""From committed events to alerts. The reading is done before the write lock is taken."""
+"""Turns committed events into alerts. Events are read before the write lock is taken."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ OPENINGS = (FindingEvent.OPENED, FindingEvent.UPDATED, MirrorEvent.FAILED)
 CLOSINGS = (FindingEvent.CLOSED, MirrorEvent.RECOVERED, MirrorEvent.REMOVED)
 MAINTENANCE_ENDED = NodeEvent.MAINTENANCE_ENDED
 BATCH = 200
-SKIPPED_AT_MOST = 1000  # other events, before a route's place is worth a write
+SKIPPED_AT_MOST = 1000  # A route's position is saved after this many events that do not matter.
 BY_WORKLOAD = (Kind.UNMANAGED, Kind.LEFTOVER)
 CHANGING = ("finding", "severity", "note", "is_open", "is_over", "changed_at", "flaps", "ready_at")
 
@@ -39,15 +39,15 @@ class Change:
     is_open: bool
     at: datetime
     note: str
-    since: datetime  # when it opened, or last got worse
+    since: datetime  # when the problem began, or last got worse
     node: str = ""
     finding: int | None = None
     teams: frozenset[str] = frozenset()
-    is_muted: bool = False  # it was acknowledged, or its node was in maintenance
+    is_muted: bool = False  # The finding was acknowledged, or its node was in maintenance.
 
 
 def collect(route: Route) -> bool:
-    """Takes in one batch of events. True if there may be more."""
+    """Processes one batch of events, and returns whether there may be more."""
     head = Head.objects.get().number
     unread = Event.objects.filter(number__gt=route.read_to, number__lte=head).order_by("number")
     events = list(unread.filter(kind__in=(*OPENINGS, *CLOSINGS, MAINTENANCE_ENDED))[:BATCH])
@@ -111,7 +111,7 @@ def _muted(findings: Sequence[Finding]) -> set[int]:
     nodes, since = {each.node_id for each in findings}, min(each.opened_at for each in findings)
     in_maintenance = Node.objects.filter(name__in=nodes, maintenance_until__isnull=False)
     ended = Event.objects.filter(kind=MAINTENANCE_ENDED, node__in=nodes, at__gte=since)
-    # In this order, so that maintenance which ends between the two is in the second.
+    # The queries run in this order so that the second sees maintenance that ends between them.
     until = dict.fromkeys(in_maintenance.values_list("name", flat=True), inf)
     until = dict(ended.values_list("node").annotate(Max("number"))) | until
     return {
@@ -122,7 +122,10 @@ def _muted(findings: Sequence[Finding]) -> set[int]:
 
 
 def _teams_holding(uuids: set[str]) -> dict[str, set[str]]:
-    """A dark node or an intruder concerns the holders, though the finding has no allocation."""
+    """The teams that hold each GPU.
+
+    A stale node or unmanaged use concerns those teams, though its finding names no allocation.
+    """
     teams: dict[str, set[str]] = defaultdict(set)
     live = Holding.objects.filter(live=True).values_list("gpu", "allocation__job__team")
     for uuid, team in bulk.filter_in(live, "gpu", uuids):
@@ -184,14 +187,18 @@ def _close(alert: Alert, change: Change) -> None:
 
 
 def _outlives_its_cause(alert: Alert, closing: Change) -> bool:
-    """A job that gets the wrong GPUs often exits at once, while its message is still gathering."""
+    """Whether to send an alert whose finding has already closed.
+
+    A job that gets the wrong GPUs often exits at once, while its alert is still waiting to be
+    grouped.
+    """
     was_due = alert.ready_at is not None and alert.ready_at <= closing.at
     harmed_a_job = alert.severity == Severity.CRITICAL and alert.kind != Kind.HARDWARE
     return was_due and harmed_a_job and not closing.is_muted
 
 
 def _hold_after_maintenance(route: Route, events: Sequence[Event]) -> None:
-    """The polls that follow may well show that it was put right."""
+    """Delays a node's alerts after maintenance, since the next polls may show the problem fixed."""
     if events:
         held_back = route.alerts.filter(node__in={each.node for each in events}, is_open=True)
         until = events[-1].at + timing.hold_off()

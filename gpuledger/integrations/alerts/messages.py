@@ -1,4 +1,4 @@
-"""Alerts as messages. Text from elsewhere is kept to one line, so it cannot pose as ours."""
+"""Writes alerts as messages. Outside text is kept to one line, so that it cannot pose as ours."""
 
 import secrets
 from collections import Counter
@@ -119,7 +119,11 @@ def routes_with_news() -> set[str]:
 
 
 def _news() -> QuerySet[Alert]:
-    """An opening that is held back here is sent later, if it still stands then."""
+    """The alerts that have something to send.
+
+    An acknowledged finding, or one on a node in maintenance, is held back and sent later if it is
+    still open.
+    """
     stands_unseen = Q(
         finding__closed_at=None,
         finding__acknowledged_at=None,
@@ -132,13 +136,13 @@ def _news() -> QuerySet[Alert]:
 def compose(route: Route) -> None:
     for is_open in (True, False):
         ready = _news().filter(route=route, is_open=is_open, ready_at__lte=ledger_time.now())
-        # Each side has its own wait, or a closing would cut a rack's openings in two.
+        # Openings and closings wait separately, or a closing could split a group of openings.
         if ready.filter(ready_at__lte=ledger_time.now() - timing.gathering()).exists():
             _compose(route, ready, is_open)
 
 
 def _compose(route: Route, ready: QuerySet[Alert], is_open: bool) -> None:
-    """A fleet's worth is read and worded with no lock, and stored if nothing has moved since."""
+    """Writes the messages without the lock, and stores them if no alert has changed since."""
     place = Route.objects.filter(pk=route.pk, read_to=route.read_to)
     rows = ready.select_related("finding").defer("finding__evidence", "finding__gpus")
     if not (alerts := list(rows)):
@@ -166,7 +170,7 @@ def _messages(
         worst = min((each.severity for each in alerts), key=SEVERITIES.index)
         yield Message(**common, **words._asdict(), severity=worst, incident=incident)
     if route.service == PAGERDUTY:
-        # An incident is over when each of its findings has closed, or gone on to a worse one.
+        # An incident ends when each of its findings has closed or moved to a worse incident.
         standing = route.alerts.exclude(incident="").values_list("incident", flat=True).distinct()
         for over in sorted({each.incident for each in alerts} - {"", *standing}):
             yield Message(**common, title=f"Resolve {over}", body=words.body, incident=over)

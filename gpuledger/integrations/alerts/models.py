@@ -17,7 +17,7 @@ def is_worse(severity: str, than: str) -> bool:
 
 
 class Route(models.Model):
-    """Where alerts go, and which."""
+    """A destination for alerts, with the filters that choose which alerts it gets."""
 
     name = models.CharField(primary_key=True, max_length=200)
     sealed_url = models.TextField()
@@ -52,7 +52,7 @@ class Route(models.Model):
 
 
 class Alert(models.Model):
-    """One problem, however often it comes back: how it stands, and what a route was told."""
+    """One problem, however often it comes back: its state, and what a route was last told."""
 
     route = models.ForeignKey(Route, related_name="alerts", on_delete=models.CASCADE)
     key = models.CharField(max_length=500, help_text="The finding's, or mirror:NAME")
@@ -66,7 +66,7 @@ class Alert(models.Model):
     changed_at = models.DateTimeField(help_text="When it last opened or closed")
     flaps = models.IntegerField(default=0, help_text="How often it has come back lately")
     told = models.CharField(max_length=20, blank=True, help_text="The severity; empty if closed")
-    # Empty while `told` is not, if that message was dropped.
+    # If the message was dropped, this is empty although `told` is set.
     incident = models.CharField(max_length=64, blank=True, help_text="Of the message that told")
     ready_at = models.DateTimeField(null=True, help_text="From when its news may be sent")
 

@@ -1,4 +1,4 @@
-"""Emptying the outbox. A message is delivered at least once, with no lock held meanwhile."""
+"""Sends the outbox's messages. Each is delivered at least once, with no lock held meanwhile."""
 
 import threading
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ from gpuledger.security.encryption import unseal
 from gpuledger_common import ledger_time
 from gpuledger_common.errors import Invalid
 
-# How long a sender that was killed holds up its route.
+# How long a claim on a message lasts, and so how long a killed sender holds up its route.
 CLAIM = timedelta(seconds=transport.SEND_SECONDS + 15)
 
 # A receiver that hangs holds one of the worker's 12 threads, which polls need too. Routes that are
@@ -26,7 +26,7 @@ _senders, _retriers = threading.BoundedSemaphore(6), threading.BoundedSemaphore(
 
 
 def due_messages() -> list[int]:
-    """The first of each route, if its time has come. So a closing never overtakes its opening."""
+    """The first waiting message of each route, if it is due. A closing never passes its opening."""
     firsts = waiting_messages().values("route").annotate(first=Min("id")).values("first")
     due = Message.objects.filter(id__in=firsts, next_try_at__lte=ledger_time.now())
     return list(due.order_by("next_try_at", "id").values_list("id", flat=True))
@@ -45,9 +45,10 @@ def send_message(id: int) -> None:
 
 
 def _send_or_give_way(message: Message) -> None:
-    """Only another message can show whether this one is at fault, or the route.
+    """Sends the message. If it keeps failing for no clear reason, tries a later message too.
 
-    The later ones take turns, since a finding's closing repeats the text of its opening.
+    Only another message can show whether the message or the route is at fault. The later messages
+    are tried in rotation, since a finding's closing repeats the text of its opening.
     """
     if _send(message) == Result.UNCLEAR and message.tries >= timing.TRIES_BEFORE_GIVING_WAY:
         later = waiting_messages().filter(route=message.route_id, id__gt=message.pk)
@@ -83,7 +84,7 @@ def _drop_refused(message: Message) -> None:
 
 
 def _drop(messages: QuerySet[Message], *, retell_at: datetime) -> None:
-    """Their findings were never heard of, so each is news again if it stands or comes back."""
+    """Gives up on messages. Their alerts are sent again if they are still open or come back."""
     unheard = Alert.objects.filter(incident__in=messages.exclude(severity="").values("incident"))
     unheard.filter(is_open=True).update(ready_at=retell_at)
     unheard.update(incident="")
@@ -91,7 +92,7 @@ def _drop(messages: QuerySet[Message], *, retell_at: datetime) -> None:
 
 
 def retry_now(route: Route) -> None:
-    # One that is on its way has no error, and keeps its claim.
+    # A message that is being sent has no error, and keeps its claim.
     waiting_messages().filter(route=route).exclude(error="").update(next_try_at=trail.now())
     unheard = route.alerts.filter(is_open=True, incident="", ready_at__gt=trail.now())
     unheard.exclude(told="").update(ready_at=trail.now())
@@ -116,12 +117,12 @@ def deliver(route: Route, message: Message) -> Outcome:
 
 
 def _with_same_url(route: Route) -> QuerySet[Route]:
-    """It may have been edited or removed while a message was on its way."""
+    """The route, unless it was removed or given another URL while a message was being sent."""
     return Route.objects.filter(pk=route.pk, sealed_url=route.sealed_url)
 
 
 def note_outcome(route: Route, error: str) -> None:
-    """The trail has when a route starts and stops failing, not every try."""
+    """Stores the outcome of a try. The trail records only when a route starts or stops failing."""
     same = _with_same_url(route)
     if error and same.filter(error="").update(failing_since=trail.now()):
         summary = f"The alert route {route} cannot deliver"

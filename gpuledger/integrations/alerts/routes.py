@@ -114,7 +114,7 @@ def public_settings(route: Route) -> dict[str, Any]:
 
 
 def _destination(url: str) -> dict[str, object]:
-    """How another URL fared says nothing of this one."""
+    """The fields for a new URL. The outcome of tries with the old URL is forgotten."""
     service, untried = transport.service_of(url.strip()), {"error": "", "failing_since": None}
     return {"service": service, "sealed_url": seal(url.strip()), **untried}
 

@@ -23,5 +23,5 @@ def backlogs() -> dict[str, tuple[int, datetime]]:
 
 
 def failing_routes() -> list[Route]:
-    """Those whose last try failed, with `error` and `failing_since`, for the home page."""
+    """The routes whose last try failed."""
     return list(Route.objects.exclude(error="").order_by("name"))

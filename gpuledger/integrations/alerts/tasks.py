@@ -15,7 +15,7 @@ def dispatch_alerts() -> None:
     for route in routes:
         if route.name in with_news:
             messages.compose(route)
-    # A task each, so that a route which hangs delays no other.
+    # Each message has its own task, so that a route which hangs delays no other.
     for id in outbox.due_messages():
         send_alert.apply_async((id,), expires=5)
 

@@ -1,4 +1,4 @@
-"""How long news waits. docs/alerts.md gives the reasons."""
+"""How long alerts wait before they are sent. The manual gives the reasons."""
 
 from datetime import timedelta
 
@@ -9,7 +9,7 @@ from scheduling.verification.rules.types import Severity
 
 LONGEST_SETTLING = timedelta(hours=1)
 FLAPS_FORGOTTEN_AFTER = timedelta(hours=6)
-# Strays that are not alike are a new finding each time.
+# A workload that keeps restarting in new forms opens a new finding each time.
 LOOP_AFTER, LOOP_WINDOW, LOOP_HOLD = 3, timedelta(hours=1), timedelta(minutes=15)
 FIRST_RETRY, LONGEST_RETRY = timedelta(seconds=5), timedelta(minutes=5)
 TRIES_BEFORE_GIVING_WAY = 5
@@ -19,7 +19,10 @@ KEPT_FOR = timedelta(days=30)
 
 
 def gathering() -> timedelta:
-    """Nodes are polled in turn, so one cause takes over an interval to show on all of them."""
+    """How long to wait to group alerts.
+
+    One cause takes over a poll interval to show on all nodes.
+    """
     return timedelta(seconds=2 * settings.POLL_SECONDS)
 
 
@@ -28,13 +31,13 @@ def hold_off() -> timedelta:
 
 
 def before_opening(alert: Alert) -> timedelta:
-    """What is critical and was seen goes at once. Silence may be one lost packet."""
+    """A critical finding goes at once, unless it is a failed poll or sync, which may be a blip."""
     is_silence = alert.kind == MIRROR or alert.key.startswith("poll:")
     return timedelta() if alert.severity == Severity.CRITICAL and not is_silence else hold_off()
 
 
 def before_closing(alert: Alert) -> timedelta:
-    """It grows until it outlasts the gaps of a flapping finding, which then stays one alert."""
+    """The wait grows until it outlasts a flapping finding's gaps, so that they send nothing."""
     return _backed_off(hold_off(), 4, alert.flaps, max(LONGEST_SETTLING, hold_off()))
 
 

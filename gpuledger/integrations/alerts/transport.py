@@ -12,7 +12,7 @@ from gpuledger_common.errors import Invalid
 SEND_SECONDS = 45
 MAX_URL = 4000
 MAIL, PAGERDUTY, TEAMS, WEBHOOK = "mail", "PagerDuty", "Teams", "webhook"
-# A list of what is allowed: apprise also has schemes for desktops, syslog, printers and programs.
+# Only these schemes are allowed. Apprise can also reach desktops, syslog, printers and programs.
 SERVICES = {
     **dict.fromkeys(("mailto", "mailtos"), MAIL),
     **dict.fromkeys(("json", "jsons", "form", "forms"), WEBHOOK),
@@ -50,7 +50,7 @@ TEAMS_BYTES = 8000
 class Result(Enum):
     DELIVERED = auto()  # to one recipient at least
     UNAVAILABLE = auto()  # no message would have got through just then
-    REFUSED = auto()  # for what it says or for its size, so it would be again
+    REFUSED = auto()  # for the message's content or size, so a retry would fail too
     UNCLEAR = auto()  # the answer may be about the route, or about this message
 
 
@@ -60,12 +60,12 @@ class Outcome(NamedTuple):
 
 
 def load() -> None:
-    """The first use takes most of a second, which a caller may want to spend before a lock."""
+    """Imports Apprise. That takes most of a second, so a caller may do it before taking a lock."""
     _parse("json://localhost")
 
 
 def service_of(url: str) -> str:
-    """Checks the URL. A refusal never quotes it."""
+    """Checks the URL and returns its service. A refusal never quotes the URL."""
     _instantiate(options := _parse(url))
     return SERVICES[options["schema"]]
 
@@ -75,7 +75,7 @@ def send(url: str, message: Message) -> Outcome:
     service = SERVICES[options["schema"]]
     title, body = message.title, message.body
     if service == PAGERDUTY:
-        if not message.incident:  # it was written before the route led to PagerDuty
+        if not message.incident:  # The message predates the route's move to PagerDuty.
             return Outcome(Result.REFUSED, "PagerDuty has no incident that it could close.")
         action = "trigger" if message.severity else "resolve"
         details = {**options["details"], "details": body}
@@ -84,16 +84,20 @@ def send(url: str, message: Message) -> Outcome:
         title, body = "", title
     elif service not in (MAIL, WEBHOOK):
         title, body = _inert(title), _inert(body)
-    # Apprise would give up after seconds, on a receiver that has the message and is slow to say so.
+    # Apprise's default timeout is too short for a receiver that is slow to acknowledge a message.
     options.setdefault("cto" if service == MAIL else "rto", SEND_SECONDS)
-    plugin = _instantiate({**options, "overflow": "truncate"})  # so that it is never a file
+    # A long message is truncated, and never sent as a file.
+    plugin = _instantiate({**options, "overflow": "truncate"})
     if service == TEAMS:
         plugin.body_maxlen = TEAMS_BYTES
     return _notify(plugin, title, _cut_to_fit(plugin, title, body), TYPES[message.severity])
 
 
 def _cut_to_fit(plugin: Any, title: str, body: str) -> str:
-    """Measured once escaped, and in bytes, which are never fewer than what a service counts."""
+    """Shortens the body to the service's limit.
+
+    The length is measured after escaping and in bytes, which is never less than a service counts.
+    """
     convert, markup = _apprise().conversion.convert_between, plugin.resolve_format("text")
 
     def is_too_long(text: str) -> bool:
@@ -116,7 +120,7 @@ def _notify(plugin: Any, title: str, body: str, type: str) -> Outcome:
         said = [each.message for each in result.logs()]
     causes = [each for each in said if each != SOME_GOT_IT]
     cause = causes[-1] if causes else UNKNOWN_CAUSE  # the details follow the warning
-    if SOME_GOT_IT in said:  # each further try would repeat it to those who have it
+    if SOME_GOT_IT in said:  # A retry would repeat the message to the recipients who have it.
         return Outcome(Result.DELIVERED, f"{SOME_GOT_IT} {cause}")
     return Outcome(_result_of(cause), cause)
 
@@ -138,7 +142,7 @@ def _reword(record: logging.LogRecord) -> bool:
 
 
 def _sentence_for(record: logging.LogRecord) -> str:
-    # Of a mail's copies, it names only those that were refused while others were taken.
+    # For a mail, Apprise names refused recipients only if other recipients were accepted.
     if str(record.msg).startswith(("Sent ", "SMTP recipient")):
         return SOME_GOT_IT
     if record.levelno >= logging.WARNING or str(record.msg).startswith("Socket Exception"):
@@ -203,5 +207,6 @@ def _apprise() -> Any:
     log.addFilter(_reword)
     log.propagate = False  # the route and the trail have the outcome
     log.setLevel(logging.DEBUG)
-    logging.getLogger("urllib3").setLevel(logging.ERROR)  # below that, it quotes paths
+    # At lower levels, urllib3 logs the paths of URLs.
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
     return apprise

@@ -1,4 +1,4 @@
-"""Which column of `--query-gpu` output is which, by its name or else by its values."""
+"""Identifies the columns of `--query-gpu` output, by their names or else by their values."""
 
 import re
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ _SHAPES = {
     "uuid": UUID_CELL,
     "name": MODEL_CELL,
     "pci": re.compile(values.PCI_ADDRESS),
-    # With only two parts it could as well be watts.
+    # A driver version with only two parts could be mistaken for watts.
     "driver": re.compile(r"[3-9]\d\d\.\d{2,3}\.\d\d"),
     "vbios": re.compile(r"[0-9A-F]{2}(?:\.[0-9A-F]{2}){4}"),
 }
@@ -61,7 +61,10 @@ def named(cells: Sequence[str]) -> list[str]:
 
 
 def guessed(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Only what cannot be mistaken: a bare number may be any of a hundred fields."""
+    """Identifies only the columns whose values cannot be mistaken.
+
+    A bare number could be anything.
+    """
     columns = [[row[at] for row in rows if at < len(row)] for at in range(len(rows[0]))]
     fields = [""] * len(columns)
     for at, column in enumerate(columns):
@@ -83,6 +86,6 @@ def _shape(column: list[str]) -> str:
 
 
 def _is_capacity(cell: str) -> bool:
-    """Used and free memory are next to never a whole number of GiB."""
+    """Tells total memory from used and free memory, which are seldom a whole number of GiB."""
     size = values.number(cell) if cell.endswith("MiB") else None
     return size is not None and size >= 2048 and size % 1024 == 0

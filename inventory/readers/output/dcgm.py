@@ -70,7 +70,7 @@ def read(text: str, node: str) -> Iterator[Report]:
 
 
 def _take(hosts: defaultdict[str, _Cards], metric: str, series: str) -> bool:
-    """Notes what one series says of its card. False if it is cut off."""
+    """Notes what one series says about its card. Returns False if the series is cut off."""
     inside, brace, after = series.partition("}")
     labels = {name.lower(): text for name, text in _LABEL.findall(inside) if text}
     uuid = labels.get("uuid", "")
@@ -99,11 +99,14 @@ def _card(fields: dict[str, str]) -> Gpu:
 
 
 def _of_one_host(hosts: dict[str, _Cards], node: str) -> _Cards:
-    """Prometheus holds a whole fleet's series. An exporter's pod changes its name on restart."""
+    """Picks one host's cards, since Prometheus holds the series of a whole fleet.
+
+    One host can have several names, because an exporter's pod is renamed when it restarts.
+    """
     largest = max(hosts.values(), key=len)
     if all(cards.keys() <= largest.keys() for cards in hosts.values()):
         return largest
-    for end in (":", "[.:]"):  # less its port, then less its domain too
+    for end in (":", "[.:]"):  # Compare without the port, and then without the domain.
         matches = [
             host for host in hosts if node and re.split(end, host)[0].lower() == node.lower()
         ]

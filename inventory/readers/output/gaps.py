@@ -1,4 +1,4 @@
-"""Signs that output leaves cards out. Each is a sentence for its sender, or empty."""
+"""Signs that output leaves cards out. Each function returns a sentence for the sender, or ""."""
 
 import re
 from collections.abc import Sequence

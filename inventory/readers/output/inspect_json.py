@@ -43,7 +43,7 @@ def is_in(text: str) -> bool:
 
 
 def removed(text: str) -> str:
-    """The text around it. A health check's log inside it is not the container's present word."""
+    """The text without the JSON, where a health check's log may hold outdated listings."""
     return _JSON_LINE.sub("", text)
 
 
@@ -66,7 +66,7 @@ def containers(text: str) -> list[Requested]:
 
 
 def _requested(text: str) -> Requested:
-    """The first way that asks for anything decides, as it does in the runtimes."""
+    """The first mechanism that asks for any GPU decides, as it does in the container runtimes."""
     name = found[1] if (found := _NAME.search(text)) else None
     arguments = _strings(_value(text, "CreateCommand"))
     ids, count = _device_requests(text)

@@ -78,7 +78,7 @@ def _refuse_broken_entries(text: str) -> None:
 
 
 def _one_listing(gpus: list[Gpu]) -> tuple[Gpu, ...]:
-    """A log may repeat a listing. Listings that differ (the host's and the container's) clash."""
+    """Merges repeats of a listing, and refuses listings that differ from each other."""
     distinct = values.distinct(gpus)
     if len(set(Counter(gpu.uuid for gpu in gpus).values())) > 1:
         raise refusal(values.SEVERAL_LISTINGS)

@@ -1,4 +1,4 @@
-"""What terminals, log collectors and launchers put around a program's output."""
+"""Removes what terminals, log collectors and launchers put around a program's output."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _PREFIX = re.compile(rf"^(?: {{0,8}}(?:{'|'.join(_PREFIXES)})){{1,6}}", re.MULTI
 
 
 def plain(text: str) -> str:
-    """The lines as the program wrote them, but for any prefixes."""
+    """The lines as the program wrote them, except that any prefixes remain."""
     text = _JSON_LOG_LINE.sub(_logged_line, text)
     return "\n".join(_TERMINAL_CODES.sub("", text).replace("\xa0", " ").splitlines())
 
@@ -44,7 +44,7 @@ def _logged_line(line: re.Match[str]) -> str:
 
 
 def squeezed(text: str) -> str:
-    """With every run of white space made one space or one line break."""
+    """Replaces every run of white space with one space or one line break."""
     return "\n".join(filter(None, (" ".join(line.split()) for line in text.split("\n"))))
 
 

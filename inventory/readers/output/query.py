@@ -16,7 +16,10 @@ class Section:
 
 
 def report(header: dict[str, str], sections: list[Section], *, is_whole: bool) -> Report:
-    """`is_whole` is the text's own word for it, needed only where the cards are not counted."""
+    """`is_whole` says that the text looks complete.
+
+    It matters only if no count of cards is given.
+    """
     values.check_count(len(sections))
     named = [each for each in sections if not values.is_absent(each.fields.get("uuid", ""))]
     if not named:

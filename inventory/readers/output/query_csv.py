@@ -22,13 +22,13 @@ _PROCESSES = "This CSV lists processes, not the cards that are there."
 @dataclass
 class _Table:
     columns: list[str] = field(default_factory=list)  # empty if neither header nor command says
-    prefix_words: int = 0  # what a logger put before the header, it put before each row too
+    prefix_words: int = 0  # A logger's prefix on the header is on each row too.
     rows: list[list[str]] = field(default_factory=list)
-    others: list[str] = field(default_factory=list)  # the lines that are plainly no card's
+    others: list[str] = field(default_factory=list)  # the lines that describe no card
 
 
 def read(text: str) -> Iterator[Report]:
-    """Takes text that still has its tabs."""
+    """The text must still have its tabs, which may separate the cells."""
     text = pasted.without_prefixes(text)
     gap = gaps.in_text(text, "--query-gpu")
     causes = []
@@ -86,7 +86,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _is_row(cells: list[str], table: _Table) -> bool:
-    """A line with two UUIDs is a variable's value, and one with `=` its assignment."""
+    """A line with two UUIDs or with `=` is an environment variable, and not a row."""
     uuids = sum(map(bool, map(csv_columns.UUID_CELL.fullmatch, cells)))
     if uuids > 1 or any("=" in cell or cell.endswith(":") for cell in cells):
         return False
@@ -113,7 +113,7 @@ def _why_unidentified(table: _Table, text: str) -> str:
 
 
 def _is_prose(cells: list[str]) -> bool:
-    """Words beside a UUID, with no model among them, make a log line or a row of processes."""
+    """A UUID among words that name no model is a log line or a row of processes."""
     has_words = any(re.search("[a-z]{3}", cell) for cell in cells if not _is_value(cell))
     return has_words and not any(map(csv_columns.MODEL_CELL.fullmatch, cells))
 
@@ -150,7 +150,7 @@ def _fields(columns: list[str], cells: list[str]) -> dict[str, str]:
         raise refusal(f"A row of the CSV has {len(cells)} columns, not {len(columns)}.")
     fields = dict(zip(columns, cells, strict=False))
     if len(cells) < len(columns) and columns[len(cells) - 1] != "uuid":
-        del fields[columns[len(cells) - 1]]  # the cut may have fallen inside it
+        del fields[columns[len(cells) - 1]]  # The text may have been cut inside this cell.
     return {name: cell for name, cell in fields.items() if name not in ("", "reading")}
 
 

@@ -23,7 +23,7 @@ _FIELDS = {
     "Board Part Number": "part_number",
     "VBIOS Version": "vbios",
 }
-# Keys that recur under many headings. The first after its heading is the one.
+# These keys recur under many headings. The first match after the heading is used.
 _UNDER_HEADING = {
     "MIG Mode": {"Current": "mig"},
     "MIG Device": {
@@ -74,7 +74,7 @@ def _log(text: str) -> Report:
 
 
 class _Cards:
-    """The cards so far, and where in the last one the text has reached."""
+    """The cards read so far, and the parser's position within the last card."""
 
     def __init__(self) -> None:
         self.sections: list[query.Section] = []

@@ -1,4 +1,4 @@
-"""`nvidia-smi -q -x`. Each card is parsed apart, so that damage to one costs no other."""
+"""`nvidia-smi -q -x`. Each card is parsed separately, so one damaged card spoils no other."""
 
 import io
 import re
@@ -12,7 +12,7 @@ from inventory.readers.output import pasted, query, values
 from inventory.readers.output.types import Report, refusal
 
 MAX_DEPTH = 32
-MAX_TAGS = 200_000  # two on each of the most lines that a report may have
+MAX_TAGS = 200_000  # two tags a line, in the longest report that is allowed
 
 _ROOT = "<nvidia_smi_log>"
 _CARD = re.compile(r"(?=<gpu[ >])")
@@ -83,7 +83,7 @@ def _section(gpu: Element) -> query.Section:
 
 
 def _parse(text: str) -> Element:
-    """The first element, as far as it is well formed."""
+    """Parses the first element, as far as it is well formed."""
     root, depth = None, 0
     with suppress(ParseError):
         for event, element in iterparse(io.StringIO(text), ("start", "end"), forbid_dtd=True):

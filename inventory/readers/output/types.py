@@ -9,7 +9,7 @@ NO_DEVICES = "No devices (?:were )?found"
 
 
 class Unidentified(ReadError):
-    """Output that names no cards. It does no harm beside output that does."""
+    """The output names no cards. This is ignored if other output in the same text names some."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause} {ADVICE}")
@@ -21,7 +21,10 @@ def refusal(cause: str) -> ReadError:
 
 @dataclass(frozen=True)
 class Report:
-    """With an error, `gpus` is only what was listed beside it: the rest is unknown, not absent."""
+    """The GPUs that some output shows.
+
+    If it has an error, GPUs not listed are unknown, not absent.
+    """
 
     gpus: tuple[Gpu, ...] = ()
     error: str = ""
@@ -29,11 +32,11 @@ class Report:
     request: str = ""  # of inspect data: how GPUs were asked for, in a sentence
     partial: str = ""  # why cards may be left out, if the text shows that
     lists_slices: bool = True  # most formats give no UUIDs for MIG slices
-    # Card -> all of its slices, with empty UUIDs. Only for cards of which the text tells that.
+    # Each card's slices, with empty UUIDs, for the cards whose layout the text gives.
     layouts: dict[str, tuple[Gpu, ...]] = field(default_factory=dict)
 
     def doubt(self, *, holds_slices: bool) -> str:
-        """Why this can neither verify nor show a GPU missing; empty if it can."""
+        """Why this report cannot verify GPUs or show one to be missing. Empty if it can."""
         is_split = holds_slices or any(gpu.mig_enabled for gpu in self.gpus)
         if is_split and not self.lists_slices:
             return "This output gives no UUIDs for MIG slices. `nvidia-smi -L` does."
@@ -41,5 +44,5 @@ class Report:
 
     @property
     def found_no_devices(self) -> bool:
-        """A failed driver can say this too, so it is good news only where none were expected."""
+        """A failed driver also finds no devices, so trust this only where no GPU was expected."""
         return not self.gpus and bool(re.fullmatch(f"{NO_DEVICES}[^;]*", self.error, re.IGNORECASE))

@@ -1,4 +1,4 @@
-"""Fields as nvidia-smi spells them, made into what the agent reads from NVML.
+"""Converts fields as nvidia-smi spells them into the values that the agent reads from NVML.
 
 Anything else in a field's place (N/A, [Not Supported], a deprecation notice) is unknown.
 """
@@ -31,7 +31,7 @@ _VERSION = re.compile(r"[0-9]{1,4}(?:\.[0-9]{1,4}){1,3}(?!\S)")
 
 
 def card(**fields: str) -> Gpu:
-    """Takes the fields of any format, under the names used here."""
+    """Builds a card from the fields of any format, which each reader passes under common names."""
     given = {name: " ".join(text.split())[:MAX_NAME] for name, text in fields.items()}
     get = {name: text for name, text in given.items() if not is_absent(text)}.get
     model = get("name", UNKNOWN_MODEL)
@@ -97,7 +97,10 @@ def _pci_address(text: str) -> str | None:
 
 
 def distinct(gpus: Iterable[Gpu]) -> list[Gpu]:
-    """Each once, since nvidia-smi can loop. One UUID in two places, or the reverse, is refused."""
+    """Drops repeats, since nvidia-smi can loop.
+
+    One UUID in two places is refused, and so are two UUIDs in one place.
+    """
     by_uuid: dict[str, Gpu] = {}
     by_place: dict[object, str] = {}
     for gpu in gpus:
@@ -111,7 +114,7 @@ def distinct(gpus: Iterable[Gpu]) -> list[Gpu]:
 
 
 def places(gpu: Gpu) -> set[object]:
-    """Where it sits, in ways that no other GPU of its node shares."""
+    """The GPU's positions, such as its PCI address, which no other GPU of its node shares."""
     by_index: set[object] = set() if gpu.index is None else {(gpu.parent, gpu.index)}
     return by_index | ({gpu.pci_bus_id} if gpu.pci_bus_id and not gpu.parent else set())
 
