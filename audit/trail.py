@@ -62,7 +62,7 @@ def write_transaction() -> Iterator[None]:
         with transaction.atomic(savepoint=False):
             yield
         return
-    with _in_turn():
+    with _queued_transaction():
         _current.write = _Write(*_lock_head(), ledger_time.now())
         try:
             write_begun.send(None)
@@ -73,8 +73,8 @@ def write_transaction() -> Iterator[None]:
 
 
 @contextmanager
-def _in_turn() -> Iterator[None]:
-    with ExitStack() as turn:
+def _queued_transaction() -> Iterator[None]:
+    with ExitStack() as held:
         # Inside another transaction this thread may hold SQLite's lock already. It must not then
         # queue behind a thread that is waiting for that lock.
         # thread that is waiting for us.
@@ -83,9 +83,9 @@ def _in_turn() -> Iterator[None]:
                 raise OperationalError(
                     f"Other writes took over {settings.STALL_SECONDS:g} seconds."
                 )
-            turn.callback(_turn.release)
+            held.callback(_turn.release)
         with transaction.atomic():
-            transaction.on_commit(turn.close)  # Release first: later hooks may wait for the broker.
+            transaction.on_commit(held.close)  # Release first: later hooks may wait for the broker.
             yield
 
 

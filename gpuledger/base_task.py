@@ -20,12 +20,12 @@ class Task(celery.Task):  # type: ignore[type-arg]
             return None
         # Runs of one periodic task must not overlap, or a slow one could take every thread.
         is_tick = any(each["task"] == self.name for each in self.app.conf.beat_schedule.values())
-        turn = _running[self.name] if is_tick else threading.Lock()
-        if turn.acquire(blocking=False):
+        lock = _running[self.name] if is_tick else threading.Lock()
+        if lock.acquire(blocking=False):
             try:
                 self._run_through_outages(*args, **kwargs)
             finally:
-                turn.release()
+                lock.release()
         return None
 
     def _run_through_outages(self, *args: Any, **kwargs: Any) -> None:

@@ -27,14 +27,14 @@ _ASPECTS = {
 }
 
 
-def note_new(rows: Sequence[Gpu], actor: str) -> None:
+def _note_new(rows: Sequence[Gpu], actor: str) -> None:
     """Records one event for the new GPUs of one node."""
     if rows:
         models = ", ".join(dict.fromkeys(row.model for row in rows))
         _record(GpuEvent.FIRST_SEEN, f"{len(rows)} new on {rows[0].node_id}: {models}", rows, actor)
 
 
-def note_change(old: Gpu, new: Gpu, actor: str) -> bool:
+def _note_change(old: Gpu, new: Gpu, actor: str) -> bool:
     before, after = trail.differences(_whereabouts(old), _whereabouts(new))
     by_aspect: dict[str, list[str]] = defaultdict(list)
     others = "moved" if "node" in after else "back" if "present" in after else ""
@@ -47,21 +47,21 @@ def note_change(old: Gpu, new: Gpu, actor: str) -> bool:
     return bool(after)
 
 
-def note_gone(gpu: Gpu, *, card_is_there: bool, actor: str) -> None:
+def _note_one_gone(gpu: Gpu, *, card_is_there: bool, actor: str) -> None:
     if card_is_there:
         _record(GpuEvent.RETIRED, f"{gpu} is no longer a slice of {gpu.parent}", [gpu], actor)
     else:
         _record(GpuEvent.MISSING, f"{gpu} is no longer on {gpu.node_id}", [gpu], actor)
 
 
-def note_resliced(card: Gpu, before: Iterable[str], after: Iterable[str], actor: str) -> None:
+def _note_resliced(card: Gpu, before: Iterable[str], after: Iterable[str], actor: str) -> None:
     was, now = sorted(before), sorted(after)
     if was != now:
         summary = f"{card} has other MIG slices: {len(now)}, where it had {len(was)}"
         _record(GpuEvent.MIG_CHANGED, summary, [card], actor, {"slices": was}, {"slices": now})
 
 
-def note_replaced(old: Gpu, new: Gpu, actor: str) -> None:
+def _note_replaced(old: Gpu, new: Gpu, actor: str) -> None:
     summary = f"{new} replaced {old} at {new.pci_bus_id} on {new.node_id}"
     sides = ({"uuid": each.uuid, "serial": each.serial} for each in (old, new))
     _record(GpuEvent.REPLACED, summary, [old, new], actor, *sides)
@@ -145,7 +145,7 @@ def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: 
         node.last_fingerprint = _last_fingerprint(node.name, node.fingerprint)
         for gpu, as_reported in zip(node.fingerprint.gpus, reported.gpus, strict=True):
             rows[gpu.uuid] = _row(node, gpu, as_reported.fault, groups)
-        note_new([rows[g.uuid] for g in reported.gpus if g.uuid not in stored], actor)
+        _note_new([rows[g.uuid] for g in reported.gpus if g.uuid not in stored], actor)
     new = [row for row in rows.values() if row.uuid not in stored]
     changed = [row for row in rows.values() if _differs(stored.get(row.uuid), row, actor)]
     arrived = [row for row in rows.values() if not _was_there(stored.get(row.uuid), row)]
@@ -209,12 +209,12 @@ def _stored_gpus(fingerprints: Mapping[Node, wire.Fingerprint]) -> dict[str, Gpu
 
 
 def _with_held_faults(reported: wire.Fingerprint, stored: Mapping[str, Gpu]) -> wire.Fingerprint:
-    def judged(gpu: wire.Gpu) -> wire.Gpu:
+    def with_held_fault(gpu: wire.Gpu) -> wire.Gpu:
         card = stored.get(gpu.parent or gpu.uuid)
         held = card.held_fault if card else ""
         return replace(gpu, fault=whole_fault(held, gpu.fault)) if held else gpu
 
-    return replace(reported, gpus=tuple(map(judged, reported.gpus)))
+    return replace(reported, gpus=tuple(map(with_held_fault, reported.gpus)))
 
 
 def _row(node: Node, gpu: wire.Gpu, reported_fault: str, groups: dict[str, GpuGroup]) -> Gpu:
@@ -234,7 +234,7 @@ def _row(node: Node, gpu: wire.Gpu, reported_fault: str, groups: dict[str, GpuGr
 def _differs(old: Gpu | None, new: Gpu, actor: str) -> bool:
     if old is None:
         return False
-    return note_change(old, new, actor) or old.group_id != new.group_id
+    return _note_change(old, new, actor) or old.group_id != new.group_id
 
 
 def _was_there(old: Gpu | None, new: Gpu) -> bool:
@@ -254,7 +254,7 @@ def _note_gone(stored: Mapping[str, Gpu], rows: Mapping[str, Gpu], actor: str) -
     gone = [copy(gpu) for gpu in stored.values() if gpu.present and gpu.uuid not in rows]
     for gpu in gone:
         gpu.present = False
-        note_gone(gpu, card_is_there=gpu.parent in rows, actor=actor)
+        _note_one_gone(gpu, card_is_there=gpu.parent in rows, actor=actor)
     return gone
 
 
@@ -262,7 +262,7 @@ def _note_slices(stored: Mapping[str, Gpu], rows: Mapping[str, Gpu], actor: str)
     before, after = _slices_by_card(stored.values()), _slices_by_card(rows.values())
     for uuid, card in rows.items():
         if card.mig_enabled and _was_there(stored.get(uuid), card) and stored[uuid].mig_enabled:
-            note_resliced(card, before[uuid], after[uuid], actor)
+            _note_resliced(card, before[uuid], after[uuid], actor)
 
 
 def _slices_by_card(gpus: Iterable[Gpu]) -> dict[str, list[str]]:
@@ -283,4 +283,4 @@ def _note_replacements(arrived: Sequence[Gpu], actor: str) -> None:
         if new := slots.get((old.node_id, old.pci_bus_id or "")):
             old.replaced_by = new.uuid
             old.save(update_fields=["replaced_by"])
-            note_replaced(old, new, actor)
+            _note_replaced(old, new, actor)

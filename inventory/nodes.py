@@ -61,8 +61,8 @@ def _refuse_conflicts(
     for node in stored.values():
         if node.source != Node.Source.DECLARED and node.state != Node.State.RETIRED:
             raise Conflict(f"{node} is described by its {node.source}. Retire it to declare it.")
-    claims = {each.name: each.fingerprint for each in descriptions}
-    for uuid, owner in ingest.owners_elsewhere(claims).items():
+    fingerprints = {each.name: each.fingerprint for each in descriptions}
+    for uuid, owner in ingest.owners_elsewhere(fingerprints).items():
         raise Conflict(
             f"{uuid} is present on {owner}. Retire that node, or take the GPU off it, first."
         )

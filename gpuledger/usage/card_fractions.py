@@ -20,7 +20,7 @@ COMPUTE_SLICES = 7
 UNKNOWN_MODEL = "unknown"
 
 
-class Share(NamedTuple):
+class CardFraction(NamedTuple):
     model: str
     fraction: float
 
@@ -35,39 +35,39 @@ class _Facts(NamedTuple):
     present: bool
 
 
-class Shares:
+class CardFractions:
     """Gives the fraction of any UUID, even an unknown one that another scheduler handed out."""
 
     def __init__(self, gpus: Iterable[_Facts], former: Iterable[FormerShare] = ()) -> None:
         self._gpus = {gpu.uuid: gpu for gpu in gpus}
         self._slices = Counter(g.parent for g in self._gpus.values() if g.parent and g.present)
-        self._now: dict[str, Share] = {}
-        self._former: dict[str, list[tuple[float, Share]]] = defaultdict(list)
+        self._now: dict[str, CardFraction] = {}
+        self._former: dict[str, list[tuple[float, CardFraction]]] = defaultdict(list)
         for each in former:
-            share = Share(each.model, each.fraction)
-            self._former[each.uuid].append((each.until.timestamp(), share))
+            counted_as = CardFraction(each.model, each.fraction)
+            self._former[each.uuid].append((each.until.timestamp(), counted_as))
 
-    def now(self, uuid: str) -> Share:
+    def now(self, uuid: str) -> CardFraction:
         if uuid not in self._now:
             self._now[uuid] = self._work_out(uuid)
         return self._now[uuid]
 
-    def over(self, uuid: str, start: float, end: float) -> list[tuple[float, float, Share]]:
+    def over(self, uuid: str, start: float, end: float) -> list[tuple[float, float, CardFraction]]:
         """Splits the period wherever the GPU's fraction changed."""
         parts = []
-        for until, share in self._former.get(uuid, ()):
+        for until, counted_as in self._former.get(uuid, ()):
             if start < min(until, end):
-                parts.append((start, min(until, end), share))
+                parts.append((start, min(until, end), counted_as))
                 start = until
         if start < end:
             parts.append((start, end, self.now(uuid)))
         return parts
 
-    def _work_out(self, uuid: str) -> Share:
+    def _work_out(self, uuid: str) -> CardFraction:
         if not (gpu := self._gpus.get(uuid)):
-            return Share(UNKNOWN_MODEL, 1 / COMPUTE_SLICES if is_slice(uuid) else 1.0)
+            return CardFraction(UNKNOWN_MODEL, 1 / COMPUTE_SLICES if is_slice(uuid) else 1.0)
         if not is_slice(uuid):
-            return Share(gpu.model, 1.0)
+            return CardFraction(gpu.model, 1.0)
         card = self._gpus.get(gpu.parent or "")
         if profile := _PROFILE.search(gpu.model):
             fraction = int(profile[1]) / _compute_slices(f"{card and card.model} {gpu.model}")
@@ -75,12 +75,12 @@ class Shares:
             fraction = gpu.memory_mib / card.memory_mib
         else:
             fraction = 1 / (self._slices[gpu.parent or ""] or COMPUTE_SLICES)
-        return Share(gpu.model, min(fraction, 1.0))
+        return CardFraction(gpu.model, min(fraction, 1.0))
 
 
-def load(since: datetime) -> Shares:
+def load(since: datetime) -> CardFractions:
     former = FormerShare.objects.filter(until__gt=since).order_by("until", "pk")
-    return Shares(map(_Facts._make, Gpu.objects.values_list(*_Facts._fields)), former)
+    return CardFractions(map(_Facts._make, Gpu.objects.values_list(*_Facts._fields)), former)
 
 
 def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal: Any) -> None:
@@ -96,7 +96,7 @@ def on_gpus_changing(*, stored: Mapping[str, Gpu], rows: Sequence[Gpu], **signal
     slices = bulk.filter_in(found, "parent", cards | changed.keys())
     family = [*revised, *bulk.filter_in(found, "uuid", cards), *slices]
     gpus = {row[0]: _Facts._make(row) for row in family}
-    before, after = Shares(gpus.values()), Shares((gpus | changed).values())
+    before, after = CardFractions(gpus.values()), CardFractions((gpus | changed).values())
     FormerShare.objects.bulk_create(
         [
             FormerShare(uuid=uuid, until=trail.now(), **before.now(uuid)._asdict())

@@ -10,7 +10,7 @@ from scheduling.models import Allocation, Holding
 from scheduling.models.allocations import read_placement
 
 
-class Stretch(NamedTuple):
+class HeldPeriod(NamedTuple):
     """A period, in Unix time, for which a team held a GPU.
 
     `part` is 1 unless others held it too.
@@ -32,29 +32,29 @@ class _Former(NamedTuple):
     until: float
 
 
-def stretches(scope: Scope) -> Iterator[Stretch]:
+def held_periods(scope: Scope) -> Iterator[HeldPeriod]:
     """The periods held in the scope, each with the team and node that its allocation had then."""
     former = defaultdict(list)
     tenures = During(scope.start).tenures().order_by("until")
     for id, team, node, until in tenures.values_list("allocation", "team", "node", "until"):
         former[id].append(_Former(team, node, until.timestamp()))
-    for stretch in divided(_holds(scope)):
-        if stretch.allocation in former:
-            parts = _by_tenure(stretch, former[stretch.allocation])
+    for period in divided(_holds(scope)):
+        if period.allocation in former:
+            parts = _by_tenure(period, former[period.allocation])
             yield from (each for each in parts if scope.node in ("", each.node))
         else:
-            yield stretch
+            yield period
 
 
-def _by_tenure(stretch: Stretch, tenures: Sequence[_Former]) -> Iterator[Stretch]:
-    start = stretch.start
-    for team, node, until in (*tenures, _Former(stretch.team, stretch.node, stretch.end)):
-        if start < (end := min(until, stretch.end)):
-            yield stretch._replace(team=team, node=node, start=start, end=end)
+def _by_tenure(period: HeldPeriod, tenures: Sequence[_Former]) -> Iterator[HeldPeriod]:
+    start = period.start
+    for team, node, until in (*tenures, _Former(period.team, period.node, period.end)):
+        if start < (end := min(until, period.end)):
+            yield period._replace(team=team, node=node, start=start, end=end)
             start = end
 
 
-def _holds(scope: Scope) -> Iterator[Stretch]:
+def _holds(scope: Scope) -> Iterator[HeldPeriod]:
     """One period for each GPU of each allocation, clipped to the range, in order of start."""
     rows = Allocation.objects.filter(During(scope.start, scope.end, node=scope.node).allocations())
     if scope.gpus:
@@ -68,15 +68,15 @@ def _holds(scope: Scope) -> Iterator[Stretch]:
         known_since = noticed_at.timestamp() if noticed_at else 0
         for uuid in dict.fromkeys(read_placement(placement).uuids):
             if start < end and scope.has(uuid):
-                yield Stretch(uuid, node, team, start, end, 1.0, id, known_since)
+                yield HeldPeriod(uuid, node, team, start, end, 1.0, id, known_since)
 
 
-def divided(holds: Iterable[Stretch]) -> Iterator[Stretch]:
+def divided(holds: Iterable[HeldPeriod]) -> Iterator[HeldPeriod]:
     """Divides overlapping periods on a GPU among their holders.
 
     The periods must come in order of start. Only each GPU's current holders are kept in memory.
     """
-    current: dict[str, list[Stretch]] = {}
+    current: dict[str, list[HeldPeriod]] = {}
     for hold in holds:
         holders = current.setdefault(hold.uuid, [])
         yield from _advance(holders, hold.start)
@@ -85,7 +85,7 @@ def divided(holds: Iterable[Stretch]) -> Iterator[Stretch]:
         yield from _advance(holders, float("inf"))
 
 
-def _advance(holders: list[Stretch], until: float) -> Iterator[Stretch]:
+def _advance(holders: list[HeldPeriod], until: float) -> Iterator[HeldPeriod]:
     """Yields the holders' time before `until` and removes it.
 
     The holders all have the same start.

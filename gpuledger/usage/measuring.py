@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuledger.usage import holding, observed_periods
-from gpuledger.usage.card_fractions import Share, Shares
-from gpuledger.usage.holding import Stretch
+from gpuledger.usage.card_fractions import CardFraction, CardFractions
+from gpuledger.usage.holding import HeldPeriod
 from gpuledger.usage.scope import Scope
 from inventory.models import ReadingSpan
 from inventory.models.telemetry import COARSE, FINE, UTILISATION, Means
@@ -23,25 +23,25 @@ class Measure(NamedTuple):
     used: float
 
 
-def from_readings(scope: Scope, shares: Shares) -> Iterator[Measure]:
+def from_readings(scope: Scope, fractions: CardFractions) -> Iterator[Measure]:
     """A measure for each holder of a GPU in each hour, for as far back as readings are kept."""
-    held: dict[str, list[tuple[Stretch, Share]]] = defaultdict(list)
+    held: dict[str, list[tuple[HeldPeriod, CardFraction]]] = defaultdict(list)
     nodes = set()
     observed, _ = observed_periods.coverage(scope)
-    for stretch in holding.stretches(scope):
+    for period in holding.held_periods(scope):
         # A mean may be of a few polls only, and says nothing of the rest of its step.
-        for first, last in observed.get(stretch.node, ()):
-            start, end = max(first, stretch.start, stretch.known_since), min(last, stretch.end)
+        for first, last in observed.get(period.node, ()):
+            start, end = max(first, period.start, period.known_since), min(last, period.end)
             if start < end:
-                nodes.add(stretch.node)
-                for since, until, share in shares.over(stretch.uuid, start, end):
-                    held[stretch.uuid].append((stretch._replace(start=since, end=until), share))
+                nodes.add(period.node)
+                for since, until, counted_as in fractions.over(period.uuid, start, end):
+                    held[period.uuid].append((period._replace(start=since, end=until), counted_as))
     for span in _spans(scope, nodes):
         for uuid, steps in span.unpacked().items():
-            for stretch, (model, fraction) in held.get(uuid, ()):
-                weight = fraction * stretch.part
-                for start, end, measured, used in _by_hour(span, steps, stretch):
-                    yield Measure(start, end, stretch.team, model, measured * weight, used * weight)
+            for period, (model, fraction) in held.get(uuid, ()):
+                weight = fraction * period.part
+                for start, end, measured, used in _by_hour(span, steps, period):
+                    yield Measure(start, end, period.team, model, measured * weight, used * weight)
 
 
 def _spans(scope: Scope, nodes: set[str]) -> Iterator[ReadingSpan]:
@@ -53,11 +53,11 @@ def _spans(scope: Scope, nodes: set[str]) -> Iterator[ReadingSpan]:
 
 
 def _by_hour(
-    span: ReadingSpan, steps: dict[int, Means], stretch: Stretch
+    span: ReadingSpan, steps: dict[int, Means], period: HeldPeriod
 ) -> Iterator[tuple[float, float, float, float]]:
     step, origin = span.step, span.start
     length = FINE.span if step == FINE.step else COARSE.span
-    first, last = max(stretch.start, origin), min(stretch.end, origin + length)
+    first, last = max(period.start, origin), min(period.end, origin + length)
     while first < last:
         until = min(last, (first // FINE.span + 1) * FINE.span)
         at, measured, used = first, 0.0, 0.0

@@ -6,7 +6,7 @@ from datetime import UTC, tzinfo
 from django.db.models import Q
 
 from gpuledger.usage import card_fractions, holding, measuring, observed_periods
-from gpuledger.usage.card_fractions import Shares
+from gpuledger.usage.card_fractions import CardFractions
 from gpuledger.usage.measuring import Measure
 from gpuledger.usage.models import MeasuredHour
 from gpuledger.usage.observed_periods import Gap, Span
@@ -24,27 +24,29 @@ _Gaps = Mapping[str, Sequence[Gap]]
 def usage(scope: Scope, *, by: Collection[str] = (), zone: tzinfo = UTC) -> list[Usage]:
     if scope.end <= scope.start:
         return []
-    tally, sizes = Tally(scope, by, zone), card_fractions.load(scope.start)
+    tally, fractions = Tally(scope, by, zone), card_fractions.load(scope.start)
     observed, gaps = observed_periods.coverage(scope)
-    _add_gaps(tally, scope, sizes, gaps)
-    _add_held(tally, scope, sizes, observed, gaps)
-    _add_unmanaged(tally, scope, sizes, observed)
-    for start, end, team, model, measured, used in _measures(scope, sizes):
+    _add_gaps(tally, scope, fractions, gaps)
+    _add_held(tally, scope, fractions, observed, gaps)
+    _add_unmanaged(tally, scope, fractions, observed)
+    for start, end, team, model, measured, used in _measures(scope, fractions):
         tally.add(Figure.MEASURED, team, model, start, end, measured / (end - start))
         tally.add(Figure.USED, team, model, start, end, used / (end - start))
     return list(tally.rows())
 
 
-def _add_gaps(tally: Tally, scope: Scope, sizes: Shares, gaps: _Gaps) -> None:
+def _add_gaps(tally: Tally, scope: Scope, fractions: CardFractions, gaps: _Gaps) -> None:
     for gap in (each for of_node in gaps.values() for each in of_node):
         for uuid in filter(scope.has, gap.gpus):
-            for start, end, (model, fraction) in sizes.over(uuid, gap.start, gap.end):
+            for start, end, (model, fraction) in fractions.over(uuid, gap.start, gap.end):
                 tally.add(Figure.UNOBSERVED, NO_TEAM, model, start, end, fraction)
 
 
-def _add_held(tally: Tally, scope: Scope, sizes: Shares, observed: _Observed, gaps: _Gaps) -> None:
-    for uuid, node, team, since, until, part, _, known_since in holding.stretches(scope):
-        for start, end, (model, fraction) in sizes.over(uuid, since, until):
+def _add_held(
+    tally: Tally, scope: Scope, fractions: CardFractions, observed: _Observed, gaps: _Gaps
+) -> None:
+    for uuid, node, team, since, until, part, _, known_since in holding.held_periods(scope):
+        for start, end, (model, fraction) in fractions.over(uuid, since, until):
             gpus = fraction * part
             tally.add(Figure.HELD, team, model, start, end, gpus)
             if start < known_since:  # late evidence only adds, so the gaps stay as they were
@@ -69,7 +71,9 @@ def _outside(spans: Iterable[Span], start: float, end: float) -> Iterator[tuple[
         yield start, end
 
 
-def _add_unmanaged(tally: Tally, scope: Scope, sizes: Shares, observed: _Observed) -> None:
+def _add_unmanaged(
+    tally: Tally, scope: Scope, fractions: CardFractions, observed: _Observed
+) -> None:
     """Counts unmanaged use only while the node was observed, since use in a gap is unknown."""
     rows = Occupation.objects.filter(
         Q(ended_at=None) | Q(ended_at__gt=scope.start), started_at__lt=scope.end
@@ -78,13 +82,13 @@ def _add_unmanaged(tally: Tally, scope: Scope, sizes: Shares, observed: _Observe
         start, end = started_at.timestamp(), (ended_at or scope.end).timestamp()
         for span in observed.get(node, ()) if scope.has(uuid) else ():
             overlap = max(start, span.start), min(end, span.end)
-            for first, last, (model, fraction) in sizes.over(uuid, *overlap):
+            for first, last, (model, fraction) in fractions.over(uuid, *overlap):
                 tally.add(Figure.UNMANAGED, NO_TEAM, model, first, last, fraction)
 
 
-def _measures(scope: Scope, sizes: Shares) -> Iterable[Measure]:
+def _measures(scope: Scope, fractions: CardFractions) -> Iterable[Measure]:
     if scope.node or scope.gpus:  # The roll-up is not split by node or GPU.
-        return measuring.from_readings(scope, sizes)
+        return measuring.from_readings(scope, fractions)
     hours = MeasuredHour.objects.filter(
         start__gte=FINE.span_of(scope.start), start__lt=scope.end.timestamp()
     )

@@ -19,7 +19,7 @@ MACHINE = re.compile(r"([0-9a-f]{64})?")
 TO_JOIN_A_COPY = "delete agent.json from its state folder, and join it under a name of its own"
 
 
-class Claim(NamedTuple):
+class Endpoint(NamedTuple):
     """The address that an agent gives for itself, with the ids of its machine and process."""
 
     address: str
@@ -28,7 +28,7 @@ class Claim(NamedTuple):
     instance: str = ""
 
 
-class _Speaker(msgspec.Struct):
+class _Responder(msgspec.Struct):
     error: str = ""
     instance: str = ""
 
@@ -39,55 +39,57 @@ def agent_of(name: str) -> Agent:
     raise Conflict(f"{name} has no agent.")
 
 
-def checked(claim: Claim) -> Claim:
-    if not 0 < claim.port < 2**16:
-        raise Invalid(f"The agent's port must be from 1 to 65535, not {claim.port}.")
-    if not MACHINE.fullmatch(claim.machine):
+def checked(endpoint: Endpoint) -> Endpoint:
+    if not 0 < endpoint.port < 2**16:
+        raise Invalid(f"The agent's port must be from 1 to 65535, not {endpoint.port}.")
+    if not MACHINE.fullmatch(endpoint.machine):
         raise Invalid("The agent's machine must be 64 hex digits, or empty.")
     with suppress(ValueError):
-        if not getattr(ipaddress.ip_address(claim.address), "scope_id", None):
-            return claim
-    if not HOST_NAME.fullmatch(claim.address):
-        raise Invalid(f"{claim.address[:100]!r} is not a host name or an IP address. Give it bare.")
-    return claim
+        if not getattr(ipaddress.ip_address(endpoint.address), "scope_id", None):
+            return endpoint
+    if not HOST_NAME.fullmatch(endpoint.address):
+        raise Invalid(
+            f"{endpoint.address[:100]!r} is not a host name or an IP address. Give it bare."
+        )
+    return endpoint
 
 
-def call_back(name: str, identity: str, claim: Claim) -> None:
+def call_back(name: str, identity: str, endpoint: Endpoint) -> None:
     # Try twice, because the server can miss a deadline while a whole fleet is joining.
-    if error := _ask(name, identity, claim) and _ask(name, identity, claim):
+    if error := _ask(name, identity, endpoint) and _ask(name, identity, endpoint):
         raise Conflict(
             f"{error} The server must be able to connect to the agent: open that port to "
             "it, or give an address that it can reach with --advertise."
         )
 
 
-def follow(agent: Agent, claim: Claim, *, actor: str, was_told: bool) -> None:
+def follow(agent: Agent, endpoint: Endpoint, *, actor: str, was_told: bool) -> None:
     """Moves polling to the address that the agent gives, unless its machine is a copy of the node.
 
     An agent that still answers at its old address stays there, unless someone told it to move.
     """
-    if claim[:2] != (agent.address, agent.port):
+    if endpoint[:2] != (agent.address, agent.port):
         is_gone = _ask(
-            agent.pk, agent.identity, claim._replace(address=agent.address, port=agent.port)
+            agent.pk, agent.identity, endpoint._replace(address=agent.address, port=agent.port)
         )
         if not (is_gone or was_told):
             return
-        _refuse_other_machine(agent, claim)
-    elif not was_told and claim.machine in ("", agent.machine):
+        _refuse_other_machine(agent, endpoint)
+    elif not was_told and endpoint.machine in ("", agent.machine):
         return
-    call_back(agent.pk, agent.identity, claim)
+    call_back(agent.pk, agent.identity, endpoint)
     with trail.write_transaction():
         unchanged = Agent.objects.filter(
             identity=agent.identity, address=agent.address, port=agent.port
         )
         if not (current := unchanged.first()):
             raise Conflict(f"{agent} was changed on the server just now. Try again.")
-        store(current, claim, actor)
+        store(current, endpoint, actor)
 
 
-def _refuse_other_machine(agent: Agent, claim: Claim) -> None:
+def _refuse_other_machine(agent: Agent, endpoint: Endpoint) -> None:
     """Keeps a copy from taking the node's place while the node itself is down."""
-    is_other = agent.machine and claim.machine and agent.machine != claim.machine
+    is_other = agent.machine and endpoint.machine and agent.machine != endpoint.machine
     if is_other and not agent.may_be_replaced:
         raise Conflict(
             f"This is not the machine that joined as {agent}. If it replaces that one, have an "
@@ -95,44 +97,44 @@ def _refuse_other_machine(agent: Agent, claim: Claim) -> None:
         )
 
 
-def _ask(name: str, identity: str, claim: Claim) -> str:
+def _ask(name: str, identity: str, endpoint: Endpoint) -> str:
     """Polls the address, and returns the error, or "" if the agent answers.
 
     Raises a Conflict if the agent that answers is not the process that gave the address.
     """
-    poll = transport.Poll(name, identity, claim.address, claim.port, 0, ledger_time.now())
+    poll = transport.Poll(name, identity, endpoint.address, endpoint.port, 0, ledger_time.now())
     [[answer]] = transport.ask([poll])
     if answer.error:
         return answer.error
     try:
-        speaker = msgspec.json.decode(answer.body, type=_Speaker)
+        responder = msgspec.json.decode(answer.body, type=_Responder)
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
-        return f"The reply of the agent at {claim.address}:{claim.port} could not be read."
+        return f"The reply of the agent at {endpoint.address}:{endpoint.port} could not be read."
     # An agent that replies with only an error does not give its instance id.
-    if speaker.instance != claim.instance and (speaker.instance or not speaker.error):
+    if responder.instance != endpoint.instance and (responder.instance or not responder.error):
         raise Conflict(
-            f"Another agent answers as {name} at {claim.address}:{claim.port}, so this machine is "
-            f"a copy of it. Stop this agent, {TO_JOIN_A_COPY}."
+            f"Another agent answers as {name} at {endpoint.address}:{endpoint.port}, so this "
+            f"machine is a copy of it. Stop this agent, {TO_JOIN_A_COPY}."
         )
     return ""
 
 
-def store(agent: Agent, claim: Claim, actor: str) -> None:
+def store(agent: Agent, endpoint: Endpoint, actor: str) -> None:
     if agent.revoked_at:
         raise Conflict(agent.error)
-    machine = claim.machine or agent.machine
+    machine = endpoint.machine or agent.machine
     before, after = trail.differences(
         {"address": agent.address, "port": agent.port, "machine": agent.machine},
-        {"address": claim.address, "port": claim.port, "machine": machine},
+        {"address": endpoint.address, "port": endpoint.port, "machine": machine},
     )
     if before.get("machine"):
         agent.readmitted_until = None
-    agent.address, agent.port, agent.machine = claim.address, claim.port, machine
+    agent.address, agent.port, agent.machine = endpoint.address, endpoint.port, machine
     if after:
         agent.next_poll_at = trail.now()
     agent.save(update_fields=["address", "port", "machine", "next_poll_at", "readmitted_until"])
     if after:
-        summary = f"{agent} is now polled at {claim.address}:{claim.port}"
+        summary = f"{agent} is now polled at {endpoint.address}:{endpoint.port}"
         trail.record(
             NodeEvent.EDITED, summary, actor=actor, node=agent.pk, before=before, after=after
         )

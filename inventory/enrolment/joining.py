@@ -40,18 +40,18 @@ def enrol_node(*, request: Enrol, peer_address: str, actor: Actor) -> str:
     actor.require(Role.AGENT)
     check_labels(request.labels)
     address = request.advertise or peer_address
-    claim = addresses.checked(
-        addresses.Claim(address, request.port, request.machine, request.instance)
+    endpoint = addresses.checked(
+        addresses.Endpoint(address, request.port, request.machine, request.instance)
     )
     if known := agent_for_ticket(request.ticket):
-        addresses.follow(known, claim, actor=actor.name, was_told=True)
+        addresses.follow(known, endpoint, actor=actor.name, was_told=True)
         return known.node_id
     name, identity = _read_ticket(request.ticket)
     name = _as_stored(name)
     _refuse_spent_identity(name, identity)
-    addresses.call_back(name, identity, claim)
+    addresses.call_back(name, identity, endpoint)
     agent = Agent(node_id=name, identity=identity, ticket_digest=ticket_digest(request.ticket))
-    agent.address, agent.port, agent.machine = claim.address, claim.port, claim.machine
+    agent.address, agent.port, agent.machine = endpoint.address, endpoint.port, endpoint.machine
     _enrol(agent, request, actor)
     return agent.node_id
 
@@ -59,8 +59,8 @@ def enrol_node(*, request: Enrol, peer_address: str, actor: Actor) -> str:
 @trail.write_transaction()
 def set_agent_address(*, name: str, address: str, port: int, actor: Actor) -> None:
     actor.require(Role.OPERATOR)
-    claim = addresses.checked(addresses.Claim(address, port))
-    addresses.store(addresses.agent_of(name), claim, actor.name)
+    endpoint = addresses.checked(addresses.Endpoint(address, port))
+    addresses.store(addresses.agent_of(name), endpoint, actor.name)
 
 
 def _read_ticket(ticket: str) -> tuple[str, str]:

@@ -41,12 +41,12 @@ def agent_for_ticket(ticket: str) -> Agent | None:
 def check_in(*, agent: Agent, request: CheckIn, peer_address: str) -> Standing:
     """The agent's ticket has identified it, so even an expired certificate is renewed."""
     address = request.advertise or peer_address
-    claim = addresses.checked(
-        addresses.Claim(address, request.port, request.machine, request.instance)
+    endpoint = addresses.checked(
+        addresses.Endpoint(address, request.port, request.machine, request.instance)
     )
     if certificates.is_due(request.certificate.encode(), certificates.NODE_LIFE):
         return _renew(agent.identity)
-    addresses.follow(agent, claim, actor=f"agent:{agent}", was_told=False)
+    addresses.follow(agent, endpoint, actor=f"agent:{agent}", was_told=False)
     if agent.node.state == Node.State.STALE:
         with trail.write_transaction():
             schedule.poll_soon([agent.node_id])

@@ -69,7 +69,7 @@ def next_poll(agent: Agent, *, may_be_brief: bool) -> transport.Poll:
 
 
 @dataclass
-class _Wave:
+class _Batch:
     """The agents whose answers are applied in one transaction, and what those answers changed."""
 
     agents: dict[str, Agent]
@@ -82,26 +82,26 @@ class _Wave:
 @trail.write_transaction()
 def apply_answers(answers: Sequence[transport.Answer], *, by_hand: bool = False) -> None:
     with_nodes = Agent.objects.select_related("node")
-    wave = _Wave(with_nodes.in_bulk([answer.poll.node for answer in answers]))
+    batch = _Batch(with_nodes.in_bulk([answer.poll.node for answer in answers]))
     applied: list[Agent] = []
     for answer in answers:
-        poll, agent = answer.poll, wave.agents.get(answer.poll.node)
+        poll, agent = answer.poll, batch.agents.get(answer.poll.node)
         if agent and _still_applies(answer, agent):
             applied.append(agent)
             agent.poll_applied = poll.number
             if not (poll.in_maintenance or agent.node.maintenance_until):
-                _apply(agent, answer, wave)
+                _apply(agent, answer, batch)
             elif poll.in_maintenance and agent.node.maintenance_until:
                 agent.error = answer.error or _why_not_released(answer.body)
     bulk.update(applied, POLLED_FIELDS)
     bulk.update([agent.node for agent in applied], ["state", "fresh_until", "observed_at"])
-    woke = readings.take_samples(wave.samples, max_gap=ledger_time.evidence_lifetime())
+    woke = readings.take_samples(batch.samples, max_gap=ledger_time.evidence_lifetime())
     # This signal goes first, so that a gap in the evidence is recorded before any new verdict.
-    if names := sorted(wave.observed):
-        changed = [name for name in names if by_hand or wave.observed[name] or name in woke]
-        nodes_observed.send(Node, names=names, changed=changed, lapsed=wave.lapsed)
-    if wave.changed:
-        nodes_changed.send(Node, names=sorted(wave.changed))
+    if names := sorted(batch.observed):
+        changed = [name for name in names if by_hand or batch.observed[name] or name in woke]
+        nodes_observed.send(Node, names=names, changed=changed, lapsed=batch.lapsed)
+    if batch.changed:
+        nodes_changed.send(Node, names=sorted(batch.changed))
 
 
 def _still_applies(answer: transport.Answer, agent: Agent) -> bool:
@@ -111,17 +111,17 @@ def _still_applies(answer: transport.Answer, agent: Agent) -> bool:
     return is_whole and agent.identity == poll.identity and poll.number > agent.poll_applied
 
 
-def _apply(agent: Agent, answer: transport.Answer, wave: _Wave) -> None:
-    node, sent_at, news = agent.node, answer.poll.sent_at, replies.ReplyChanges()
+def _apply(agent: Agent, answer: transport.Answer, batch: _Batch) -> None:
+    node, sent_at, changes = agent.node, answer.poll.sent_at, replies.ReplyChanges()
     before = (node.state, agent.error, agent.contested)
     was_ready = node.current_state == Node.State.READY
     agent.error = answer.error
     if not agent.error:
         try:
             if answer.is_brief and answer.poll.known:
-                replies.take_brief_reply(agent, answer.body, news)
+                replies.take_brief_reply(agent, answer.body, changes)
             else:
-                replies.take_reply(agent, answer.body, wave.agents, news)
+                replies.take_reply(agent, answer.body, batch.agents, changes)
         except ReadError as error:
             agent.error = reply.printable(str(error), MAX_ERROR)
     # Time that an answer spent waiting for the database must not extend the node's freshness.
@@ -130,26 +130,26 @@ def _apply(agent: Agent, answer: transport.Answer, wave: _Wave) -> None:
         node, None if agent.error else heard_at + ledger_time.evidence_lifetime(), agent.error
     )
     if before != (node.state, agent.error, agent.contested):
-        news.affected.add(node.name)
-    wave.changed |= news.affected
+        changes.affected.add(node.name)
+    batch.changed |= changes.affected
     if agent.error:
         return
     agent.read_at = sent_at
-    wave.samples.append(readings.Sample(node.name, sent_at, news.readings, news.in_use))
-    if news.is_observed:
-        is_news = news.is_observation_new or node.name in news.affected or not was_ready
-        _note_observed(node, sent_at, is_news, wave)
+    batch.samples.append(readings.Sample(node.name, sent_at, changes.readings, changes.in_use))
+    if changes.is_observed:
+        needs_review = changes.is_observation_new or node.name in changes.affected or not was_ready
+        _note_observed(node, sent_at, needs_review, batch)
 
 
-def _note_observed(node: Node, at: datetime, is_news: bool, wave: _Wave) -> None:
+def _note_observed(node: Node, at: datetime, needs_review: bool, batch: _Batch) -> None:
     last, node.observed_at = node.observed_at, at
     if last and at - last >= ledger_time.evidence_lifetime():
-        wave.lapsed[node.name] = last
+        batch.lapsed[node.name] = last
     # A batch may hold several answers from one node. A change in any of them counts.
-    is_news = is_news or wave.observed.get(node.name, False)
+    needs_review = needs_review or batch.observed.get(node.name, False)
     # If answers are applied late, the last evidence can expire even with no gap between polls.
     had_run_out = not last or trail.now() - last >= ledger_time.evidence_lifetime()
-    wave.observed[node.name] = is_news or had_run_out
+    batch.observed[node.name] = needs_review or had_run_out
 
 
 def _why_not_released(body: bytes) -> str:

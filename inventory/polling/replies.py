@@ -38,15 +38,17 @@ def known_parts(agent: Agent) -> str:
     return "" if agent.contested else agent.reply_digest
 
 
-def take_brief_reply(agent: Agent, body: bytes, news: ReplyChanges) -> None:
+def take_brief_reply(agent: Agent, body: bytes, changes: ReplyChanges) -> None:
     """Applies a reply that has only readings, because the other parts have not changed."""
     parts = reply.split(body)
     agent.version = reply.printable(parts.agent_version, MAX_NAME)
-    news.is_observed = agent.reply_digest.split(":")[1] != _NO_OBSERVATION
-    news.readings = reply.read_readings(parts.readings)
+    changes.is_observed = agent.reply_digest.split(":")[1] != _NO_OBSERVATION
+    changes.readings = reply.read_readings(parts.readings)
 
 
-def take_reply(agent: Agent, body: bytes, batch: uuid_conflicts.Batch, news: ReplyChanges) -> None:
+def take_reply(
+    agent: Agent, body: bytes, agents: uuid_conflicts.BatchAgents, changes: ReplyChanges
+) -> None:
     """Applies a full reply. `changes` may be partly filled in even if this raises a ReadError."""
     parts = reply.split(body)
     agent.version = reply.printable(parts.agent_version, MAX_NAME)
@@ -56,58 +58,68 @@ def take_reply(agent: Agent, body: bytes, batch: uuid_conflicts.Batch, news: Rep
     # Health is read first, so that nothing is stored from a reply that is then refused.
     cards = reply.read_health(parts.health) if health != had_health else None
     if parts.error:
-        _take_health(agent, cards or [], news)
+        _take_health(agent, cards or [], changes)
         raise ReadError(parts.error)
-    is_new = fingerprint != had_fingerprint or uuid_conflicts.may_have_ended(agent, batch)
+    is_new = fingerprint != had_fingerprint or uuid_conflicts.may_have_ended(agent, agents)
     if is_new:
-        _take_fingerprint(agent, reply.read_fingerprint(parts.fingerprint), batch, news)
+        _take_fingerprint(agent, reply.read_fingerprint(parts.fingerprint), agents, changes)
     if is_new or cards:
-        _take_health(agent, cards or reply.read_health(parts.health), news)
+        _take_health(agent, cards or reply.read_health(parts.health), changes)
     if is_new or observation != had_observation:
-        _take_observation(agent.node, parts, news)
-    news.is_observed, news.readings = parts.has_observation, reply.read_readings(parts.readings)
+        _take_observation(agent.node, parts, changes)
+    changes.is_observed, changes.readings = (
+        parts.has_observation,
+        reply.read_readings(parts.readings),
+    )
     agent.reply_digest = digest
 
 
 def _take_fingerprint(
-    agent: Agent, claimed: wire.Fingerprint, batch: uuid_conflicts.Batch, news: ReplyChanges
+    agent: Agent,
+    reported: wire.Fingerprint,
+    agents: uuid_conflicts.BatchAgents,
+    changes: ReplyChanges,
 ) -> None:
     node, actor = agent.node, f"agent:{agent}"
-    fingerprints = uuid_conflicts.settle(agent, claimed, batch)
+    fingerprints = uuid_conflicts.settle(agent, reported, agents)
     if fingerprints[node] != ingest.as_reported(node):
         summary = f"{node} sent a new fingerprint"
         trail.record(NodeEvent.FINGERPRINTED, summary, actor=actor, node=node.name)
-        news.affected |= ingest.apply_fingerprints(fingerprints, actor=actor)
+        changes.affected |= ingest.apply_fingerprints(fingerprints, actor=actor)
 
 
-def _take_health(agent: Agent, cards: list[wire.Health], news: ReplyChanges) -> None:
+def _take_health(agent: Agent, cards: list[wire.Health], changes: ReplyChanges) -> None:
     if faults.take_health(agent.node, cards, actor=f"agent:{agent}"):
-        news.affected.add(agent.node_id)
+        changes.affected.add(agent.node_id)
 
 
-def _take_observation(node: Node, parts: reply.Parts, news: ReplyChanges) -> None:
+def _take_observation(node: Node, parts: reply.Parts, changes: ReplyChanges) -> None:
     # Absent GPUs are included, because another scheduler may still have handed one out.
     gpus = Gpu.objects.filter(node=node)
     rows = list(gpus.values_list("uuid", "present", "mig_enabled", "reported_fault"))
-    news.in_use = {uuid: None for uuid, present, _, _ in rows if present}
+    changes.in_use = {uuid: None for uuid, present, _, _ in rows if present}
     if not parts.has_observation:
         return
     last = LastObservation.objects.filter(node=node).first()
     try:
         observation = reply.read_observation(parts.observation, {row[0] for row in rows})
     except ReadError as error:
-        observation = _blind(reply.printable(str(error), MAX_TEXT // 2), news.in_use, last)
+        observation = _blind_observation(
+            reply.printable(str(error), MAX_TEXT // 2), changes.in_use, last
+        )
     lost = {uuid: fault for uuid, present, _, fault in sorted(rows) if present and fault}
     observation = replace(observation, unlisted=lost | observation.unlisted)
     usable = [uuid for uuid, present, is_split, _ in rows if present and not is_split]
-    news.in_use |= _use_of(usable, observation)
+    changes.in_use |= _use_of(usable, observation)
     text = msgspec.json.encode(observation).decode()
     if not last or last.observation_json != text:
         LastObservation(node_id=node.name, observation_json=text).save()
-        news.is_observation_new = True
+        changes.is_observation_new = True
 
 
-def _blind(cause: str, gpus: Mapping[str, object], last: LastObservation | None) -> Observation:
+def _blind_observation(
+    cause: str, gpus: Mapping[str, object], last: LastObservation | None
+) -> Observation:
     """Stands in for an unusable observation. It proves no workload or scheduler to be gone."""
     why = f"{cause.rstrip('.')}. See that the agent is the server's version, and read its log."
     watches = last.observation.watches if last else ()

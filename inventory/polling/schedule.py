@@ -22,11 +22,11 @@ from inventory.polling.transport import open_files
 # A poll between the installer and its service would raise a false alarm. The service's first
 # check-in cuts this wait short.
 HAND_OVER = timedelta(seconds=30)
-MOST_WORKERS = 32
-BRISK_SECONDS = 0.05  # how long to wait for a batch of answers while more nodes are due
+MAX_WORKERS = 32
+BUSY_WAIT_SECONDS = 0.05  # how long to wait for a batch of answers while more nodes are due
 POLLED_TOGETHER = 16
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # Any number of its multiples spread evenly over an interval.
-NOT_TAKEN_IN = "The server could not take in this node's reply. See the server's log."
+APPLY_FAILED = "The server could not take in this node's reply. See the server's log."
 
 log = logging.getLogger(__name__)
 _wanted = threading.Event()
@@ -53,8 +53,8 @@ def _distant() -> QuerySet[Agent]:
 
 
 def workers_wanted() -> int:
-    most = MOST_WORKERS * transport.WAVE_SIZE
-    return ceil(_due()[:most].count() / transport.WAVE_SIZE)
+    most = MAX_WORKERS * transport.BATCH_SIZE
+    return ceil(_due()[:most].count() / transport.BATCH_SIZE)
 
 
 def poll_due_nodes() -> None:
@@ -62,25 +62,25 @@ def poll_due_nodes() -> None:
     _wanted.set()
     while _wanted.is_set() and _polling.acquire(blocking=False):
         try:
-            _poll_while_wanted(transport.PollBatch(keeps_connections=True))
+            _poll_while_wanted(transport.PendingPolls(keep_alive=True))
         finally:
             _polling.release()
 
 
-def _poll_while_wanted(flight: transport.PollBatch) -> None:
-    while _wanted.is_set() or flight.size:
-        if _wanted.is_set() and not flight.has_full_wave and flight.size < open_files() // 4:
+def _poll_while_wanted(pending: transport.PendingPolls) -> None:
+    while _wanted.is_set() or pending.size:
+        if _wanted.is_set() and not pending.has_full_batch and pending.size < open_files() // 4:
             _wanted.clear()
-            flight.send(polls := claim_due_polls())
-            if len(polls) == transport.WAVE_SIZE:
+            pending.send(polls := claim_due_polls())
+            if len(polls) == transport.BATCH_SIZE:
                 _wanted.set()
-        wave = flight.take(BRISK_SECONDS if _wanted.is_set() else transport.WAVE_SECONDS)
-        if ours := [each for each in wave if each.is_our_failure]:
+        batch = pending.take(BUSY_WAIT_SECONDS if _wanted.is_set() else transport.BATCH_SECONDS)
+        if ours := [each for each in batch if each.is_our_failure]:
             log.warning(
                 "%d polls failed as the server was overloaded. %s", len(ours), ours[0].error
             )
-        if news := [each for each in wave if not each.is_our_failure]:
-            _apply_or_isolate(news)
+        if usable := [each for each in batch if not each.is_our_failure]:
+            _apply_or_isolate(usable)
 
 
 def _apply_or_isolate(answers: list[transport.Answer]) -> None:
@@ -101,7 +101,7 @@ def _apply_or_isolate(answers: list[transport.Answer]) -> None:
             return
         log.exception("The poll of %s could not be applied.", first.poll.node)
         if not first.error:
-            _apply_or_isolate([transport.Answer(first.poll, error=NOT_TAKEN_IN)])
+            _apply_or_isolate([transport.Answer(first.poll, error=APPLY_FAILED)])
 
 
 def claim_due_polls() -> list[transport.Poll]:
@@ -109,26 +109,26 @@ def claim_due_polls() -> list[transport.Poll]:
     if not _due().exists():
         return []
     with trail.write_transaction():
-        agents = _next_in_line()
+        agents = _next_due_agents()
         polls = [poller.next_poll(agent, may_be_brief=True) for agent in agents]
         for agent in agents:
-            agent.next_poll_at = next_turn(agent.number, trail.now())
+            agent.next_poll_at = next_poll_time(agent.number, trail.now())
         bulk.update(agents, ["polls_sent", "next_poll_at"])
     return polls
 
 
-def _next_in_line() -> list[Agent]:
+def _next_due_agents() -> list[Agent]:
     """The due agents, longest overdue first, but with any that missed a whole interval last.
 
     A node whose evidence has expired costs twenty times as much to poll. If a backlog of such nodes
     went first, the evidence of the rest would expire too, and a large fleet would never catch up.
     """
-    line = poller.for_numbering(_due().order_by("next_poll_at"))
-    a_turn_ago = trail.now() - timedelta(seconds=settings.POLL_SECONDS + settings.TICK_SECONDS)
-    agents = list(line.filter(next_poll_at__gt=a_turn_ago)[: transport.WAVE_SIZE])
+    due = poller.for_numbering(_due().order_by("next_poll_at"))
+    an_interval_ago = trail.now() - timedelta(seconds=settings.POLL_SECONDS + settings.TICK_SECONDS)
+    agents = list(due.filter(next_poll_at__gt=an_interval_ago)[: transport.BATCH_SIZE])
     return [
         *agents,
-        *line.filter(next_poll_at__lte=a_turn_ago)[: transport.WAVE_SIZE - len(agents)],
+        *due.filter(next_poll_at__lte=an_interval_ago)[: transport.BATCH_SIZE - len(agents)],
     ]
 
 
@@ -136,7 +136,7 @@ def _due() -> QuerySet[Agent]:
     return Agent.objects.filter(next_poll_at__lte=ledger_time.now(), revoked_at=None)
 
 
-def next_turn(number: int, now: datetime) -> datetime:
+def next_poll_time(number: int, now: datetime) -> datetime:
     """Each node has a fixed moment in the interval, so that polls stay spread after an outage.
 
     Nodes that joined together share a moment. Their rows are on the same database pages, which are

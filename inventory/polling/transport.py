@@ -116,7 +116,7 @@ def _read_head(head: bytes) -> tuple[int, int]:
     return int(status[1]), int(length[1])
 
 
-MOST_KEPT = 12_000
+MAX_POOL_SIZE = 12_000
 # A connection is closed after 50 to 100% of this time, so that the certificate is checked and the
 # name is looked up again.
 LIFE_SECONDS = 3600.0
@@ -135,9 +135,9 @@ def open_files() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-class Lease(NamedTuple):
+class PooledConnection(NamedTuple):
     connection: Connection
-    terms: Hashable  # the agent's identity and address, and the certificates in use
+    key: Hashable  # the agent's identity and address, and the certificates in use
     until: float
 
 
@@ -150,30 +150,32 @@ class Pool:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._size = min(MOST_KEPT, open_files() // 2)
-        self._kept: dict[str, tuple[Lease, asyncio.TimerHandle]] = {}
+        self._size = min(MAX_POOL_SIZE, open_files() // 2)
+        self._kept: dict[str, tuple[PooledConnection, asyncio.TimerHandle]] = {}
 
-    def lease(self, connection: Connection, terms: Hashable) -> Lease:
-        return Lease(connection, terms, self._loop.time() + LIFE_SECONDS * random.uniform(0.5, 1))
+    def wrap(self, connection: Connection, key: Hashable) -> PooledConnection:
+        return PooledConnection(
+            connection, key, self._loop.time() + LIFE_SECONDS * random.uniform(0.5, 1)
+        )
 
-    def take(self, node: str, terms: Hashable) -> Lease | None:
-        if node in self._kept and self._kept[node][0].terms == terms:
+    def take(self, node: str, key: Hashable) -> PooledConnection | None:
+        if node in self._kept and self._kept[node][0].key == key:
             return self._remove(node)
         self._close(node)
         return None
 
-    def keep(self, node: str, lease: Lease) -> None:
+    def keep(self, node: str, pooled: PooledConnection) -> None:
         self._close(node)
         if len(self._kept) < self._size:
-            end = min(lease.until, self._loop.time() + 0.9 * IDLE_SECONDS)
-            self._kept[node] = lease, self._loop.call_at(end, self._close, node)
+            end = min(pooled.until, self._loop.time() + 0.9 * IDLE_SECONDS)
+            self._kept[node] = pooled, self._loop.call_at(end, self._close, node)
         else:
-            lease.connection.close()
+            pooled.connection.close()
 
-    def _remove(self, node: str) -> Lease:
-        lease, timer = self._kept.pop(node)
+    def _remove(self, node: str) -> PooledConnection:
+        pooled, timer = self._kept.pop(node)
         timer.cancel()
-        return lease
+        return pooled
 
     def _close(self, node: str) -> None:
         if node in self._kept:
@@ -181,8 +183,8 @@ class Pool:
 
 
 TIMEOUT_SECONDS = 6  # longer than the agent waits for NVML, so that its own error gets through
-WAVE_SECONDS = 0.25
-WAVE_SIZE = 50  # Small enough that applying a batch never holds the write lock for long.
+BATCH_SECONDS = 0.25
+BATCH_SIZE = 50  # Small enough that applying a batch never holds the write lock for long.
 STALL_SECONDS = 2.0  # After a longer stall of the server, a failure is not the agent's fault.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 _CLOCK_ALERTS = ("SSLV3_ALERT_BAD_CERTIFICATE", "SSLV3_ALERT_CERTIFICATE_EXPIRED")
@@ -215,42 +217,42 @@ class Answer(NamedTuple):
 
 def ask(polls: Sequence[Poll]) -> Iterator[list[Answer]]:
     """Polls over new connections, which shows that each agent can be reached now."""
-    flight = PollBatch(keeps_connections=False)
-    flight.send(polls)
-    while flight.size:
-        if wave := flight.take(WAVE_SECONDS):
-            yield wave
+    pending = PendingPolls(keep_alive=False)
+    pending.send(polls)
+    while pending.size:
+        if batch := pending.take(BATCH_SECONDS):
+            yield batch
 
 
-class PollBatch:
+class PendingPolls:
     """Polls that have been sent. Answers are taken as they come, so no agent delays another."""
 
-    def __init__(self, *, keeps_connections: bool) -> None:
+    def __init__(self, *, keep_alive: bool) -> None:
         self.size = 0  # sent and not yet taken
-        self._keeps = keeps_connections
+        self._keep_alive = keep_alive
         self._answers: list[Answer] = []
         self._arrival = threading.Condition()
 
     @property
-    def has_full_wave(self) -> bool:
-        return len(self._answers) >= WAVE_SIZE
+    def has_full_batch(self) -> bool:
+        return len(self._answers) >= BATCH_SIZE
 
     def send(self, polls: Sequence[Poll]) -> None:
         """Returns once the polls have started, so that callers cannot outrun the network thread."""
         if polls:
             self.size += len(polls)
-            _network(os.getpid()).start(polls, self._keeps, self._receive)
+            _network(os.getpid()).start(polls, self._keep_alive, self._receive)
 
     def take(self, seconds: float) -> list[Answer]:
         """Waits up to `seconds` for a full batch, and returns the answers that have arrived."""
         with self._arrival:
             self._arrival.wait_for(self._is_worth_taking, seconds)
-            wave, self._answers = self._answers[:WAVE_SIZE], self._answers[WAVE_SIZE:]
-            self.size -= len(wave)
-        return wave
+            batch, self._answers = self._answers[:BATCH_SIZE], self._answers[BATCH_SIZE:]
+            self.size -= len(batch)
+        return batch
 
     def _is_worth_taking(self) -> bool:
-        return self.has_full_wave or len(self._answers) == self.size
+        return self.has_full_batch or len(self._answers) == self.size
 
     def _receive(self, answer: Answer) -> None:
         with self._arrival:
@@ -266,17 +268,19 @@ class _Network:
         self._loop = asyncio.new_event_loop()
         self._pool = Pool(self._loop)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._pulse: asyncio.TimerHandle | None = None
+        self._stall_timer: asyncio.TimerHandle | None = None
         self._stalled_for = 0.0
         threading.Thread(target=self._loop.run_forever, name="polls", daemon=True).start()
 
-    def start(self, polls: Iterable[Poll], keeps: bool, receive: Callable[[Answer], None]) -> None:
+    def start(
+        self, polls: Iterable[Poll], keep_alive: bool, receive: Callable[[Answer], None]
+    ) -> None:
         context = authority().polling_context()
 
         async def deliver(poll: Poll) -> None:
             answer = Answer(poll, error="The server failed to poll it.", is_our_failure=True)
             try:
-                answer = await self._ask(poll, context, keeps)
+                answer = await self._ask(poll, context, keep_alive)
             finally:
                 receive(answer)
 
@@ -284,56 +288,60 @@ class _Network:
             for task in (self._loop.create_task(deliver(poll)) for poll in polls):
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
-            self._take_pulse()
+            self._measure_stall()
 
         asyncio.run_coroutine_threadsafe(start_all(), self._loop).result()
 
-    def _take_pulse(self) -> None:
+    def _measure_stall(self) -> None:
         """While polls are under way, adds up how long this thread is kept from running."""
-        if self._pulse:
-            self._pulse.cancel()
-            self._stalled_for += max(0, self._loop.time() - self._pulse.when())
-        self._pulse = self._loop.call_later(WAVE_SECONDS, self._take_pulse) if self._tasks else None
+        if self._stall_timer:
+            self._stall_timer.cancel()
+            self._stalled_for += max(0, self._loop.time() - self._stall_timer.when())
+        self._stall_timer = (
+            self._loop.call_later(BATCH_SECONDS, self._measure_stall) if self._tasks else None
+        )
 
-    async def _ask(self, poll: Poll, context: ssl.SSLContext, keeps: bool) -> Answer:
-        terms = (poll.identity, poll.address, poll.port, poll.renewed_at, context)
-        if keeps and (kept := self._pool.take(poll.node, terms)):
+    async def _ask(self, poll: Poll, context: ssl.SSLContext, keep_alive: bool) -> Answer:
+        key = (poll.identity, poll.address, poll.port, poll.renewed_at, context)
+        if keep_alive and (kept := self._pool.take(poll.node, key)):
             # The agent may have restarted, or a firewall have forgotten the connection.
             with suppress(*_FAILURES):
                 async with asyncio.timeout(TIMEOUT_SECONDS):
-                    return await self._fetch(poll, kept, keeps)
-        answer = await self._ask_anew(poll, context, terms, keeps)
+                    return await self._fetch(poll, kept, keep_alive)
+        answer = await self._ask_on_new_connection(poll, context, key, keep_alive)
         return (
-            await self._ask_anew(poll, context, terms, keeps) if answer.is_our_failure else answer
+            await self._ask_on_new_connection(poll, context, key, keep_alive)
+            if answer.is_our_failure
+            else answer
         )
 
-    async def _ask_anew(
-        self, poll: Poll, context: ssl.SSLContext, terms: tuple[object, ...], keeps: bool
+    async def _ask_on_new_connection(
+        self, poll: Poll, context: ssl.SSLContext, key: tuple[object, ...], keep_alive: bool
     ) -> Answer:
         excused_from, connection = self._stalled_for + STALL_SECONDS, None
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 connection = await Connection.open(poll.address, poll.port, poll.identity, context)
-                return await self._fetch(poll, self._pool.lease(connection, terms), keeps)
+                return await self._fetch(poll, self._pool.wrap(connection, key), keep_alive)
         except _FAILURES as error:
             if getattr(error, "verify_code", 0) == _NOT_YET_VALID:
                 undated = authority().undated_polling_context()
-                return await self._ask_anew(poll, undated, terms, keeps)
-            self._take_pulse()
+                return await self._ask_on_new_connection(poll, undated, key, keep_alive)
+            self._measure_stall()
             is_ours = self._stalled_for > excused_from or getattr(error, "errno", 0) in _SHORTAGES
             text = f"The agent at {poll.address}:{poll.port} {_cause(error, bool(connection))}."
             return Answer(poll, error=text, is_our_failure=is_ours)
 
-    async def _fetch(self, poll: Poll, lease: Lease, keeps: bool) -> Answer:
+    async def _fetch(self, poll: Poll, pooled: PooledConnection, keep_alive: bool) -> Answer:
         try:
-            status, body = await lease.connection.get(_target(poll))
+            status, body = await pooled.connection.get(_target(poll))
         except BaseException:
-            lease.connection.close()
+            pooled.connection.close()
             raise
-        if keeps:
-            self._pool.keep(poll.node, lease)
+        if keep_alive:
+            self._pool.keep(poll.node, pooled)
         else:
-            lease.connection.close()
+            pooled.connection.close()
         return Answer(poll, body, is_brief=status == HTTPStatus.IM_USED)
 
 

@@ -42,7 +42,7 @@ def absorb_mirrored(
     return {uuid: owner for uuid, owner in owners.items() if owner not in merged}
 
 
-def _merge(old: Node, new: Node, claimed: Mapping[str, str]) -> None:
+def _merge(old: Node, new: Node, reported: Mapping[str, str]) -> None:
     actor = f"agent:{new}"
     summary = f"{old}, of the mirror {old.mirror}, has the same GPUs as {new} and is now that node"
     for node in old, new:
@@ -52,36 +52,38 @@ def _merge(old: Node, new: Node, claimed: Mapping[str, str]) -> None:
     new.save(update_fields=["mirror"])
     if old.fingerprint:
         # Only the cards that the agent does not have go missing.
-        old.fingerprint = ingest.without(old.fingerprint, claimed)
+        old.fingerprint = ingest.without(old.fingerprint, reported)
         ingest.apply_fingerprints({old: replace(old.fingerprint, gpus=())}, actor=actor)
     old.save(update_fields=["mirror", "state", "fresh_until"])
     nodes_merged.send(Node, old=old.name, new=new.name)
 
 
 # The agents whose polls are being applied together. These objects are newer than their rows.
-Batch = Mapping[str, Agent]
+BatchAgents = Mapping[str, Agent]
 
 
-def may_have_ended(agent: Agent, batch: Batch) -> bool:
+def may_have_ended(agent: Agent, agents: BatchAgents) -> bool:
     """Whether any GPU that this node was refused in a conflict may be its own now."""
     if not agent.contested:
         return False
     owners = ingest.owners(agent.contested)
-    return owners != agent.contested or bool(_given_up(agent, owners, _rivals(owners, batch)))
+    return owners != agent.contested or bool(_given_up(agent, owners, _rivals(owners, agents)))
 
 
-def settle(agent: Agent, claimed: wire.Fingerprint, batch: Batch) -> dict[Node, wire.Fingerprint]:
+def settle(
+    agent: Agent, reported: wire.Fingerprint, agents: BatchAgents
+) -> dict[Node, wire.Fingerprint]:
     """The fingerprints to apply: this node's, and those of the nodes that lose GPUs to it."""
     node = agent.node
-    owners = absorb_mirrored(node, claimed, ingest.owners_elsewhere({node.name: claimed}))
-    rivals = _rivals(owners, batch)
+    owners = absorb_mirrored(node, reported, ingest.owners_elsewhere({node.name: reported}))
+    rivals = _rivals(owners, agents)
     moved = _given_up(agent, owners, rivals)
     contested = {uuid: owner for uuid, owner in owners.items() if uuid not in moved}
     Gpu.objects.filter(uuid__in=contested.keys() - agent.contested.keys()).update(
         contested_at=trail.now()
     )
     agent.contested = contested
-    fingerprints = {node: ingest.without(claimed, contested)}
+    fingerprints = {node: ingest.without(reported, contested)}
     for name in sorted({owners[uuid] for uuid in moved}):
         rival = rivals[name]
         rival.reply_digest = ""  # If the rival comes back, its whole reply must be read again.
@@ -93,9 +95,9 @@ def settle(agent: Agent, claimed: wire.Fingerprint, batch: Batch) -> dict[Node, 
     return fingerprints
 
 
-def _rivals(owners: Mapping[str, str], batch: Batch) -> dict[str, Agent]:
+def _rivals(owners: Mapping[str, str], agents: BatchAgents) -> dict[str, Agent]:
     stored = Agent.objects.select_related("node").in_bulk(set(owners.values()))
-    return {name: batch.get(name, agent) for name, agent in stored.items()}
+    return {name: agents.get(name, agent) for name, agent in stored.items()}
 
 
 def _given_up(agent: Agent, owners: Mapping[str, str], rivals: Mapping[str, Agent]) -> set[str]:

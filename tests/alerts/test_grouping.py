@@ -1,4 +1,4 @@
-"""What is sent, and when. Polls are 10 s apart, so the hold-off is 40 s and gathering 20 s."""
+"""What is sent, and when. Polls are 10 s apart, so the hold-off is 40 s and the group wait 20 s."""
 
 import pytest
 

@@ -127,8 +127,8 @@ def test_each_node_is_due_once_an_interval(api, clock):
     assert max(map(len, ticks)) < 10
 
 
-def test_after_an_outage_the_longest_overdue_go_first_a_wave_at_a_time(api, monkeypatch):
-    monkeypatch.setattr(transport, "WAVE_SIZE", 4)
+def test_after_an_outage_the_longest_overdue_go_first_a_batch_at_a_time(api, monkeypatch):
+    monkeypatch.setattr(transport, "BATCH_SIZE", 4)
     for at in range(10):
         join(f"n{at}")
     assert schedule.workers_wanted() == 3
@@ -138,7 +138,7 @@ def test_after_an_outage_the_longest_overdue_go_first_a_wave_at_a_time(api, monk
 def test_a_backlog_does_not_keep_nodes_that_have_caught_up_from_their_turns(
     api, clock, monkeypatch
 ):
-    monkeypatch.setattr(transport, "WAVE_SIZE", 3)
+    monkeypatch.setattr(transport, "BATCH_SIZE", 3)
     for at in range(10):
         join(f"n{at}")
     clock(minutes=5)

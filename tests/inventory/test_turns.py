@@ -70,7 +70,7 @@ class Served:
 def serve(db, tmp_path, monkeypatch):
     monkeypatch.setattr(transport, "_network", cache(lambda pid: transport._Network()))
     # A turn that came by itself would be a poll that no test counted on.
-    monkeypatch.setattr(schedule, "next_turn", lambda number, now: now + timedelta(days=1))
+    monkeypatch.setattr(schedule, "next_poll_time", lambda number, now: now + timedelta(days=1))
     with ExitStack() as stack:
         yield lambda name: stack.enter_context(closing(Served(name, tmp_path)))
 
@@ -163,8 +163,8 @@ def test_a_connection_is_closed_when_its_time_is_up(serve, monkeypatch):
 
 
 def test_nodes_beyond_the_pool_are_polled_all_the_same(serve, monkeypatch):
-    monkeypatch.setattr(transport, "MOST_KEPT", 2)
-    monkeypatch.setattr(transport, "WAVE_SIZE", 2)
+    monkeypatch.setattr(transport, "MAX_POOL_SIZE", 2)
+    monkeypatch.setattr(transport, "BATCH_SIZE", 2)
     nodes = [serve(f"n{at}") for at in range(5)]
     take_turns()
     assert Node.objects.filter(state="ready").count() == 5
@@ -261,7 +261,7 @@ def test_a_reply_that_trips_a_bug_fails_only_its_own_node(serve, monkeypatch, ca
     monkeypatch.setattr(replies, "take_reply", tripping)
     nodes = [serve(f"n{at}") for at in (1, 2, 3)]
     take_turns()
-    assert [each.error for each in nodes] == ["", schedule.NOT_TAKEN_IN, ""]
+    assert [each.error for each in nodes] == ["", schedule.APPLY_FAILED, ""]
     assert set(Gpu.objects.values_list("node", flat=True)) == {"n1", "n3"}
     assert "The poll of n2 could not be applied" in caplog.text
 
@@ -335,7 +335,7 @@ def test_a_port_that_says_nothing_fails_the_poll_in_time(node, monkeypatch):
 @pytest.mark.parametrize("size", [500, 1000, 10_000])
 def test_turns_are_spread_evenly_over_the_interval(size, settings):
     settings.POLL_SECONDS, now = 10, timezone.now()
-    waits = [(schedule.next_turn(number, now) - now).total_seconds() for number in range(size)]
+    waits = [(schedule.next_poll_time(number, now) - now).total_seconds() for number in range(size)]
     assert 0 < min(waits) <= max(waits) <= 10
     busiest = max(Counter(map(int, waits)).values())
     assert busiest <= size / 10 + 2 * schedule.POLLED_TOGETHER
@@ -343,4 +343,8 @@ def test_turns_are_spread_evenly_over_the_interval(size, settings):
 
 def test_nodes_that_joined_together_share_a_turn():
     now = timezone.now()
-    assert schedule.next_turn(16, now) == schedule.next_turn(31, now) != schedule.next_turn(32, now)
+    assert (
+        schedule.next_poll_time(16, now)
+        == schedule.next_poll_time(31, now)
+        != schedule.next_poll_time(32, now)
+    )

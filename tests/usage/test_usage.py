@@ -106,7 +106,7 @@ def test_a_shared_card_counts_once(api, wait, usage):
 @given(spans=st.lists(st.tuples(st.integers(0, 20), st.integers(1, 10)), max_size=8))
 def test_each_moment_is_divided_among_those_who_held_it(spans):
     holds = [
-        holding.Stretch("a", "n", str(n), at, at + s) for n, (at, s) in enumerate(sorted(spans))
+        holding.HeldPeriod("a", "n", str(n), at, at + s) for n, (at, s) in enumerate(sorted(spans))
     ]
     parts = list(holding.divided(holds))
     for moment in range(30):

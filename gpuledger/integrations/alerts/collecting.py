@@ -90,7 +90,7 @@ def _of_finding(
     event: Event, finding: Finding, severity: str, holders: dict[str, set[str]]
 ) -> Change:
     was = msgspec.json.decode(event.before or "{}").get("severity", severity)
-    is_news = event.kind == FindingEvent.OPENED or is_worse(severity, than=was)
+    is_new_or_worse = event.kind == FindingEvent.OPENED or is_worse(severity, than=was)
     return Change(
         key=finding.key,
         kind=finding.kind,
@@ -98,7 +98,7 @@ def _of_finding(
         is_open=event.kind in OPENINGS,
         at=event.at,
         note=event.reason,
-        since=event.at if is_news else finding.opened_at,
+        since=event.at if is_new_or_worse else finding.opened_at,
         node=event.node,
         finding=finding.pk,
         teams=frozenset({event.team}).union(*(holders[each] for each in event.gpus.split())),

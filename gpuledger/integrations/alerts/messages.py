@@ -21,44 +21,44 @@ MAX_TITLE, MAX_LINE = 150, 600
 MIRROR_STEP = "Check Nomad, and the mirror's URL and token. Its jobs are not checked meanwhile."
 
 
-class Words(NamedTuple):
+class Content(NamedTuple):
     title: str
     body: str
     link: str
 
 
-def opening(route: Route, alerts: Sequence[Alert]) -> Words:
+def opening(route: Route, alerts: Sequence[Alert]) -> Content:
     ordered = sorted(alerts, key=lambda each: (SEVERITIES.index(each.severity), each.key))
     link = _link(route, ordered)
     parts, last_step = [], ""
     for alert in ordered[:DETAILED]:
-        lines = [f"{_standing(alert)}: {_summary(alert)}"]
+        lines = [f"{_status_text(alert)}: {_summary(alert)}"]
         if (step := alert.finding.next_step if alert.finding else MIRROR_STEP) != last_step:
             lines.append(f"Next step: {_line(last_step := step)}")
         parts.append("\n".join(lines))
-    return _words(ordered[0].severity, ordered, parts, link)
+    return _content(ordered[0].severity, ordered, parts, link)
 
 
-def closing(route: Route, alerts: Sequence[Alert]) -> Words:
+def closing(route: Route, alerts: Sequence[Alert]) -> Content:
     ordered = sorted(alerts, key=lambda each: each.key)
     parts = [
         f"Was: {_summary(each)}\nClosed: {_line(each.note) or 'Its cause is gone.'}"
         for each in ordered[:DETAILED]
     ]
-    return _words("closed", ordered, parts, _link(route, ordered))
+    return _content("closed", ordered, parts, _link(route, ordered))
 
 
-def trial(route: Route, actor: str) -> Words:
+def test_message(route: Route, actor: str) -> Content:
     link = _site(route) + reverse("findings")
     body = f"{_line(actor)} sent this to test the route {route}. Nothing is wrong.\n\n{link}"
-    return Words("[gpuledger] test", body, link)
+    return Content("[gpuledger] test", body, link)
 
 
-def _words(state: str, alerts: Sequence[Alert], parts: Sequence[str], link: str) -> Words:
+def _content(state: str, alerts: Sequence[Alert], parts: Sequence[str], link: str) -> Content:
     title = printable(f"[gpuledger] {state}: {_subject(alerts)}", MAX_TITLE)
     rest = [_more(alerts[DETAILED:])] if alerts[DETAILED:] else []
     # The link is first, since some services cut a long message short.
-    return Words(title, "\n\n".join([link, *parts, *rest]), link)
+    return Content(title, "\n\n".join([link, *parts, *rest]), link)
 
 
 def _subject(alerts: Sequence[Alert]) -> str:
@@ -81,7 +81,7 @@ def _place(alert: Alert) -> str:
     return alert.node or alert.key.replace(":", " ", 1)
 
 
-def _standing(alert: Alert) -> str:
+def _status_text(alert: Alert) -> str:
     if alert.is_over:
         return f"{alert.severity.capitalize()}, and over already"
     if alert.told and alert.told != alert.severity:
@@ -113,31 +113,33 @@ def new_incident() -> str:
     return f"gpuledger-{secrets.token_hex(12)}"
 
 
-def routes_with_news() -> set[str]:
-    due = _news().filter(ready_at__lte=ledger_time.now() - timing.gathering())
+def routes_with_due_alerts() -> set[str]:
+    due = _pending_alerts().filter(ready_at__lte=ledger_time.now() - timing.group_wait())
     return set(due.values_list("route", flat=True).distinct())
 
 
-def _news() -> QuerySet[Alert]:
+def _pending_alerts() -> QuerySet[Alert]:
     """The alerts that have something to send.
 
     An acknowledged finding, or one on a node in maintenance, is held back and sent later if it is
     still open.
     """
-    stands_unseen = Q(
+    is_open_and_unmuted = Q(
         finding__closed_at=None,
         finding__acknowledged_at=None,
         finding__node__maintenance_until=None,
     )
-    wanted = Q(is_open=False) | Q(is_over=True) | stands_unseen
+    wanted = Q(is_open=False) | Q(is_over=True) | is_open_and_unmuted
     return Alert.objects.filter(wanted, ready_at__isnull=False)
 
 
 def compose(route: Route) -> None:
     for is_open in (True, False):
-        ready = _news().filter(route=route, is_open=is_open, ready_at__lte=ledger_time.now())
+        ready = _pending_alerts().filter(
+            route=route, is_open=is_open, ready_at__lte=ledger_time.now()
+        )
         # Openings and closings wait separately, or a closing could split a group of openings.
-        if ready.filter(ready_at__lte=ledger_time.now() - timing.gathering()).exists():
+        if ready.filter(ready_at__lte=ledger_time.now() - timing.group_wait()).exists():
             _compose(route, ready, is_open)
 
 
@@ -147,13 +149,13 @@ def _compose(route: Route, ready: QuerySet[Alert], is_open: bool) -> None:
     rows = ready.select_related("finding").defer("finding__evidence", "finding__gpus")
     if not (alerts := list(rows)):
         return
-    words = (opening if is_open else closing)(route, alerts)
+    content = (opening if is_open else closing)(route, alerts)
     incident = new_incident() if is_open else ""
     with trail.write_transaction():
         if not place.exists() or ready.count() != len(alerts):
             return
         ready.update(told=F("severity") if is_open else "", incident=incident, ready_at=None)
-        bulk.insert(list(_messages(route, alerts, words, incident)))
+        bulk.insert(list(_messages(route, alerts, content, incident)))
         route.alerts.filter(is_over=True, ready_at=None).update(
             is_open=False,
             is_over=False,
@@ -163,16 +165,16 @@ def _compose(route: Route, ready: QuerySet[Alert], is_open: bool) -> None:
 
 
 def _messages(
-    route: Route, alerts: Sequence[Alert], words: Words, incident: str
+    route: Route, alerts: Sequence[Alert], content: Content, incident: str
 ) -> Iterator[Message]:
     common = {"route": route, "created_at": trail.now(), "next_try_at": trail.now()}
     if incident:
         worst = min((each.severity for each in alerts), key=SEVERITIES.index)
-        yield Message(**common, **words._asdict(), severity=worst, incident=incident)
+        yield Message(**common, **content._asdict(), severity=worst, incident=incident)
     if route.service == PAGERDUTY:
         # An incident ends when each of its findings has closed or moved to a worse incident.
         standing = route.alerts.exclude(incident="").values_list("incident", flat=True).distinct()
         for over in sorted({each.incident for each in alerts} - {"", *standing}):
-            yield Message(**common, title=f"Resolve {over}", body=words.body, incident=over)
+            yield Message(**common, title=f"Resolve {over}", body=content.body, incident=over)
     elif not incident:
-        yield Message(**common, **words._asdict())
+        yield Message(**common, **content._asdict())

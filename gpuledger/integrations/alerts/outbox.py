@@ -80,22 +80,24 @@ def _send(message: Message) -> Result:
 def _drop_refused(message: Message) -> None:
     summary = f"The alert route {message.route_id} gave up on a message that was refused"
     trail.record(RouteEvent.DROPPED, summary, actor=trail.SYSTEM, reason=message.error)
-    _drop(Message.objects.filter(id=message.pk), retell_at=trail.now() + timing.RETELL_AFTER)
+    _drop(Message.objects.filter(id=message.pk), resend_at=trail.now() + timing.RESEND_AFTER)
 
 
-def _drop(messages: QuerySet[Message], *, retell_at: datetime) -> None:
+def _drop(messages: QuerySet[Message], *, resend_at: datetime) -> None:
     """Gives up on messages. Their alerts are sent again if they are still open or come back."""
-    unheard = Alert.objects.filter(incident__in=messages.exclude(severity="").values("incident"))
-    unheard.filter(is_open=True).update(ready_at=retell_at)
-    unheard.update(incident="")
+    undelivered = Alert.objects.filter(
+        incident__in=messages.exclude(severity="").values("incident")
+    )
+    undelivered.filter(is_open=True).update(ready_at=resend_at)
+    undelivered.update(incident="")
     messages.update(state=Message.State.DROPPED)
 
 
 def retry_now(route: Route) -> None:
     # A message that is being sent has no error, and keeps its claim.
     waiting_messages().filter(route=route).exclude(error="").update(next_try_at=trail.now())
-    unheard = route.alerts.filter(is_open=True, incident="", ready_at__gt=trail.now())
-    unheard.exclude(told="").update(ready_at=trail.now())
+    undelivered = route.alerts.filter(is_open=True, incident="", ready_at__gt=trail.now())
+    undelivered.exclude(told="").update(ready_at=trail.now())
 
 
 @trail.write_transaction()
@@ -139,7 +141,7 @@ def prune() -> None:
     for route, count in list(overdue.values_list("route").annotate(Count("id"))):
         summary = f"The alert route {route} gave up on {count:,} of its messages after a day"
         trail.record(RouteEvent.DROPPED, summary, actor=trail.SYSTEM)
-    _drop(overdue, retell_at=now)
+    _drop(overdue, resend_at=now)
     Message.objects.filter(created_at__lte=now - timing.KEPT_FOR).delete()
     settled = Alert.objects.filter(is_open=False, told="")
     settled.filter(changed_at__lte=now - timing.FLAPS_FORGOTTEN_AFTER).delete()

@@ -92,12 +92,12 @@ def send_test(*, name: str, actor: Actor) -> Route:
     """Sends now, ahead of the outbox, and refuses with the cause if that fails."""
     actor.require(Role.ADMIN)
     route = get_route(name)
-    words = messages.trial(route, actor.name)._asdict()
+    content = messages.test_message(route, actor.name)._asdict()
     incident = messages.new_incident()
-    trial = Message(**words, severity=Severity.NOTICE, incident=incident)
-    error = outbox.deliver(route, trial).error
+    test_message = Message(**content, severity=Severity.NOTICE, incident=incident)
+    error = outbox.deliver(route, test_message).error
     if route.service == transport.PAGERDUTY and not error:
-        error = outbox.deliver(route, Message(**words, incident=incident)).error
+        error = outbox.deliver(route, Message(**content, incident=incident)).error
     with trail.write_transaction():
         outbox.note_outcome(route, error)
         if not error:

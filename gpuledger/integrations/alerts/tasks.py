@@ -11,7 +11,7 @@ def dispatch_alerts() -> None:
     for route in routes:
         while collecting.collect(route):
             pass
-    with_news = messages.routes_with_news()
+    with_news = messages.routes_with_due_alerts()
     for route in routes:
         if route.name in with_news:
             messages.compose(route)

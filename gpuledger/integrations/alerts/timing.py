@@ -13,12 +13,12 @@ FLAPS_FORGOTTEN_AFTER = timedelta(hours=6)
 LOOP_AFTER, LOOP_WINDOW, LOOP_HOLD = 3, timedelta(hours=1), timedelta(minutes=15)
 FIRST_RETRY, LONGEST_RETRY = timedelta(seconds=5), timedelta(minutes=5)
 TRIES_BEFORE_GIVING_WAY = 5
-RETELL_AFTER = timedelta(hours=1)
+RESEND_AFTER = timedelta(hours=1)
 GIVE_UP_AFTER = timedelta(days=1)
 KEPT_FOR = timedelta(days=30)
 
 
-def gathering() -> timedelta:
+def group_wait() -> timedelta:
     """How long to wait to group alerts.
 
     One cause takes over a poll interval to show on all nodes.
