@@ -27,107 +27,6 @@ _ASPECTS = {
 }
 
 
-def _note_new(rows: Sequence[Gpu], actor: str) -> None:
-    """Records one event for the new GPUs of one node."""
-    if rows:
-        models = ", ".join(dict.fromkeys(row.model for row in rows))
-        _record(GpuEvent.FIRST_SEEN, f"{len(rows)} new on {rows[0].node_id}: {models}", rows, actor)
-
-
-def _note_change(old: Gpu, new: Gpu, actor: str) -> bool:
-    before, after = trail.differences(_whereabouts(old), _whereabouts(new))
-    by_aspect: dict[str, list[str]] = defaultdict(list)
-    others = "moved" if "node" in after else "back" if "present" in after else ""
-    for name in after:
-        by_aspect[_ASPECTS.get(name, others)].append(name)
-    for aspect, names in by_aspect.items():
-        kind, what = _describe(aspect, old, new, names)
-        sides = ({name: side[name] for name in names} for side in (before, after))
-        _record(kind, f"{new} {what}", [new], actor, *sides)
-    return bool(after)
-
-
-def _note_one_gone(gpu: Gpu, *, card_is_there: bool, actor: str) -> None:
-    if card_is_there:
-        _record(GpuEvent.RETIRED, f"{gpu} is no longer a slice of {gpu.parent}", [gpu], actor)
-    else:
-        _record(GpuEvent.MISSING, f"{gpu} is no longer on {gpu.node_id}", [gpu], actor)
-
-
-def _note_resliced(card: Gpu, before: Iterable[str], after: Iterable[str], actor: str) -> None:
-    was, now = sorted(before), sorted(after)
-    if was != now:
-        summary = f"{card} has other MIG slices: {len(now)}, where it had {len(was)}"
-        _record(GpuEvent.MIG_CHANGED, summary, [card], actor, {"slices": was}, {"slices": now})
-
-
-def _note_replaced(old: Gpu, new: Gpu, actor: str) -> None:
-    summary = f"{new} replaced {old} at {new.pci_bus_id} on {new.node_id}"
-    sides = ({"uuid": each.uuid, "serial": each.serial} for each in (old, new))
-    _record(GpuEvent.REPLACED, summary, [old, new], actor, *sides)
-
-
-def _describe(aspect: str, old: Gpu, new: Gpu, names: Sequence[str]) -> tuple[GpuEvent, str]:
-    match aspect:
-        case "moved":
-            return GpuEvent.MOVED, f"moved from {old.node_id} to {new.node_id}"
-        case "back":
-            return GpuEvent.BACK, f"is back on {new.node_id}"
-        case "driver":
-            return (
-                GpuEvent.DRIVER_CHANGED,
-                f"has driver {_change(old.driver_version, new.driver_version)}",
-            )
-        case "vbios":
-            return GpuEvent.VBIOS_CHANGED, f"has VBIOS {_change(old.vbios, new.vbios)}"
-        case "mig":
-            return GpuEvent.MIG_CHANGED, f"has MIG {'on' if new.mig_enabled else 'off'}"
-        case "fault" if new.fault:
-            return GpuEvent.FAULTED, f"is out of service. {new.fault}"
-        case "fault":
-            return GpuEvent.RECOVERED, "is healthy again"
-    return GpuEvent.CHANGED, f"changed: {', '.join(names)}"
-
-
-def _change(old: str | None, new: str | None) -> str:
-    return f"{new or 'unknown'}, where it had {old or 'unknown'}"
-
-
-def _whereabouts(gpu: Gpu) -> dict[str, object]:
-    measured = {name: getattr(gpu, name) for name in Gpu.MEASURED}
-    return {"node": gpu.node_id, "present": gpu.present, **measured}
-
-
-def _record(
-    kind: GpuEvent,
-    summary: str,
-    gpus: Sequence[Gpu],
-    actor: str,
-    before: _Values | None = None,
-    after: _Values | None = None,
-) -> None:
-    trail.record(
-        kind,
-        summary,
-        actor=actor,
-        node=gpus[0].node_id,
-        gpus=[gpu.uuid for gpu in gpus],
-        before=before,
-        after=after,
-    )
-
-
-def owners_elsewhere(fingerprints: Mapping[str, wire.Fingerprint]) -> dict[str, str]:
-    """Maps each UUID in these fingerprints that is present on another node to that node."""
-    uuids = [gpu.uuid for fingerprint in fingerprints.values() for gpu in fingerprint.gpus]
-    return {uuid: node for uuid, node in owners(uuids).items() if node not in fingerprints}
-
-
-def owners(uuids: Iterable[str]) -> dict[str, str]:
-    present = Gpu.objects.filter(present=True).values_list("uuid", "node")
-    return dict(bulk.filter_in(present, "uuid", uuids))
-
-
 def apply_fingerprints(fingerprints: Mapping[Node, wire.Fingerprint], *, actor: str) -> set[str]:
     """Stores the fingerprints of saved nodes, and updates their GPU rows.
 
@@ -188,6 +87,17 @@ def without(fingerprint: wire.Fingerprint, uuids: Collection[str]) -> wire.Finge
     """The fingerprint without these GPUs and without their slices."""
     kept = (gpu for gpu in fingerprint.gpus if gpu.uuid not in uuids and gpu.parent not in uuids)
     return replace(fingerprint, gpus=tuple(_unlinked(gpu, uuids) for gpu in kept))
+
+
+def owners_elsewhere(fingerprints: Mapping[str, wire.Fingerprint]) -> dict[str, str]:
+    """Maps each UUID in these fingerprints that is present on another node to that node."""
+    uuids = [gpu.uuid for fingerprint in fingerprints.values() for gpu in fingerprint.gpus]
+    return {uuid: node for uuid, node in owners(uuids).items() if node not in fingerprints}
+
+
+def owners(uuids: Iterable[str]) -> dict[str, str]:
+    present = Gpu.objects.filter(present=True).values_list("uuid", "node")
+    return dict(bulk.filter_in(present, "uuid", uuids))
 
 
 def _unlinked(gpu: wire.Gpu, uuids: Collection[str]) -> wire.Gpu:
@@ -284,3 +194,93 @@ def _note_replacements(arrived: Sequence[Gpu], actor: str) -> None:
             old.replaced_by = new.uuid
             old.save(update_fields=["replaced_by"])
             _note_replaced(old, new, actor)
+
+
+def _note_new(rows: Sequence[Gpu], actor: str) -> None:
+    """Records one event for the new GPUs of one node."""
+    if rows:
+        models = ", ".join(dict.fromkeys(row.model for row in rows))
+        _record(GpuEvent.FIRST_SEEN, f"{len(rows)} new on {rows[0].node_id}: {models}", rows, actor)
+
+
+def _note_change(old: Gpu, new: Gpu, actor: str) -> bool:
+    before, after = trail.differences(_whereabouts(old), _whereabouts(new))
+    by_aspect: dict[str, list[str]] = defaultdict(list)
+    others = "moved" if "node" in after else "back" if "present" in after else ""
+    for name in after:
+        by_aspect[_ASPECTS.get(name, others)].append(name)
+    for aspect, names in by_aspect.items():
+        kind, what = _describe(aspect, old, new, names)
+        sides = ({name: side[name] for name in names} for side in (before, after))
+        _record(kind, f"{new} {what}", [new], actor, *sides)
+    return bool(after)
+
+
+def _note_one_gone(gpu: Gpu, *, card_is_there: bool, actor: str) -> None:
+    if card_is_there:
+        _record(GpuEvent.RETIRED, f"{gpu} is no longer a slice of {gpu.parent}", [gpu], actor)
+    else:
+        _record(GpuEvent.MISSING, f"{gpu} is no longer on {gpu.node_id}", [gpu], actor)
+
+
+def _note_resliced(card: Gpu, before: Iterable[str], after: Iterable[str], actor: str) -> None:
+    was, now = sorted(before), sorted(after)
+    if was != now:
+        summary = f"{card} has other MIG slices: {len(now)}, where it had {len(was)}"
+        _record(GpuEvent.MIG_CHANGED, summary, [card], actor, {"slices": was}, {"slices": now})
+
+
+def _note_replaced(old: Gpu, new: Gpu, actor: str) -> None:
+    summary = f"{new} replaced {old} at {new.pci_bus_id} on {new.node_id}"
+    sides = ({"uuid": each.uuid, "serial": each.serial} for each in (old, new))
+    _record(GpuEvent.REPLACED, summary, [old, new], actor, *sides)
+
+
+def _describe(aspect: str, old: Gpu, new: Gpu, names: Sequence[str]) -> tuple[GpuEvent, str]:
+    match aspect:
+        case "moved":
+            return GpuEvent.MOVED, f"moved from {old.node_id} to {new.node_id}"
+        case "back":
+            return GpuEvent.BACK, f"is back on {new.node_id}"
+        case "driver":
+            return (
+                GpuEvent.DRIVER_CHANGED,
+                f"has driver {_change(old.driver_version, new.driver_version)}",
+            )
+        case "vbios":
+            return GpuEvent.VBIOS_CHANGED, f"has VBIOS {_change(old.vbios, new.vbios)}"
+        case "mig":
+            return GpuEvent.MIG_CHANGED, f"has MIG {'on' if new.mig_enabled else 'off'}"
+        case "fault" if new.fault:
+            return GpuEvent.FAULTED, f"is out of service. {new.fault}"
+        case "fault":
+            return GpuEvent.RECOVERED, "is healthy again"
+    return GpuEvent.CHANGED, f"changed: {', '.join(names)}"
+
+
+def _change(old: str | None, new: str | None) -> str:
+    return f"{new or 'unknown'}, where it had {old or 'unknown'}"
+
+
+def _whereabouts(gpu: Gpu) -> dict[str, object]:
+    measured = {name: getattr(gpu, name) for name in Gpu.MEASURED}
+    return {"node": gpu.node_id, "present": gpu.present, **measured}
+
+
+def _record(
+    kind: GpuEvent,
+    summary: str,
+    gpus: Sequence[Gpu],
+    actor: str,
+    before: _Values | None = None,
+    after: _Values | None = None,
+) -> None:
+    trail.record(
+        kind,
+        summary,
+        actor=actor,
+        node=gpus[0].node_id,
+        gpus=[gpu.uuid for gpu in gpus],
+        before=before,
+        after=after,
+    )

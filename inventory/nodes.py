@@ -28,6 +28,11 @@ _RESET_FIELDS = (
 )
 
 
+class Imported(NamedTuple):
+    node: Node
+    warnings: list[str]
+
+
 @trail.write_transaction()
 def declare_nodes(*, descriptions: Sequence[wire.NodeDescription], actor: Actor) -> list[Node]:
     """Declares all of these nodes or none, replacing what was declared under their names."""
@@ -172,11 +177,6 @@ def retire_node(*, name: str, reason: str = "", actor: Actor) -> Node:
     Agent.objects.filter(node=node).delete()
     nodes_changed.send(Node, names=[name])
     return node
-
-
-class Imported(NamedTuple):
-    node: Node
-    warnings: list[str]
 
 
 def import_gpus(*, name: str, text: str, actor: Actor) -> Imported:

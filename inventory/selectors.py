@@ -13,7 +13,6 @@ from gpuledger_common.errors import NotFound
 from inventory.events import GpuEvent
 from inventory.models import Gpu, Node
 from inventory.models.gpus import CAPACITY
-from inventory.models.nodes import in_state as in_state
 
 
 def canonical_uuid(text: str) -> str:

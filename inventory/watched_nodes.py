@@ -18,6 +18,22 @@ from inventory.signals import nodes_changed
 OVERRIDES = (*SCHEDULERS, NOT_WATCHED)
 
 
+TITLES = {NOMAD: "Nomad", KUBERNETES: "Kubernetes", SLURM: "Slurm"}
+MAX_SLURM_REASON = 200
+
+
+@dataclass(frozen=True)
+class CordonAdvice:
+    text: str
+    command: str  # for a POSIX shell
+
+
+@dataclass(frozen=True)
+class Watching:
+    error: str = ""  # why some or all of its scheduler's assignments are unknown
+    advice: CordonAdvice | None = None  # while the node or a GPU of it is cordoned
+
+
 @trail.write_transaction()
 def set_override(*, name: str, override: str, reason: str = "", actor: Actor) -> None:
     """An empty override restores the scheduler that the node's agent or a mirror has found."""
@@ -52,22 +68,6 @@ def _change(node: Node, field: str, value: str, actor: str, reason: str) -> bool
         reason=reason,
     )
     return True
-
-
-TITLES = {NOMAD: "Nomad", KUBERNETES: "Kubernetes", SLURM: "Slurm"}
-MAX_SLURM_REASON = 200
-
-
-@dataclass(frozen=True)
-class CordonAdvice:
-    text: str
-    command: str  # for a POSIX shell
-
-
-@dataclass(frozen=True)
-class Watching:
-    error: str = ""  # why some or all of its scheduler's assignments are unknown
-    advice: CordonAdvice | None = None  # while the node or a GPU of it is cordoned
 
 
 def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:

@@ -31,62 +31,6 @@ from inventory.selectors import homes_of
 SPANS_AT_ONCE = 200  # so that thinning never holds the lock for long
 
 
-class Point(NamedTuple):
-    node: str
-    at: datetime
-    means: dict[str, Means]
-
-
-@trail.requires_write
-def store(grain: Grain, points: Iterable[Point]) -> None:
-    """Stores each point as the mean of the step that its time falls in."""
-    by_span: dict[tuple[str, int], list[Point]] = defaultdict(list)
-    for point in points:
-        if point.means:
-            by_span[point.node, grain.span_of(point.at)].append(point)
-    near = ReadingSpan.objects.filter(step=grain.step, start__in={start for _, start in by_span})
-    found = bulk.filter_in(near, "node", {node for node, _ in by_span})
-    stored = {(span.node_id, span.start): span for span in found}
-    spans = []
-    for (node, start), its_points in by_span.items():
-        span = stored.get((node, start)) or ReadingSpan(node_id=node, step=grain.step, start=start)
-        span.put((grain.step_of(each.at), each.means) for each in its_points)
-        spans.append(span)
-    bulk.insert([span for span in spans if span.pk is None])
-    bulk.update([span for span in spans if span.pk is not None], ["packed"])
-
-
-def thin_history() -> None:
-    now = ledger_time.now()
-    if not (_aged(FINE, now).exists() or _aged(COARSE, now).exists()):
-        return
-    with trail.write_transaction():  # Beginning a write records any step of the clock.
-        now = trail.now()
-    now -= _skipped_lately(now)
-    while (aged := _aged(FINE, now)).exists():
-        with trail.write_transaction():
-            spans = list(aged[:SPANS_AT_ONCE])
-            store(COARSE, (Point(each.node_id, each.started_at, each.means()) for each in spans))
-            ReadingSpan.objects.filter(pk__in=[each.pk for each in spans]).delete()
-    while (aged := _aged(COARSE, now)).exists():
-        with trail.write_transaction():
-            ReadingSpan.objects.filter(pk__in=aged.values("pk")[:SPANS_AT_ONCE]).delete()
-
-
-def _skipped_lately(now: datetime) -> timedelta:
-    """How far the clock has jumped forward in the last day.
-
-    A jump may be a mistake, so for a day no readings are dropped because of it.
-    """
-    steps = Event.objects.filter(at__gt=now - timedelta(days=1), kind=ClockEvent.STEPPED)
-    lengths = (json.loads(after)["seconds"] for after in steps.values_list("after", flat=True))
-    return timedelta(seconds=sum(max(0, each) for each in lengths))
-
-
-def _aged(grain: Grain, now: datetime) -> QuerySet[ReadingSpan]:
-    return ReadingSpan.objects.filter(step=grain.step, start__lt=grain.oldest_span(now))
-
-
 _gauges = attrgetter(*GAUGES)
 
 
@@ -95,6 +39,23 @@ class Sample(NamedTuple):
     at: datetime
     readings: Sequence[wire.Reading]
     in_use: Mapping[str, bool | None] | None  # by UUID; None if nothing has changed
+
+
+class Point(NamedTuple):
+    node: str
+    at: datetime
+    means: dict[str, Means]
+
+
+class Mean(NamedTuple):
+    """The mean readings of the polls in the `seconds` that begin at `at`."""
+
+    at: datetime
+    seconds: int
+    utilisation: int | None
+    memory_used_mib: int | None
+    temperature_c: int | None
+    power_w: int | None
 
 
 @trail.requires_write
@@ -146,15 +107,54 @@ def _has_woken(before: Mapping[str, float], after: Mapping[str, float], at: date
     return any(at.timestamp() - since >= settings.IDLE_SECONDS for since in ended)
 
 
-class Mean(NamedTuple):
-    """The mean readings of the polls in the `seconds` that begin at `at`."""
+@trail.requires_write
+def store(grain: Grain, points: Iterable[Point]) -> None:
+    """Stores each point as the mean of the step that its time falls in."""
+    by_span: dict[tuple[str, int], list[Point]] = defaultdict(list)
+    for point in points:
+        if point.means:
+            by_span[point.node, grain.span_of(point.at)].append(point)
+    near = ReadingSpan.objects.filter(step=grain.step, start__in={start for _, start in by_span})
+    found = bulk.filter_in(near, "node", {node for node, _ in by_span})
+    stored = {(span.node_id, span.start): span for span in found}
+    spans = []
+    for (node, start), its_points in by_span.items():
+        span = stored.get((node, start)) or ReadingSpan(node_id=node, step=grain.step, start=start)
+        span.put((grain.step_of(each.at), each.means) for each in its_points)
+        spans.append(span)
+    bulk.insert([span for span in spans if span.pk is None])
+    bulk.update([span for span in spans if span.pk is not None], ["packed"])
 
-    at: datetime
-    seconds: int
-    utilisation: int | None
-    memory_used_mib: int | None
-    temperature_c: int | None
-    power_w: int | None
+
+def thin_history() -> None:
+    now = ledger_time.now()
+    if not (_aged(FINE, now).exists() or _aged(COARSE, now).exists()):
+        return
+    with trail.write_transaction():  # Beginning a write records any step of the clock.
+        now = trail.now()
+    now -= _skipped_lately(now)
+    while (aged := _aged(FINE, now)).exists():
+        with trail.write_transaction():
+            spans = list(aged[:SPANS_AT_ONCE])
+            store(COARSE, (Point(each.node_id, each.started_at, each.means()) for each in spans))
+            ReadingSpan.objects.filter(pk__in=[each.pk for each in spans]).delete()
+    while (aged := _aged(COARSE, now)).exists():
+        with trail.write_transaction():
+            ReadingSpan.objects.filter(pk__in=aged.values("pk")[:SPANS_AT_ONCE]).delete()
+
+
+def _skipped_lately(now: datetime) -> timedelta:
+    """How far the clock has jumped forward in the last day.
+
+    A jump may be a mistake, so for a day no readings are dropped because of it.
+    """
+    steps = Event.objects.filter(at__gt=now - timedelta(days=1), kind=ClockEvent.STEPPED)
+    lengths = (json.loads(after)["seconds"] for after in steps.values_list("after", flat=True))
+    return timedelta(seconds=sum(max(0, each) for each in lengths))
+
+
+def _aged(grain: Grain, now: datetime) -> QuerySet[ReadingSpan]:
+    return ReadingSpan.objects.filter(step=grain.step, start__lt=grain.oldest_span(now))
 
 
 def latest_reading(gpu: Gpu) -> tuple[datetime, wire.Reading] | None:

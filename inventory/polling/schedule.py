@@ -17,7 +17,6 @@ from audit import trail
 from gpuledger_common import bulk, ledger_time
 from inventory.models import Agent
 from inventory.polling import poller, transport
-from inventory.polling.transport import open_files
 
 # A poll between the installer and its service would raise a false alarm. The service's first
 # check-in cuts this wait short.
@@ -69,7 +68,11 @@ def poll_due_nodes() -> None:
 
 def _poll_while_wanted(pending: transport.PendingPolls) -> None:
     while _wanted.is_set() or pending.size:
-        if _wanted.is_set() and not pending.has_full_batch and pending.size < open_files() // 4:
+        if (
+            _wanted.is_set()
+            and not pending.has_full_batch
+            and pending.size < transport.open_files() // 4
+        ):
             _wanted.clear()
             pending.send(polls := claim_due_polls())
             if len(polls) == transport.BATCH_SIZE:

@@ -27,15 +27,100 @@ from gpuledger_agent.wire import KNOWN_HINT, MAINTENANCE_HINT, POLL_PATH
 from inventory.enrolment.authority import authority
 
 T = TypeVar("T")
+
+TIMEOUT_SECONDS = 6  # longer than the agent waits for NVML, so that its own error gets through
+BATCH_SECONDS = 0.25
+BATCH_SIZE = 50  # Small enough that applying a batch never holds the write lock for long.
+STALL_SECONDS = 2.0  # After a longer stall of the server, a failure is not the agent's fault.
+MAX_POOL_SIZE = 12_000
+# A connection is closed after 50 to 100% of this time, so that the certificate is checked and the
+# name is looked up again.
+LIFE_SECONDS = 3600.0
 MAX_HEAD_BYTES = 2**13
 MAX_REPLY_BYTES = 4 * 2**20
 _RECORD_BYTES = 2**14  # the most that one read of TLS gives
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})\b")
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d{1,18}) *(\r\n|$)", re.IGNORECASE)
+_FILES_WANTED = 2**16
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+_CLOCK_ALERTS = ("SSLV3_ALERT_BAD_CERTIFICATE", "SSLV3_ALERT_CERTIFICATE_EXPIRED")
+_NOT_YET_VALID = 9  # OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID
 
 
 class BadReply(Exception):
     """The message completes a sentence that begins "The agent ..."."""
+
+
+# UnicodeError comes from a name that DNS cannot hold.
+_FAILURES = (OSError, BadReply, UnicodeError)
+
+
+class Poll(NamedTuple):
+    """A request to one agent. The server numbers and dates a poll before sending it."""
+
+    node: str
+    identity: str
+    address: str
+    port: int
+    number: int
+    sent_at: datetime
+    in_maintenance: bool = False
+    known: str = ""  # the digest of the parts that the agent may leave out
+    renewed_at: datetime | None = None
+
+
+class Answer(NamedTuple):
+    poll: Poll
+    body: bytes = b""
+    error: str = ""
+    is_brief: bool = False  # The reply leaves out the known parts, which have not changed.
+    is_our_failure: bool = False  # The server stalled or ran out of resources.
+
+
+def ask(polls: Sequence[Poll]) -> Iterator[list[Answer]]:
+    """Polls over new connections, which shows that each agent can be reached now."""
+    pending = PendingPolls(keep_alive=False)
+    pending.send(polls)
+    while pending.size:
+        if batch := pending.take(BATCH_SECONDS):
+            yield batch
+
+
+class PendingPolls:
+    """Polls that have been sent. Answers are taken as they come, so no agent delays another."""
+
+    def __init__(self, *, keep_alive: bool) -> None:
+        self.size = 0  # sent and not yet taken
+        self._keep_alive = keep_alive
+        self._answers: list[Answer] = []
+        self._arrival = threading.Condition()
+
+    @property
+    def has_full_batch(self) -> bool:
+        return len(self._answers) >= BATCH_SIZE
+
+    def send(self, polls: Sequence[Poll]) -> None:
+        """Returns once the polls have started, so that callers cannot outrun the network thread."""
+        if polls:
+            self.size += len(polls)
+            _network(os.getpid()).start(polls, self._keep_alive, self._receive)
+
+    def take(self, seconds: float) -> list[Answer]:
+        """Waits up to `seconds` for a full batch, and returns the answers that have arrived."""
+        with self._arrival:
+            self._arrival.wait_for(self._is_worth_taking, seconds)
+            batch, self._answers = self._answers[:BATCH_SIZE], self._answers[BATCH_SIZE:]
+            self.size -= len(batch)
+        return batch
+
+    def _is_worth_taking(self) -> bool:
+        return self.has_full_batch or len(self._answers) == self.size
+
+    def _receive(self, answer: Answer) -> None:
+        with self._arrival:
+            self._answers.append(answer)
+            if self._is_worth_taking():
+                self._arrival.notify()
 
 
 class Connection:
@@ -116,13 +201,6 @@ def _read_head(head: bytes) -> tuple[int, int]:
     return int(status[1]), int(length[1])
 
 
-MAX_POOL_SIZE = 12_000
-# A connection is closed after 50 to 100% of this time, so that the certificate is checked and the
-# name is looked up again.
-LIFE_SECONDS = 3600.0
-_FILES_WANTED = 2**16
-
-
 @cache
 def open_files() -> int:
     """Raises this process's limit on open files from the usual 1,024, and returns the limit."""
@@ -180,85 +258,6 @@ class Pool:
     def _close(self, node: str) -> None:
         if node in self._kept:
             self._remove(node).connection.close()
-
-
-TIMEOUT_SECONDS = 6  # longer than the agent waits for NVML, so that its own error gets through
-BATCH_SECONDS = 0.25
-BATCH_SIZE = 50  # Small enough that applying a batch never holds the write lock for long.
-STALL_SECONDS = 2.0  # After a longer stall of the server, a failure is not the agent's fault.
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
-_CLOCK_ALERTS = ("SSLV3_ALERT_BAD_CERTIFICATE", "SSLV3_ALERT_CERTIFICATE_EXPIRED")
-_NOT_YET_VALID = 9  # OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID
-# UnicodeError comes from a name that DNS cannot hold.
-_FAILURES = (OSError, BadReply, UnicodeError)
-
-
-class Poll(NamedTuple):
-    """A request to one agent. The server numbers and dates a poll before sending it."""
-
-    node: str
-    identity: str
-    address: str
-    port: int
-    number: int
-    sent_at: datetime
-    in_maintenance: bool = False
-    known: str = ""  # the digest of the parts that the agent may leave out
-    renewed_at: datetime | None = None
-
-
-class Answer(NamedTuple):
-    poll: Poll
-    body: bytes = b""
-    error: str = ""
-    is_brief: bool = False  # The reply leaves out the known parts, which have not changed.
-    is_our_failure: bool = False  # The server stalled or ran out of resources.
-
-
-def ask(polls: Sequence[Poll]) -> Iterator[list[Answer]]:
-    """Polls over new connections, which shows that each agent can be reached now."""
-    pending = PendingPolls(keep_alive=False)
-    pending.send(polls)
-    while pending.size:
-        if batch := pending.take(BATCH_SECONDS):
-            yield batch
-
-
-class PendingPolls:
-    """Polls that have been sent. Answers are taken as they come, so no agent delays another."""
-
-    def __init__(self, *, keep_alive: bool) -> None:
-        self.size = 0  # sent and not yet taken
-        self._keep_alive = keep_alive
-        self._answers: list[Answer] = []
-        self._arrival = threading.Condition()
-
-    @property
-    def has_full_batch(self) -> bool:
-        return len(self._answers) >= BATCH_SIZE
-
-    def send(self, polls: Sequence[Poll]) -> None:
-        """Returns once the polls have started, so that callers cannot outrun the network thread."""
-        if polls:
-            self.size += len(polls)
-            _network(os.getpid()).start(polls, self._keep_alive, self._receive)
-
-    def take(self, seconds: float) -> list[Answer]:
-        """Waits up to `seconds` for a full batch, and returns the answers that have arrived."""
-        with self._arrival:
-            self._arrival.wait_for(self._is_worth_taking, seconds)
-            batch, self._answers = self._answers[:BATCH_SIZE], self._answers[BATCH_SIZE:]
-            self.size -= len(batch)
-        return batch
-
-    def _is_worth_taking(self) -> bool:
-        return self.has_full_batch or len(self._answers) == self.size
-
-    def _receive(self, answer: Answer) -> None:
-        with self._arrival:
-            self._answers.append(answer)
-            if self._is_worth_taking():
-                self._arrival.notify()
 
 
 class _Network:

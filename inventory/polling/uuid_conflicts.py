@@ -15,6 +15,60 @@ from inventory.models import Agent, Gpu, Node
 nodes_merged = Signal()
 
 
+# The agents whose polls are being applied together. These objects are newer than their rows.
+BatchAgents = Mapping[str, Agent]
+
+
+def settle(
+    agent: Agent, reported: wire.Fingerprint, agents: BatchAgents
+) -> dict[Node, wire.Fingerprint]:
+    """The fingerprints to apply: this node's, and those of the nodes that lose GPUs to it."""
+    node = agent.node
+    owners = absorb_mirrored(node, reported, ingest.owners_elsewhere({node.name: reported}))
+    rivals = _rivals(owners, agents)
+    moved = _given_up(agent, owners, rivals)
+    contested = {uuid: owner for uuid, owner in owners.items() if uuid not in moved}
+    Gpu.objects.filter(uuid__in=contested.keys() - agent.contested.keys()).update(
+        contested_at=trail.now()
+    )
+    agent.contested = contested
+    fingerprints = {node: ingest.without(reported, contested)}
+    for name in sorted({owners[uuid] for uuid in moved}):
+        rival = rivals[name]
+        rival.reply_digest = ""  # If the rival comes back, its whole reply must be read again.
+        rival.save(update_fields=["reply_digest"])
+        summary = f"{name} is down, and {node} has GPUs that it had"
+        trail.record(NodeEvent.CHANGED, summary, actor=f"agent:{node}", node=name)
+        if left := ingest.as_reported(rival.node):
+            fingerprints[rival.node] = ingest.without(left, moved)
+    return fingerprints
+
+
+def may_have_ended(agent: Agent, agents: BatchAgents) -> bool:
+    """Whether any GPU that this node was refused in a conflict may be its own now."""
+    if not agent.contested:
+        return False
+    owners = ingest.owners(agent.contested)
+    return owners != agent.contested or bool(_given_up(agent, owners, _rivals(owners, agents)))
+
+
+def _rivals(owners: Mapping[str, str], agents: BatchAgents) -> dict[str, Agent]:
+    stored = Agent.objects.select_related("node").in_bulk(set(owners.values()))
+    return {name: agents.get(name, agent) for name, agent in stored.items()}
+
+
+def _given_up(agent: Agent, owners: Mapping[str, str], rivals: Mapping[str, Agent]) -> set[str]:
+    down = {name for name, each in rivals.items() if each.node.current_state == Node.State.STALE}
+    candidates = Gpu.objects.filter(uuid__in=[uuid for uuid in owners if owners[uuid] in down])
+    given_up = set()
+    for uuid, contested_at in candidates.values_list("uuid", "contested_at"):
+        # A GPU that both nodes reported at the same time did not move, even if one is now down.
+        read_at = rivals[owners[uuid]].read_at
+        if not (uuid in agent.contested and read_at and contested_at and read_at > contested_at):
+            given_up.add(uuid)
+    return given_up
+
+
 def uuids_of(fingerprint: wire.Fingerprint | None) -> set[str]:
     return {gpu.uuid for gpu in fingerprint.gpus} if fingerprint else set()
 
@@ -56,57 +110,3 @@ def _merge(old: Node, new: Node, reported: Mapping[str, str]) -> None:
         ingest.apply_fingerprints({old: replace(old.fingerprint, gpus=())}, actor=actor)
     old.save(update_fields=["mirror", "state", "fresh_until"])
     nodes_merged.send(Node, old=old.name, new=new.name)
-
-
-# The agents whose polls are being applied together. These objects are newer than their rows.
-BatchAgents = Mapping[str, Agent]
-
-
-def may_have_ended(agent: Agent, agents: BatchAgents) -> bool:
-    """Whether any GPU that this node was refused in a conflict may be its own now."""
-    if not agent.contested:
-        return False
-    owners = ingest.owners(agent.contested)
-    return owners != agent.contested or bool(_given_up(agent, owners, _rivals(owners, agents)))
-
-
-def settle(
-    agent: Agent, reported: wire.Fingerprint, agents: BatchAgents
-) -> dict[Node, wire.Fingerprint]:
-    """The fingerprints to apply: this node's, and those of the nodes that lose GPUs to it."""
-    node = agent.node
-    owners = absorb_mirrored(node, reported, ingest.owners_elsewhere({node.name: reported}))
-    rivals = _rivals(owners, agents)
-    moved = _given_up(agent, owners, rivals)
-    contested = {uuid: owner for uuid, owner in owners.items() if uuid not in moved}
-    Gpu.objects.filter(uuid__in=contested.keys() - agent.contested.keys()).update(
-        contested_at=trail.now()
-    )
-    agent.contested = contested
-    fingerprints = {node: ingest.without(reported, contested)}
-    for name in sorted({owners[uuid] for uuid in moved}):
-        rival = rivals[name]
-        rival.reply_digest = ""  # If the rival comes back, its whole reply must be read again.
-        rival.save(update_fields=["reply_digest"])
-        summary = f"{name} is down, and {node} has GPUs that it had"
-        trail.record(NodeEvent.CHANGED, summary, actor=f"agent:{node}", node=name)
-        if left := ingest.as_reported(rival.node):
-            fingerprints[rival.node] = ingest.without(left, moved)
-    return fingerprints
-
-
-def _rivals(owners: Mapping[str, str], agents: BatchAgents) -> dict[str, Agent]:
-    stored = Agent.objects.select_related("node").in_bulk(set(owners.values()))
-    return {name: agents.get(name, agent) for name, agent in stored.items()}
-
-
-def _given_up(agent: Agent, owners: Mapping[str, str], rivals: Mapping[str, Agent]) -> set[str]:
-    down = {name for name, each in rivals.items() if each.node.current_state == Node.State.STALE}
-    candidates = Gpu.objects.filter(uuid__in=[uuid for uuid in owners if owners[uuid] in down])
-    given_up = set()
-    for uuid, contested_at in candidates.values_list("uuid", "contested_at"):
-        # A GPU that both nodes reported at the same time did not move, even if one is now down.
-        read_at = rivals[owners[uuid]].read_at
-        if not (uuid in agent.contested and read_at and contested_at and read_at > contested_at):
-            given_up.add(uuid)
-    return given_up

@@ -19,14 +19,23 @@ from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
 from inventory.readers.text import ReadError, quoted, without_duplicates
 from inventory.readers.validation import check_fingerprint, check_labels, check_node_name
 
+MAX_FLEET_BYTES = 64 * 2**20
 MAX_NODES = 20_000
 MAX_NODE_BYTES = 4 * 2**20
 # A real fleet reaches the limit in bytes first.
 MAX_VALUES = 4_000_000
 MAX_CONTAINERS = 1_000_000
 _MAX_ABOVE = 2**16  # characters of prompts and fences
-
 T = TypeVar("T")
+_SHAPE = '{"nodes": [{"name": "...", "gpus": [{"uuid": "...", "model": "..."}]}]}'
+_UNKNOWN_KEY = re.compile(r"Object contains unknown field `(.*?)`(?: - at `(\$[^`]*)`)?", re.DOTALL)
+# A prompt or a code fence is a line that starts as no line of JSON does.
+_ABOVE = re.compile(r'(?:[ \t]*+(?:[^\s{\["][^\n]*|\[\w+@[^\n]*|\r)?\n)*+')
+_AT_BYTE = re.compile(r"JSON is malformed: (.*) \(byte (\d+)\)", re.DOTALL)
+_BELOW = re.compile(r"\s*(?:```\s*)?(?:[^\n{}]*[$#%>]\s*)?")
+# Jobs constrain ${attr.nomad.version}; this is the release whose rules placement follows.
+NOMAD_VERSION = "1.11.3"
+DECLARED_FAULT = "declared unhealthy"
 
 
 class GpuEntry(Struct, forbid_unknown_fields=True):
@@ -80,15 +89,18 @@ class _Skipped(Struct, gc=False):
     """Matches any JSON object and keeps none of its content."""
 
 
-_SHAPE = '{"nodes": [{"name": "...", "gpus": [{"uuid": "...", "model": "..."}]}]}'
-_UNKNOWN_KEY = re.compile(r"Object contains unknown field `(.*?)`(?: - at `(\$[^`]*)`)?", re.DOTALL)
-# A prompt or a code fence is a line that starts as no line of JSON does.
-_ABOVE = re.compile(r'(?:[ \t]*+(?:[^\s{\["][^\n]*|\[\w+@[^\n]*|\r)?\n)*+')
-_AT_BYTE = re.compile(r"JSON is malformed: (.*) \(byte (\d+)\)", re.DOTALL)
-_BELOW = re.compile(r"\s*(?:```\s*)?(?:[^\n{}]*[$#%>]\s*)?")
+def read_fleet(text: str) -> list[NodeDescription]:
+    if len(text) > MAX_FLEET_BYTES:
+        raise ReadError(f"The fleet is over {MAX_FLEET_BYTES >> 20} MiB. Send it in parts.")
+    return list(_unique(map(_node, _read_entries(text))))
 
 
-def read_entries(text: str) -> Iterator[NodeEntry]:
+def default_node(name: str) -> NodeDescription:
+    """The description of a node for which a fleet file gives only the name."""
+    return _node(NodeEntry(name))
+
+
+def _read_entries(text: str) -> Iterator[NodeEntry]:
     for at, raw in enumerate(_split(text)):
         place = f"$.nodes[{at}]"
         if len(raw) > MAX_NODE_BYTES:
@@ -177,23 +189,6 @@ def _explain_unknown_key(key: str, path: str) -> str:
     else:
         advice = f"The keys there are {', '.join(known)}."
     return f"Unknown key {quoted(key)} at `{path}`. {advice}"
-
-
-MAX_FLEET_BYTES = 64 * 2**20
-# Jobs constrain ${attr.nomad.version}; this is the release whose rules placement follows.
-NOMAD_VERSION = "1.11.3"
-DECLARED_FAULT = "declared unhealthy"
-
-
-def read_fleet(text: str) -> list[NodeDescription]:
-    if len(text) > MAX_FLEET_BYTES:
-        raise ReadError(f"The fleet is over {MAX_FLEET_BYTES >> 20} MiB. Send it in parts.")
-    return list(_unique(map(_node, read_entries(text))))
-
-
-def default_node(name: str) -> NodeDescription:
-    """The description of a node for which a fleet file gives only the name."""
-    return _node(NodeEntry(name))
 
 
 def _node(entry: NodeEntry) -> NodeDescription:
