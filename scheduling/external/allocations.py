@@ -45,10 +45,14 @@ class Claim(NamedTuple):
 
 def backdate(claims: Sequence[tuple[Allocation, Claim]], *, actor: str) -> None:
     """Takes allocations that are yet to be inserted."""
-    believed = [(each, claim, at) for each, claim in claims if (at := _believed(each, claim))]
+    believed = [
+        (each, claim, at) for each, claim in claims if (at := _plausible_start(each, claim))
+    ]
     if not believed:
         return
-    others = _others([each for each, _, _ in believed], since=min(at for _, _, at in believed))
+    others = _periods_held(
+        [each for each, _, _ in believed], since=min(at for _, _, at in believed)
+    )
     for each, claim, start in believed:
         end = _end(claim, start, each.started_at)
         spans = (span for key in (*each.uuids, each.binding) for span in others[key])
@@ -75,7 +79,7 @@ def end_as_claimed(claims: Sequence[tuple[Allocation, Claim]]) -> None:
     bulk.update([each for each, _ in claims if each.noticed_at], ["ended_at"])
 
 
-def _believed(allocation: Allocation, claim: Claim) -> datetime | None:
+def _plausible_start(allocation: Allocation, claim: Claim) -> datetime | None:
     seen = allocation.started_at
     if not (seen - LONGEST).timestamp() < claim.start < seen.timestamp():
         return None
@@ -90,7 +94,7 @@ def _end(claim: Claim, start: datetime, seen: datetime) -> datetime:
     return datetime.fromtimestamp(claim.end, UTC) if claim.end > start.timestamp() else start
 
 
-def _others(
+def _periods_held(
     allocations: Sequence[Allocation], *, since: datetime
 ) -> dict[str, list[tuple[datetime, datetime | None]]]:
     """When their GPUs were held, and when they were on record themselves: by UUID and binding."""

@@ -71,8 +71,8 @@ def _follow(
 
 def _is_same(allocation: Allocation, assigned: Assignment) -> bool:
     """A job that is requeued can come back under its id with other GPUs."""
-    given = {task: sorted(uuids) for task, uuids in allocation.gpus_by_task.items() if uuids}
-    return given == {task: sorted(uuids) for task, uuids in assigned.gpus.items() if uuids}
+    allocated = {task: sorted(uuids) for task, uuids in allocation.gpus_by_task.items() if uuids}
+    return allocated == {task: sorted(uuids) for task, uuids in assigned.gpus.items() if uuids}
 
 
 def _may_live(id: str, watch: Watch | None, observation: Observation) -> bool:

@@ -62,7 +62,7 @@ def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> N
         own = Finding.objects.filter(allocation__in=chunk).exclude(kind=Kind.HARDWARE)
         findings.reconcile(own, [], actor=actor, why_closed="The allocation ended.")
     hardware_findings.review_holders({each.node_id for each in allocations})
-    _settle({each.job_id: each.job for each in allocations})
+    _update_jobs({each.job_id: each.job for each in allocations})
 
 
 def _summary(allocation: Allocation) -> str:
@@ -71,7 +71,7 @@ def _summary(allocation: Allocation) -> str:
     return f"Job {allocation.job.name} {how}{code} on {allocation.node_id}"
 
 
-def _settle(jobs: dict[str, Job]) -> None:
+def _update_jobs(jobs: dict[str, Job]) -> None:
     """A job that now holds nothing has ended or, if some of it is yet to be placed, waits."""
     running = Exists(Allocation.objects.filter(job=OuterRef("pk"), ended_at=None))
     empty = Job.objects.filter(~running, ended_at=None).values_list("pk", "in_queue")

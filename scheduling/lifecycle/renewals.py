@@ -57,7 +57,7 @@ def renew_allocation(*, id: str, poll: bool = False, actor: Actor) -> Standing:
 def why_ended(job: Job) -> str:
     if not job.ended_at:
         return ""
-    return _told(Event.objects.filter(job=job.id, kind=JobEvent[job.state.upper()]))
+    return _describe_last(Event.objects.filter(job=job.id, kind=JobEvent[job.state.upper()]))
 
 
 def _why_released(allocation: Allocation) -> str:
@@ -66,10 +66,10 @@ def _why_released(allocation: Allocation) -> str:
     if allocation.ending == Allocation.Ending.STOPPED and allocation.job.ended_at:
         return why_ended(allocation.job)
     kinds = (AllocationEvent.STOPPING, AllocationEvent.ENDED)
-    return _told(Event.objects.filter(allocation=allocation.id, kind__in=kinds))
+    return _describe_last(Event.objects.filter(allocation=allocation.id, kind__in=kinds))
 
 
-def _told(events: QuerySet[Event]) -> str:
+def _describe_last(events: QuerySet[Event]) -> str:
     if not (event := events.order_by("number").last()):
         return "It has ended."
     return f"{event.summary} ({event.actor}). {event.reason}".strip()

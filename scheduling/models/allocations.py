@@ -182,7 +182,7 @@ class Allocation(models.Model):
         return {**{k.value: v for k, v in seconds.items()}, Verdict.UNVERIFIED: max(0.0, rest)}
 
     @cached_property
-    def given(self) -> Allocated:
+    def allocated(self) -> Allocated:
         job = self.job
         owner = job.team or job.unix_user or job.submitter
         return Allocated(

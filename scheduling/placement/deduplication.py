@@ -133,9 +133,9 @@ class Deduplicator:
             return None
         # Nobody is handed a job that they could neither start nor stop.
         shares = job.team or submission.actor.can(Role.OPERATOR)
-        among = {"form": job.form, "digest": job.digest, "team": job.team, "run_key": ""}
-        among |= {} if shares else {"submitter": job.submitter}
-        if earlier := find_reusable(Job.objects.placed_here().filter(**among)):
+        criteria = {"form": job.form, "digest": job.digest, "team": job.team, "run_key": ""}
+        criteria |= {} if shares else {"submitter": job.submitter}
+        if earlier := find_reusable(Job.objects.placed_here().filter(**criteria)):
             trail.record(
                 JobEvent.REUSED,
                 f"Job {earlier.name} also serves the request {job.name}",
@@ -148,7 +148,7 @@ class Deduplicator:
                 jobs.change_priority(earlier, job.priority, actor=submission.actor)
             return earlier
         for twin in self.new:
-            if all(getattr(twin, name) == value for name, value in among.items()):
+            if all(getattr(twin, name) == value for name, value in criteria.items()):
                 twin.priority = max(twin.priority, job.priority)
                 return twin
         return None

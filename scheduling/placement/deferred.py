@@ -14,12 +14,12 @@ from scheduling.placement.snapshot import Guard, Snapshot, Waiting
 
 T = TypeVar("T")
 
-SECONDS_A_TICK = 0.3  # after which it starts on no further job
+SECONDS_PER_TICK = 0.3  # after which it starts on no further job
 TRIES = 3  # for a submission, whose plan others may keep overtaking
 QUICK = 0.05  # of its allowance: a job that takes less was only unlucky
 
 
-class _Found(NamedTuple):
+class _Planned(NamedTuple):
     proposal: Proposal | None  # None: nothing more of it fits
     guard: Guard
     is_quick: bool
@@ -27,7 +27,7 @@ class _Found(NamedTuple):
 
 def serve_deferred() -> None:
     """Beat calls this once a tick. With nothing deferred, it takes no lock."""
-    until = time.monotonic() + SECONDS_A_TICK
+    until = time.monotonic() + SECONDS_PER_TICK
     while snapshots.has_deferred_jobs() and time.monotonic() < until:
         with trail.write_transaction():
             waiting = snapshots.current().waiting
@@ -81,17 +81,17 @@ def _place_in_parts(id: str) -> Hashable:
         queue.let_others_write()
 
 
-def _plan(id: str) -> _Found | None:
+def _plan(id: str) -> _Planned | None:
     snapshot = snapshots.for_slow_work
     snapshot.catch_up()
     with snapshot.held():
         if not (job := snapshot.waiting.get(id)):
             return None
-        (proposal, guard), is_quick = timed(snapshot, lambda: _work_out(snapshot, job))
-        return _Found(proposal, guard, is_quick)
+        (proposal, guard), is_quick = timed(snapshot, lambda: _proposal_and_guard(snapshot, job))
+        return _Planned(proposal, guard, is_quick)
 
 
-def _work_out(snapshot: Snapshot, job: Waiting) -> tuple[Proposal | None, Guard]:
+def _proposal_and_guard(snapshot: Snapshot, job: Waiting) -> tuple[Proposal | None, Guard]:
     request = snapshot.request(job)
     found = plan(snapshot.fleet, request, snapshot.reservation_against(job))
     stays_as_it_is = job.shape.demand.system or not found.fits

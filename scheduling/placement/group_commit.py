@@ -29,14 +29,14 @@ class GroupCommit(Generic[Item, Result]):
                 return future.result()
             batch, self._waiting, self._busy = self._waiting, [], True
         try:
-            self._settle(batch)
+            self._run_batch(batch)
         finally:
             with self._changed:
                 self._busy = False
                 self._changed.notify_all()
         return future.result()
 
-    def _settle(self, batch: list[tuple[Item, Future[Result]]]) -> None:
+    def _run_batch(self, batch: list[tuple[Item, Future[Result]]]) -> None:
         try:
             results = self._run([item for item, _ in batch])
         except Exception as error:
@@ -50,7 +50,7 @@ class GroupCommit(Generic[Item, Result]):
                 return
             # One bad item must not fail its neighbours.
             for entry in batch:
-                self._settle([entry])
+                self._run_batch([entry])
         else:
             for (_, future), result in zip(batch, results, strict=True):
                 future.set_result(result)

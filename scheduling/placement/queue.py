@@ -75,8 +75,8 @@ class Changes:
 
 T = TypeVar("T")
 
-ALLOCATIONS_A_PASS = 250
-ALLOWANCES_A_PASS = 3  # of which one submitter may have one
+ALLOCATIONS_PER_PASS = 250
+ALLOWANCES_PER_PASS = 3  # of which one submitter may have one
 PAUSE_SECONDS = 0.002
 
 
@@ -92,7 +92,7 @@ def serve_wholly() -> None:
     while Job.objects.filter(in_queue=True).exists():
         with trail.write_transaction():
             snapshot = snapshots.current()
-            serve(snapshot, is_patient=True)
+            serve(snapshot, takes_large_jobs=True)
             if not snapshot.is_due:
                 return
         let_others_write()
@@ -108,13 +108,13 @@ def serve(
     *,
     arrivals: Iterable[Job] = (),
     own: Collection[Waiting] = (),
-    is_patient: bool = False,
+    takes_large_jobs: bool = False,
 ) -> Changes:
     """Tries the caller's `own` jobs and `arrivals`, and the whole queue if it is due a pass."""
     with snapshot.changing():
         changes = Changes(snapshot)
         own = [*own, *map(changes.add_job, arrivals)]
-        _Pass(snapshot, changes, own, is_patient).run()
+        _Pass(snapshot, changes, own, takes_large_jobs).run()
         changes.save()
     return changes
 
@@ -123,11 +123,11 @@ class Budget:
     """The engine's time that some jobs may have between them."""
 
     def __init__(
-        self, snapshot: Snapshot, each: float = 1, total: float = ALLOWANCES_A_PASS
+        self, snapshot: Snapshot, each: float = 1, total: float = ALLOWANCES_PER_PASS
     ) -> None:
         """For `each` submitter and in `total`, as multiples of one job's allowance."""
-        self._of_a_job = snapshot.allowance
-        self._each, self._left = each * self._of_a_job, total * self._of_a_job
+        self._per_job = snapshot.allowance
+        self._per_submitter, self._left = each * self._per_job, total * self._per_job
         self._spent: dict[str, float] = defaultdict(float)
 
     @property
@@ -136,7 +136,7 @@ class Budget:
 
     def spend(self, job: Waiting, work: Callable[[], T]) -> T:
         """Raises OutOfTime, at once for a job that is known to be slow."""
-        seconds = min(self._of_a_job, self._each - self._spent[job.submitter], self._left)
+        seconds = min(self._per_job, self._per_submitter - self._spent[job.submitter], self._left)
         if job.shape.is_slow or seconds <= 0:
             raise OutOfTime
         began = allowance.spent()
@@ -144,7 +144,7 @@ class Budget:
             with allowance.limited_to(seconds):
                 return work()
         except OutOfTime:
-            job.shape.is_slow = seconds > self._of_a_job / 2
+            job.shape.is_slow = seconds > self._per_job / 2
             raise
         finally:
             took = allowance.spent() - began
@@ -152,31 +152,33 @@ class Budget:
             self._left -= took
 
 
-class _Full(Exception):
+class _PassIsFull(Exception):
     """The pass may make no more allocations."""
 
 
-class _Share:
+class _Limits:
     """What a pass gives to its caller's jobs, or to all the others."""
 
-    def __init__(self, snapshot: Snapshot, *, is_patient: bool) -> None:
+    def __init__(self, snapshot: Snapshot, *, takes_large_jobs: bool) -> None:
         self.budget = Budget(snapshot)
-        self.is_patient = is_patient  # it carries on with large jobs, and writes gangs whole
-        self.room = ALLOCATIONS_A_PASS
+        self.takes_large_jobs = (
+            takes_large_jobs  # it carries on with large jobs, and writes gangs whole
+        )
+        self.room = ALLOCATIONS_PER_PASS
         self.served: Counter[str] = Counter()  # allocations, by submitter
 
 
 class _Pass:
     def __init__(
-        self, snapshot: Snapshot, changes: Changes, own: Collection[Waiting], is_patient: bool
+        self, snapshot: Snapshot, changes: Changes, own: Collection[Waiting], takes_large_jobs: bool
     ) -> None:
         self._snapshot, self._changes = snapshot, changes
         self._own = {job.id: job for job in own}
-        self._for_own = _Share(snapshot, is_patient=True)
-        self._for_others = _Share(snapshot, is_patient=is_patient)
+        self._for_own = _Limits(snapshot, takes_large_jobs=True)
+        self._for_others = _Limits(snapshot, takes_large_jobs=takes_large_jobs)
         self._before = snapshot.guards
         self._is_cut_short = False
-        self._moves_guards = self._has_one_ahead_of_a_guard()
+        self._moves_guards = self._overtakes_a_guarded_job()
         # Room only shrinks during a pass, so what failed for one job fails for its like.
         self._unplaceable: set[Hashable] = set()
         self._considered: set[Hashable] = set()
@@ -192,14 +194,14 @@ class _Pass:
             snapshot.guards = Guards(before.reservation, dict(before.claims))
         for job in sorted(jobs, key=attrgetter("rank")):
             if self._is_cut_short and job.id not in self._own:
-                self._keep(job, before.of(job))
+                self._keep_guard(job, before.of(job))
             else:
                 self._try(job)
         if snapshot.guards != before:
             StoredGuards(1, msgspec.json.encode(snapshot.guards).decode()).save()
             trail.touch(Touches.GUARDS, ["all"])
 
-    def _has_one_ahead_of_a_guard(self) -> bool:
+    def _overtakes_a_guarded_job(self) -> bool:
         """One that goes ahead of a long-waiting job may change what is to be kept for that job."""
         snapshot = self._snapshot
         return any(
@@ -210,18 +212,18 @@ class _Pass:
 
     def _try(self, job: Waiting) -> None:
         snapshot, is_own = self._snapshot, job.id in self._own
-        share = self._for_own if is_own else self._for_others
+        limits = self._for_own if is_own else self._for_others
         kind = job.id if snapshot.has_begun(job) else (job.shape, job.team)
         try:
-            if (kind in self._unplaceable and not job.proposal) or not self._place(job, share):
+            if (kind in self._unplaceable and not job.proposal) or not self._place(job, limits):
                 self._unplaceable.add(job.id if snapshot.has_begun(job) else kind)
-                self._guard(job, kind, share)
+                self._work_out_guard(job, kind, limits)
             snapshot.waiting.undefer(job)
-        except (OutOfTime, _Full) as cause:
-            self._keep(job, job.guard or self._before.of(job))
+        except (OutOfTime, _PassIsFull) as cause:
+            self._keep_guard(job, job.guard or self._before.of(job))
             # What was placed has left the queue, so the next pass gets further, and in order.
-            has_advanced = share.served if share.budget.is_spent else share.served[job.submitter]
-            if isinstance(cause, _Full) or (has_advanced and not job.shape.is_slow):
+            has_advanced = limits.served if limits.budget.is_spent else limits.served[job.submitter]
+            if isinstance(cause, _PassIsFull) or (has_advanced and not job.shape.is_slow):
                 snapshot.is_due = self._is_cut_short = True
             else:
                 snapshot.waiting.defer(job)
@@ -230,76 +232,76 @@ class _Pass:
                 trail.touch(Touches.QUEUE, [job.id])
         job.guard = None
 
-    def _place(self, job: Waiting, share: _Share) -> bool:
+    def _place(self, job: Waiting, limits: _Limits) -> bool:
         """Returns whether all of it has its place now."""
         snapshot = self._snapshot
-        if job.proposal and not share.is_patient:
-            if _stands(snapshot, job, job.proposal):
-                raise _Full  # its submitter or the worker is seeing to it
+        if job.proposal and not limits.takes_large_jobs:
+            if _is_still_valid(snapshot, job, job.proposal):
+                raise _PassIsFull  # its submitter or the worker is seeing to it
             job.proposal = None
         if not job.proposal:
             fleet, request = snapshot.fleet, snapshot.request(job)
             reservation = snapshot.reservation_against(job)
-            found = share.budget.spend(job, lambda: plan(fleet, request, reservation))
-            if len(found.placements) <= share.room:
-                return self._apply(job, found, share)
-            if len(found.placements) <= ALLOCATIONS_A_PASS and not share.is_patient:
-                raise _Full  # any next pass has room for it
+            found = limits.budget.spend(job, lambda: plan(fleet, request, reservation))
+            if len(found.placements) <= limits.room:
+                return self._apply(job, found, limits)
+            if len(found.placements) <= ALLOCATIONS_PER_PASS and not limits.takes_large_jobs:
+                raise _PassIsFull  # any next pass has room for it
             job.proposal = proposal_of(fleet, request, found)
-        return self._place_as_proposed(job, share)
+        return self._place_as_proposed(job, limits)
 
-    def _place_as_proposed(self, job: Waiting, share: _Share) -> bool:
+    def _place_as_proposed(self, job: Waiting, limits: _Limits) -> bool:
         snapshot, proposal = self._snapshot, job.proposal
         assert proposal
         wanted, is_whole = len(proposal.plan.placements), job.shape.demand.all_at_once
-        most = wanted if is_whole else min(wanted, share.room)
-        if wanted and (not share.room or (most > share.room and not share.is_patient)):
-            raise _Full
+        most = wanted if is_whole else min(wanted, limits.room)
+        if wanted and (not limits.room or (most > limits.room and not limits.takes_large_jobs)):
+            raise _PassIsFull
         question = snapshot.request(job), snapshot.reservation_against(job)
         valid, job.proposal = still_valid(snapshot.fleet, *question, proposal, most), None
         is_valid = valid is not None and len(valid) == most
         if valid is not None and (is_valid or not is_whole):
             is_all = is_valid and most == wanted
-            self._apply(job, Plan(tuple(valid), fits=is_all and proposal.plan.fits), share)
+            self._apply(job, Plan(tuple(valid), fits=is_all and proposal.plan.fits), limits)
         if is_valid and most < wanted:
             job.proposal = proposal.after(most)
-            raise _Full
+            raise _PassIsFull
         # There may be more room than when the proposal was made.
-        return job.id not in snapshot.waiting or self._place(job, share)
+        return job.id not in snapshot.waiting or self._place(job, limits)
 
-    def _apply(self, job: Waiting, found: Plan, share: _Share) -> bool:
+    def _apply(self, job: Waiting, found: Plan, limits: _Limits) -> bool:
         self._changes.apply(job, found)
         if made := len(found.placements):
-            share.room = max(0, share.room - made)
-            share.served[job.submitter] += made
+            limits.room = max(0, limits.room - made)
+            limits.served[job.submitter] += made
         return found.fits
 
-    def _guard(self, job: Waiting, kind: Hashable, share: _Share) -> None:
+    def _work_out_guard(self, job: Waiting, kind: Hashable, limits: _Limits) -> None:
         snapshot = self._snapshot
-        if not any(_may_have(snapshot, job)):
+        if not any(_guards_available(snapshot, job)):
             return
         if job.reserves_from > trail.now():
             snapshot.serve_by(job.reserves_from)
         elif kind not in self._considered:
-            self._keep(job, share.budget.spend(job, lambda: guard_for(snapshot, job)))
+            self._keep_guard(job, limits.budget.spend(job, lambda: guard_for(snapshot, job)))
             self._considered.add(kind)
 
-    def _keep(self, job: Waiting, guard: Guard) -> None:
+    def _keep_guard(self, job: Waiting, guard: Guard) -> None:
         snapshot = self._snapshot
         if job.reserves_from > trail.now():
             snapshot.serve_by(job.reserves_from)
         elif guard.reservation or guard.claim:
-            may_reserve, may_claim = _may_have(snapshot, job)
+            may_reserve, may_claim = _guards_available(snapshot, job)
             if may_reserve and guard.reservation:
                 snapshot.guards.reservation = job.id, guard.reservation
             if may_claim and guard.claim:
                 snapshot.guards.claims[job.team] = job.id, guard.claim
 
 
-def _stands(snapshot: Snapshot, job: Waiting, proposal: Proposal) -> bool:
+def _is_still_valid(snapshot: Snapshot, job: Waiting, proposal: Proposal) -> bool:
     """Whether it can be carried on with. Another process may have placed the job meanwhile."""
     is_whole = job.shape.demand.all_at_once
-    most = len(proposal.plan.placements) if is_whole else ALLOCATIONS_A_PASS
+    most = len(proposal.plan.placements) if is_whole else ALLOCATIONS_PER_PASS
     question = snapshot.request(job), snapshot.reservation_against(job)
     valid = still_valid(snapshot.fleet, *question, proposal, most) or ()
     return len(valid) == most if is_whole else bool(valid)
@@ -307,14 +309,14 @@ def _stands(snapshot: Snapshot, job: Waiting, proposal: Proposal) -> bool:
 
 def guard_for(snapshot: Snapshot, job: Waiting) -> Guard:
     """What a long-waiting job would keep, of what no job ahead of it has."""
-    request, (may_reserve, may_claim) = snapshot.request(job), _may_have(snapshot, job)
+    request, (may_reserve, may_claim) = snapshot.request(job), _guards_available(snapshot, job)
     return Guard(
         reserve(snapshot.fleet, request, job.name) if may_reserve else None,
         claim_quota(snapshot.fleet, request) if may_claim else 0,
     )
 
 
-def _may_have(snapshot: Snapshot, job: Waiting) -> tuple[bool, bool]:
+def _guards_available(snapshot: Snapshot, job: Waiting) -> tuple[bool, bool]:
     """The fleet's reservation, and the claim on its team's quota."""
     quota = snapshot.quota_for(job)
     return snapshot.reservation_against(job) is None, quota is not None and not quota.claimed

@@ -23,13 +23,13 @@ from scheduling.placement.queue import Budget, Changes
 from scheduling.placement.snapshot import ReadersSnapshot, Snapshot, Waiting
 
 # The engine's time for one list, as multiples of one job's allowance.
-OF_A_SUBMITTER, OF_A_LIST = 5, 15
+ALLOWANCES_PER_SUBMITTER, ALLOWANCES_PER_LIST = 5, 15
 REMEMBERED_REASONS = 16 * MIB
 ABOUT_TO_BE_PLACED = Explanation("capacity", "It fits now, and is about to be placed.")
 LEFT_OUT = "Its reason takes too long to work out for a list: open the job itself."
 
-_Known = Memo[Hashable, Explanation | None]
-_known: WeakKeyDictionary[ReadersSnapshot, tuple[Hashable, _Known]] = WeakKeyDictionary()
+_Cache = Memo[Hashable, Explanation | None]
+_cached: WeakKeyDictionary[ReadersSnapshot, tuple[Hashable, _Cache]] = WeakKeyDictionary()
 
 
 def why_it_waits(snapshot: Snapshot, job: Waiting) -> Explanation | None:
@@ -45,14 +45,14 @@ def explanations(jobs: Sequence[Job]) -> dict[str, Explanation]:
         return {}
     snapshot = snapshots.for_quick_reads
     snapshot.catch_up()
-    budget = Budget(snapshot, OF_A_SUBMITTER, OF_A_LIST)
+    budget = Budget(snapshot, ALLOWANCES_PER_SUBMITTER, ALLOWANCES_PER_LIST)
     found: dict[str, Explanation | None] = {}
     left_out, gone = [], []
     for job in queued:
         try:
             with snapshot.held():
                 if waiting := snapshot.waiting.get(job.id):
-                    found[job.id] = _recall(snapshot, waiting, budget)
+                    found[job.id] = _cached_reason(snapshot, waiting, budget)
                 else:
                     gone.append(job)
         except OutOfTime:
@@ -65,14 +65,16 @@ def explanations(jobs: Sequence[Job]) -> dict[str, Explanation]:
     return {id: why for id, why in found.items() if why}
 
 
-def _recall(snapshot: ReadersSnapshot, job: Waiting, budget: Budget | None) -> Explanation | None:
-    if snapshot not in _known or _known[snapshot][0] != snapshot.state:
-        fresh = _Known(REMEMBERED_REASONS, lambda _, why: ENTRY + size_of(why))
-        _known[snapshot] = snapshot.state, fresh
+def _cached_reason(
+    snapshot: ReadersSnapshot, job: Waiting, budget: Budget | None
+) -> Explanation | None:
+    if snapshot not in _cached or _cached[snapshot][0] != snapshot.state:
+        fresh = _Cache(REMEMBERED_REASONS, lambda _, why: ENTRY + size_of(why))
+        _cached[snapshot] = snapshot.state, fresh
     is_behind = snapshot.reservation_against(job) is not None
     key = job.id if snapshot.has_begun(job) else (job.shape, snapshot.quota_for(job), is_behind)
     work = partial(why_it_waits, snapshot, job)
-    why = _known[snapshot][1].recall(key, lambda _: budget.spend(job, work) if budget else work())
+    why = _cached[snapshot][1].recall(key, lambda _: budget.spend(job, work) if budget else work())
     # A system job stays in the queue when it has all its places.
     is_served = job.shape.demand.system and snapshot.has_begun(job)
     return why or (None if is_served else ABOUT_TO_BE_PLACED)
@@ -84,7 +86,7 @@ def _explain_slowly(id: str) -> Explanation | None:
     with slow.held():
         if not (job := slow.waiting.get(id)):
             return None
-        why, is_quick = timed(slow, lambda: _recall(slow, job, None))
+        why, is_quick = timed(slow, lambda: _cached_reason(slow, job, None))
     with quick.held():
         if is_quick and id in quick.waiting:
             quick.waiting[id].shape.is_slow = False

@@ -36,7 +36,7 @@ from scheduling.models import Allocation, Holding, Job, Occupation, StoredGuards
 from scheduling.models.allocations import read_placement
 from scheduling.spec.types import Demand
 
-_ALIKE_ON_MANY = (
+_INTERNED_FIELDS = (
     *("model", "vendor", "pci_bus_id", "compute_capability", "driver_version", "cuda_version"),
     *("part_number", "vbios", "display_state", "persistence_mode"),
 )
@@ -47,7 +47,7 @@ def intern_strings(fingerprint: Fingerprint, seen: dict[str, str]) -> Fingerprin
     """In place. `seen` has those of the fingerprints before it."""
     uuids = {gpu.uuid: gpu.uuid for gpu in fingerprint.gpus}
     for gpu in fingerprint.gpus:
-        for name in _ALIKE_ON_MANY:
+        for name in _INTERNED_FIELDS:
             if text := getattr(gpu, name):
                 _set(gpu, name, seen.setdefault(text, text))
         if links := gpu.nvlinks:
@@ -183,8 +183,8 @@ class Queue(Mapping[str, Waiting]):
 
 NODES_AT_ONCE = 200
 # The engine's time for one job, where others wait for it. An ordinary rule is judged on each node.
-SECONDS_A_JOB = 0.03
-SECONDS_A_NODE = 0.00003
+SECONDS_PER_JOB = 0.03
+SECONDS_PER_NODE = 0.00003
 QUEUED_JOBS = Job.objects.filter(in_queue=True).only(
     "name", "team", "submitter", "priority", "number", "submitted_at", "spec_json"
 )
@@ -213,7 +213,7 @@ class Snapshot:
 
     @property
     def allowance(self) -> float:
-        return SECONDS_A_JOB + SECONDS_A_NODE * len(self.fleet.roster.slots)
+        return SECONDS_PER_JOB + SECONDS_PER_NODE * len(self.fleet.roster.slots)
 
     def request(self, job: Waiting, only_node: str | None = None) -> engine.Request:
         finished = tuple(job.finished.values())
@@ -406,7 +406,7 @@ class ReadersSnapshot(Snapshot):
 
     def __init__(self) -> None:
         super().__init__()
-        self._turn = FairLock()
+        self._lock = FairLock()
         # A writer would mark these stale first.
         self._overdue: frozenset[str] = frozenset()
 
@@ -418,12 +418,12 @@ class ReadersSnapshot(Snapshot):
     def catch_up(self) -> None:
         # Asked before our turn, so that a frozen database keeps no queue of readers waiting.
         if (revisions.latest(), _overdue_nodes()) != self.state:
-            with self._turn:
+            with self._lock:
                 self._catch_up()
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        with self._turn:
+        with self._lock:
             if self.revision is None:  # another thread's catching up has failed
                 self._catch_up()
             yield

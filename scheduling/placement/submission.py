@@ -50,7 +50,7 @@ class Submitted(NamedTuple):
 
 class _Stored(NamedTuple):
     submitted: Submitted
-    is_whole: bool  # or else it is yet to be finished
+    is_complete: bool  # or else it is yet to be finished
     stopping: Sequence[Job]  # what it replaced, if that was too large to release at once
 
 
@@ -71,7 +71,7 @@ def submit_job(
 ) -> Submitted:
     """Returns once the job is placed or queued, and that is on disk."""
     actor.require(Role.SUBMITTER)
-    with _turn_of(actor):
+    with _lock_for(actor):
         job = _draft(source, variables, team, actor, terms)
         if terms.launch:
             launch_of(job)
@@ -88,9 +88,9 @@ def _submit(submission: Submission) -> Submitted:
         raise outcome
     for replaced in outcome.stopping:
         jobs.finish_stops(job=replaced)
-    if outcome.is_whole:
+    if outcome.is_complete:
         return outcome.submitted
-    with _turn_of(submission.actor):
+    with _lock_for(submission.actor):
         return _finish(outcome.submitted)
 
 
@@ -107,10 +107,10 @@ def _finish(submitted: Submitted) -> Submitted:
     return Submitted(job, submitted.reused, allocations_of([job.id])[job.id], why)
 
 
-def _turn_of(actor: Actor) -> AbstractContextManager[object]:
+def _lock_for(actor: Actor) -> AbstractContextManager[object]:
     """Reading a job can take a second, and each thread that does so slows all the others."""
-    with _finding_a_turn:
-        return _turns.setdefault(actor.name, threading.RLock())
+    with _locks_guard:
+        return _locks.setdefault(actor.name, threading.RLock())
 
 
 def preview_job(
@@ -123,7 +123,7 @@ def preview_job(
 ) -> Preview:
     """What the job would get if it were submitted now, whatever its name."""
     actor.require(Role.VIEWER)
-    with _turn_of(actor):
+    with _lock_for(actor):
         job = _draft(source, variables, team, actor)
         if node is not None:
             get_node(node)
@@ -163,7 +163,7 @@ def _draft(
     return job
 
 
-def _inadmissible(snapshot: Snapshot, job: Job) -> Refusal | None:
+def _refusal_for(snapshot: Snapshot, job: Job) -> Refusal | None:
     try:
         check_against(snapshot.fleet, job.spec)
     except SpecError as error:
@@ -179,7 +179,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
     snapshot = snapshots.current()
     deduplicator = Deduplicator([each.job for each in submissions])
     admitted = [
-        _inadmissible(snapshot, each.job) or deduplicator.admit(each) for each in submissions
+        _refusal_for(snapshot, each.job) or deduplicator.admit(each) for each in submissions
     ]
     _check_room_in_queue(snapshot, deduplicator.new)
     snapshot.advance(trail.revision())
@@ -192,7 +192,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
     return [
         _Stored(
             Submitted(job, job is not each.job, changes.allocations[job.id], found.get(job.id)),
-            is_whole=job.id in found,
+            is_complete=job.id in found,
             stopping=deduplicator.stopping,
         )
         if isinstance(job, Job)
@@ -232,5 +232,5 @@ def _reasons(snapshot: Snapshot, arrivals: Sequence[Job]) -> dict[str, Explanati
 
 
 _batcher = GroupCommit(_submit_all)
-_finding_a_turn = threading.Lock()
-_turns: WeakValueDictionary[str, AbstractContextManager[object]] = WeakValueDictionary()
+_locks_guard = threading.Lock()
+_locks: WeakValueDictionary[str, AbstractContextManager[object]] = WeakValueDictionary()

@@ -34,9 +34,9 @@ def adopt(*, id: str, name: str = "", team: str = "", join: str = "", actor: Act
     actor.require(Role.OPERATOR)
     finding = triage.open_finding(id)
     workload = _adoptable(finding)
-    [scene] = node_state.load([finding.node_id])
-    uuids = sorted(unmanaged_use.gpus_to_adopt(scene, workload))
-    if allocation := unmanaged_use.joinable(scene, workload):
+    [state] = node_state.load([finding.node_id])
+    uuids = sorted(unmanaged_use.gpus_to_adopt(state, workload))
+    if allocation := unmanaged_use.joinable(state, workload):
         _check_joining(allocation, join or finding.joins, name, team)
     else:
         _check_free(uuids, join)
@@ -57,7 +57,7 @@ def adopt(*, id: str, name: str = "", team: str = "", join: str = "", actor: Act
 
 def joining_notice(finding: Finding) -> str:
     """For a page that asks before adopting. Empty if it would become a job of its own."""
-    return what_joining_does(get_allocation(finding.joins).given) if finding.joins else ""
+    return what_joining_does(get_allocation(finding.joins).allocated) if finding.joins else ""
 
 
 def joins_shown(findings: Iterable[Finding]) -> list[str]:
@@ -80,7 +80,7 @@ def _adoptable(finding: Finding) -> Workload:
 
 
 def _check_joining(allocation: Allocation, agreed: str, name: str, team: str) -> None:
-    job, effect = allocation.job, what_joining_does(allocation.given)
+    job, effect = allocation.job, what_joining_does(allocation.allocated)
     if agreed != allocation.id:
         raise Conflict(
             f"{effect} To do that, adopt it again once its finding says so "

@@ -19,10 +19,10 @@ from scheduling.verification.rules.types import Problem, Severity
 # A problem that is back within this time reopens its finding.
 REOPENS_WITHIN = timedelta(hours=1)
 # A stray's finding that has reopened this often closes only once it has been quiet so long.
-RESTLESS_AFTER, QUIET_FOR = 2, timedelta(minutes=10)
+FLAPPING_AFTER, QUIET_FOR = 2, timedelta(minutes=10)
 _LONG_AGO = datetime.fromtimestamp(0, UTC)
 _KNOWN = ("key", "kind", "likeness", "workload", "count")
-_UNSEEN = {"acknowledged_at": None, "acknowledged_by": ""}
+_UNACKNOWLEDGED = {"acknowledged_at": None, "acknowledged_by": ""}
 
 
 def reconcile(
@@ -46,7 +46,7 @@ def reconcile(
         else:
             _open(fields, actor)
     for finding in (each for key, each in stale.items() if key not in kept):
-        if actor != trail.SYSTEM or not _lingers(finding):
+        if actor != trail.SYSTEM or not _stays_open(finding):
             finding.closed_at, finding.quiet_since = trail.now(), None
             finding.save(update_fields=["closed_at", "quiet_since"])
             record(FindingEvent.CLOSED, finding, actor, why_closed)
@@ -84,10 +84,10 @@ def _lately_closed(node: str) -> QuerySet[Finding]:
     return Finding.objects.filter(node=node, closed_at__range=lately)
 
 
-def _lingers(finding: Finding) -> bool:
+def _stays_open(finding: Finding) -> bool:
     """Each opening and closing is an event, so strays that come and go would flood the trail."""
-    is_restless = finding.workload and finding.reopenings >= RESTLESS_AFTER
-    if not is_restless or finding.node.state == Node.State.RETIRED:
+    is_flapping = finding.workload and finding.reopenings >= FLAPPING_AFTER
+    if not is_flapping or finding.node.state == Node.State.RETIRED:
         return False
     if not finding.quiet_since:
         finding.quiet_since = trail.now()
@@ -101,7 +101,7 @@ def _open(fields: dict[str, Any], actor: str) -> None:
     fields["opening"] = trail.position().number + 1
     if finding := _lately_closed(fields["node_id"]).filter(key=fields["key"]).order_by("pk").last():
         again = {"count": finding.count + count, "reopenings": finding.reopenings + 1}
-        _set(finding, fields | again | _UNSEEN | {"closed_at": None})
+        _set(finding, fields | again | _UNACKNOWLEDGED | {"closed_at": None})
     else:
         finding = Finding.objects.create(opened_at=trail.now(), count=count, **fields)
     record(FindingEvent.OPENED, finding, actor)
@@ -117,7 +117,7 @@ def _update(finding: Finding, fields: dict[str, Any], actor: str) -> None:
     order = list(Severity)
     is_worse = order.index(fields["severity"]) < order.index(Severity(finding.severity))
     if is_worse or set(fields["gpus"]) - set(finding.gpus):
-        changed |= _UNSEEN
+        changed |= _UNACKNOWLEDGED
     before = {"severity": finding.severity} if "severity" in changed else None
     _set(finding, changed)
     # Pids, hours and repeats come and go, and would flood the trail.

@@ -32,8 +32,8 @@ def review_nodes(names: Sequence[str]) -> None:
 def _review_in_maintenance(names: Sequence[str]) -> None:
     """Nothing opens. What is known to be wrong with a card stays open until it is put right."""
     known = set(_findings(names).filter(closed_at=None).values_list("key", flat=True))
-    standing = [problem for problem in _card_problems(names) if problem.key in known]
-    _reconcile(names, standing, "Its cause is gone, or is being seen to in maintenance.")
+    persisting = [problem for problem in _card_problems(names) if problem.key in known]
+    _reconcile(names, persisting, "Its cause is gone, or is being seen to in maintenance.")
 
 
 def _findings(names: Sequence[str]) -> QuerySet[Finding]:

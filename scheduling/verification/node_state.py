@@ -80,33 +80,33 @@ class NodeState:
 def load(names: Sequence[str]) -> list[NodeState]:
     nodes = Node.objects.filter(name__in=names).defer("meta")
     allowed = _allow_list(tuple(AllowRule.objects.order_by("pk").values_list("field", "pattern")))
-    scenes = {node.name: NodeState(node, allowed) for node in nodes}
-    polled = [name for name, scene in scenes.items() if _has_agent(scene.node)]
+    states = {node.name: NodeState(node, allowed) for node in nodes}
+    polled = [name for name, state in states.items() if _has_agent(state.node)]
     for last in LastObservation.objects.filter(node__in=polled):
-        scenes[last.node_id].observation = last.observation
+        states[last.node_id].observation = last.observation
     for latest in Telemetry.objects.filter(node__in=polled).only("packed"):
         idle = {uuid: datetime.fromtimestamp(at, UTC) for uuid, at in latest.idle_since.items()}
-        scenes[latest.node_id].idle_since = idle
+        states[latest.node_id].idle_since = idle
     gpus = Gpu.objects.filter(node__in=names, present=True)
     rows = gpus.values_list("node", "uuid", "parent", "fault", "mig_enabled")
     for name, uuid, parent, fault, is_split in rows:
-        scenes[name].present.add(uuid)
+        states[name].present.add(uuid)
         if is_split:
-            scenes[name].split.add(uuid)
+            states[name].split.add(uuid)
         if fault:
-            scenes[name].faulty.add(uuid)
+            states[name].faulty.add(uuid)
         if parent:
-            scenes[name].parents[uuid] = parent
+            states[name].parents[uuid] = parent
     live = allocations_with_jobs().filter(node__in=names, ended_at=None)
     by_id = {each.id: each for each in live.order_by("number")}
     for allocation in by_id.values():
-        scenes[allocation.node_id].allocations.append(allocation)
+        states[allocation.node_id].allocations.append(allocation)
     of_live = Evidence.objects.filter(allocation__node__in=names, allocation__ended_at=None)
     for row in of_live.order_by("pk"):
-        scenes[by_id[row.allocation_id].node_id].evidence[row.allocation_id].append(row)
+        states[by_id[row.allocation_id].node_id].evidence[row.allocation_id].append(row)
     for occupation in Occupation.objects.filter(node__in=names, ended_at=None):
-        scenes[occupation.node_id].occupations[occupation.gpu_id] = occupation
-    return list(scenes.values())
+        states[occupation.node_id].occupations[occupation.gpu_id] = occupation
+    return list(states.values())
 
 
 @lru_cache(maxsize=1)

@@ -35,7 +35,9 @@ def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Rep
         reading = _reading(report, task, expected, actor)
         verdicts.note_expiry(allocation)
         rows = list(allocation.evidence.order_by("pk"))
-        verdicts.keep(allocation, rows, with_reading([row.reading for row in rows], reading))
+        verdicts.store_evidence(
+            allocation, rows, with_reading([row.reading for row in rows], reading)
+        )
         has_failed = reading.error and not reading.partial
         shown = "its request" if report.is_request else "its GPUs"
         what = f"an error: {reading.error}" if has_failed else shown

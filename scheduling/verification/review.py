@@ -24,12 +24,12 @@ from scheduling.verification import findings, node_state, unmanaged_use, verdict
 from scheduling.verification.node_state import NodeState
 from scheduling.verification.rules.readings import id_of
 from scheduling.verification.rules.types import Judgement, Kind, Problem
-from scheduling.verification.verdicts import Assessment
+from scheduling.verification.verdicts import AllocationReview
 
 
-def has_left(scene: NodeState, allocation: Allocation, workloads: Sequence[Workload]) -> bool:
+def _has_left(state: NodeState, allocation: Allocation, workloads: Sequence[Workload]) -> bool:
     """Notes what the last poll shows. True if the allocation is now to end."""
-    observation, at = scene.observation, scene.observed_after(allocation.timers_start)
+    observation, at = state.observation, state.observed_after(allocation.timers_start)
     if not (observation and at):
         return False
     if workloads:
@@ -40,11 +40,11 @@ def has_left(scene: NodeState, allocation: Allocation, workloads: Sequence[Workl
         return False
     if not policy.ends_when_workloads_leave(allocation):
         return False
-    on_its_gpus = [each for uuid in allocation.uuids for each in scene.computing.get(uuid, ())]
+    on_its_gpus = [each for uuid in allocation.uuids for each in state.computing.get(uuid, ())]
     is_whole = observation.complete and not any(each.is_opaque for each in on_its_gpus)
     if allocation.stopping_since:
         is_later = at >= allocation.stopping_since
-        return is_later and (is_whole or (not on_its_gpus and _left_no_trace(scene, allocation)))
+        return is_later and (is_whole or (not on_its_gpus and _left_no_trace(state, allocation)))
     if not (allocation.seen_at and is_whole):
         allocation.gone_since = None
         return False
@@ -52,12 +52,12 @@ def has_left(scene: NodeState, allocation: Allocation, workloads: Sequence[Workl
     return at - allocation.gone_since >= timedelta(seconds=settings.GRACE_SECONDS)
 
 
-def _left_no_trace(scene: NodeState, allocation: Allocation) -> bool:
+def _left_no_trace(state: NodeState, allocation: Allocation) -> bool:
     """Enough for one that is said to be over, where the agent cannot see every binding."""
-    assert scene.observation
-    known = {id_of(run) for row in scene.evidence[allocation.id] for run in row.workloads}
-    is_listed = scene.observation.unlisted.keys().isdisjoint(allocation.uuids)
-    return is_listed and known.isdisjoint(each.id for each in scene.observation.workloads)
+    assert state.observation
+    known = {id_of(run) for row in state.evidence[allocation.id] for run in row.workloads}
+    is_listed = state.observation.unlisted.keys().isdisjoint(allocation.uuids)
+    return is_listed and known.isdisjoint(each.id for each in state.observation.workloads)
 
 
 NODES_AT_ONCE = 200
@@ -88,20 +88,20 @@ def review_released(ended: Collection[Allocation]) -> None:
 
 def _review(names: Sequence[str], actor: str) -> dict[str, Judgement]:
     loaded = node_state.load(names)
-    before = {each.id: _reviewed(each) for scene in loaded for each in scene.allocations}
-    release.end([each for scene in loaded for each in _leavers(scene)], actor=trail.SYSTEM)
+    before = {each.id: _reviewed(each) for state in loaded for each in state.allocations}
+    release.end([each for state in loaded for each in _take_departed(state)], actor=trail.SYSTEM)
     judgements: dict[str, Judgement] = {}
     problems: list[Problem] = []
     undecided: set[str] = set()
-    for scene in loaded:
-        bound, _ = scene.bound_workloads()
-        for allocation in scene.allocations:
-            assessment = Assessment(scene, allocation, bound.get(allocation.id, ()), actor)
-            judgements[allocation.id] = assessment.judgement
-            problems += assessment.problems
-            undecided |= assessment.undecided
-        problems += unmanaged_use.review(scene)
-    live = [each for scene in loaded for each in scene.allocations]
+    for state in loaded:
+        bound, _ = state.bound_workloads()
+        for allocation in state.allocations:
+            reviewed = AllocationReview(state, allocation, bound.get(allocation.id, ()), actor)
+            judgements[allocation.id] = reviewed.judgement
+            problems += reviewed.problems
+            undecided |= reviewed.undecided
+        problems += unmanaged_use.review(state)
+    live = [each for state in loaded for each in state.allocations]
     bulk.update([each for each in live if _reviewed(each) != before[each.id]], REVIEWED_FIELDS)
     Allocation.objects.filter(
         node__in=names, ended_at__isnull=False, review_at__lte=F("node__observed_at")
@@ -110,14 +110,14 @@ def _review(names: Sequence[str], actor: str) -> dict[str, Judgement]:
     return judgements
 
 
-def _leavers(scene: node_state.NodeState) -> list[Allocation]:
+def _take_departed(state: node_state.NodeState) -> list[Allocation]:
     """Takes out of the scene the allocations that are now to end."""
-    bound, _ = scene.bound_workloads()
-    gone = [e for e in scene.allocations if has_left(scene, e, bound.get(e.id, ()))]
+    bound, _ = state.bound_workloads()
+    gone = [e for e in state.allocations if _has_left(state, e, bound.get(e.id, ()))]
     for allocation in gone:
         allocation.ending = allocation.ending or Allocation.Ending.GONE
     leaving = {each.id for each in gone}
-    scene.allocations = [each for each in scene.allocations if each.id not in leaving]
+    state.allocations = [each for each in state.allocations if each.id not in leaving]
     return gone
 
 
@@ -128,7 +128,7 @@ def _reconcile(
     actor: str,
 ) -> None:
     """A finding that could not be checked this time is neither opened nor closed."""
-    names = [scene.node.name for scene in loaded]
+    names = [state.node.name for state in loaded]
     scope = Finding.objects.filter(node__in=names, closed_at=None).exclude(kind=Kind.HARDWARE)
     strays = defaultdict(list)
     for finding in scope.exclude(workload="").only("node", "key", "severity", "gpus", "workload"):

@@ -67,8 +67,8 @@ def allow(*, field: str, pattern: str, note: str = "", actor: Actor) -> AllowRul
         raise Conflict(f"The allow-list has its limit of {MAX_RULES:,} rules. Merge some with *.")
     rule = AllowRule.objects.create(field=field, pattern=pattern, note=trail.checked_reason(note))
     _record(rule, AllowRuleEvent.ADDED, actor, rule.note)
-    accused = Finding.objects.filter(closed_at=None).exclude(workload="")
-    review.review_nodes(set(accused.values_list("node", flat=True)), actor.name)
+    about_strays = Finding.objects.filter(closed_at=None).exclude(workload="")
+    review.review_nodes(set(about_strays.values_list("node", flat=True)), actor.name)
     queue.serve_queue()
     return rule
 

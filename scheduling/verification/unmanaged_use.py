@@ -20,128 +20,130 @@ from scheduling.verification.rules.readings import bindings, computed_on
 from scheduling.verification.rules.types import Problem, Severity
 from scheduling.verification.rules.wording import called
 
-RESTLESS_AFTER = 3
+FLAPPING_AFTER = 3
 
 
-def review(scene: NodeState) -> list[Problem]:
-    bound, unbound = scene.bound_workloads()
-    holders = scene.holders
-    left = [strays.beyond_doubt(scene.allowed.remainder(each), holders) for each in unbound]
+def review(state: NodeState) -> list[Problem]:
+    bound, unbound = state.bound_workloads()
+    holders = state.holders
+    left = [strays.without_doubtful_use(state.allowed.remainder(each), holders) for each in unbound]
     left = [each for each in left if each.processes or each.access]
-    ended = _ended_allocations(scene, left)
-    accused = [each for each in left if each.id in ended or not _is_excused(scene, each)]
-    each_alone = list(_problems(scene, accused, ended))
-    known = findings.about_strays(scene.node.name) if each_alone else ()
-    problems, sorts = repeats.gather(each_alone, {each.id: each for each in accused}, known)
+    ended = _ended_allocations(state, left)
+    unexcused = [each for each in left if each.id in ended or not _is_excused(state, each)]
+    each_alone = list(_problems(state, unexcused, ended))
+    known = findings.about_strays(state.node.name) if each_alone else ()
+    problems, descriptions = repeats.gather(
+        each_alone, {each.id: each for each in unexcused}, known
+    )
     occupants: dict[str, list[str]] = defaultdict(list)
     # Where nothing is placed, what is excused must not count as unmanaged use either.
-    for workload in accused if scene.node.watched_by else left:
+    for workload in unexcused if state.node.watched_by else left:
         for uuid in computed_on(workload):
-            occupants[uuid] += filter(None, (sorts.get(workload.id), called(workload)))
-    for allocation in scene.allocations:
-        own = {*allocation.uuids, *(scene.parents.get(uuid) for uuid in allocation.uuids)}
+            occupants[uuid] += filter(None, (descriptions.get(workload.id), called(workload)))
+    for allocation in state.allocations:
+        own = {*allocation.uuids, *(state.parents.get(uuid) for uuid in allocation.uuids)}
         for workload in bound.get(allocation.id, ()):
             for uuid in computed_on(workload) - own:
                 occupants[uuid] = [f"{called(workload)}, of {allocation.job.name}"]
-    _set_occupants(scene, occupants)
+    _set_occupants(state, occupants)
     return problems
 
 
-def gpus_to_adopt(scene: NodeState, workload: Workload) -> set[str]:
-    return strays.gpus_to_adopt(workload, scene.present - scene.split, scene.holders)
+def gpus_to_adopt(state: NodeState, workload: Workload) -> set[str]:
+    return strays.gpus_to_adopt(workload, state.present - state.split, state.holders)
 
 
-def joinable(scene: NodeState, workload: Workload) -> Allocation | None:
+def joinable(state: NodeState, workload: Workload) -> Allocation | None:
     """The allocation that it may have been started for, though without our variable."""
-    unstarted = [each for each in scene.allocations if not _shows_life(scene, each)]
-    if workload.allocation or not unstarted or not (uuids := gpus_to_adopt(scene, workload)):
+    unstarted = [each for each in state.allocations if not _has_started(state, each)]
+    if workload.allocation or not unstarted or not (uuids := gpus_to_adopt(state, workload)):
         return None
     holder = next((each for each in unstarted if uuids.issubset(each.uuids)), None)
-    return holder if holder and not _ended_allocations(scene, [workload]) else None
+    return holder if holder and not _ended_allocations(state, [workload]) else None
 
 
-def _shows_life(scene: NodeState, allocation: Allocation) -> bool:
+def _has_started(state: NodeState, allocation: Allocation) -> bool:
     is_seen = allocation.seen_at or allocation.binding or allocation.ever_drifted
-    has_spoken = scene.evidence[allocation.id] or allocation.progress is not None
+    has_spoken = state.evidence[allocation.id] or allocation.progress is not None
     # `gpuledger run` and other schedulers start their own work, and mark it.
-    is_tended = allocation.job.run_key or allocation.job.is_run_externally
-    return bool(is_seen or has_spoken or is_tended or allocation.stopping_since)
+    is_started_by_others = allocation.job.run_key or allocation.job.is_run_externally
+    return bool(is_seen or has_spoken or is_started_by_others or allocation.stopping_since)
 
 
-def undecided(scene: NodeState, open_ones: Iterable[Finding]) -> Iterator[str]:
+def undecided(state: NodeState, open_ones: Iterable[Finding]) -> Iterator[str]:
     """The keys of those whose cause this poll could not look for."""
-    workloads = scene.observation.workloads if scene.observation else ()
+    workloads = state.observation.workloads if state.observation else ()
     unread = {each.id for each in workloads if each.kind == CONTAINER and each.access is None}
-    in_doubt = scene.in_doubt
+    in_doubt = state.in_doubt
     for finding in open_ones:
         is_of_access = finding.workload in unread and finding.severity == Severity.NOTICE
         if is_of_access or (finding.workload and in_doubt.intersection(finding.gpus)):
             yield finding.key
 
 
-def _is_excused(scene: NodeState, workload: Workload) -> bool:
-    assert scene.observation
-    mirrored = NOMAD if scene.node.mirror else ""
-    return strays.is_excused(workload, scene.observation, mirrored=mirrored)
+def _is_excused(state: NodeState, workload: Workload) -> bool:
+    assert state.observation
+    mirrored = NOMAD if state.node.mirror else ""
+    return strays.is_excused(workload, state.observation, mirrored=mirrored)
 
 
-def _ended_allocations(scene: NodeState, workloads: Sequence[Workload]) -> dict[str, Allocation]:
+def _ended_allocations(state: NodeState, workloads: Sequence[Workload]) -> dict[str, Allocation]:
     """By workload: the last allocation on this node that it belonged to."""
     found: dict[str, Allocation] = {}
     for keys in bulk.chunks([key for each in workloads for key in bindings(each)], 400):
         theirs = Q(id__in=keys) | (Q(binding__in=keys) & ~Q(binding=""))
         ids = Allocation.objects.filter(theirs).values("id")
         for each in allocations_with_jobs().filter(id__in=ids).order_by("number"):
-            if each.node_id == scene.node.name:
+            if each.node_id == state.node.name:
                 found[each.id] = found[each.binding] = each
     return {each.id: found[key] for each in workloads for key in bindings(each) if key in found}
 
 
 def _problems(
-    scene: NodeState, workloads: Sequence[Workload], ended: Mapping[str, Allocation]
+    state: NodeState, workloads: Sequence[Workload], ended: Mapping[str, Allocation]
 ) -> Iterator[Problem]:
-    holders = scene.holders
+    holders = state.holders
     for workload in workloads:
         former = ended.get(workload.id)
-        if former and former.review_at and not scene.observed_after(former.review_at):
+        if former and former.review_at and not state.observed_after(former.review_at):
             continue  # the poll is from when it still had its allocation
         if former and workload.processes:
-            yield strays.leftover(former.given, workload, holders)
-        elif problem := strays.unmanaged(scene.node.name, workload, holders):
-            if holder := joinable(scene, workload):
-                next_step = f"{problem.next_step} {strays.what_joining_does(holder.given)}"
+            yield strays.leftover(former.allocated, workload, holders)
+        elif problem := strays.unmanaged(state.node.name, workload, holders):
+            if holder := joinable(state, workload):
+                next_step = f"{problem.next_step} {strays.what_joining_does(holder.allocated)}"
                 problem = replace(problem, joins=holder.id, next_step=next_step)
             yield problem
 
 
-def _set_occupants(scene: NodeState, occupants: Mapping[str, Sequence[str]]) -> None:
+def _set_occupants(state: NodeState, occupants: Mapping[str, Sequence[str]]) -> None:
     """A GPU keeps the name of its occupant for as long as that is among those that fit."""
-    unlisted = scene.observation.unlisted if scene.observation else {}
+    unlisted = state.observation.unlisted if state.observation else {}
     staying = set()
-    for uuid, old in scene.occupations.items():
+    for uuid, old in state.occupations.items():
         stays = old.occupant in occupants[uuid] if uuid in occupants else uuid in unlisted
-        if stays and uuid in scene.present:
+        if stays and uuid in state.present:
             staying.add(uuid)
         else:
             old.ended_at = trail.now()
             old.save(update_fields=["ended_at"])
             _record(GpuEvent.VACATED, old, f"{uuid} is no longer in use by {old.occupant}")
-    for uuid in sorted((occupants.keys() & scene.present) - staying):
+    for uuid in sorted((occupants.keys() & state.present) - staying):
         row = Occupation.objects.create(
             gpu_id=uuid,
-            node_id=scene.node.name,
+            node_id=state.node.name,
             occupant=occupants[uuid][0],
             started_at=trail.now(),
-            in_trail=not _is_restless(uuid),
+            in_trail=not _is_flapping(uuid),
         )
         _record(GpuEvent.OCCUPIED, row, row.summary)
 
 
-def _is_restless(uuid: str) -> bool:
+def _is_flapping(uuid: str) -> bool:
     """Strays that come and go at every poll would flood the trail."""
-    latest = Occupation.objects.filter(gpu=uuid).order_by("-pk")[:RESTLESS_AFTER]
+    latest = Occupation.objects.filter(gpu=uuid).order_by("-pk")[:FLAPPING_AFTER]
     lately = trail.now() - findings.QUIET_FOR
-    return sum(at > lately for at in latest.values_list("started_at", flat=True)) == RESTLESS_AFTER
+    return sum(at > lately for at in latest.values_list("started_at", flat=True)) == FLAPPING_AFTER
 
 
 def _record(kind: GpuEvent, row: Occupation, summary: str) -> None:

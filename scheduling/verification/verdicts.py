@@ -23,7 +23,9 @@ VERDICT_FIELDS = (
 )
 
 
-def keep(allocation: Allocation, rows: Sequence[Evidence], readings: Sequence[Reading]) -> None:
+def store_evidence(
+    allocation: Allocation, rows: Sequence[Evidence], readings: Sequence[Reading]
+) -> None:
     """Makes its stored evidence, which is `rows` now, these readings."""
     stored = {row.reading: row.pk for row in rows}
     if dropped := [pk for reading, pk in stored.items() if reading not in readings]:
@@ -70,22 +72,22 @@ def _close_span(allocation: Allocation, at: datetime) -> None:
     allocation.verdict_since = at
 
 
-class Assessment:
+class AllocationReview:
     """Stores new evidence and sets the verdict. The caller saves the allocation."""
 
     def __init__(
-        self, scene: NodeState, allocation: Allocation, workloads: Sequence[Workload], actor: str
+        self, state: NodeState, allocation: Allocation, workloads: Sequence[Workload], actor: str
     ) -> None:
-        self._scene, self._allocation, self._workloads = scene, allocation, workloads
-        self._given = allocation.given
+        self._state, self._allocation, self._workloads = state, allocation, workloads
+        self._allocated = allocation.allocated
         # Evidence from before it began is not held against it.
-        self._observed_at = scene.observed_after(allocation.timers_start)
-        rows = scene.evidence[allocation.id]
+        self._observed_at = state.observed_after(allocation.timers_start)
+        rows = state.evidence[allocation.id]
         self._readings = [row.reading for row in rows]
-        if scene.observation and self._observed_at:
-            poll = Poll(scene.observation, self._observed_at, scene.usable)
-            self._readings = after_poll(self._given, self._readings, workloads, poll)
-            keep(allocation, rows, self._readings)
+        if state.observation and self._observed_at:
+            poll = Poll(state.observation, self._observed_at, state.usable)
+            self._readings = after_poll(self._allocated, self._readings, workloads, poll)
+            store_evidence(allocation, rows, self._readings)
         self.judgement = self._judge()
         set_verdict(allocation, self.judgement, actor)
         self._due: list[datetime] = []
@@ -96,31 +98,31 @@ class Assessment:
     def _judge(self) -> Judgement:
         case = compare.Circumstances(
             now=trail.now(),
-            parents=self._scene.parents,
-            absent=self._given.uuids - self._scene.usable,
+            parents=self._state.parents,
+            absent=self._allocated.uuids - self._state.usable,
             polls_are_fresh=bool(self._observed_at and self._observed_at > polls_run_out_before()),
             is_gone=bool(self._allocation.gone_since),
             breaks_constraints=bool(self._allocation.violations),
         )
-        return compare.judge(self._given, self._readings, case)
+        return compare.judge(self._allocated, self._readings, case)
 
     def _drift(self) -> Iterator[Problem]:
-        given, judgement = self._given, self.judgement
+        allocated, judgement = self._allocated, self.judgement
         if not (judgement.missing or judgement.unexpected or judgement.failure):
             return
         evidence = problems.evidence_of(self._workloads, self._readings)
         holders = {uuid: each.job_name for uuid, each in holders_of(judgement.unexpected).items()}
-        if mismatch := problems.mismatch(given, judgement, self._workloads, holders, evidence):
+        if mismatch := problems.mismatch(allocated, judgement, self._workloads, holders, evidence):
             yield mismatch
-        is_ready = self._scene.node.current_state == Node.State.READY
+        is_ready = self._state.node.current_state == Node.State.READY
         if judgement.lost or (self._fails_alone() and is_ready):
-            yield problems.access_lost(given, judgement, evidence)
+            yield problems.access_lost(allocated, judgement, evidence)
         elif self._fails_alone():
-            self.undecided.add(key_of(Kind.ACCESS_LOST, given.id))
+            self.undecided.add(key_of(Kind.ACCESS_LOST, allocated.id))
 
     def _fails_alone(self) -> bool:
         """Its NVML has stopped working, and nothing is known to be wrong with its GPUs."""
-        uuids, sound = self._given.uuids, self._scene.usable - self._scene.faulty
+        uuids, sound = self._allocated.uuids, self._state.usable - self._state.faulty
         return (
             bool(self.judgement.failure and self._allocation.ever_verified and uuids)
             and uuids <= sound
@@ -132,40 +134,40 @@ class Assessment:
         twice = {
             uuid: each.job.name
             for uuid in own.uuids
-            for each in self._scene.disputed.get(uuid, ())
+            for each in self._state.disputed.get(uuid, ())
             if each is not own
             and (each.job.is_placed_externally or own.job.is_placed_externally)
             and not (each.stopping_since or own.stopping_since or (each.shared and own.shared))
         }
         if own.violations or twice:
-            yield problems.constraint(self._given, own.violations, twice)
+            yield problems.constraint(self._allocated, own.violations, twice)
 
     def _waste(self) -> Iterator[Problem]:
-        allocation, at, observation = self._allocation, self._observed_at, self._scene.observation
-        if not (at and observation and self._given.uuids):
+        allocation, at, observation = self._allocation, self._observed_at, self._state.observation
+        if not (at and observation and self._allocated.uuids):
             return
         patience = timedelta(seconds=settings.NEVER_STARTED_SECONDS)
         if not (allocation.seen_at or self._readings):
             if at - allocation.timers_start < patience:
                 self._due.append(allocation.timers_start + patience)
             elif observation.complete:
-                yield problems.never_started(self._given, patience)
-            elif self._given.uuids.isdisjoint(self._scene.computing):
+                yield problems.never_started(self._allocated, patience)
+            elif self._allocated.uuids.isdisjoint(self._state.computing):
                 self.undecided.add(key_of(Kind.NEVER_STARTED, allocation.id))
         window = timedelta(seconds=settings.IDLE_SECONDS)
         since = {
-            uuid: max(self._scene.idle_since.get(uuid, at), allocation.timers_start)
-            for uuid in self._given.uuids
+            uuid: max(self._state.idle_since.get(uuid, at), allocation.timers_start)
+            for uuid in self._allocated.uuids
         }
         self._due += [at + window - (at - each) % window for each in since.values()]
         if idle := {uuid: at - each for uuid, each in since.items() if at - each >= window}:
-            yield problems.idle(self._given, idle)
+            yield problems.idle(self._allocated, idle)
 
     def _next_review(self) -> datetime | None:
         allocation = self._allocation
         if not self._observed_at:
             return allocation.timers_start
-        if allocation.stopping_since and not self._scene.observed_after(allocation.stopping_since):
+        if allocation.stopping_since and not self._state.observed_after(allocation.stopping_since):
             return allocation.stopping_since
         if allocation.gone_since:
             self._due.append(allocation.gone_since + timedelta(seconds=settings.GRACE_SECONDS))

@@ -30,41 +30,43 @@ from scheduling.verification.rules.readings import binding
 INSTANCE = re.compile(r"\[([0-9]{1,9})\]\Z")
 
 
-class News(NamedTuple):
+class _Fetched(NamedTuple):
     listing: reading.Listing[replies.Allocation]
     starting: Sequence[replies.Allocation]
     specs: Mapping[str, JobSpec]  # by Nomad's id of the allocation, as are the codes
     exit_codes: Mapping[str, int]
 
 
-def linked_rows(mirror: Mirror) -> QuerySet[MirroredNode]:
+def _linked_rows(mirror: Mirror) -> QuerySet[MirroredNode]:
     return mirror.nodes.filter(node__mirror=mirror.name).exclude(node__state=Node.State.RETIRED)
 
 
-def record(mirror: Mirror, nomad_ids: Sequence[str], news: News) -> None:
+def record(mirror: Mirror, nomad_ids: Sequence[str], fetched: _Fetched) -> None:
     # Read again under the lock: an agent may have taken over a node since.
-    rows = {row.nomad_id: row for row in bulk.filter_in(linked_rows(mirror), "nomad_id", nomad_ids)}
+    rows = {
+        row.nomad_id: row for row in bulk.filter_in(_linked_rows(mirror), "nomad_id", nomad_ids)
+    }
     names = sorted({str(row.node_id) for row in rows.values()})
     current, over = {}, {}
     for (node, id), each in external_allocations.live(NOMAD, names).items():
-        theirs = news.listing.items.get(id)
+        theirs = fetched.listing.items.get(id)
         row = rows.get(theirs.node_id) if theirs and not theirs.has_ended else None
         # The agent's record of it stands until the mirror has read its job.
-        is_replaced = each.job.submitter != mirror.actor and id in news.specs
+        is_replaced = each.job.submitter != mirror.actor and id in fetched.specs
         if row and row.node_id == node and not is_replaced:
             current[id] = each
-        elif theirs or not news.listing.may_have(id):
+        elif theirs or not fetched.listing.may_have(id):
             over[id] = each
-    new = [e for e in news.starting if e.id in news.specs and e.node_id in rows]
-    assigned = _assignments(mirror, [e for e in new if e.id not in current], rows, news.specs)
-    brief = [each for each in assigned if news.listing.items[each.id].has_ended]
+    new = [e for e in fetched.starting if e.id in fetched.specs and e.node_id in rows]
+    assigned = _assignments(mirror, [e for e in new if e.id not in current], rows, fetched.specs)
+    brief = [each for each in assigned if fetched.listing.items[each.id].has_ended]
     # These start before the others end, so that a job whose allocation is replaced goes on.
-    lasting = [each for each in assigned if not news.listing.items[each.id].has_ended]
+    lasting = [each for each in assigned if not fetched.listing.items[each.id].has_ended]
     started = _start(mirror, lasting)
-    _end(mirror, over, news)
-    stopping = [e for id, e in (current | started).items() if news.listing.items[id].is_stopping]
+    _end(mirror, over, fetched)
+    stopping = [e for id, e in (current | started).items() if fetched.listing.items[id].is_stopping]
     external_allocations.note_stopping(stopping, actor=mirror.actor)
-    _pass_through(mirror, brief, news)
+    _record_already_ended(mirror, brief, fetched)
     nodes_changed.send(Node, names=names)
     review.review_nodes(names)
 
@@ -76,14 +78,16 @@ def _start(
     return {each.id: row for each, row in zip(assigned, started, strict=True)}
 
 
-def _end(mirror: Mirror, allocations: Mapping[str, Allocation], news: News) -> None:
+def _end(mirror: Mirror, allocations: Mapping[str, Allocation], fetched: _Fetched) -> None:
     by_reason = defaultdict(list)
     for id, each in allocations.items():
-        theirs = news.listing.items.get(id)
+        theirs = fetched.listing.items.get(id)
         if theirs and theirs.is_stopping and theirs.client_status == "complete":
             each.ending = Allocation.Ending.STOPPED
         by_reason[_why_over(theirs)].append(each)
-    codes = {e.id: news.exit_codes[id] for id, e in allocations.items() if id in news.exit_codes}
+    codes = {
+        e.id: fetched.exit_codes[id] for id, e in allocations.items() if id in fetched.exit_codes
+    }
     for reason, some in by_reason.items():
         external_allocations.end(some, actor=mirror.actor, exit_codes=codes, reason=reason)
 
@@ -96,8 +100,8 @@ def _why_over(theirs: replies.Allocation | None) -> str:
     return "It goes on as another allocation, as the mirror has it."
 
 
-def _pass_through(
-    mirror: Mirror, brief: Sequence[external_allocations.ExternalAllocation], news: News
+def _record_already_ended(
+    mirror: Mirror, brief: Sequence[external_allocations.ExternalAllocation], fetched: _Fetched
 ) -> None:
     """They were over before we heard of them. A wrong GPU still leaves a finding, closed."""
     started = _start(mirror, brief)
@@ -108,7 +112,7 @@ def _pass_through(
         review.review_nodes({each.node_id for each in wrong})
     for each in started.values():
         each.ending = ""
-    _end(mirror, started, news)
+    _end(mirror, started, fetched)
     external_allocations.end_as_claimed(
         [(started[each.id], each.claim) for each in brief if each.claim]
     )
@@ -128,7 +132,7 @@ def _assignments(
     for each in allocations:
         row, spec = rows[each.node_id], specs[each.id]
         instance = INSTANCE.search(each.name[-12:])
-        gpus = constraints.gpus_given(each)
+        gpus = constraints.allocated_gpus(each)
         placement = Placement(
             each.task_group, int(instance[1] if instance else 0), str(row.node_id), gpus
         )
@@ -196,7 +200,7 @@ def namespaces_that_vanished(mirror: Mirror, listing: Listing) -> set[str]:
 def sync_allocations(lease: Lease, client: Client, listing: Listing, index: int) -> list[str]:
     """`index` is from before the list was read. Returns the warnings."""
     mirror = lease.mirror
-    homes = dict(linked_rows(mirror).values_list("nomad_id", "node"))
+    homes = dict(_linked_rows(mirror).values_list("nomad_id", "node"))
     outdated, recorded = _compare(mirror, listing, homes)
     new = _new_by_node(mirror, listing, homes, recorded, index)
     nomad_ids = defaultdict(list)
@@ -207,9 +211,9 @@ def sync_allocations(lease: Lease, client: Client, listing: Listing, index: int)
         starting = [each for name in names for each in new.get(name, ())]
         involved = [*starting, *(each for name in names for each in outdated.get(name, ()))]
         specs = reading.jobs_of(client, starting)
-        news = News(listing, starting, specs, reading.exit_codes(client, involved))
+        fetched = _Fetched(listing, starting, specs, reading.exit_codes(client, involved))
         with lease.write_transaction():
-            record(mirror, [id for name in names for id in nomad_ids[name]], news)
+            record(mirror, [id for name in names for id in nomad_ids[name]], fetched)
         for each in (each for each in starting if each.id not in specs):
             warnings.append(f"Nomad did not give the job of the allocation {each.id}.")
             mirror.reread_at = min(mirror.reread_at, ledger_time.now() + RETRY_AFTER)

@@ -60,7 +60,7 @@ def tls_context(ca_certificate: str, client_certificate: str) -> ssl.SSLContext:
 
 
 @contextmanager
-def connect(endpoint: Endpoint, pulse: Callable[[], None] = lambda: None) -> Iterator["Client"]:
+def connect(endpoint: Endpoint, keepalive: Callable[[], None] = lambda: None) -> Iterator["Client"]:
     """`pulse` is called before each wait for Nomad, so that a long read can show that it lives."""
 
     async def open_session() -> aiohttp.ClientSession:
@@ -72,7 +72,7 @@ def connect(endpoint: Endpoint, pulse: Callable[[], None] = lambda: None) -> Ite
     with asyncio.Runner() as runner:
         session = runner.run(open_session())
         try:
-            yield Client(endpoint, runner, session, pulse)
+            yield Client(endpoint, runner, session, keepalive)
         finally:
             runner.run(session.close())
 
@@ -82,10 +82,10 @@ class Client:
     endpoint: Endpoint
     runner: asyncio.Runner
     session: aiohttp.ClientSession
-    pulse: Callable[[], None]
+    keepalive: Callable[[], None]
 
     def get(self, path: str, **query: str) -> Response:
-        self.pulse()
+        self.keepalive()
         return self.runner.run(self._get(path, query, MAX_REPLY_BYTES))
 
     def get_each(self, paths: Sequence[str]) -> Iterator[Response]:
@@ -94,7 +94,7 @@ class Client:
             return await asyncio.gather(*(self._get(p, query, MAX_DETAIL_BYTES) for p in some))
 
         for some in bulk.chunks(paths, AT_ONCE):
-            self.pulse()
+            self.keepalive()
             yield from self.runner.run(get_all(some))
 
     def indexes(self, known: dict[str, str], wait_seconds: float = 0) -> dict[str, str]:
@@ -120,7 +120,7 @@ class Client:
                 await asyncio.gather(*tasks, return_exceptions=True)
             return found
 
-        self.pulse()
+        self.keepalive()
         return self.runner.run(first_change())
 
     def items(self, path: str, **query: str) -> Iterator[msgspec.Raw]:

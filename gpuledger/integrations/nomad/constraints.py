@@ -19,9 +19,12 @@ MAX_VIOLATIONS = 20
 MAX_SENTENCE = 1000
 
 
-def gpus_given(allocation: replies.Allocation) -> dict[str, tuple[tuple[str, ...], ...]]:
+def allocated_gpus(allocation: replies.Allocation) -> dict[str, tuple[tuple[str, ...], ...]]:
     """By task, the UUIDs of each device block. A sidecar is there, with none."""
-    return {task: tuple(_uuids(each) for each in given) for task, given in allocation.gpus.items()}
+    return {
+        task: tuple(_uuids(each) for each in allocated)
+        for task, allocated in allocation.gpus.items()
+    }
 
 
 def violations(spec: JobSpec, allocation: replies.Allocation, gpus: Mapping[str, Gpu]) -> list[str]:
@@ -31,20 +34,20 @@ def violations(spec: JobSpec, allocation: replies.Allocation, gpus: Mapping[str,
     times = Counter(uuid for task in devices.values() for each in task for uuid in _uuids(each))
     found = [f"{uuid} was given to it {count} times" for uuid, count in times.items() if count > 1]
     for task in (task for group in groups for task in group.tasks):
-        given = devices.get(task.name, [])
+        allocated = devices.get(task.name, [])
         # Nomad answers the blocks in order. With any other number, they cannot be paired.
-        if len(given) == len(task.devices):
-            for block, answer in zip(task.devices, given, strict=True):
+        if len(allocated) == len(task.devices):
+            for block, answer in zip(task.devices, allocated, strict=True):
                 found += [printable(each, MAX_SENTENCE) for each in _block(block, answer, gpus)]
     return list(dict.fromkeys(found))[:MAX_VIOLATIONS]
 
 
 def _block(
-    block: DeviceRequest, given: replies.GivenDevices, known: Mapping[str, Gpu]
+    block: DeviceRequest, allocated: replies.GivenDevices, known: Mapping[str, Gpu]
 ) -> Iterator[str]:
-    uuids = _uuids(given)
+    uuids = _uuids(allocated)
     gpus = [
-        replace(known.get(uuid) or Gpu(uuid, ""), vendor=given.vendor, model=given.name)
+        replace(known.get(uuid) or Gpu(uuid, ""), vendor=allocated.vendor, model=allocated.name)
         for uuid in uuids
     ]
     rules = tuple(
@@ -59,5 +62,5 @@ def _block(
     return block_violations(msgspec.structs.replace(block, constraints=rules), node, uuids)
 
 
-def _uuids(given: replies.GivenDevices) -> tuple[str, ...]:
-    return tuple(map(canonical, given.ids or ()))
+def _uuids(allocated: replies.GivenDevices) -> tuple[str, ...]:
+    return tuple(map(canonical, allocated.ids or ()))

@@ -27,7 +27,7 @@ def describe(node: replies.Node) -> NodeDescription:
         _storable(node.attributes or {}),
     )
     groups = [group for group in node.gpu_groups if group.is_kept]
-    gpus = sorted((gpu for group in groups for gpu in _gpus(group)), key=_place)
+    gpus = sorted((gpu for group in groups for gpu in _gpus(group)), key=_sort_key)
     fingerprint = Fingerprint(host, tuple(gpus))
     labels = Labels(
         node.datacenter or "dc1",
@@ -44,7 +44,7 @@ def _name(node: replies.Node) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", node.name[:MAX_NAME]).strip(".-") or node.id
 
 
-def _place(gpu: Gpu) -> tuple[str, str]:
+def _sort_key(gpu: Gpu) -> tuple[str, str]:
     return gpu.pci_bus_id or "", gpu.uuid
 
 

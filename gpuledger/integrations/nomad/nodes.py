@@ -30,17 +30,17 @@ from scheduling.models import Allocation
 DOWN = "Nomad does not say that it is ready."
 
 
-def describe_nodes(mirror: Mirror, names: Collection[str]) -> set[str]:
+def _update_descriptions(mirror: Mirror, names: Collection[str]) -> set[str]:
     """Returns the names of the nodes that changed."""
     nodes = _described_by(mirror).in_bulk(names)
-    speakers = _speakers(mirror, nodes)
+    current_rows = _current_rows(mirror, nodes)
     relabelled = [
         nodes[name]
-        for name, rows in speakers.items()
+        for name, rows in current_rows.items()
         if _relabel(nodes[name], rows[0].description.labels, mirror)
     ]
     bulk.update(relabelled, LABEL_FIELDS)
-    wanted = _fingerprints(mirror, nodes, speakers)
+    wanted = _fingerprints(mirror, nodes, current_rows)
     changed = {node: each for node, each in wanted.items() if each != ingest.as_reported(node)}
     for node in changed:
         if node.fingerprint:  # some of what can differ has no event of its own
@@ -55,14 +55,14 @@ def _described_by(mirror: Mirror) -> QuerySet[Node]:
     return live.filter(mirror=mirror.name, source=Node.Source.NOMAD)
 
 
-def _speakers(mirror: Mirror, names: Collection[str]) -> dict[str, list[MirroredNode]]:
+def _current_rows(mirror: Mirror, names: Collection[str]) -> dict[str, list[MirroredNode]]:
     """A machine can be in Nomad twice, as after its data folder is wiped. Those that are up speak
     for it, or else the newest."""
-    speakers = defaultdict[str, list[MirroredNode]](list)
+    current_rows = defaultdict[str, list[MirroredNode]](list)
     for row in bulk.filter_in(mirror.nodes.order_by("-is_up", "-modify_index"), "node", names):
-        if row.node_id and (row.is_up or row.node_id not in speakers):
-            speakers[row.node_id].append(row)
-    return speakers
+        if row.node_id and (row.is_up or row.node_id not in current_rows):
+            current_rows[row.node_id].append(row)
+    return current_rows
 
 
 def _relabel(node: Node, labels: Labels, mirror: Mirror) -> bool:
@@ -78,25 +78,25 @@ def _relabel(node: Node, labels: Labels, mirror: Mirror) -> bool:
 
 
 def _fingerprints(
-    mirror: Mirror, nodes: dict[str, Node], speakers: dict[str, list[MirroredNode]]
+    mirror: Mirror, nodes: dict[str, Node], current_rows: dict[str, list[MirroredNode]]
 ) -> dict[Node, Fingerprint]:
     """Less the GPUs that are on other nodes. One that is down gives way to one that is up."""
-    homes = ingest.owners({u for rows in speakers.values() for row in rows for u in row.uuids})
+    homes = ingest.owners({u for rows in current_rows.values() for row in rows for u in row.uuids})
     down = _described_by(mirror).exclude(name__in=_up(mirror)).in_bulk(set(homes.values()))
     wanted: dict[Node, Fingerprint] = {}
-    for name, rows in speakers.items():
-        fingerprint, speaker = _union(rows), rows[0]
+    for name, rows in current_rows.items():
+        fingerprint, first = _union(rows), rows[0]
         for gpu in fingerprint.gpus:
             home = homes.setdefault(gpu.uuid, name)
-            loser = down.get(home) if speaker.is_up else None
+            loser = down.get(home) if first.is_up else None
             if loser and (had := wanted.get(loser) or ingest.as_reported(loser)):
                 homes[gpu.uuid], wanted[loser] = name, ingest.without(had, {gpu.uuid})
         taken = {gpu.uuid: homes[gpu.uuid] for gpu in fingerprint.gpus if homes[gpu.uuid] != name}
         wanted[nodes[name]] = ingest.without(fingerprint, taken)
-        if taken and speaker.is_up:
+        if taken and first.is_up:
             uuid, home = next(iter(taken.items()))
-            speaker.warning = f"Nomad lists {uuid} on {name}, but it is present on {home}."
-            speaker.save(update_fields=["warning"])
+            first.warning = f"Nomad lists {uuid} on {name}, but it is present on {home}."
+            first.save(update_fields=["warning"])
     return wanted
 
 
@@ -142,7 +142,7 @@ def _set_state(nodes: QuerySet[Node], state: Node.State, mirror: Mirror, reason:
     return list(was)
 
 
-class Matcher:
+class _Matcher:
     """Inside a write. It changes nodes in memory only, and lists those for the caller to store."""
 
     def __init__(self, mirror: Mirror, rows: Sequence[MirroredNode]) -> None:
@@ -153,26 +153,26 @@ class Matcher:
             sorted({*names, *self._homes.values()})
         )
         self._taken = {name.lower() for name in stored_spellings(names)}  # in another case
-        self._founders: dict[str, MirroredNode] = {}
+        self._created_from: dict[str, MirroredNode] = {}
         self.new: list[Node] = []
         self.changed: list[Node] = []
 
     def match(self, row: MirroredNode) -> None:
         row.warning = ""
-        if row.node_id and self._still_is(row, self._nodes[row.node_id]):
+        if row.node_id and self._still_matches(row, self._nodes[row.node_id]):
             return
         node = self._with_its_gpus(row)
         if node and node.mirror not in ("", self._mirror.name):
             row.warning = f"{node} is left out, since the mirror {node.mirror} has its GPUs."
             node = None
         elif node and not node.mirror:
-            self._claim(node, row)
+            self._link(node, row)
             self.changed.append(node)
         elif not node and row.uuids:
-            node = self._found(row)
+            node = self._create_node(row)
         row.node_id = node.name if node else None
 
-    def _still_is(self, row: MirroredNode, node: Node) -> bool:
+    def _still_matches(self, row: MirroredNode, node: Node) -> bool:
         if node.state == Node.State.RETIRED or node.mirror != self._mirror.name:
             return not row.is_up  # one that an operator retired stays so while it is down
         ours = self._uuids(node)
@@ -185,10 +185,10 @@ class Matcher:
         return next((node for node in nodes if is_same_machine(row.uuids, self._uuids(node))), None)
 
     def _uuids(self, node: Node) -> set[str]:
-        founder = self._founders.get(node.name)
-        return founder.uuids if founder else uuids_of(node.fingerprint)
+        origin = self._created_from.get(node.name)
+        return origin.uuids if origin else uuids_of(node.fingerprint)
 
-    def _found(self, row: MirroredNode) -> Node | None:
+    def _create_node(self, row: MirroredNode) -> Node | None:
         if not (name := next(filter(self._is_free, _names(row)), None)):
             row.warning = f"{row.description.name} is left out, since other nodes have its names."
             return None
@@ -200,8 +200,8 @@ class Matcher:
         node.source = Node.Source.NOMAD
         node.state = Node.State.READY if row.is_up else Node.State.STALE
         set_labels(node, row.description.labels)
-        self._claim(node, row)
-        self._founders[name] = row
+        self._link(node, row)
+        self._created_from[name] = row
         self._homes |= {uuid: name for uuid in row.uuids if uuid not in self._homes}
         return node
 
@@ -210,7 +210,7 @@ class Matcher:
             return node.state == Node.State.RETIRED
         return name.lower() not in self._taken
 
-    def _claim(self, node: Node, row: MirroredNode) -> None:
+    def _link(self, node: Node, row: MirroredNode) -> None:
         node.mirror = self._mirror.name
         trail.record(
             NodeEvent.MIRRORED,
@@ -260,7 +260,7 @@ def sync_nodes(lease: Lease, client: Client, *, everything: bool) -> list[str]:
         again |= known.keys() - gone - {node.id for node in changed}
     for ids in bulk.chunks(sorted(again), NODES_PER_WRITE):
         with lease.write_transaction():
-            _settle(mirror, ids)
+            _match_nodes(mirror, ids)
     return list(_warnings(mirror, listing))
 
 
@@ -303,13 +303,13 @@ def _store(mirror: Mirror, rows: Sequence[MirroredNode]) -> None:
         unique_fields=["mirror", "nomad_id"],
         update_fields=["modify_index", "is_up", "description_json"],
     )
-    _settle(mirror, [row.nomad_id for row in rows])
+    _match_nodes(mirror, [row.nomad_id for row in rows])
 
 
-def _settle(mirror: Mirror, ids: Sequence[str]) -> None:
+def _match_nodes(mirror: Mirror, ids: Sequence[str]) -> None:
     rows = list(mirror.nodes.filter(nomad_id__in=ids).order_by("-is_up", "pk"))
     before = {row: (row.node_id, row.warning) for row in rows}
-    matcher = Matcher(mirror, rows)
+    matcher = _Matcher(mirror, rows)
     for row in rows:
         matcher.match(row)
     for node in *matcher.new, *matcher.changed:
@@ -321,8 +321,8 @@ def _settle(mirror: Mirror, ids: Sequence[str]) -> None:
     bulk.update(revised, ["node", "warning"])
     affected = {node.name for node in (*matcher.new, *matcher.changed)}
     left = {name for row in rows if (name := before[row][0]) and name != row.node_id}
-    affected |= _let_go(mirror, left, why="Nomad's node is another machine.")
-    affected |= describe_nodes(mirror, {row.node_id for row in rows if row.node_id})
+    affected |= _unlink(mirror, left, why="Nomad's node is another machine.")
+    affected |= _update_descriptions(mirror, {row.node_id for row in rows if row.node_id})
     if affected:
         nodes_changed.send(Node, names=sorted(affected))
 
@@ -331,11 +331,11 @@ def forget(mirror: Mirror, rows: Sequence[MirroredNode], *, why: str) -> None:
     for some in bulk.chunks(rows):
         mirror.nodes.filter(pk__in=[row.pk for row in some]).delete()
         names = {row.node_id for row in some if row.node_id}
-        if affected := _let_go(mirror, names, why=why) | describe_nodes(mirror, names):
+        if affected := _unlink(mirror, names, why=why) | _update_descriptions(mirror, names):
             nodes_changed.send(Node, names=sorted(affected))
 
 
-def _let_go(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
+def _unlink(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
     """Of these nodes, those that Nomad has no more are no longer the mirror's."""
     kept = mirror.nodes.filter(node__in=names).values("node")
     its = Node.objects.with_fingerprints().filter(name__in=names, mirror=mirror.name)

@@ -188,7 +188,7 @@ def exit_codes(client: Client, allocations: Sequence[replies.Allocation]) -> dic
     return codes
 
 
-def check_sight(client: Client, namespaces: Collection[str]) -> None:
+def check_read_access(client: Client, namespaces: Collection[str]) -> None:
     """A list of all namespaces silently leaves out those that the token may not read."""
     for namespace in UNNAMED_NAMESPACE, *sorted({"default", *namespaces}):
         response = client.get(ALLOCATIONS, namespace=namespace, per_page="1")

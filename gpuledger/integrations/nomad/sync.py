@@ -67,10 +67,14 @@ def take_turn(name: str) -> None:
         mirror, may_block = get_mirror(name), Mirror.objects.count() <= MAX_BLOCKING
     pause: float = PAUSE_SECONDS
     with suppress(Superseded, NotFound):
-        heard = _wait_for_change(mirror, WAIT_SECONDS if may_block else 0)
+        latest_indexes = _wait_for_change(mirror, WAIT_SECONDS if may_block else 0)
         began = time.monotonic()
         with leased(name, 0) as lease:
-            _sync(lease, everything=lease.mirror.reread_at <= ledger_time.now(), heard=heard)
+            _sync(
+                lease,
+                everything=lease.mirror.reread_at <= ledger_time.now(),
+                latest_indexes=latest_indexes,
+            )
         # A cluster that changes all the time is read for half of the time at most.
         rest = 0 if may_block and not lease.mirror.error else PAUSE_SECONDS
         pause = rest + time.monotonic() - began
@@ -98,11 +102,11 @@ def _endpoint(mirror: Mirror) -> Endpoint:
     return Endpoint(mirror.url, token, mirror.ca_certificate, identity, mirror.tls_server_name)
 
 
-def _sync(lease: Lease, *, everything: bool, heard: dict[str, str] | None = None) -> None:
+def _sync(lease: Lease, *, everything: bool, latest_indexes: dict[str, str] | None = None) -> None:
     mirror, error = lease.mirror, ""
     before = mirror.indexes
     try:
-        if everything or heard != mirror.indexes:
+        if everything or latest_indexes != mirror.indexes:
             with connect(_endpoint(mirror), lease.renew) as client:
                 _read(lease, client, everything=everything or not before)
     except NomadError as failure:
@@ -125,7 +129,7 @@ def _read(lease: Lease, client: Client, *, everything: bool) -> None:
     # Before the lists, so that a change while they are read is heard of next time.
     indexes = client.indexes(dict.fromkeys(reading.LISTS, ""))
     listing = reading.list_allocations(client)
-    reading.check_sight(client, allocations.namespaces_that_vanished(mirror, listing))
+    reading.check_read_access(client, allocations.namespaces_that_vanished(mirror, listing))
     if everything or indexes[reading.NODES] != mirror.indexes[reading.NODES]:
         mirror.node_warnings = _bounded(nodes.sync_nodes(lease, client, everything=everything))
     if everything:

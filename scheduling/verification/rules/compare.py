@@ -36,29 +36,29 @@ def usable_gpus(listed: Sequence[Gpu]) -> frozenset[str]:
     return frozenset(gpu.uuid for gpu in listed) - {gpu.parent for gpu in listed}
 
 
-def judge(given: Allocated, readings: Sequence[Reading], case: Circumstances) -> Judgement:
+def judge(allocated: Allocated, readings: Sequence[Reading], case: Circumstances) -> Judgement:
     """Compares task by task and source by source. `readings` are oldest first."""
     missing: set[str] = set()
     unexpected: set[str] = set()
     lost: set[str] = set()
-    accusers = {CONSTRAINT} if case.breaks_constraints else set()
-    for task, reading in _standing(given, readings):
-        strays = reading.seen - _allowed(given, reading.task, case.parents)
-        lacking = _lacking(given.tasks.get(task, ()), reading, case)
+    drift_sources = {CONSTRAINT} if case.breaks_constraints else set()
+    for task, reading in _readings_that_count(allocated, readings):
+        strays = reading.seen - _allowed(allocated, reading.task, case.parents)
+        lacking = _lacking(allocated.tasks.get(task, ()), reading, case)
         if strays or lacking:
-            accusers.add(reading.source)
+            drift_sources.add(reading.source)
         unexpected |= strays
         missing |= lacking
         lost |= lacking & reading.lost
-    tasks = [task for task, uuids in given.tasks.items() if uuids] or list(given.tasks)
+    tasks = [task for task, uuids in allocated.tasks.items() if uuids] or list(allocated.tasks)
     reports = [_latest(readings, REPORT, task) for task in tasks]
     failure = next((each.error for each in reports if each and each.error), "")
-    if accusers:
-        basis = next(source for source in (*SOURCES, CONSTRAINT) if source in accusers)
+    if drift_sources:
+        basis = next(source for source in (*SOURCES, CONSTRAINT) if source in drift_sources)
         lacks, has, had = (tuple(sorted(uuids)) for uuids in (missing, unexpected, lost))
         return Judgement(Verdict.DRIFT, basis, lacks, has, had, failure)
-    proven = {task: proof for task in tasks if (proof := _proof(given, task, readings, case))}
-    tasks = [task for task in tasks if not _has_handed_over(given, task, proven, readings)]
+    proven = {task: proof for task in tasks if (proof := _proof(allocated, task, readings, case))}
+    tasks = [task for task in tasks if not _has_handed_over(allocated, task, proven, readings)]
     proofs = list(proven.values())
     if failure or case.absent or case.is_gone or not proofs or len(proofs) < len(tasks):
         return Judgement(Verdict.UNVERIFIED, failure=failure)
@@ -72,28 +72,30 @@ def judge(given: Allocated, readings: Sequence[Reading], case: Circumstances) ->
 
 
 def _has_handed_over(
-    given: Allocated, task: str, proven: Collection[str], readings: Sequence[Reading]
+    allocated: Allocated, task: str, proven: Collection[str], readings: Sequence[Reading]
 ) -> bool:
     """It is not running and verified tasks have all its GPUs, as with a pod's init container."""
     latest = (_latest(readings, source, task) for source in POLLED)
     if task in proven or any(each and each.workloads for each in latest):
         return False
-    theirs = {uuid for other in proven for uuid in given.tasks[other]}
-    return bool(given.tasks[task]) and theirs.issuperset(given.tasks[task])
+    theirs = {uuid for other in proven for uuid in allocated.tasks[other]}
+    return bool(allocated.tasks[task]) and theirs.issuperset(allocated.tasks[task])
 
 
-def _standing(given: Allocated, readings: Sequence[Reading]) -> Iterator[tuple[str, Reading]]:
+def _readings_that_count(
+    allocated: Allocated, readings: Sequence[Reading]
+) -> Iterator[tuple[str, Reading]]:
     """Each task, with every reading that can still be held against it."""
-    holds_any = bool(given.uuids)
+    holds_any = bool(allocated.uuids)
     for source in SOURCES:
         of_source = [each for each in readings if each.source == source]
-        for task in {*given.tasks, *(each.task for each in of_source if each.task)}:
+        for task in {*allocated.tasks, *(each.task for each in of_source if each.task)}:
             # A reading of the whole cannot show that one task's container was put right.
-            standing = _since_last_readable([each for each in of_source if each.task == task])
+            counted = _since_last_readable([each for each in of_source if each.task == task])
             # Only its own readings speak of a sidecar with no GPU.
-            if given.tasks.get(task) or not holds_any:
-                standing += _since_last_readable([e for e in of_source if e.task in ("", task)])
-            yield from ((task, reading) for reading in standing)
+            if allocated.tasks.get(task) or not holds_any:
+                counted += _since_last_readable([e for e in of_source if e.task in ("", task)])
+            yield from ((task, reading) for reading in counted)
 
 
 def _since_last_readable(readings: list[Reading]) -> list[Reading]:
@@ -109,8 +111,8 @@ def _lacking(uuids: Collection[str], reading: Reading, case: Circumstances) -> s
     return set(uuids) - reading.seen - (case.absent if reading.source in POLLED else set())
 
 
-def _allowed(given: Allocated, task: str, parents: Mapping[str, str]) -> set[str]:
-    uuids = set(given.tasks.get(task, ()) if task else given.uuids)
+def _allowed(allocated: Allocated, task: str, parents: Mapping[str, str]) -> set[str]:
+    uuids = set(allocated.tasks.get(task, ()) if task else allocated.uuids)
     return uuids | {parents[uuid] for uuid in uuids if uuid in parents}
 
 
@@ -120,13 +122,18 @@ def _latest(readings: Sequence[Reading], source: str, task: str) -> Reading | No
 
 
 def _proof(
-    given: Allocated, task: str, readings: Sequence[Reading], case: Circumstances
+    allocated: Allocated, task: str, readings: Sequence[Reading], case: Circumstances
 ) -> Reading | None:
     """The best reading that verifies a task against which nothing stands."""
     access, use, report = (_latest(readings, source, task) for source in SOURCES)
     # Use is all that counts for a host process. A container could reach more than it uses.
     polled = access or use
-    if polled and case.polls_are_fresh and not polled.error and polled.seen >= {*given.tasks[task]}:
+    if (
+        polled
+        and case.polls_are_fresh
+        and not polled.error
+        and polled.seen >= {*allocated.tasks[task]}
+    ):
         return polled
     if report and not report.error and case.now < report.taken_at + REPORT_LIFETIME:
         return report

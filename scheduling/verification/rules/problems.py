@@ -35,7 +35,7 @@ def evidence_of(workloads: Sequence[Workload], readings: Sequence[Reading]) -> t
 
 
 def mismatch(
-    given: Allocated,
+    allocated: Allocated,
     judgement: Judgement,
     workloads: Sequence[Workload],
     holders: Mapping[str, str],
@@ -53,10 +53,10 @@ def mismatch(
     intrudes = any(uuid in holders for uuid in unexpected)
     return _problem(
         Kind.MISMATCH,
-        given,
+        allocated,
         Severity.CRITICAL if intrudes or missing else Severity.WARNING,
-        f"{'A process' if is_host else 'The container'} of {given.job} {' and '.join(parts)}.",
-        _mending(given, judgement, workloads, is_host),
+        f"{'A process' if is_host else 'The container'} of {allocated.job} {' and '.join(parts)}.",
+        _next_step_for_mismatch(allocated, judgement, workloads, is_host),
         gpus=(*missing, *unexpected),
         missing=missing,
         unexpected=unexpected,
@@ -64,8 +64,8 @@ def mismatch(
     )
 
 
-def _mending(
-    given: Allocated, judgement: Judgement, workloads: Sequence[Workload], is_host: bool
+def _next_step_for_mismatch(
+    allocated: Allocated, judgement: Judgement, workloads: Sequence[Workload], is_host: bool
 ) -> str:
     if is_host:
         return "Restart it with `gpuledger run`, and see that it leaves CUDA_VISIBLE_DEVICES alone."
@@ -74,28 +74,28 @@ def _mending(
             "Recreate the container with the allocation's NVIDIA_VISIBLE_DEVICES, then report its "
             "`nvidia-smi -L` again."
         )
-    if any(given.uuids.intersection(each.denied) for each in workloads):
+    if any(allocated.uuids.intersection(each.denied) for each in workloads):
         return (
             "Its runtime made the device files, but no cgroup rule allows them. Give the GPUs as "
             "devices or by CDI, not as volumes, and recreate it."
         )
-    if any(each.requested and set(each.requested) <= given.uuids for each in workloads):
+    if any(each.requested and set(each.requested) <= allocated.uuids for each in workloads):
         return (
             "It asked its runtime for the right GPUs and got others. Check the node's NVIDIA hook, "
             "regenerate its CDI spec, and look for --privileged or --device. Then recreate it."
         )
-    by = f"have {given.run_by} recreate it" if given.run_by else "recreate it"
+    by = f"have {allocated.run_by} recreate it" if allocated.run_by else "recreate it"
     return f"Take any GPU setting of its own out of the job or its image, and {by}."
 
 
-def access_lost(given: Allocated, judgement: Judgement, evidence: tuple[str, ...]) -> Problem:
-    gpus = judgement.lost or tuple(sorted(given.uuids))
+def access_lost(allocated: Allocated, judgement: Judgement, evidence: tuple[str, ...]) -> Problem:
+    gpus = judgement.lost or tuple(sorted(allocated.uuids))
     how = "" if judgement.lost else f" It reported: {judgement.failure.rstrip('.')}."
     return _problem(
         Kind.ACCESS_LOST,
-        given,
+        allocated,
         Severity.CRITICAL,
-        f"The container of {given.job} can no longer open {listed(gpus)}.{how}",
+        f"The container of {allocated.job} can no longer open {listed(gpus)}.{how}",
         "Recreate the container; its GPUs stay held. The usual cause is a `systemctl "
         "daemon-reload` or a container update, which drops device rules that the NVIDIA hook "
         "added. GPUs given by CDI are not affected.",
@@ -105,50 +105,55 @@ def access_lost(given: Allocated, judgement: Judgement, evidence: tuple[str, ...
     )
 
 
-def constraint(given: Allocated, violations: Sequence[str], others: Mapping[str, str]) -> Problem:
+def constraint(
+    allocated: Allocated, violations: Sequence[str], others: Mapping[str, str]
+) -> Problem:
     """`others` are the second holders of its GPUs."""
     twice = [f"{uuid} was also given to {job}" for uuid, job in sorted(others.items())]
     reasons = [*violations, *twice]
     what = "does not have what it asked for" if violations else "shares a GPU"
-    named = tuple(uuid for uuid in sorted(given.uuids) if any(e.startswith(uuid) for e in reasons))
+    named = tuple(
+        uuid for uuid in sorted(allocated.uuids) if any(e.startswith(uuid) for e in reasons)
+    )
     return _problem(
         Kind.CONSTRAINT,
-        given,
+        allocated,
         Severity.CRITICAL,
-        f"{given.job} {what}: {'; '.join(reasons[:3]).rstrip('.')}.",
-        f"{given.placed_by.capitalize()} chose these GPUs. Stop the allocation there, and see that "
-        "its replacement gets others."
-        if given.placed_by
+        f"{allocated.job} {what}: {'; '.join(reasons[:3]).rstrip('.')}.",
+        f"{allocated.placed_by.capitalize()} chose these GPUs. Stop the allocation there, and see "
+        "that its replacement gets others."
+        if allocated.placed_by
         else "The hardware changed under it. Stop the job and submit it again.",
-        gpus=named or tuple(sorted(given.uuids)),
+        gpus=named or tuple(sorted(allocated.uuids)),
         evidence=tuple(f"{each.rstrip('.')}." for each in reasons),
     )
 
 
-def never_started(given: Allocated, after: timedelta) -> Problem:
+def never_started(allocated: Allocated, after: timedelta) -> Problem:
     return _problem(
         Kind.NEVER_STARTED,
-        given,
+        allocated,
         Severity.WARNING,
-        f"{given.job} of {given.owner} has had no container or process in over {_span(after)}.",
-        f"See why {given.run_by} has not started it."
-        if given.run_by
-        else f"Start it with `gpuledger run --allocation {given.id}`, or stop the job. A container "
-        "started another way needs the allocation's GPULEDGER_ALLOCATION.",
-        gpus=tuple(sorted(given.uuids)),
-        evidence=(f"The agent on {given.node} sees nothing that is bound to {given.id}.",),
+        f"{allocated.job} of {allocated.owner} has had no container or process in over "
+        f"{_span(after)}.",
+        f"See why {allocated.run_by} has not started it."
+        if allocated.run_by
+        else f"Start it with `gpuledger run --allocation {allocated.id}`, or stop the job. "
+        "A container started another way needs the allocation's GPULEDGER_ALLOCATION.",
+        gpus=tuple(sorted(allocated.uuids)),
+        evidence=(f"The agent on {allocated.node} sees nothing that is bound to {allocated.id}.",),
     )
 
 
-def idle(given: Allocated, idle_for: Mapping[str, timedelta]) -> Problem:
+def idle(allocated: Allocated, idle_for: Mapping[str, timedelta]) -> Problem:
     hours = sum(idle_for.values(), timedelta()) / HOUR
     return _problem(
         Kind.IDLE,
-        given,
+        allocated,
         Severity.NOTICE,
-        f"{given.job} of {given.owner} has left {listed(sorted(idle_for))} idle for "
+        f"{allocated.job} of {allocated.owner} has left {listed(sorted(idle_for))} idle for "
         f"{_span(min(idle_for.values()))}: {hours:.1f} GPU-hours lost so far.",
-        f"Ask {given.owner} whether the job still needs them, or stop it.",
+        f"Ask {allocated.owner} whether the job still needs them, or stop it.",
         gpus=tuple(sorted(idle_for)),
         evidence=tuple(
             f"Every poll for {_span(span)} has shown {uuid} doing no work."
@@ -166,7 +171,7 @@ def _span(span: timedelta) -> str:
 
 
 def _problem(
-    kind: Kind, given: Allocated, severity: Severity, summary: str, next_step: str, **more: Any
+    kind: Kind, allocated: Allocated, severity: Severity, summary: str, next_step: str, **more: Any
 ) -> Problem:
-    key = key_of(kind, given.id)
-    return Problem(key, kind, severity, given.node, summary, next_step, given.id, **more)
+    key = key_of(kind, allocated.id)
+    return Problem(key, kind, severity, allocated.node, summary, next_step, allocated.id, **more)

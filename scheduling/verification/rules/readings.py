@@ -55,13 +55,13 @@ def with_reading(kept: Sequence[Reading], new: Reading) -> list[Reading]:
 
 
 def after_poll(
-    given: Allocated, kept: Sequence[Reading], workloads: Sequence[Workload], poll: Poll
+    allocated: Allocated, kept: Sequence[Reading], workloads: Sequence[Workload], poll: Poll
 ) -> list[Reading]:
     readings = list(kept)
-    for task, members in _by_task(given, kept, workloads).items():
+    for task, members in _by_task(allocated, kept, workloads).items():
         earlier = [each for each in kept if (each.source, each.task) == (ACCESS, task)]
         before = next((each for each in earlier if not each.error), None)
-        access = _access(given, task, members, before, poll)
+        access = _access(allocated, task, members, before, poll)
         if not (members or before):
             # It left before it could be read, as a short-lived container may, and showed nothing.
             readings = [e for e in readings if e.seen or (e.source, e.task) != (ACCESS, task)]
@@ -73,28 +73,28 @@ def after_poll(
 
 
 def _by_task(
-    given: Allocated, kept: Sequence[Reading], workloads: Sequence[Workload]
+    allocated: Allocated, kept: Sequence[Reading], workloads: Sequence[Workload]
 ) -> dict[str, Sequence[Workload]]:
     by_task: dict[str, list[Workload]] = defaultdict(list)
     by_task |= {each.task: [] for each in kept if each.source in POLLED}
     for workload in workloads:
-        by_task[_task_of(workload, given)].append(workload)
-    if "" in given.tasks or by_task.pop("", None) is None:
+        by_task[_task_of(workload, allocated)].append(workload)
+    if "" in allocated.tasks or by_task.pop("", None) is None:
         return {**by_task}
     # One that names no task may be of any, so it is judged together with all the others.
     return {**by_task, "": workloads}
 
 
-def _task_of(workload: Workload, given: Allocated) -> str:
-    if _names_its_task(workload, given):
+def _task_of(workload: Workload, allocated: Allocated) -> str:
+    if _names_its_task(workload, allocated):
         return workload.task
-    candidates = [task for task, uuids in given.tasks.items() if uuids] or list(given.tasks)
+    candidates = [task for task, uuids in allocated.tasks.items() if uuids] or list(allocated.tasks)
     return candidates[0] if len(candidates) == 1 else ""
 
 
-def _names_its_task(workload: Workload, given: Allocated) -> bool:
+def _names_its_task(workload: Workload, allocated: Allocated) -> bool:
     # Other schedulers need not tell us of tasks that have no GPU.
-    return bool(workload.task and (workload.task in given.tasks or given.run_by))
+    return bool(workload.task and (workload.task in allocated.tasks or allocated.run_by))
 
 
 def _without_old_errors(
@@ -114,14 +114,14 @@ def _without_old_errors(
 
 
 def _access(
-    given: Allocated, task: str, members: Sequence[Workload], before: Reading | None, poll: Poll
+    allocated: Allocated, task: str, members: Sequence[Workload], before: Reading | None, poll: Poll
 ) -> Reading | None:
     containers = [each for each in members if each.kind == CONTAINER]
     if not containers:
         return before and Reading(ACCESS, task, frozenset(), poll.at, "No container is seen now.")
     runs = frozenset(map(run_of, containers))
     seen = frozenset(uuid for each in containers for uuid in each.access or ())
-    lacking = frozenset(given.tasks.get(task, ()) if task else given.uuids) - seen
+    lacking = frozenset(allocated.tasks.get(task, ()) if task else allocated.uuids) - seen
     error, lost = "", frozenset[str]()
     if unread := [each for each in containers if each.access is None]:
         error = unread[0].access_error or "Its devices could not be read."
@@ -133,21 +133,21 @@ def _access(
         error = "The container that had its GPUs is not running."
     elif before and runs < before.workloads and lacking & before.lost:
         lost = lacking & before.lost
-    elif lacking and _may_await_tasks(given, task, containers, lacking):
+    elif lacking and _may_await_tasks(allocated, task, containers, lacking):
         error = "Some of its tasks may not be running. Name each container's with GPULEDGER_TASK."
     return Reading(ACCESS, task, seen, poll.at, error, lost, runs)
 
 
 def _may_await_tasks(
-    given: Allocated, task: str, containers: Sequence[Workload], lacking: frozenset[str]
+    allocated: Allocated, task: str, containers: Sequence[Workload], lacking: frozenset[str]
 ) -> bool:
     """Whether these may be the containers of its other tasks, with the rest yet to start."""
-    unnamed = [each for each in containers if not _names_its_task(each, given)]
-    awaited = [uuids for uuids in given.tasks.values() if uuids and lacking.issuperset(uuids)]
+    unnamed = [each for each in containers if not _names_its_task(each, allocated)]
+    awaited = [uuids for uuids in allocated.tasks.values() if uuids and lacking.issuperset(uuids)]
     return (
         bool(unnamed or not task)
         and lacking == frozenset().union(*awaited)
-        and len(containers) + len(awaited) <= len(given.tasks)
+        and len(containers) + len(awaited) <= len(allocated.tasks)
         and all(lacking.isdisjoint(each.requested or ()) for each in unnamed)
     )
 

@@ -30,7 +30,7 @@ class Known(NamedTuple):
 
 class Gathered(NamedTuple):
     problems: list[Problem]
-    sorts: dict[str, str]  # for each workload that is a repeat, what to call it and its like
+    descriptions: dict[str, str]  # for each workload that is a repeat, what to call it and its like
 
 
 def gather(
@@ -46,7 +46,7 @@ def gather(
         gathered.problems.append(_with_others(problem, [workloads[id] for id in ids[1:]]))
         earlier = by_key.get(key)
         if others or (earlier and (earlier.repeats > 1 or earlier.workload != first.workload)):
-            gathered.sorts.update(dict.fromkeys(ids, first.likeness.partition(" ")[2]))
+            gathered.descriptions.update(dict.fromkeys(ids, first.likeness.partition(" ")[2]))
     return gathered
 
 
@@ -62,8 +62,11 @@ def _groups(
     groups: dict[str, list[Problem]] = {}
     for problem in sorted(problems, key=lambda each: (each.kind, each.workload) not in naming):
         own = naming.get((problem.kind, problem.workload))
-        place = _place(problem)
-        likeness, assorted = f"{place} {_sort(workloads[problem.workload])}", f"{place} {ASSORTED}"
+        place = _location_key(problem)
+        likeness, assorted = (
+            f"{place} {_description(workloads[problem.workload])}",
+            f"{place} {ASSORTED}",
+        )
         if own:
             likeness = assorted if own.likeness == assorted else likeness
             key = keys[likeness] = own.key
@@ -82,13 +85,13 @@ def _unused(key: str, taken: Container[str]) -> str:
     return key
 
 
-def _place(problem: Problem) -> str:
+def _location_key(problem: Problem) -> str:
     only_reaches = problem.severity == Severity.NOTICE
     told_apart_by = (problem.kind, problem.allocation, problem.gpus, only_reaches)
     return sha256(repr(told_apart_by).encode()).hexdigest()[:16]
 
 
-def _sort(workload: Workload) -> str:
+def _description(workload: Workload) -> str:
     """Names, ids and an image's tag differ from one run to the next."""
     if workload.kind != CONTAINER:
         return called(workload)

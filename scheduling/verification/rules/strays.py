@@ -26,7 +26,7 @@ def is_excused(workload: Workload, observation: Observation, *, mirrored: str) -
     return bool(mirrored) and workload.scheduler == mirrored
 
 
-def beyond_doubt(workload: Workload, held: Container[str]) -> Workload:
+def without_doubtful_use(workload: Workload, held: Container[str]) -> Workload:
     """Less its use of held GPUs, if it may be their holder for all that the agent can tell."""
     if not workload.is_opaque:
         return workload
@@ -41,10 +41,11 @@ def gpus_to_adopt(workload: Workload, every: Set[str], held: Container[str]) -> 
     return set(used) if used and (sees_all or sees_others) else reached | used
 
 
-def what_joining_does(given: Allocated) -> str:
+def what_joining_does(allocated: Allocated) -> str:
     return (
-        f"Adopting joins it to the job {given.job} of {given.owner}, whose allocation {given.id} "
-        "holds these GPUs and has shown no sign of life. That allocation then ends when this does."
+        f"Adopting joins it to the job {allocated.job} of {allocated.owner}, whose allocation "
+        f"{allocated.id} holds these GPUs and has shown no sign of life. That allocation then "
+        "ends when this does."
     )
 
 
