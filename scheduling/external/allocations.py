@@ -76,7 +76,7 @@ def end_as_claimed(claims: Sequence[tuple[Allocation, Claim]]) -> None:
     for each, claim in claims:
         if each.noticed_at:
             each.ended_at = _end(claim, each.started_at, each.noticed_at)
-    bulk.update([each for each, _ in claims if each.noticed_at], ["ended_at"])
+            each.save(update_fields=["ended_at"])
 
 
 def _plausible_start(allocation: Allocation, claim: Claim) -> datetime | None:
@@ -199,8 +199,8 @@ def move(allocations: Sequence[Allocation], node: str) -> None:
         each.placement = msgspec.structs.replace(each.placement, node=node)
         each.node_id, each.placement_json = node, msgspec.json.encode(each.placement).decode()
         each.review_at = trail.now()
+        each.save(update_fields=["node", "placement_json", "review_at"])
     trail.touch(Touches.ALLOCATION, (each.id for each in allocations))
-    bulk.update(allocations, ["node", "placement_json", "review_at"])
     for chunk in bulk.chunks(allocations):
         Finding.objects.filter(allocation__in=chunk, closed_at=None).update(node=node)
 
@@ -215,7 +215,7 @@ def _jobs_for(assigned: Sequence[ExternalAllocation], actor: str) -> dict[tuple[
     for each in assigned:
         if (key := (each.job.scheduler, each.job.id)) not in jobs:
             new.append(jobs.setdefault(key, _new_job(each.job, each.placement, actor)))
-    bulk.insert(new)
+    Job.objects.bulk_create(new)
     return jobs
 
 

@@ -7,7 +7,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger_common import bulk, ledger_time
+from gpuledger_common import ledger_time
 from scheduling.lifecycle import jobs, leases
 from scheduling.models import Allocation, Job
 from scheduling.placement import queue
@@ -21,15 +21,6 @@ _HAS_STARTED = (
     | Q(evidence__isnull=False)
     | Q(progress__isnull=False)
     | Q(exit_code__isnull=False)
-)
-# Most ticks end here, sooner than the ORM could compile the exact queries.
-_MAY_BE_DUE = "SELECT " + " OR ".join(
-    f"EXISTS (SELECT 1 FROM scheduling_job WHERE ended_at IS NULL AND {condition})"
-    for condition in (
-        "start_by <= %s",
-        "time_limit IS NOT NULL",
-        "renew_by IS NOT NULL AND overdue_seconds > 0",
-    )
 )
 
 
@@ -51,7 +42,7 @@ def note_start(job: Job) -> None:
 
 def enforce_deadlines() -> None:
     """Beat calls this once a tick. With nothing due, it takes no lock."""
-    if not bulk.fetch(_MAY_BE_DUE, ledger_time.now())[0][0]:
+    if not _may_be_due():
         return
     if not any(due().exists() for due in (_started, _unstarted, _over_time, leases.lapsed)):
         return
@@ -61,6 +52,15 @@ def enforce_deadlines() -> None:
     _end(_over_time, Job.State.FAILED, "It reached its time limit.")
     _end(leases.lapsed, Job.State.STOPPED, "Its `gpuledger run` did not renew the lease.")
     queue.serve_queue()
+
+
+def _may_be_due() -> bool:
+    """A cheap first check, because the exact queries are slow to compile and run every tick."""
+    return (
+        _past_start().exists()
+        or _LIVE.filter(time_limit__isnull=False).exists()
+        or _LIVE.filter(renew_by__isnull=False, overdue_seconds__gt=0).exists()
+    )
 
 
 def _past_start() -> QuerySet[Job]:

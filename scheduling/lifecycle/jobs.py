@@ -206,9 +206,8 @@ def change_team(jobs: Sequence[Job], team: str, *, actor: Actor, reason: str = "
             reason=reason,
         )
         job.team = team
-    bulk.update(moving, ["team"])
-    live = list(bulk.filter_in(Allocation.objects.filter(ended_at=None), "job", moving))
-    tenures.close(live)
-    for allocation in live:
-        allocation.team = team
-    bulk.update(live, ["team"])
+    for chunk in bulk.chunks([job.id for job in moving]):
+        Job.objects.filter(pk__in=chunk).update(team=team)
+        live = Allocation.objects.filter(job__in=chunk, ended_at=None)
+        tenures.close(list(live))
+        live.update(team=team)

@@ -11,13 +11,12 @@ from django.conf import settings
 from django.db.models import Exists, F, OuterRef, Q, QuerySet
 
 from audit import trail
-from gpuledger_common import bulk, ledger_time
+from gpuledger_common import ledger_time
 from scheduling.models import Allocation, Job
 
 # What an agent has seen ends when it has gone, so a broken network costs it nothing.
 _SEEN = Exists(Allocation.objects.filter(job=OuterRef("pk"), seen_at__isnull=False))
 _LEASED = Job.objects.filter(ended_at=None, renew_by__isnull=False)
-_MAY_BE_OVERDUE = "SELECT 1 FROM scheduling_job WHERE ended_at IS NULL AND renew_by <= %s LIMIT 1"
 
 
 def half_a_lease() -> timedelta:
@@ -50,7 +49,7 @@ def lapsed() -> QuerySet[Job]:
 
 def count_a_tick() -> None:
     """Each lease is then not due for a tick, so that many processes count no faster than one."""
-    if bulk.fetch(_MAY_BE_OVERDUE, ledger_time.now()) and _overdue().exists():
+    if _overdue().exists():
         with trail.write_transaction():
             _overdue().update(
                 overdue_seconds=F("overdue_seconds") + settings.TICK_SECONDS,

@@ -82,4 +82,4 @@ def _update_jobs(jobs: dict[str, Job]) -> None:
             jobs[id].state = Job.State.QUEUED
         else:
             records.conclude(jobs[id])
-    bulk.update([jobs[id] for id in settled], ["state", "ended_at"])
+        jobs[id].save(update_fields=["state", "ended_at"])

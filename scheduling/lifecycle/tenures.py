@@ -89,7 +89,7 @@ def close(allocations: Sequence[Allocation]) -> None:
     ends = Tenure.objects.order_by("until").values_list("allocation", "until")
     last = dict(bulk.filter_in(ends, "allocation", [each.id for each in allocations]))
     now = trail.now()
-    bulk.insert(
+    Tenure.objects.bulk_create(
         [
             Tenure(allocation=each, team=each.team, node_id=each.node_id, since=since, until=now)
             for each in allocations

@@ -21,11 +21,11 @@ from accounts.models import Team
 from audit import revisions, trail
 from audit.kinds import Touches
 from gpuledger_agent.wire import Fingerprint, NodeDescription
-from gpuledger_common import bulk, ledger_time
+from gpuledger_common import bulk
 from gpuledger_common.locks import FairLock
 from gpuledger_common.transactions import consistent_read
 from inventory.models import Gpu, Node
-from inventory.models.nodes import Nodes, cordon_text
+from inventory.models.nodes import Nodes, cordon_text, overdue
 from inventory.polling.poller import expire_overdue_nodes
 from scheduling.engine import allowance
 from scheduling.engine import types as engine
@@ -445,8 +445,7 @@ class ReadersSnapshot(Snapshot):
 
 
 def _overdue_nodes() -> frozenset[str]:
-    rows = bulk.fetch("SELECT name FROM inventory_node WHERE fresh_until <= %s", ledger_time.now())
-    return frozenset(name for (name,) in rows)
+    return frozenset(Node.objects.filter(overdue()).values_list("name", flat=True))
 
 
 # The latest of each node. They are most of a snapshot's memory, so all snapshots share them.

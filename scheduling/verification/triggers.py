@@ -55,13 +55,11 @@ def _recheck_constraints(names: Sequence[str]) -> None:
     ours = list(LIVE.placed_here().filter(node__in=names))
     nodes = Node.objects.with_fingerprints().in_bulk({each.node_id for each in ours})
     jobs = Job.objects.only("spec_json", "private").in_bulk({each.job_id for each in ours})
-    changed = []
     for each in ours:
         violations = list(_violations(each, jobs[each.job_id], nodes[each.node_id]))
         if violations != each.violations:
             each.violations = violations
-            changed.append(each)
-    bulk.update(changed, ["violations"])
+            each.save(update_fields=["violations"])
 
 
 def _violations(allocation: Allocation, job: Job, node: Node) -> Iterator[str]:

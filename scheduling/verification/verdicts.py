@@ -7,7 +7,6 @@ from django.conf import settings
 
 from audit import trail
 from gpuledger_agent.observation import Workload
-from gpuledger_common import bulk
 from inventory.models import Node
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Evidence
@@ -30,14 +29,16 @@ def store_evidence(
     stored = {row.reading: row.pk for row in rows}
     if dropped := [pk for reading, pk in stored.items() if reading not in readings]:
         Evidence.objects.filter(pk__in=dropped).delete()
-    bulk.insert([Evidence.of(allocation, each) for each in readings if each not in stored])
+    Evidence.objects.bulk_create(
+        Evidence.of(allocation, each) for each in readings if each not in stored
+    )
 
 
 def note_expiry(allocation: Allocation) -> None:
     """Puts the gap in the trail, if its evidence ran out before anyone came to look."""
     if allocation.current_verdict[0] != allocation.verdict:
         set_verdict(allocation, Judgement(Verdict.UNVERIFIED), trail.SYSTEM)
-        bulk.update([allocation], VERDICT_FIELDS)
+        allocation.save(update_fields=VERDICT_FIELDS)
 
 
 def set_verdict(allocation: Allocation, judgement: Judgement, actor: str) -> None:

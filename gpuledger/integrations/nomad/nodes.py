@@ -39,7 +39,7 @@ def _update_descriptions(mirror: Mirror, names: Collection[str]) -> set[str]:
         for name, rows in current_rows.items()
         if _relabel(nodes[name], rows[0].description.labels, mirror)
     ]
-    bulk.update(relabelled, LABEL_FIELDS)
+    Node.objects.bulk_update(relabelled, LABEL_FIELDS)
     wanted = _fingerprints(mirror, nodes, current_rows)
     changed = {node: each for node, each in wanted.items() if each != ingest.as_reported(node)}
     for node in changed:
@@ -193,7 +193,7 @@ class _Matcher:
             row.warning = f"{row.description.name} is left out, since other nodes have its names."
             return None
         to_store = self.changed if name in self._nodes else self.new
-        node = self._nodes.setdefault(name, Node(name=name, created_at=trail.now()))
+        node = self._nodes.setdefault(name, Node.new(name, trail.now()))
         to_store.append(node)
         self._taken.add(name.lower())
         start_afresh([node], actor=self._mirror.actor)
@@ -315,10 +315,12 @@ def _match_nodes(mirror: Mirror, ids: Sequence[str]) -> None:
     for node in *matcher.new, *matcher.changed:
         if node.source == Node.Source.NOMAD and node.state == Node.State.READY:
             node.fresh_until = trail.now() + FRESH_FOR
-    bulk.insert(matcher.new)
-    bulk.update(matcher.changed, ["source", "state", "fresh_until", "mirror", *LABEL_FIELDS])
+    Node.objects.bulk_create(matcher.new)
+    Node.objects.bulk_update(
+        matcher.changed, ["source", "state", "fresh_until", "mirror", *LABEL_FIELDS]
+    )
     revised = [row for row in rows if before[row] != (row.node_id, row.warning)]
-    bulk.update(revised, ["node", "warning"])
+    MirroredNode.objects.bulk_update(revised, ["node", "warning"])
     affected = {node.name for node in (*matcher.new, *matcher.changed)}
     left = {name for row in rows if (name := before[row][0]) and name != row.node_id}
     affected |= _unlink(mirror, left, why="Nomad's node is another machine.")
@@ -359,7 +361,7 @@ def _unlink(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
             after={"mirror": "", "state": node.state},
             reason=why,
         )
-    bulk.update(nodes, ["mirror", "state", "fresh_until"])
+    Node.objects.bulk_update(nodes, ["mirror", "state", "fresh_until"])
     # An agent's next poll may bring nothing new, and Nomad's tasks would pass for leftovers.
     for last in LastObservation.objects.filter(node__in=nodes).select_related("node"):
         assignments.follow(last.node, last.observation)
