@@ -1,7 +1,8 @@
-"""What may be told of a job whose request was worked out from its submitter's variables.
+"""What may be shown of a private job, whose request was computed from its variables.
 
-A value can be changed by functions, cut short, or inferred from the nearest miss, so no text is
-searched for it. All that is derived from such a request is kept to the job's owners.
+Searching texts for the variables' values would not be safe, because a value can be transformed,
+truncated, or inferred from the nearest miss. So everything derived from such a request is shown
+only to the job's owners.
 """
 
 from accounts.roles import Actor
@@ -12,7 +13,7 @@ _WITHHELD = "The details come from its variables, so only its owners and operato
 
 
 def shows_request(job: Job, viewer: Actor | None) -> bool:
-    """With no viewer, whether it may be shown to anyone, as in the trail."""
+    """Whether the viewer may see the request. With no viewer, whether everyone may."""
     return not job.private or bool(viewer and viewer.owns(submitter=job.submitter, team=job.team))
 
 

@@ -1,8 +1,7 @@
-"""Allocations that another scheduler made. We record and check them, and place nothing.
+"""Allocations that another scheduler made. The ledger records and checks them.
 
-That only adds to the past: it stops short of any time in which someone else held its GPUs.
-
-The caller of each function then reviews the nodes, unless a poll is about to.
+After calling a function that changes allocations, the caller reviews their nodes, unless a poll is
+about to.
 """
 
 from collections import defaultdict
@@ -27,7 +26,8 @@ from scheduling.selectors import allocations_with_jobs
 from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Task
 from scheduling.verification.rules.readings import binding
 
-LONGEST = timedelta(days=5 * 365)  # any older, and its scheduler's clock was not set
+MAX_NAME = 200
+LONGEST = timedelta(days=5 * 365)  # an older start means that the scheduler's clock was not set
 SHORTEST = timedelta(seconds=1)
 
 
@@ -36,109 +36,35 @@ class LateEvent(EventKind):
 
 
 class Claim(NamedTuple):
-    """When its scheduler says that it ran, in Unix time by that scheduler's clock."""
+    """When the scheduler says that an allocation ran, in Unix time by the scheduler's clock."""
 
     start: float
     end: float | None = None
-    not_before: datetime | None = None  # when we last saw, by our clock, that it had not begun
-
-
-def backdate(claims: Sequence[tuple[Allocation, Claim]], *, actor: str) -> None:
-    """Takes allocations that are yet to be inserted."""
-    believed = [
-        (each, claim, at) for each, claim in claims if (at := _plausible_start(each, claim))
-    ]
-    if not believed:
-        return
-    others = _periods_held(
-        [each for each, _, _ in believed], since=min(at for _, _, at in believed)
-    )
-    for each, claim, start in believed:
-        end = _end(claim, start, each.started_at)
-        spans = (span for key in (*each.uuids, each.binding) for span in others[key])
-        start = max([start, *(until or end for since, until in spans if since < end)])
-        if end - start >= SHORTEST:
-            trail.record(
-                LateEvent.BACKDATED,
-                f"Job {each.job.name} has held its GPUs since {start:%Y-%m-%d %H:%M:%S} UTC, "
-                f"says {each.job.run_by}",
-                actor=actor,
-                gpus=each.uuids,
-                before={"started_at": each.started_at},
-                after={"started_at": start, **({"ended_at": end} if claim.end else {})},
-                **each.subjects,
-            )
-            each.started_at, each.noticed_at = start, each.started_at
-
-
-def end_as_claimed(claims: Sequence[tuple[Allocation, Claim]]) -> None:
-    """For those that were over before we heard of them, and have just been ended."""
-    for each, claim in claims:
-        if each.noticed_at:
-            each.ended_at = _end(claim, each.started_at, each.noticed_at)
-            each.save(update_fields=["ended_at"])
-
-
-def _plausible_start(allocation: Allocation, claim: Claim) -> datetime | None:
-    seen = allocation.started_at
-    if not (seen - LONGEST).timestamp() < claim.start < seen.timestamp():
-        return None
-    start = datetime.fromtimestamp(claim.start, UTC)
-    start = max(start, claim.not_before or start)
-    return start if seen - start >= SHORTEST else None
-
-
-def _end(claim: Claim, start: datetime, seen: datetime) -> datetime:
-    if claim.end is None or claim.end >= seen.timestamp():
-        return seen
-    return datetime.fromtimestamp(claim.end, UTC) if claim.end > start.timestamp() else start
-
-
-def _periods_held(
-    allocations: Sequence[Allocation], *, since: datetime
-) -> dict[str, list[tuple[datetime, datetime | None]]]:
-    """When their GPUs were held, and when they were on record themselves: by UUID and binding."""
-    held = Holding.objects.filter(
-        Q(allocation__ended_at=None) | Q(allocation__ended_at__gt=since)
-    ).values_list("gpu", "allocation__started_at", "allocation__ended_at")
-    # A GPU that is not in the inventory has no holdings.
-    same = Allocation.objects.exclude(binding="").filter(
-        node__in={each.node_id for each in allocations}, ended_at__gt=since
-    )
-    found = defaultdict(list)
-    for key, started_at, ended_at in (
-        *bulk.filter_in(held, "gpu", {uuid for each in allocations for uuid in each.uuids}),
-        *same.values_list("binding", "started_at", "ended_at"),
-    ):
-        found[key].append((started_at, ended_at))
-    return found
-
-
-MAX_NAME = 200
+    not_before: datetime | None = None  # the last time, by our clock, that it had not begun
 
 
 class ExternalJob(Struct, frozen=True):
     scheduler: str
-    id: str  # allocations with the same one share a job, for as long as any of them lives
+    id: str  # allocations with the same id share a job while any of them is live
     name: str
     namespace: str = ""
     team: str = ""
     unix_user: str = ""
-    spec: JobSpec | None = None  # if unknown, it is taken to have asked for what it got
+    spec: JobSpec | None = None  # if None, the job is taken to have asked for what it got
 
 
 class ExternalAllocation(Struct, frozen=True):
     job: ExternalJob
     id: str  # as in Workload.scheduler_id
     placement: Placement
-    started_at: datetime  # when we first saw it: earlier evidence is not held against it
+    started_at: datetime  # when the ledger first saw it; earlier evidence is ignored
     shared: bool = False
     violations: Sequence[str] = ()
     claim: Claim | None = None
 
 
 def live(scheduler: str, nodes: Sequence[str]) -> dict[tuple[str, str], Allocation]:
-    """That scheduler's live allocations on these nodes, by node and by its id for them."""
+    """The scheduler's live allocations on these nodes, by node and by the scheduler's own id."""
     rows = allocations_with_jobs() & Allocation.objects.run_by(scheduler).filter(ended_at=None)
     prefix = binding(scheduler, "")
     return {
@@ -159,7 +85,7 @@ def start(assigned: Sequence[ExternalAllocation], *, actor: str) -> list[Allocat
         allocation.shared, allocation.violations = each.shared, list(each.violations)
         allocations.append(allocation)
     claims = [(row, e.claim) for row, e in zip(allocations, assigned, strict=True) if e.claim]
-    backdate(claims, actor=actor)
+    _backdate(claims, actor=actor)
     uuids = {uuid for each in allocations for uuid in each.uuids}
     known = bulk.filter_in(Gpu.objects.values_list("uuid", flat=True), "uuid", uuids)
     records.insert_allocations(allocations, ours=False, unknown=uuids.difference(known))
@@ -168,7 +94,7 @@ def start(assigned: Sequence[ExternalAllocation], *, actor: str) -> list[Allocat
 
 @trail.requires_write
 def note_stopping(allocations: Sequence[Allocation], *, actor: str) -> None:
-    """Their scheduler has told them to stop, and may give their GPUs to others already."""
+    """Records that the scheduler is stopping allocations, and may reuse their GPUs at once."""
     fresh = [each for each in allocations if not each.stopping_since]
     for allocation in fresh:
         allocation.ending = Allocation.Ending.STOPPED
@@ -183,7 +109,7 @@ def end(
     exit_codes: Mapping[str, int] | None = None,
     reason: str = "",
 ) -> None:
-    """`exit_codes` go by our ids, for those whose scheduler says how they finished."""
+    """`exit_codes` has the codes that the scheduler reported, by the ledger's allocation id."""
     for each in allocations:
         each.exit_code = (exit_codes or {}).get(each.id)
         finished = Allocation.Ending.GONE if each.exit_code is None else Allocation.Ending.FINISHED
@@ -192,8 +118,20 @@ def end(
 
 
 @trail.requires_write
+def end_as_claimed(claims: Sequence[tuple[Allocation, Claim]]) -> None:
+    """Backdates the end of allocations that were over before the ledger heard of them.
+
+    The caller has just passed them to `end`.
+    """
+    for each, claim in claims:
+        if each.noticed_at:
+            each.ended_at = _end(claim, each.started_at, each.noticed_at)
+            each.save(update_fields=["ended_at"])
+
+
+@trail.requires_write
 def move(allocations: Sequence[Allocation], node: str) -> None:
-    """Their machine has turned out to be a node that we know by another name."""
+    """Moves allocations to the node that their machine has turned out to be."""
     tenures.close(allocations)
     for each in allocations:
         each.placement = msgspec.structs.replace(each.placement, node=node)
@@ -239,3 +177,69 @@ def _spec_of(name: str, placement: Placement) -> JobSpec:
         for task, blocks in placement.gpus.items()
     )
     return JobSpec("short", name, Demand((Group(placement.group, tasks),)), digest="")
+
+
+def _backdate(claims: Sequence[tuple[Allocation, Claim]], *, actor: str) -> None:
+    """Moves the start of unsaved allocations back to when their scheduler says that they began.
+
+    Backdating never reaches into a period in which another allocation held the same GPUs.
+    """
+    believed = [
+        (each, claim, at) for each, claim in claims if (at := _plausible_start(each, claim))
+    ]
+    if not believed:
+        return
+    others = _periods_held(
+        [each for each, _, _ in believed], since=min(at for _, _, at in believed)
+    )
+    for each, claim, start in believed:
+        end = _end(claim, start, each.started_at)
+        spans = (span for key in (*each.uuids, each.binding) for span in others[key])
+        start = max([start, *(until or end for since, until in spans if since < end)])
+        if end - start >= SHORTEST:
+            trail.record(
+                LateEvent.BACKDATED,
+                f"Job {each.job.name} has held its GPUs since {start:%Y-%m-%d %H:%M:%S} UTC, "
+                f"says {each.job.run_by}",
+                actor=actor,
+                gpus=each.uuids,
+                before={"started_at": each.started_at},
+                after={"started_at": start, **({"ended_at": end} if claim.end else {})},
+                **each.subjects,
+            )
+            each.started_at, each.noticed_at = start, each.started_at
+
+
+def _plausible_start(allocation: Allocation, claim: Claim) -> datetime | None:
+    seen = allocation.started_at
+    if not (seen - LONGEST).timestamp() < claim.start < seen.timestamp():
+        return None
+    start = datetime.fromtimestamp(claim.start, UTC)
+    start = max(start, claim.not_before or start)
+    return start if seen - start >= SHORTEST else None
+
+
+def _end(claim: Claim, start: datetime, seen: datetime) -> datetime:
+    if claim.end is None or claim.end >= seen.timestamp():
+        return seen
+    return datetime.fromtimestamp(claim.end, UTC) if claim.end > start.timestamp() else start
+
+
+def _periods_held(
+    allocations: Sequence[Allocation], *, since: datetime
+) -> dict[str, list[tuple[datetime, datetime | None]]]:
+    """The periods already on record for these allocations, by GPU UUID and by binding."""
+    held = Holding.objects.filter(
+        Q(allocation__ended_at=None) | Q(allocation__ended_at__gt=since)
+    ).values_list("gpu", "allocation__started_at", "allocation__ended_at")
+    # A GPU that is not in the inventory has no holdings.
+    same = Allocation.objects.exclude(binding="").filter(
+        node__in={each.node_id for each in allocations}, ended_at__gt=since
+    )
+    found = defaultdict(list)
+    for key, started_at, ended_at in (
+        *bulk.filter_in(held, "gpu", {uuid for each in allocations for uuid in each.uuids}),
+        *same.values_list("binding", "started_at", "ended_at"),
+    ):
+        found[key].append((started_at, ended_at))
+    return found

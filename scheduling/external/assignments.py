@@ -1,10 +1,12 @@
-"""What an agent says another scheduler has assigned on its node, as allocations.
+"""Turns the assignments that an agent reads from another scheduler into allocations.
 
-An operator's override decides only whether we place there: what is assigned is held either way.
+Assigned GPUs are held even if an operator has overridden the node's watching. An override decides
+only whether the ledger places jobs there.
 """
 
 from datetime import datetime
 
+from audit import trail
 from gpuledger_agent.observation import NOMAD, SCHEDULERS, Assignment, Observation, Watch
 from inventory.models import Node
 from inventory.watched_nodes import note_scheduler
@@ -16,15 +18,16 @@ from scheduling.models import Allocation
 GROUP = "main"
 
 
+@trail.requires_write
 def follow(node: Node, observation: Observation, unseen_since: datetime | None = None) -> None:
-    """Inside the write of a poll that showed something new, before the node is reviewed.
+    """Starts and ends allocations to match a changed observation, before the node is reviewed.
 
-    `unseen_since` is its last poll before this one, if there was a gap between them.
+    `unseen_since` is the time of the node's previous poll, if there was a gap in polling.
     """
     watches = {each.scheduler: each for each in observation.watches}
     if not (watches or node.scheduler):
         return
-    # Work that is new to us began after the last poll, unless that was not yet watching.
+    # New work began after the previous poll, if that poll was already watching a scheduler.
     not_before = (unseen_since or node.observed_at) if node.scheduler else None
     present = []
     for scheduler in SCHEDULERS:
@@ -44,7 +47,7 @@ def _follow(
     observation: Observation,
     not_before: datetime | None,
 ) -> bool:
-    """Returns whether any of its allocations stay."""
+    """Returns whether any of the scheduler's earlier allocations are still live."""
     actor = f"agent:{node}"
     live = {id: row for (_, id), row in external_allocations.live(scheduler, [node.name]).items()}
     listed = (watch and watch.assignments) or ()
@@ -76,7 +79,7 @@ def _is_same(allocation: Allocation, assigned: Assignment) -> bool:
 
 
 def _may_live(id: str, watch: Watch | None, observation: Observation) -> bool:
-    """Of an allocation that is not listed: whether the agent just could not tell."""
+    """Whether an unlisted allocation may still be live, because the agent could not tell."""
     running = {each.id for each in observation.workloads if each.scheduler_id == id}
     if not watch:  # as when the agent has restarted while the scheduler's daemon is down
         return bool(running) or not observation.complete

@@ -1,4 +1,4 @@
-"""Namespaces, accounts and Unix users to teams."""
+"""Rules that give another scheduler's job a team, by its namespace, account or Unix user."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -16,7 +16,7 @@ from scheduling.models.teams import TeamRule
 
 @trail.requires_write
 def team_for(scheduler: str, namespace: str = "", account: str = "", user: str = "") -> str:
-    """The team, or empty. The rules are read at most once in each write."""
+    """Returns the team's name, or empty. The rules are read at most once in each transaction."""
     rules, teams = _rules_and_teams(trail.now())
     for field, name in zip(TeamRule.Field.values, (namespace, account, user), strict=True):
         for pattern in _patterns(name):
@@ -26,7 +26,7 @@ def team_for(scheduler: str, namespace: str = "", account: str = "", user: str =
 
 
 def _patterns(name: str) -> Iterator[str]:
-    """Those that match, the closest first."""
+    """The patterns that would match this name, the most specific first."""
     if name:
         yield name
         yield from (f"{name[:length]}*" for length in range(len(name), -1, -1))
@@ -42,7 +42,7 @@ def _rules_and_teams(write: datetime) -> tuple[dict[tuple[str, str, str], str], 
 def set_team_rule(
     *, scheduler: str = "", field: str, pattern: str, team: str, actor: Actor
 ) -> TeamRule:
-    """Adds the rule, or gives it another team. Work that has started keeps the team that it had."""
+    """Adds the rule, or changes its team. Jobs that have already started keep their team."""
     actor.require(Role.OPERATOR)
     _check(scheduler, field, pattern)
     team = ensure_team(name=team, actor=actor)
@@ -66,7 +66,7 @@ def set_team_rule(
 
 @trail.requires_write
 def move_team_rules(*, old: str, new: str, actor: Actor) -> None:
-    """When a team is renamed or merged."""
+    """Points a team's rules at another team, when the first is renamed or merged."""
     for key in TeamRule.objects.filter(team=old).values("scheduler", "field", "pattern"):
         set_team_rule(**key, team=new, actor=actor)
     _rules_and_teams.cache_clear()

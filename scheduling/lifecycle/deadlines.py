@@ -25,7 +25,7 @@ _HAS_STARTED = (
 
 
 def set_deadlines(job: Job) -> None:
-    """Of a job that is yet to be stored."""
+    """Fills in the deadlines of a job before it is stored."""
     if job.spec.start_within:
         job.start_by = job.submitted_at + timedelta(seconds=job.spec.start_within)
     if job.spec.time_limit:
@@ -41,7 +41,7 @@ def note_start(job: Job) -> None:
 
 
 def enforce_deadlines() -> None:
-    """Beat calls this once a tick. With nothing due, it takes no lock."""
+    """Beat calls this once a tick. It takes no lock unless something is due."""
     if not _may_be_due():
         return
     if not any(due().exists() for due in (_started, _unstarted, _over_time, leases.lapsed)):
@@ -72,7 +72,11 @@ def _started() -> QuerySet[Job]:
 
 
 def _unstarted() -> QuerySet[Job]:
-    """It may have started while we were down, so whoever would know of that is heard first."""
+    """Jobs that have missed their start deadline.
+
+    A job may have started while the server was down, so it fails only after its node has been
+    polled and its client has renewed since the deadline.
+    """
     placed = _ALLOCATIONS.filter(ended_at=None)
     unpolled = placed.filter(node__agent__error="", node__agent__read_at__lt=OuterRef("start_by"))
     holder_is_heard = Q(renew_by=None) | ~Exists(placed) | leases.renewed_since("start_by")
@@ -85,7 +89,7 @@ def _over_time() -> QuerySet[Job]:
 
 
 def _end(due: Callable[[], QuerySet[Job]], state: Job.State, reason: str) -> None:
-    """Thousands can be due together, so each has a write of its own, and is checked again in it."""
+    """Ends each job in its own transaction, checking it again there. Thousands can be due."""
     for id in list(due().order_by("number").values_list("pk", flat=True)):
         with trail.write_transaction():
             if job := due().defer("source", "spec_json").filter(pk=id).first():

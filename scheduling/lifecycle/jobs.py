@@ -1,4 +1,4 @@
-"""Stopping jobs and finishing their allocations. What is freed goes to the queue at once."""
+"""Stopping, finishing and editing jobs. Freed GPUs are offered to the queue at once."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ def require_owner(job: Job, actor: Actor) -> None:
 
 
 def live_allocation(id: str, actor: Actor) -> Allocation:
-    """An allocation that this actor may speak for."""
+    """The allocation, if it has not ended and the actor owns its job."""
     allocation = get_allocation(id)
     require_owner(allocation.job, actor)
     if allocation.ended_at:
@@ -52,7 +52,7 @@ def stop_job(*, id: str, reason: str = "", actor: Actor) -> Job:
 
 
 def finish_stops(**which: Job) -> None:
-    """Releases, a part at a time, what large jobs held when they ended. Beat calls it too."""
+    """Releases in batches the allocations of large jobs that have ended. Beat calls this too."""
     unfinished = UnfinishedStop.objects.filter(**which)
     if not unfinished.exists():
         return
@@ -65,6 +65,7 @@ def finish_stops(**which: Job) -> None:
     queue.serve_wholly()
 
 
+@trail.requires_write
 def end_job(
     job: Job,
     *,
@@ -73,9 +74,9 @@ def end_job(
     state: Job.State = Job.State.STOPPED,
     await_poll: bool = False,
 ) -> bool:
-    """Returns whether it had so few allocations that `finish_stops` has nothing to do.
+    """Returns whether all allocations were released. If not, `finish_stops` does the rest.
 
-    With `await_poll`, even what no agent has seen yet keeps its GPUs until the next poll.
+    With `await_poll`, even an allocation that no agent has seen keeps its GPUs until the next poll.
     """
     trail.record(
         JobEvent[state.name],
@@ -95,7 +96,7 @@ def end_job(
 
 
 def _release_a_part(job: str, actor: str, *, await_poll: bool) -> bool:
-    """Returns whether that was the last."""
+    """Releases one batch of the job's allocations. Returns whether it was the last batch."""
     running = Allocation.objects.filter(job=job, ended_at=None, stopping_since=None)
     ids = list(running.order_by("number").values_list("id", flat=True)[: RELEASED_AT_ONCE + 1])
     part = list(allocations_with_jobs().filter(id__in=ids[:RELEASED_AT_ONCE]).order_by("number"))
@@ -107,7 +108,7 @@ def _release_a_part(job: str, actor: str, *, await_poll: bool) -> bool:
 
 @trail.write_transaction()
 def finish_allocation(*, id: str, exit_code: int, actor: Actor) -> Allocation:
-    """Saying the same again is harmless, so that a retry is safe."""
+    """Records the exit code. The call is idempotent, so that a retry is safe."""
     if not -(2**31) <= exit_code < 2**31:
         raise Invalid("exit_code must fit in 32 bits.")
     allocation = get_allocation(id)
@@ -127,7 +128,7 @@ def finish_allocation(*, id: str, exit_code: int, actor: Actor) -> Allocation:
 
 @trail.write_transaction()
 def force_release(*, id: str, reason: str, actor: Actor) -> Allocation:
-    """Ends it with no proof that it has left. A GPU that it still computes on stays off offer."""
+    """Ends an allocation without proof that its work has left. GPUs in use stay off offer."""
     actor.require(Role.OPERATOR)
     if not (reason := trail.checked_reason(reason)):
         raise Invalid("Give a reason for forcing a release.")
@@ -150,6 +151,7 @@ def _release(allocations: Sequence[Allocation], actor: str, *, await_poll: bool 
     review.review_released(over)
 
 
+@trail.requires_write
 def change_priority(job: Job, priority: float, *, actor: Actor) -> None:
     trail.record(
         JobEvent.PRIORITY_CHANGED,
@@ -166,7 +168,7 @@ def change_priority(job: Job, priority: float, *, actor: Actor) -> None:
 
 @trail.write_transaction()
 def note_progress(*, id: str, progress: float, actor: Actor) -> Allocation:
-    """A reading, not a change to the ledger, so it makes no event."""
+    """Progress is a measurement and not a change to the ledger, so it is not an event."""
     if not 0 <= progress <= 1:
         raise Invalid("progress must be from 0 to 1.")
     allocation = live_allocation(id, actor)
@@ -192,7 +194,7 @@ def revise_job(*, id: str, priority: float, team: str, actor: Actor) -> None:
 
 @trail.requires_write
 def change_team(jobs: Sequence[Job], team: str, *, actor: Actor, reason: str = "") -> None:
-    """What they have held until now stays with the team that they had."""
+    """Moves jobs to a team. Their usage until now stays with their former team."""
     moving = [job for job in jobs if job.team != team]
     for job in moving:
         trail.record(

@@ -1,8 +1,9 @@
-"""The leases of `gpuledger run`.
+"""Leases, which end a job whose `gpuledger run` has stopped renewing it.
 
-The first half of one is by the clock. The second is counted by web processes, a tick at a time,
-so it stands still whenever a holder could not have renewed: for want of one, of a thread in it, or
-of the database.
+A lease has two halves. The first half ends at `Job.renew_by`, by the clock. The second half is
+`Job.overdue_seconds`, which the web processes count up one tick at a time. That count stops
+whenever the client could not have renewed, because no web process, no free thread or no database
+was available. So an outage of the server does not end anyone's job.
 """
 
 from datetime import timedelta
@@ -14,7 +15,8 @@ from audit import trail
 from gpuledger_common import ledger_time
 from scheduling.models import Allocation, Job
 
-# What an agent has seen ends when it has gone, so a broken network costs it nothing.
+# A job that an agent has seen running ends when its processes leave, not when its lease lapses. So
+# a broken network does not end running work.
 _SEEN = Exists(Allocation.objects.filter(job=OuterRef("pk"), seen_at__isnull=False))
 _LEASED = Job.objects.filter(ended_at=None, renew_by__isnull=False)
 
@@ -24,12 +26,12 @@ def half_a_lease() -> timedelta:
 
 
 def renewal_seconds() -> float:
-    """How often a holder should renew."""
+    """How often the client should renew."""
     return float(settings.LEASE_SECONDS) / 12
 
 
 def renew_lease(job: Job) -> None:
-    """It changes nothing in the ledger, so it makes no event. Most calls write nothing."""
+    """A renewal is not an event. Most calls write nothing, because the lease is still fresh."""
     if not job.renew_by or job.ended_at:
         return
     if job.overdue_seconds or job.renew_by - ledger_time.now() < half_a_lease() / 2:
@@ -39,7 +41,7 @@ def renew_lease(job: Job) -> None:
 
 
 def renewed_since(field: str) -> Q:
-    """Jobs whose holder has been in touch since the time in that field."""
+    """Matches the jobs whose client has renewed since the time in that field."""
     return Q(overdue_seconds=0, renew_by__gte=F(field) + half_a_lease())
 
 
@@ -48,7 +50,10 @@ def lapsed() -> QuerySet[Job]:
 
 
 def count_a_tick() -> None:
-    """Each lease is then not due for a tick, so that many processes count no faster than one."""
+    """Adds one tick to the count of each overdue lease.
+
+    It also moves `renew_by` one tick ahead, so that many processes count no faster than one.
+    """
     if _overdue().exists():
         with trail.write_transaction():
             _overdue().update(

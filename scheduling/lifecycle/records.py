@@ -1,4 +1,4 @@
-"""The rows and events of jobs and allocations that begin and end, whoever placed them."""
+"""Builds the rows and events of jobs and allocations, whoever placed them."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
@@ -25,7 +25,7 @@ class Named(Protocol):
 
 
 def new_job(spec: JobSpec, **fields: Any) -> Job:
-    """Neither recorded nor inserted yet."""
+    """Builds a job. The caller records its event and inserts it."""
     own = {"name": spec.name, "namespace": spec.namespace, "form": spec.form}
     job = Job(
         id=new_id("job"),
@@ -40,7 +40,7 @@ def new_job(spec: JobSpec, **fields: Any) -> Job:
 
 
 def placed_job(spec: JobSpec, **fields: str) -> Job:
-    """One that is running already, and so never joins the queue. It is yet to be inserted."""
+    """Builds and records a job that already runs, and so never queues. The caller inserts it."""
     job = new_job(spec, state=Job.State.PLACED, in_queue=False, submitted_at=trail.now(), **fields)
     note_submitted(job)
     return job
@@ -76,7 +76,7 @@ def note_waiting(job: Job, why: Explanation) -> None:
 
 
 def new_allocation(job: Named, placement: Placement, *, actor: str) -> Allocation:
-    """Recorded in the trail, and yet to be inserted."""
+    """Builds an allocation and records its event. The caller inserts it."""
     id, uuids = new_id("alloc"), dict.fromkeys(placement.uuids)
     gpus = "1 GPU" if len(uuids) == 1 else f"{len(uuids)} GPUs"
     number = trail.record(
@@ -103,10 +103,11 @@ def new_allocation(job: Named, placement: Placement, *, actor: str) -> Allocatio
     return allocation
 
 
+@trail.requires_write
 def insert_allocations(
     allocations: Sequence[Allocation], *, ours: bool = True, unknown: Collection[str] = ()
 ) -> None:
-    """`unknown` GPUs are not in the inventory, and so cannot be held."""
+    """GPUs in `unknown` are not in the inventory, so they get no holding."""
     bulk.insert(allocations)
     bulk.insert(
         [
@@ -128,7 +129,7 @@ def conclude(job: Job) -> None:
         job.state, how = Job.State.STOPPED, "was stopped"
     else:
         job.state, how = Job.State.COMPLETE, "is complete"
-    # The queue passes a job of which it has set only a few fields.
+    # A job that comes from the queue has only a few fields set, and no `submitted_at`.
     job.ended_at = max(trail.now(), job.submitted_at or trail.now())
     summary = f"Job {job.name} {how}"
     trail.record(JobEvent[job.state.name], summary, actor=trail.SYSTEM, job=job.id, team=job.team)

@@ -23,8 +23,12 @@ _HOW = {
 }
 
 
+@trail.requires_write
 def wind_down(allocations: Sequence[Allocation], *, actor: str) -> None:
-    """Each has its `ending` set. It keeps its GPUs until a later poll shows it gone."""
+    """Marks allocations as stopping. They keep their GPUs until a poll shows them gone.
+
+    The caller has set each allocation's `ending`.
+    """
     for each in allocations:
         each.stopping_since = each.review_at = trail.now()
         trail.record(
@@ -38,14 +42,19 @@ def wind_down(allocations: Sequence[Allocation], *, actor: str) -> None:
     schedule.poll_soon({each.node_id for each in allocations})
 
 
+@trail.requires_write
 def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> None:
-    """Each has its `ending` set. The caller reviews their nodes, for what still runs there."""
+    """Ends allocations and frees their GPUs.
+
+    The caller has set each allocation's `ending`, and afterwards reviews their nodes for work that
+    still runs there.
+    """
     if not allocations:
         return
     for each in allocations:
         each.verified_until, each.rests_on_polls = each.evidence_runs_out_at, False
         each.ended_at = max(trail.now(), each.started_at)
-        # A poll that is on its way may yet show its container.
+        # A poll that was sent earlier may still show the allocation's container.
         each.review_at = trail.now() if each.node.observed_at else None
         trail.record(
             AllocationEvent.ENDED,
@@ -72,7 +81,7 @@ def _summary(allocation: Allocation) -> str:
 
 
 def _update_jobs(jobs: dict[str, Job]) -> None:
-    """A job that now holds nothing has ended or, if some of it is yet to be placed, waits."""
+    """Ends each job that now holds nothing, or marks it queued if part of it still waits."""
     running = Exists(Allocation.objects.filter(job=OuterRef("pk"), ended_at=None))
     empty = Job.objects.filter(~running, ended_at=None).values_list("pk", "in_queue")
     undecided = [id for id, job in jobs.items() if not job.ended_at]

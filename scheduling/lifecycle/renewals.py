@@ -1,4 +1,4 @@
-"""What `gpuledger run` asks: what to start, and then again and again, whether to carry on."""
+"""The server's side of `gpuledger run`: what to start, and renewals that say when to stop."""
 
 from contextlib import suppress
 
@@ -19,7 +19,7 @@ from scheduling.spec.launching import read_launch
 
 
 def launch_of(job: Job, group: str = "") -> Launch:
-    """It holds the job's environment, so it is for the job's owners alone."""
+    """What to start. The result has the job's environment, so only owners may see it."""
     policy.check_may_start(job)
     return read_launch(job.spec, job.source, job.variables, group)
 
@@ -32,13 +32,13 @@ def renew_job(*, id: str, actor: Actor) -> Job:
 
 
 def renew_allocation(*, id: str, poll: bool = False, actor: Actor) -> Standing:
-    """Its command has started. With `poll`, its node's agent is asked first what it sees."""
+    """Renews the lease of a started command. With `poll`, the node is polled first."""
     allocation = get_allocation(id)
     require_owner(allocation.job, actor)
     deadlines.note_start(allocation.job)
     leases.renew_lease(allocation.job)
     if poll and not allocation.ended_at:
-        with suppress(Conflict):  # it has no agent, or none that answers
+        with suppress(Conflict):  # the node has no agent, or the agent does not answer
             poll_node_now(name=allocation.node_id, actor=deadlines.SERVER)
         allocation = get_allocation(id)
     verdict, basis = allocation.current_verdict

@@ -1,4 +1,4 @@
-"""The team and the node that an allocation had at some time. Its row has only the last of each."""
+"""The team and node that an allocation had in the past. Its own row has only the latest."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -20,7 +20,7 @@ class Held(NamedTuple):
 
 
 class During(NamedTuple):
-    """A half-open range, with the team and the node that are asked about, if any."""
+    """A half-open range of time, optionally limited to one team and one node."""
 
     start: datetime | None = None
     end: datetime | None = None
@@ -33,7 +33,7 @@ class During(NamedTuple):
         return cls(at, min(at, _LAST - tick) + tick, team, node)
 
     def allocations(self) -> Q:
-        """Those that were live in the range, with that team and on that node at the time."""
+        """Matches the allocations that were live in the range, with that team and node then."""
         live = Q(started_at__lt=self.end) if self.end else Q()
         if self.start:
             live &= Q(ended_at=None) | Q(ended_at__gt=self.start)
@@ -42,11 +42,11 @@ class During(NamedTuple):
         if self.end:
             present &= ~Q(id__in=Tenure.objects.filter(until__gte=self.end).values("allocation"))
         former = self.tenures().values("allocation")
-        # The database may use no index for either side of an OR.
+        # Avoid the OR where possible, because the database may then use no index for either side.
         return live & (present | Q(id__in=former) if former.exists() else present)
 
     def findings(self) -> Q:
-        """Those whose allocation had the team while they were open in the range."""
+        """Matches the findings that were open in the range while their allocation had the team."""
         if not self.team:
             return Q()
         its, closed_at = Q(allocation=OuterRef("allocation")), OuterRef("closed_at")
@@ -63,13 +63,13 @@ class During(NamedTuple):
         )
 
     def held(self, allocations: Sequence[Allocation]) -> dict[str, Held]:
-        """By id: the last team and node that each had in the range, of those asked about."""
+        """By allocation id, the last matching team and node that it had in the range."""
         found = {each.id: Held(each.team, each.node_id) for each in allocations}
         end, newest_first = self.end or _LAST, Tenure.objects.order_by("-until", "-pk")
         settled = set()
         for each in bulk.filter_in(newest_first, "allocation", found):
             id = each.allocation_id
-            # What followed this tenure stands, if it began in time and is what was asked about.
+            # Keep the later team and node if they began within the range and match.
             if id in settled or (each.until < end and self._matches(found[id])):
                 settled.add(id)
             else:
@@ -85,7 +85,7 @@ class During(NamedTuple):
 
 @trail.requires_write
 def close(allocations: Sequence[Allocation]) -> None:
-    """Before these live ones are given another team or node."""
+    """Stores the current team and node of live allocations, before the caller changes either."""
     ends = Tenure.objects.order_by("until").values_list("allocation", "until")
     last = dict(bulk.filter_in(ends, "allocation", [each.id for each in allocations]))
     now = trail.now()

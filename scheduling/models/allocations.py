@@ -99,8 +99,9 @@ class Allocation(models.Model):
     objects = Allocations.as_manager()
 
     class Meta:
-        # Each that a new allocation enters slows placing. None starts with an empty `ended_at`:
-        # SQLite would take that for a rare value, and read all live allocations to find a few.
+        # Every index that a new allocation enters slows placing. No index starts with a null
+        # `ended_at`, because SQLite would take null for a rare value and read all live allocations
+        # to find a few.
         indexes = [
             models.Index(fields=["job", "ended_at"], name="allocation_of_job"),
             models.Index(fields=["node", "ended_at"], name="allocation_on_node"),
@@ -139,22 +140,22 @@ class Allocation(models.Model):
 
     @property
     def uuids(self) -> list[str]:
-        """Each once, though another scheduler may give two tasks the same card."""
+        """The UUIDs without repeats, since another scheduler may give two tasks one card."""
         return list(dict.fromkeys(self.placement.uuids))
 
     @property
     def known_since(self) -> datetime:
-        """Evidence from before this is neither held against it nor counted for it."""
+        """When the ledger first knew of the allocation. Earlier evidence is ignored."""
         return self.noticed_at or self.started_at
 
     @property
     def timers_start(self) -> datetime:
-        """What its time limit, and the patience shown it, count from."""
+        """When the allocation's time limit and its grace periods start counting."""
         return self.timed_from or self.known_since
 
     @property
     def evidence_runs_out_at(self) -> datetime | None:
-        """For a verified one. Polls extend it without a write here, so this may read its node."""
+        """When a verified verdict expires. Polls extend this, so it may query the node."""
         observed_at = self.node.observed_at if self.rests_on_polls else None
         polled_until = observed_at and observed_at + ledger_time.evidence_lifetime()
         return min(filter(None, (self.verified_until, polled_until)), default=None)
@@ -165,14 +166,14 @@ class Allocation(models.Model):
         return self.verdict_as_of(ledger_time.now())
 
     def verdict_as_of(self, now: datetime) -> tuple[str, str]:
-        """For a row that was read at that time."""
+        """The verdict and its basis, for a row that was read at that time."""
         until = self.evidence_runs_out_at
         if until and until <= (self.ended_at or now):
             return Verdict.UNVERIFIED.value, ""
         return self.verdict, self.basis
 
     def seconds_by_verdict(self, now: datetime) -> dict[str, float]:
-        """How its life so far was spent."""
+        """How many seconds the allocation has spent under each verdict."""
         end = self.ended_at or now
         seconds = {Verdict.VERIFIED: self.seconds_verified, Verdict.DRIFT: self.seconds_drifting}
         if self.verdict_since and self.verdict in seconds:
@@ -191,7 +192,7 @@ class Allocation(models.Model):
 
     @property
     def subjects(self) -> Subjects:
-        """For its events."""
+        """The keyword arguments that tie an event to this allocation."""
         return Subjects(node=self.node_id, job=self.job_id, allocation=self.id, team=self.job.team)
 
     @property
@@ -202,7 +203,7 @@ class Allocation(models.Model):
 
 
 class Tenure(models.Model):
-    """A past part of an allocation's life, in which it had another team or node than it has."""
+    """A past period in which an allocation had a different team or node from its current one."""
 
     allocation = models.ForeignKey(Allocation, related_name="tenures", on_delete=models.PROTECT)
     team = models.CharField(max_length=200, blank=True)
@@ -212,7 +213,7 @@ class Tenure(models.Model):
 
 
 class Holding(models.Model):
-    """One GPU of one allocation. The database refuses a second live one of ours for a GPU."""
+    """One GPU of one allocation. The database refuses to let the ledger give out a GPU twice."""
 
     allocation = models.ForeignKey(
         Allocation, related_name="holdings", on_delete=models.PROTECT, db_index=False
@@ -228,10 +229,10 @@ class Holding(models.Model):
             )
         ]
         indexes = [
-            # A foreign key's own index would have a twin for LIKE on PostgreSQL.
+            # These replace the foreign keys' own indexes, which PostgreSQL would double for LIKE.
             models.Index(fields=["allocation"], name="holding_of_allocation"),
             models.Index(fields=["gpu"], name="holding_of_gpu"),
-            # Who holds a GPU now, without reading everyone who ever has.
+            # Finds a GPU's current holder without reading all its past holdings.
             models.Index(
                 fields=["gpu", "live", "allocation", "ours"],
                 condition=Q(live=True),
@@ -241,7 +242,7 @@ class Holding(models.Model):
 
 
 class Evidence(models.Model):
-    """A source's last reading of a task and, apart from it, its last failure to read."""
+    """A source's last reading of a task. The source's last failure to read is a separate row."""
 
     allocation = models.ForeignKey(Allocation, related_name="evidence", on_delete=models.PROTECT)
     source = models.CharField(max_length=20)
@@ -269,7 +270,7 @@ class Evidence(models.Model):
 
 
 class Occupation(models.Model):
-    """A span in which something that does not hold a GPU computed on it. It is off offer then."""
+    """A period in which a workload computed on a GPU that it did not hold. The GPU is off offer."""
 
     gpu = models.ForeignKey(Gpu, related_name="occupations", on_delete=models.PROTECT)
     node = models.ForeignKey(Node, related_name="occupations", on_delete=models.PROTECT)

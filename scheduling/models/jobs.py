@@ -21,7 +21,7 @@ class Jobs(models.QuerySet["Job"]):
 
 
 class Job(models.Model):
-    """An immutable request, and how far it has come."""
+    """A request, which never changes, and its current state."""
 
     class State(models.TextChoices):
         QUEUED = "queued"

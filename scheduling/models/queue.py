@@ -1,4 +1,4 @@
-"""What one pass over the queue, or one write, leaves for the next."""
+"""State that one pass over the queue, or one transaction, leaves for the next."""
 
 from django.db import models
 
@@ -6,7 +6,7 @@ from scheduling.models.jobs import Job
 
 
 class StoredGuards(models.Model):
-    """What the last pass kept for long-waiting jobs, in a single row. Readers make no pass."""
+    """The starvation guards of the last pass, in a single row, for readers to load."""
 
     guards_json = models.TextField()
 

@@ -5,7 +5,7 @@ from gpuledger_agent.observation import SCHEDULERS
 
 
 class TeamRule(models.Model):
-    """Whose work another scheduler's job is. It is read once, when the job is first seen."""
+    """Gives another scheduler's job a team. Rules apply once, when the job is first seen."""
 
     class Field(models.TextChoices):  # in the order that they are tried
         NAMESPACE = "namespace"

@@ -1,4 +1,4 @@
-"""Whether a submission is a new job, or one that we have: by name, or for Arvados by content."""
+"""Whether a submission repeats a stored job. Jobs match by name, or by content for Arvados."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -25,7 +25,7 @@ def is_failing(job: Job) -> bool:
 
 
 def has_finished(job: Job) -> bool:
-    """Every instance has said that it is over, though some may hold GPUs until the next poll."""
+    """Whether every instance has finished, though some may hold GPUs until the next poll."""
     return not (job.in_queue or job.allocations.filter(ended_at=None, stopping_since=None).exists())
 
 
@@ -44,10 +44,14 @@ def _failing() -> Q:
 
 
 def find_reusable(alike: QuerySet[Job]) -> Job | None:
-    """For Arvados: complete, else running, else placed but unheard from (Locked), else queued."""
+    """The best job for an Arvados request to reuse.
+
+    A complete job comes first, then a running one, then one that is placed but has not reported
+    (Locked, in Arvados), then a queued one.
+    """
     # The result of a run that ever drifted came from other hardware than was asked for.
     sound = alike.exclude(allocations__ever_drifted=True)
-    # One that vanished, with no exit code, may have left no result.
+    # A job that vanished with no exit code may have left no result.
     succeeded = sound.filter(state=Job.State.COMPLETE, allocations__exit_code=0)
     if complete := succeeded.order_by("ended_at", "number").first():
         return complete
@@ -58,7 +62,8 @@ def find_reusable(alike: QuerySet[Job]) -> Job | None:
             readings=Count("allocations__evidence"),
         )
     )
-    # To Arvados, a run at priority 0 is one that nobody wants finished. Still, it has a GPU.
+    # In Arvados, priority 0 means that nobody wants the run finished. Such a run is the last
+    # choice, but it does have a GPU.
     wanted = [job for job in live if job.priority or job.state != Job.State.PLACED] or live
     if running := [job for job in wanted if job.progress is not None or job.readings]:
         return min(running, key=lambda job: (-(job.progress or 0), job.started_at, job.number))
@@ -76,9 +81,10 @@ class Submission(NamedTuple):
 
 
 class Deduplicator:
-    """Decides for the submissions of one transaction, which may match each other."""
+    """Matches the submissions of one transaction against stored jobs and against each other."""
 
     def __init__(self, drafts: Sequence[Job]) -> None:
+        # This is plain SQL because the ORM would add about a fifth to the cost of a submission.
         marks = ", ".join(["%s"] * len(drafts))
         live = f"SELECT id FROM scheduling_job WHERE name IN ({marks}) AND ended_at IS NULL"
         ours = "scheduler = '' AND (form <> 'arvados' OR run_key <> '')"
@@ -87,7 +93,7 @@ class Deduplicator:
         ids = [id for (id,) in bulk.fetch(f"{live} AND {ours} AND {keys}", *names_and_keys)]
         self._by_name = {_name_key(job): job for job in Job.objects.in_bulk(ids).values()}
         self.new: list[Job] = []
-        self.stopping: list[Job] = []  # replaced, and left for `finish_stops`
+        self.stopping: list[Job] = []  # replaced jobs that `finish_stops` must still release
 
     def admit(self, submission: Submission) -> Job | Refusal:
         job = submission.job
@@ -104,7 +110,7 @@ class Deduplicator:
     def _named(self, submission: Submission) -> Job | Refusal | None:
         job = submission.job
         earlier = self._by_name.get(_name_key(job))
-        # A run's key stands for that one run, however it fares.
+        # A job with a run key matches its own retry, whatever state the job is in.
         if earlier and not job.run_key and has_finished(earlier):
             records.conclude(earlier)
             earlier.save(update_fields=["state", "ended_at"])
@@ -155,5 +161,5 @@ class Deduplicator:
 
 
 def _name_key(job: Job) -> tuple[str, ...]:
-    """Each run has a key of its own, so only its own retry matches it."""
+    """Each `gpuledger run` has its own key, so only a retry of the same run matches its job."""
     return job.submitter, job.namespace, job.name, job.run_key

@@ -1,4 +1,8 @@
-"""Placing the jobs that a pass had no time for: planned without the lock, and checked under it."""
+"""Placing the jobs whose planning took too long for a pass over the queue.
+
+Such a job is planned on a readers' snapshot, without the write lock. The result is a proposal,
+which a pass then checks and applies under the lock.
+"""
 
 import time
 from collections.abc import Callable, Hashable
@@ -14,19 +18,19 @@ from scheduling.placement.snapshot import Guard, Snapshot, Waiting
 
 T = TypeVar("T")
 
-SECONDS_PER_TICK = 0.3  # after which it starts on no further job
-TRIES = 3  # for a submission, whose plan others may keep overtaking
-QUICK = 0.05  # of its allowance: a job that takes less was only unlucky
+SECONDS_PER_TICK = 0.3  # after this long, a tick starts on no further job
+TRIES = 3  # other writes can make a submission's plan invalid before it is applied
+QUICK = 0.05  # A job that is planned within this fraction of its time allowance is not slow.
 
 
 class _Planned(NamedTuple):
-    proposal: Proposal | None  # None: nothing more of it fits
+    proposal: Proposal | None  # None if no more of the job fits
     guard: Guard
     is_quick: bool
 
 
 def serve_deferred() -> None:
-    """Beat calls this once a tick. With nothing deferred, it takes no lock."""
+    """Beat calls this once a tick. It takes no lock unless a job is deferred."""
     until = time.monotonic() + SECONDS_PER_TICK
     while snapshots.has_deferred_jobs() and time.monotonic() < until:
         with trail.write_transaction():
@@ -38,7 +42,7 @@ def serve_deferred() -> None:
 
 
 def finish_placing(id: str) -> None:
-    """For the submitter of a job that the pass on its arrival could not finish."""
+    """Places a new job that its first pass could not finish, while its submitter waits."""
     for _ in range(TRIES):
         if not (deferral := _place_in_parts(id)):
             return
@@ -47,7 +51,7 @@ def finish_placing(id: str) -> None:
 
 
 def _plan_and_place(id: str, deferral: Hashable) -> bool:
-    """Returns whether it is deferred still."""
+    """Returns whether the job is still deferred."""
     found = _plan(id)
     with trail.write_transaction():
         snapshot = snapshots.current()
@@ -68,7 +72,7 @@ def _plan_and_place(id: str, deferral: Hashable) -> bool:
 
 
 def _place_in_parts(id: str) -> Hashable:
-    """Returns its deferral, if it ends up with one."""
+    """Runs passes until the job's proposal is used up. Returns the job's deferral, if any."""
     while True:
         with trail.write_transaction():
             snapshot = snapshots.current()
@@ -82,6 +86,7 @@ def _place_in_parts(id: str) -> Hashable:
 
 
 def _plan(id: str) -> _Planned | None:
+    """Returns None if the job has left the queue."""
     snapshot = snapshots.for_slow_work
     snapshot.catch_up()
     with snapshot.held():
@@ -102,6 +107,6 @@ def _proposal_and_guard(snapshot: Snapshot, job: Waiting) -> tuple[Proposal | No
 
 
 def timed(snapshot: Snapshot, work: Callable[[], T]) -> tuple[T, bool]:
-    """The answer, and whether it came so quickly that its job need not count as slow."""
+    """Returns the result of `work`, and whether it was too quick for the job to count as slow."""
     began = allowance.spent()
     return work(), allowance.spent() - began < QUICK * snapshot.allowance

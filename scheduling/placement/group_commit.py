@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 class GroupCommit(Generic[Item, Result]):
-    """Whichever caller finds no batch under way runs one, for all who are waiting."""
+    """A caller that finds no batch running runs the next batch for all waiting callers."""
 
     def __init__(self, run: Callable[[Sequence[Item]], Sequence[Result]]) -> None:
         self._run = run
@@ -41,14 +41,14 @@ class GroupCommit(Generic[Item, Result]):
             results = self._run([item for item, _ in batch])
         except Exception as error:
             is_outage = isinstance(error, OUTAGES)
-            if is_outage:  # any further try would make its callers wait as long again
+            if is_outage:  # Fail the waiting callers too, or each would wait out the same outage.
                 with self._changed:
                     batch, self._waiting = batch + self._waiting, []
             if is_outage or len(batch) == 1:
                 for _, future in batch:
                     future.set_exception(error)
                 return
-            # One bad item must not fail its neighbours.
+            # Run each item alone, so that one bad item does not fail the others.
             for entry in batch:
                 self._run_batch([entry])
         else:

@@ -1,4 +1,4 @@
-"""What a submission may add to a job of any form."""
+"""The options that a submission may add to a job of any form."""
 
 import re
 
@@ -15,11 +15,11 @@ from scheduling.spec.units import seconds_in
 
 
 class SubmitOptions(Struct, frozen=True):
-    node: str = ""  # place it there alone
-    unix_user: str = ""  # as the client says; it grants nothing
+    node: str = ""  # place the job only on this node
+    unix_user: str = ""  # as stated by the client, so it grants no rights
     start_within: str = ""
     time_limit: str = ""
-    run: str = ""  # a random key. It makes a new job under a lease, and a retry safe.
+    run: str = ""  # a random key, which gives the job a lease and makes a retry safe
     launch: bool = False  # refuse the job unless `gpuledger run` can start it
 
     def applied_to(self, spec: JobSpec) -> JobSpec:

@@ -1,8 +1,11 @@
-"""Serving the queue: by priority, then age, keeping GPUs and quota for jobs that wait long.
+"""Passes over the queue, which place waiting jobs in order of priority and then age.
 
-A pass holds the write lock, so it is bounded. It makes so many allocations and then leaves the
-rest to the next pass. It gives each submitter so much of the engine's time, and defers the jobs
-that it has no time for to `deferred`, which plans them without the lock.
+A pass holds the write lock, so it has two limits. After ALLOCATIONS_A_PASS allocations it leaves
+the remaining jobs to the next pass. Each submitter also has a budget of planning time, and a job
+that exceeds the budget is left to `deferred`, which plans without the lock.
+
+A job that has waited long gets a starvation guard: GPUs and quota that the jobs behind it may not
+take.
 """
 
 import time
@@ -26,6 +29,56 @@ from scheduling.models import Allocation, Job, StoredGuards
 from scheduling.placement import snapshot as snapshots
 from scheduling.placement.snapshot import Guard, Guards, Snapshot, Waiting
 
+T = TypeVar("T")
+ALLOCATIONS_A_PASS = 250
+ALLOWANCES_PER_PASS = 3  # planning time, in units of one job's; a submitter may use one unit
+PAUSE_SECONDS = 0.002
+
+
+def serve_queue() -> None:
+    """Runs one pass, if one is due. With an empty queue, this takes no lock and loads nothing."""
+    if Job.objects.filter(in_queue=True).exists():
+        with trail.write_transaction():
+            serve(snapshots.current())
+
+
+def serve_wholly() -> None:
+    """Runs passes until none is due, and lets other writers take the lock between them."""
+    while Job.objects.filter(in_queue=True).exists():
+        with trail.write_transaction():
+            snapshot = snapshots.current()
+            serve(snapshot, takes_large_jobs=True)
+            if not snapshot.is_due:
+                return
+        let_others_write()
+
+
+def let_others_write() -> None:
+    """Pauses between transactions, because on SQLite other processes poll for the lock."""
+    time.sleep(PAUSE_SECONDS)
+
+
+@trail.requires_write
+def serve(
+    snapshot: Snapshot,
+    *,
+    arrivals: Iterable[Job] = (),
+    own: Collection[Waiting] = (),
+    takes_large_jobs: bool = False,
+) -> "Changes":
+    """Runs a pass for the caller's jobs, and for the whole queue if a full pass is due.
+
+    The caller's jobs are `arrivals`, which are not yet stored, and `own`, which already wait. With
+    `takes_large_jobs`, the pass also works on other people's jobs that need more allocations than
+    one pass may make.
+    """
+    with snapshot.changing():
+        changes = Changes(snapshot)
+        own = [*own, *map(changes.add_job, arrivals)]
+        _Pass(snapshot, changes, own, takes_large_jobs).run()
+        changes.save()
+    return changes
+
 
 class Changes:
     """The rows of one pass over the queue, gathered so that each table is written once."""
@@ -47,7 +100,7 @@ class Changes:
         for placement in plan.placements:
             self._allocate(waiting, placement)
         is_over = plan.fits and not self._snapshot.fleet.holdings.of_job(waiting.id)
-        # A system job stays, for nodes that are yet to join.
+        # A system job stays in the queue, so that it is placed on nodes that join later.
         leaves_queue = is_over or (plan.fits and not waiting.shape.demand.system)
         if not (plan.placements or leaves_queue):
             return
@@ -73,61 +126,15 @@ class Changes:
         records.insert_allocations(allocations)
 
 
-T = TypeVar("T")
-
-ALLOCATIONS_PER_PASS = 250
-ALLOWANCES_PER_PASS = 3  # of which one submitter may have one
-PAUSE_SECONDS = 0.002
-
-
-def serve_queue() -> None:
-    """One pass, if one is due. With nobody waiting, it takes no lock and loads nothing."""
-    if Job.objects.filter(in_queue=True).exists():
-        with trail.write_transaction():
-            serve(snapshots.current())
-
-
-def serve_wholly() -> None:
-    """Pass after pass, for a caller that can wait. Other writers have their turns between."""
-    while Job.objects.filter(in_queue=True).exists():
-        with trail.write_transaction():
-            snapshot = snapshots.current()
-            serve(snapshot, takes_large_jobs=True)
-            if not snapshot.is_due:
-                return
-        let_others_write()
-
-
-def let_others_write() -> None:
-    """On SQLite, another process only tries for the lock now and then."""
-    time.sleep(PAUSE_SECONDS)
-
-
-def serve(
-    snapshot: Snapshot,
-    *,
-    arrivals: Iterable[Job] = (),
-    own: Collection[Waiting] = (),
-    takes_large_jobs: bool = False,
-) -> Changes:
-    """Tries the caller's `own` jobs and `arrivals`, and the whole queue if it is due a pass."""
-    with snapshot.changing():
-        changes = Changes(snapshot)
-        own = [*own, *map(changes.add_job, arrivals)]
-        _Pass(snapshot, changes, own, takes_large_jobs).run()
-        changes.save()
-    return changes
-
-
 class Budget:
-    """The engine's time that some jobs may have between them."""
+    """The planning time that a set of jobs may use, for each submitter and in total."""
 
     def __init__(
-        self, snapshot: Snapshot, each: float = 1, total: float = ALLOWANCES_PER_PASS
+        self, snapshot: Snapshot, per_submitter: float = 1, total: float = ALLOWANCES_PER_PASS
     ) -> None:
-        """For `each` submitter and in `total`, as multiples of one job's allowance."""
+        """Both limits are multiples of the time allowed for one job."""
         self._per_job = snapshot.allowance
-        self._per_submitter, self._left = each * self._per_job, total * self._per_job
+        self._per_submitter, self._left = per_submitter * self._per_job, total * self._per_job
         self._spent: dict[str, float] = defaultdict(float)
 
     @property
@@ -135,7 +142,7 @@ class Budget:
         return self._left <= 0
 
     def spend(self, job: Waiting, work: Callable[[], T]) -> T:
-        """Raises OutOfTime, at once for a job that is known to be slow."""
+        """Runs `work` within the budget, or raises OutOfTime. A known slow job is not tried."""
         seconds = min(self._per_job, self._per_submitter - self._spent[job.submitter], self._left)
         if job.shape.is_slow or seconds <= 0:
             raise OutOfTime
@@ -153,18 +160,19 @@ class Budget:
 
 
 class _PassIsFull(Exception):
-    """The pass may make no more allocations."""
+    """The pass has reached its limit of allocations."""
 
 
 class _Limits:
-    """What a pass gives to its caller's jobs, or to all the others."""
+    """What a pass may still spend. The caller's jobs have one set, and all other jobs another."""
 
     def __init__(self, snapshot: Snapshot, *, takes_large_jobs: bool) -> None:
         self.budget = Budget(snapshot)
         self.takes_large_jobs = (
-            takes_large_jobs  # it carries on with large jobs, and writes gangs whole
+            # A large job is placed in parts, except that an all-at-once job is placed whole.
+            takes_large_jobs
         )
-        self.room = ALLOCATIONS_PER_PASS
+        self.room = ALLOCATIONS_A_PASS
         self.served: Counter[str] = Counter()  # allocations, by submitter
 
 
@@ -179,7 +187,8 @@ class _Pass:
         self._before = snapshot.guards
         self._is_cut_short = False
         self._moves_guards = self._overtakes_a_guarded_job()
-        # Room only shrinks during a pass, so what failed for one job fails for its like.
+        # Free capacity only shrinks during a pass, so once a job fails to fit, jobs with the same
+        # demand and team need not be planned.
         self._unplaceable: set[Hashable] = set()
         self._considered: set[Hashable] = set()
 
@@ -202,7 +211,10 @@ class _Pass:
             trail.touch(Touches.GUARDS, ["all"])
 
     def _overtakes_a_guarded_job(self) -> bool:
-        """One that goes ahead of a long-waiting job may change what is to be kept for that job."""
+        """Whether one of the caller's jobs ranks ahead of a job that has a starvation guard.
+
+        The guard must then be worked out again, as it must if its job has left the queue.
+        """
         snapshot = self._snapshot
         return any(
             kept and (kept[0] not in snapshot.waiting or job.rank <= snapshot.waiting[kept[0]].rank)
@@ -221,23 +233,25 @@ class _Pass:
             snapshot.waiting.undefer(job)
         except (OutOfTime, _PassIsFull) as cause:
             self._keep_guard(job, job.guard or self._before.of(job))
-            # What was placed has left the queue, so the next pass gets further, and in order.
+            # If this pass placed something, the next pass will get further and keep the queue's
+            # order. Otherwise only planning without the lock can help the job.
             has_advanced = limits.served if limits.budget.is_spent else limits.served[job.submitter]
             if isinstance(cause, _PassIsFull) or (has_advanced and not job.shape.is_slow):
                 snapshot.is_due = self._is_cut_short = True
             else:
                 snapshot.waiting.defer(job)
-            # The worker may be another process, and sees no cause for a pass in these two cases.
+            # The worker may be another process. A new job or a moved guard would not make it start
+            # a pass, so the revision must say that one is due.
             if job.id in self._changes.arrivals or self._moves_guards:
                 trail.touch(Touches.QUEUE, [job.id])
         job.guard = None
 
     def _place(self, job: Waiting, limits: _Limits) -> bool:
-        """Returns whether all of it has its place now."""
+        """Returns whether every instance of the job is now placed."""
         snapshot = self._snapshot
         if job.proposal and not limits.takes_large_jobs:
             if _is_still_valid(snapshot, job, job.proposal):
-                raise _PassIsFull  # its submitter or the worker is seeing to it
+                raise _PassIsFull  # the submitter or the worker will apply the proposal
             job.proposal = None
         if not job.proposal:
             fleet, request = snapshot.fleet, snapshot.request(job)
@@ -245,12 +259,13 @@ class _Pass:
             found = limits.budget.spend(job, lambda: plan(fleet, request, reservation))
             if len(found.placements) <= limits.room:
                 return self._apply(job, found, limits)
-            if len(found.placements) <= ALLOCATIONS_PER_PASS and not limits.takes_large_jobs:
-                raise _PassIsFull  # any next pass has room for it
+            if len(found.placements) <= ALLOCATIONS_A_PASS and not limits.takes_large_jobs:
+                raise _PassIsFull  # the plan fits in the next pass
             job.proposal = proposal_of(fleet, request, found)
         return self._place_as_proposed(job, limits)
 
     def _place_as_proposed(self, job: Waiting, limits: _Limits) -> bool:
+        """Applies as much of the job's earlier plan as is still valid and fits in this pass."""
         snapshot, proposal = self._snapshot, job.proposal
         assert proposal
         wanted, is_whole = len(proposal.plan.placements), job.shape.demand.all_at_once
@@ -266,7 +281,7 @@ class _Pass:
         if is_valid and most < wanted:
             job.proposal = proposal.after(most)
             raise _PassIsFull
-        # There may be more room than when the proposal was made.
+        # Plan the rest again, since more may be free than when the proposal was made.
         return job.id not in snapshot.waiting or self._place(job, limits)
 
     def _apply(self, job: Waiting, found: Plan, limits: _Limits) -> bool:
@@ -287,6 +302,7 @@ class _Pass:
             self._considered.add(kind)
 
     def _keep_guard(self, job: Waiting, guard: Guard) -> None:
+        """Gives the job this guard if it has waited long enough and no job ahead has taken it."""
         snapshot = self._snapshot
         if job.reserves_from > trail.now():
             snapshot.serve_by(job.reserves_from)
@@ -299,16 +315,16 @@ class _Pass:
 
 
 def _is_still_valid(snapshot: Snapshot, job: Waiting, proposal: Proposal) -> bool:
-    """Whether it can be carried on with. Another process may have placed the job meanwhile."""
+    """Whether the proposal can still be applied. Another process may have placed the job."""
     is_whole = job.shape.demand.all_at_once
-    most = len(proposal.plan.placements) if is_whole else ALLOCATIONS_PER_PASS
+    most = len(proposal.plan.placements) if is_whole else ALLOCATIONS_A_PASS
     question = snapshot.request(job), snapshot.reservation_against(job)
     valid = still_valid(snapshot.fleet, *question, proposal, most) or ()
     return len(valid) == most if is_whole else bool(valid)
 
 
 def guard_for(snapshot: Snapshot, job: Waiting) -> Guard:
-    """What a long-waiting job would keep, of what no job ahead of it has."""
+    """The GPUs and quota to keep for a long-waiting job, unless a job ahead of it has the guard."""
     request, (may_reserve, may_claim) = snapshot.request(job), _guards_available(snapshot, job)
     return Guard(
         reserve(snapshot.fleet, request, job.name) if may_reserve else None,
@@ -317,6 +333,6 @@ def guard_for(snapshot: Snapshot, job: Waiting) -> Guard:
 
 
 def _guards_available(snapshot: Snapshot, job: Waiting) -> tuple[bool, bool]:
-    """The fleet's reservation, and the claim on its team's quota."""
+    """Whether the job may have the fleet's reservation, and the claim on its team's quota."""
     quota = snapshot.quota_for(job)
     return snapshot.reservation_against(job) is None, quota is not None and not quota.claimed

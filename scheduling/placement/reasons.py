@@ -1,4 +1,4 @@
-"""Why jobs wait, and what a job would get. These only read, and never take the write lock."""
+"""Why jobs wait, and previews of what a job would get. Neither takes the write lock."""
 
 import sys
 from collections.abc import Hashable, Sequence
@@ -22,7 +22,7 @@ from scheduling.placement.deferred import timed
 from scheduling.placement.queue import Budget, Changes
 from scheduling.placement.snapshot import ReadersSnapshot, Snapshot, Waiting
 
-# The engine's time for one list, as multiples of one job's allowance.
+# The planning time for one list of jobs, in multiples of the time allowed for one job.
 ALLOWANCES_PER_SUBMITTER, ALLOWANCES_PER_LIST = 5, 15
 REMEMBERED_REASONS = 16 * MIB
 ABOUT_TO_BE_PLACED = Explanation("capacity", "It fits now, and is about to be placed.")
@@ -37,9 +37,9 @@ def why_it_waits(snapshot: Snapshot, job: Waiting) -> Explanation | None:
 
 
 def explanations(jobs: Sequence[Job]) -> dict[str, Explanation]:
-    """Why each of these jobs waits, as of now. A stored reason would go out of date.
+    """Works out why each job waits now, because a stored reason would go out of date.
 
-    Those of `jobs` that have left the queue since they were read are brought up to date.
+    A job that has left the queue since the caller read it has its fields refreshed.
     """
     if not (queued := [job for job in jobs if job.in_queue]):
         return {}
@@ -75,7 +75,7 @@ def _cached_reason(
     key = job.id if snapshot.has_begun(job) else (job.shape, snapshot.quota_for(job), is_behind)
     work = partial(why_it_waits, snapshot, job)
     why = _cached[snapshot][1].recall(key, lambda _: budget.spend(job, work) if budget else work())
-    # A system job stays in the queue when it has all its places.
+    # A system job stays in the queue even when it is placed on every node that fits.
     is_served = job.shape.demand.system and snapshot.has_begun(job)
     return why or (None if is_served else ABOUT_TO_BE_PLACED)
 
@@ -107,7 +107,7 @@ def _refresh(jobs: Sequence[Job]) -> None:
 
 
 def preview(job: Job, node: str | None) -> tuple[Plan, Explanation | None]:
-    """What a job that is not stored would get, behind all that wait at its priority."""
+    """Plans an unsaved job as if it were the last in the queue at its priority."""
     job.number = sys.maxsize
     with suppress(OutOfTime):
         return _preview_on(snapshots.for_quick_reads, job, node, is_limited=True)

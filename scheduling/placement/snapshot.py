@@ -1,7 +1,7 @@
-"""Copies in memory of the fleet and the queue, kept in step by the log of revisions.
+"""In-memory copies of the fleet and the queue, kept up to date from the log of revisions.
 
-Writers share one, which the write lock guards. Readers have their own, so that they neither
-wait for a write nor see one that is not committed.
+Writers get theirs from `current()`, and the write lock guards it. Readers use `for_quick_reads` or
+`for_slow_work`, so that they neither wait for a write nor see an uncommitted one.
 """
 
 from collections import Counter, defaultdict
@@ -36,45 +36,44 @@ from scheduling.models import Allocation, Holding, Job, Occupation, StoredGuards
 from scheduling.models.allocations import read_placement
 from scheduling.spec.types import Demand
 
+NODES_AT_ONCE = 200
+# The planning time allowed for one job while others wait. It grows with the fleet, because most
+# rules are evaluated on every node.
+SECONDS_PER_JOB = 0.03
+SECONDS_PER_NODE = 0.00003
+QUEUED_JOBS = Job.objects.filter(in_queue=True).only(
+    "name", "team", "submitter", "priority", "number", "submitted_at", "spec_json"
+)
+ALLOCATIONS = Allocation.objects.placed_here().values_list(
+    "id", "job", "job__name", "job__team", "placement_json", "ended_at"
+)
+FINISHED = ALLOCATIONS.exclude(ended_at=None)
+# These holdings withhold a GPU of the node where it is now, which need not be the allocation's.
+WITHHOLDING = Holding.objects.filter(Q(ours=False) | Q(gpu__present=False))
 _INTERNED_FIELDS = (
     *("model", "vendor", "pci_bus_id", "compute_capability", "driver_version", "cuda_version"),
     *("part_number", "vbios", "display_state", "persistence_mode"),
 )
-_set = object.__setattr__  # they are frozen, and each value stays equal
-
-
-def intern_strings(fingerprint: Fingerprint, seen: dict[str, str]) -> Fingerprint:
-    """In place. `seen` has those of the fingerprints before it."""
-    uuids = {gpu.uuid: gpu.uuid for gpu in fingerprint.gpus}
-    for gpu in fingerprint.gpus:
-        for name in _INTERNED_FIELDS:
-            if text := getattr(gpu, name):
-                _set(gpu, name, seen.setdefault(text, text))
-        if links := gpu.nvlinks:
-            _set(gpu, "nvlinks", tuple(map(uuids.get, links, links)))
-        if far := gpu.pcie_distances:
-            peers = map(uuids.get, far, far)
-            _set(gpu, "pcie_distances", dict(zip(peers, far.values(), strict=True)))
-    return fingerprint
+_set = object.__setattr__  # fingerprints are frozen, and interning changes no value
 
 
 @dataclass(eq=False)
 class Shape:
-    """What jobs with equal demands share. It is compared by identity, which is quick."""
+    """One object shared by all jobs with an equal demand, so that they compare by identity."""
 
     demand: Demand
-    is_slow: bool = False  # the engine has run out of time on it
+    is_slow: bool = False  # planning a job of this shape has run out of time
 
 
 class Guard(Struct, frozen=True):
-    """What is kept for one long-waiting job, from the jobs behind it."""
+    """A starvation guard: what is kept for one long-waiting job from the jobs behind it."""
 
     reservation: Reservation | None = None
     claim: int = 0  # GPUs of its team's quota
 
 
 class Guards(Struct):
-    """The fleet has one reservation to give, and each team's quota one claim."""
+    """All starvation guards: at most one reservation in the fleet, and one claim for each team."""
 
     reservation: tuple[str, Reservation] | None = None  # with its job's id
     claims: dict[str, tuple[str, int]] = {}  # by team: a job's id, and GPUs
@@ -96,20 +95,20 @@ class Waiting:
     shape: Shape = field(compare=False)
     size: int  # of its stored request, in characters
     finished: dict[str, Placement] = field(default_factory=dict)
-    # Worked out already, for the next pass to use.
+    # These were worked out earlier, and the next pass uses them.
     proposal: Proposal | None = field(default=None, compare=False)
     guard: Guard | None = field(default=None, compare=False)
 
 
 class Queue(Mapping[str, Waiting]):
-    """By id, in no order."""
+    """The waiting jobs by id, in no particular order."""
 
     def __init__(self) -> None:
         self._jobs: dict[str, Waiting] = {}
         self._shapes: WeakValueDictionary[Demand, Shape] = WeakValueDictionary()
         self.jobs_of: Counter[str] = Counter()  # by submitter
         self.size_of: Counter[str] = Counter()
-        # By submitter: the jobs that a pass had no time for, each with a token of that occasion.
+        # By submitter, the ids of deferred jobs, each with its token (see `deferral_of`).
         self._deferred: dict[str, dict[str, Hashable]] = {}
 
     def __getitem__(self, id: str) -> Waiting:
@@ -128,7 +127,7 @@ class Queue(Mapping[str, Waiting]):
         return self._jobs.values()
 
     def entry_for(self, job: Job) -> Waiting:
-        """Not yet in the queue. A request never changes, so one that we have is not read again."""
+        """Builds an entry without adding it. A job that is already queued keeps its demand."""
         if known := self._jobs.get(job.id):
             shape, size = known.shape, known.size
         else:
@@ -162,7 +161,7 @@ class Queue(Mapping[str, Waiting]):
         self._deferred.setdefault(job.submitter, {})[job.id] = object()
 
     def deferral_of(self, job: Waiting) -> Hashable:
-        """None if it is not deferred. It changes each time that the job is deferred anew."""
+        """A token that changes each time that the job is deferred, or None if it is not."""
         return self._deferred.get(job.submitter, {}).get(job.id)
 
     def undefer(self, job: Waiting) -> None:
@@ -181,24 +180,9 @@ class Queue(Mapping[str, Waiting]):
         return self._jobs[id]
 
 
-NODES_AT_ONCE = 200
-# The engine's time for one job, where others wait for it. An ordinary rule is judged on each node.
-SECONDS_PER_JOB = 0.03
-SECONDS_PER_NODE = 0.00003
-QUEUED_JOBS = Job.objects.filter(in_queue=True).only(
-    "name", "team", "submitter", "priority", "number", "submitted_at", "spec_json"
-)
-ALLOCATIONS = Allocation.objects.placed_here().values_list(
-    "id", "job", "job__name", "job__team", "placement_json", "ended_at"
-)
-FINISHED = ALLOCATIONS.exclude(ended_at=None)
-# These holdings withhold a GPU of the node where it is now, which need not be the allocation's.
-WITHHOLDING = Holding.objects.filter(Q(ours=False) | Q(gpu__present=False))
-
-
 class Snapshot:
     def __init__(self) -> None:
-        self.revision: int | None = None  # None: not to be trusted
+        self.revision: int | None = None  # None means that the snapshot must be loaded again
         self._clear()
 
     def _clear(self) -> None:
@@ -235,7 +219,7 @@ class Snapshot:
         return id in self.waiting and self.waiting[id].rank < job.rank
 
     def has_begun(self, job: Waiting) -> bool:
-        """If not, the engine answers alike for the jobs of its shape."""
+        """Whether any of the job was placed. If not, its plan depends only on its shape."""
         return bool(job.finished or self.fleet.holdings.of_job(job.id))
 
     def serve_by(self, moment: datetime) -> None:
@@ -254,16 +238,17 @@ class Snapshot:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """For changes made here and in the database together, once this is up to date.
+        """Wraps changes that are made to this up-to-date snapshot and the database together.
 
-        A rollback later on shows as a revision that is not in the log.
+        If the transaction later rolls back, its revision is missing from the log, and the snapshot
+        is loaded again.
         """
         self.revision = None
         yield
         self.revision = trail.revision()
 
     def advance(self, latest: int) -> None:
-        """The database must stand still meanwhile, at that revision."""
+        """Catches up with revision `latest`, at which the database must stay meanwhile."""
         if (was := self.revision) == latest:
             return
         self.revision, began = None, allowance.spent()
@@ -366,14 +351,16 @@ class Snapshot:
             self.hold(hold, team)
 
     def _load_allocations(self, rows: Iterable[tuple[Any, ...]]) -> None:
-        # Those that ended go first: a newer one may hold the same GPU.
+        # Ended allocations go first, because a newer allocation may hold the same GPU.
         for id, job, name, team, text, ended_at in sorted(rows, key=lambda row: row[-1] is None):
             if ended_at is None:
                 self._put_hold(engine.Hold(id, job, name, read_placement(text)), team)
             elif id in self.holds:
                 self._release(id)
             else:
-                self.is_due = True  # it came and went, and a job may have been queued meanwhile
+                # The allocation began and ended since the last revision that was read, and a job
+                # may have been queued meanwhile.
+                self.is_due = True
             if ended_at and job in self.waiting:
                 self.waiting[job].finished[id] = read_placement(text)
 
@@ -389,7 +376,8 @@ def _withheld(gpus: QuerySet[Gpu]) -> dict[str, dict[str, str]]:
     occupied = Occupation.objects.filter(ended_at=None, gpu__in=gpus, node=F("gpu__node"))
     for node, uuid, occupant in occupied.values_list("node", "gpu", "occupant"):
         withheld[node][uuid] = f"in use by {occupant}"
-    # The engine knows of one holder for each GPU, so those of other schedulers only withhold it.
+    # The engine allows one holder for each GPU and other schedulers may give a GPU to several, so
+    # their holdings only withhold the GPU.
     foreign = Holding.objects.filter(ours=False, live=True, gpu__in=gpus).order_by("pk")
     for node, uuid, job in foreign.values_list("gpu__node", "gpu", "allocation__job__name"):
         withheld[node][uuid] = f"held by {job}"
@@ -401,22 +389,38 @@ def _withheld(gpus: QuerySet[Gpu]) -> dict[str, dict[str, str]]:
     return withheld
 
 
+def intern_strings(fingerprint: Fingerprint, seen: dict[str, str]) -> Fingerprint:
+    """Saves memory by making equal strings one object. `seen` has earlier fingerprints' strings."""
+    uuids = {gpu.uuid: gpu.uuid for gpu in fingerprint.gpus}
+    for gpu in fingerprint.gpus:
+        for name in _INTERNED_FIELDS:
+            if text := getattr(gpu, name):
+                _set(gpu, name, seen.setdefault(text, text))
+        if links := gpu.nvlinks:
+            _set(gpu, "nvlinks", tuple(map(uuids.get, links, links)))
+        if far := gpu.pcie_distances:
+            peers = map(uuids.get, far, far)
+            _set(gpu, "pcie_distances", dict(zip(peers, far.values(), strict=True)))
+    return fingerprint
+
+
 class ReadersSnapshot(Snapshot):
-    """One that threads take turns with, and that never writes."""
+    """A snapshot that reading threads use one at a time, and that never writes."""
 
     def __init__(self) -> None:
         super().__init__()
         self._lock = FairLock()
-        # A writer would mark these stale first.
+        # These nodes count as stale. A writer would store that, but a reader cannot.
         self._overdue: frozenset[str] = frozenset()
 
     @property
     def state(self) -> tuple[int | None, frozenset[str]]:
-        """Equal states have equal answers."""
+        """A cache key: while the state is the same, so are all plans and reasons."""
         return self.revision, self._overdue
 
     def catch_up(self) -> None:
-        # Asked before our turn, so that a frozen database keeps no queue of readers waiting.
+        # This is read before taking the lock, so that readers do not queue up behind a frozen
+        # database.
         if (revisions.latest(), _overdue_nodes()) != self.state:
             with self._lock:
                 self._catch_up()
@@ -424,7 +428,7 @@ class ReadersSnapshot(Snapshot):
     @contextmanager
     def held(self) -> Iterator[None]:
         with self._lock:
-            if self.revision is None:  # another thread's catching up has failed
+            if self.revision is None:  # another thread failed while catching up
                 self._catch_up()
             yield
 
@@ -448,23 +452,24 @@ def _overdue_nodes() -> frozenset[str]:
     return frozenset(Node.objects.filter(overdue()).values_list("name", flat=True))
 
 
-# The latest of each node. They are most of a snapshot's memory, so all snapshots share them.
+# The latest description of each node. Descriptions take most of a snapshot's memory, so all
+# snapshots share them.
 _descriptions: dict[str, NodeDescription] = {}
 _snapshot = Snapshot()
-# Each is loaded when it is first used. Work that runs out of time on the first goes to the second,
-# so that pages never wait behind it.
+# Each snapshot is loaded on first use. Work that runs out of time on the first is repeated on the
+# second, so that pages never wait behind slow work.
 for_quick_reads = ReadersSnapshot()
 for_slow_work = ReadersSnapshot()
 
 
 @trail.requires_write
 def current() -> Snapshot:
-    """The writers' snapshot, as of now."""
+    """The writers' snapshot, brought up to date."""
     expire_overdue_nodes()
     _snapshot.advance(trail.revision())
     return _snapshot
 
 
 def has_deferred_jobs() -> bool:
-    """A hint, for deciding whether to take the lock."""
+    """Only a hint, for deciding whether to take the lock."""
     return _snapshot.waiting.has_deferred

@@ -35,7 +35,8 @@ from scheduling.selectors import allocations_of
 from scheduling.spec.reader import read_job
 from scheduling.spec.types import SpecError
 
-# For each submitter. A pass looks at every waiting job, and every process keeps their requests.
+# These limits are for each submitter. A pass looks at every waiting job, and every process keeps
+# the waiting jobs' requests in memory.
 MAX_WAITING_JOBS = 50_000
 MAX_WAITING_MIB = 64
 LARGE_JOB = 32_768  # characters; a caller's larger jobs are stored one at a time
@@ -50,8 +51,8 @@ class Submitted(NamedTuple):
 
 class _Stored(NamedTuple):
     submitted: Submitted
-    is_complete: bool  # or else it is yet to be finished
-    stopping: Sequence[Job]  # what it replaced, if that was too large to release at once
+    is_complete: bool  # if false, `_finish` has work to do
+    stopping: Sequence[Job]  # replaced jobs that were too large to release at once
 
 
 class Preview(NamedTuple):
@@ -69,7 +70,7 @@ def submit_job(
     terms: SubmitOptions = NO_OPTIONS,
     actor: Actor,
 ) -> Submitted:
-    """Returns once the job is placed or queued, and that is on disk."""
+    """Returns once the job is placed or queued and the transaction is on disk."""
     actor.require(Role.SUBMITTER)
     with _lock_for(actor):
         job = _draft(source, variables, team, actor, terms)
@@ -95,7 +96,7 @@ def _submit(submission: Submission) -> Submitted:
 
 
 def _finish(submitted: Submitted) -> Submitted:
-    """What the lock left no time for: the rest of its placing, and its reason."""
+    """Finishes placing the job and finds why it waits, if the transaction had no time to."""
     job = submitted.job
     if not submitted.reused:
         deferred.finish_placing(job.id)
@@ -108,7 +109,10 @@ def _finish(submitted: Submitted) -> Submitted:
 
 
 def _lock_for(actor: Actor) -> AbstractContextManager[object]:
-    """Reading a job can take a second, and each thread that does so slows all the others."""
+    """Makes a caller's jobs be read one at a time.
+
+    Reading a job can take a second, and each thread that does so slows all the others.
+    """
     with _locks_guard:
         return _locks.setdefault(actor.name, threading.RLock())
 
@@ -135,9 +139,9 @@ def _draft(
     variables: Mapping[str, str] | None,
     team: str,
     actor: Actor,
-    terms: SubmitOptions = NO_OPTIONS,
+    options: SubmitOptions = NO_OPTIONS,
 ) -> Job:
-    spec = terms.applied_to(read_job(source, variables or {}))
+    spec = options.applied_to(read_job(source, variables or {}))
     check_effort(spec.demand)
     team, own = (
         name if name in ("", actor.team) else team_meant(name) for name in (team, spec.team)
@@ -155,8 +159,8 @@ def _draft(
         in_queue=True,
         source=source,
         variables=dict(variables or {}),
-        unix_user=terms.unix_user,
-        run_key=terms.run,
+        unix_user=options.unix_user,
+        run_key=options.run,
         submitted_at=ledger_time.now(),
     )
     set_deadlines(job)
@@ -173,8 +177,8 @@ def _refusal_for(snapshot: Snapshot, job: Job) -> Refusal | None:
 
 @trail.write_transaction()
 def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
-    """Refusals are returned, not raised, so that they undo nothing for the others."""
-    # If this fails, the batch is tried again, and must not find what this attempt did to its jobs.
+    """Returns refusals instead of raising them, so that one does not roll back the whole batch."""
+    # Work on copies, because a failed batch is run again and must start from unchanged jobs.
     submissions = [each._replace(job=copy(each.job)) for each in submissions]
     snapshot = snapshots.current()
     deduplicator = Deduplicator([each.job for each in submissions])
@@ -188,7 +192,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
     for job in deduplicator.new:
         if why := found.get(job.id):
             records.note_waiting(job, why)
-    # An earlier job may have any number of allocations, so those are read after the lock.
+    # A reused job may have any number of allocations, so `_finish` reads them without the lock.
     return [
         _Stored(
             Submitted(job, job is not each.job, changes.allocations[job.id], found.get(job.id)),
@@ -202,7 +206,7 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
 
 
 def _check_room_in_queue(snapshot: Snapshot, arrivals: Sequence[Job]) -> None:
-    """Raised, since a job that one of these replaces must not stay stopped."""
+    """Raises, so that the transaction rolls back and a replaced job does not stay stopped."""
     for job in arrivals:
         if snapshot.waiting.jobs_of[job.submitter] >= MAX_WAITING_JOBS:
             limit = f"{MAX_WAITING_JOBS:,} jobs"
@@ -217,7 +221,7 @@ def _check_room_in_queue(snapshot: Snapshot, arrivals: Sequence[Job]) -> None:
 
 
 def _reasons(snapshot: Snapshot, arrivals: Sequence[Job]) -> dict[str, Explanation | None]:
-    """It leaves out the jobs that the pass has not finished with, and those that take too long."""
+    """Why each new job waits. Jobs that are still being placed or are too slow are left out."""
     found: dict[str, Explanation | None] = {}
     budget = queue.Budget(snapshot)
     for job in arrivals:

@@ -1,1 +1,1 @@
-"""Allocated against seen: verdicts, findings, and what an operator does about them."""
+"""Compares allocated GPUs with observed ones, and stores the verdicts and findings."""

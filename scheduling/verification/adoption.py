@@ -28,8 +28,9 @@ NO_ALLOCATION = "none"
 def adopt(*, id: str, name: str = "", team: str = "", join: str = "", actor: Actor) -> Allocation:
     """Gives the workload of a finding an allocation, which ends once the workload has gone.
 
-    It joins an allocation only if the operator was told of that one: by the finding, or as `join`
-    says. A page passes what it showed, which may be NO_ALLOCATION.
+    The workload joins an existing allocation only if the operator was told so, either by the
+    finding or by passing that allocation as `join`. A page passes the allocation that it showed, or
+    NO_ALLOCATION.
     """
     actor.require(Role.OPERATOR)
     finding = triage.open_finding(id)
@@ -56,12 +57,12 @@ def adopt(*, id: str, name: str = "", team: str = "", join: str = "", actor: Act
 
 
 def joining_notice(finding: Finding) -> str:
-    """For a page that asks before adopting. Empty if it would become a job of its own."""
+    """The warning to show before adopting. It is empty if the workload would become a new job."""
     return what_joining_does(get_allocation(finding.joins).allocated) if finding.joins else ""
 
 
 def joins_shown(findings: Iterable[Finding]) -> list[str]:
-    """For such a page to send back, since a poll may change them before it is answered."""
+    """The joins that a page shows. The page sends them back, because a poll may change them."""
     return [f"{each.pk}:{each.joins}" for each in findings if each.joins]
 
 

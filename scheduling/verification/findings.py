@@ -1,4 +1,4 @@
-"""Keeping open findings in line with the problems that there are."""
+"""Opens, updates and closes findings to match the current problems."""
 
 from collections.abc import Container, Iterable
 from datetime import UTC, datetime, timedelta
@@ -18,13 +18,15 @@ from scheduling.verification.rules.types import Problem, Severity
 
 # A problem that is back within this time reopens its finding.
 REOPENS_WITHIN = timedelta(hours=1)
-# A stray's finding that has reopened this often closes only once it has been quiet so long.
+# A stray's finding that has reopened FLAPPING_AFTER times closes only after its cause has been gone
+# for QUIET_FOR.
 FLAPPING_AFTER, QUIET_FOR = 2, timedelta(minutes=10)
 _LONG_AGO = datetime.fromtimestamp(0, UTC)
 _KNOWN = ("key", "kind", "likeness", "workload", "count")
 _UNACKNOWLEDGED = {"acknowledged_at": None, "acknowledged_by": ""}
 
 
+@trail.requires_write
 def reconcile(
     scope: QuerySet[Finding],
     problems: Iterable[Problem],
@@ -33,10 +35,7 @@ def reconcile(
     why_closed: str,
     kept: Container[str] = (),
 ) -> None:
-    """Opens, updates and closes, so that the open findings in `scope` are these problems.
-
-    Those whose keys are `kept` are not closed.
-    """
+    """Makes the open findings in `scope` match `problems`. Keys in `kept` are not closed."""
     stale = {finding.key: finding for finding in scope.filter(closed_at=None)}
     for problem in problems:
         fields = msgspec.json.decode(msgspec.json.encode(problem))
@@ -53,7 +52,7 @@ def reconcile(
 
 
 def about_strays(node: str) -> list[Known]:
-    """Those that a new stray may be a repeat of. The open ones come last."""
+    """The findings that a new stray workload may be a repeat of, with the open ones last."""
     closed, live = (
         rows.exclude(workload="").order_by("pk").values_list(*_KNOWN)
         for rows in (_lately_closed(node), Finding.objects.filter(node=node, closed_at=None))
@@ -66,7 +65,10 @@ def quiet_for_long_enough() -> QuerySet[Finding]:
 
 
 def closed_throughout(start: datetime | None, end: datetime | None) -> list[int]:
-    """Of those that may have reopened since, whose rows no longer tell."""
+    """The ids of findings that were closed for the whole range and have reopened since.
+
+    Reopening clears `closed_at`, so only the trail shows this.
+    """
     if not (start and end and end - start < REOPENS_WITHIN):
         return []
     events = Event.objects.filter(kind__in=(FindingEvent.OPENED, FindingEvent.CLOSED), at__lt=end)
@@ -85,14 +87,14 @@ def _lately_closed(node: str) -> QuerySet[Finding]:
 
 
 def _stays_open(finding: Finding) -> bool:
-    """Each opening and closing is an event, so strays that come and go would flood the trail."""
+    """Keeps a flapping finding open for a while, so that its events do not flood the trail."""
     is_flapping = finding.workload and finding.reopenings >= FLAPPING_AFTER
     if not is_flapping or finding.node.state == Node.State.RETIRED:
         return False
     if not finding.quiet_since:
         finding.quiet_since = trail.now()
         finding.save(update_fields=["quiet_since"])
-    # After the clock is put back, it lies in the future.
+    # If the clock was put back, `quiet_since` is in the future, and the finding closes.
     return timedelta() <= trail.now() - finding.quiet_since < QUIET_FOR
 
 
@@ -120,7 +122,7 @@ def _update(finding: Finding, fields: dict[str, Any], actor: str) -> None:
         changed |= _UNACKNOWLEDGED
     before = {"severity": finding.severity} if "severity" in changed else None
     _set(finding, changed)
-    # Pids, hours and repeats come and go, and would flood the trail.
+    # Changes to pids, hours and counts are not events, because they would flood the trail.
     if changed.keys() & {"severity", "gpus", "missing", "unexpected", "allocation_id"}:
         record(FindingEvent.UPDATED, finding, actor, before=before)
 

@@ -1,4 +1,4 @@
-"""What a change to nodes means for their holders and their findings."""
+"""Findings about cards and agents, reviewed whenever a node changes."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,6 +17,7 @@ from scheduling.verification.rules import hardware
 from scheduling.verification.rules.types import Kind, Problem
 
 
+@trail.requires_write
 def review_nodes(names: Sequence[str]) -> None:
     for chunk in bulk.chunks(names):
         _refuse_retired_holders(chunk)
@@ -30,7 +31,7 @@ def review_nodes(names: Sequence[str]) -> None:
 
 
 def _review_in_maintenance(names: Sequence[str]) -> None:
-    """Nothing opens. What is known to be wrong with a card stays open until it is put right."""
+    """Opens no finding. An open finding about a card stays open until the card is put right."""
     known = set(_findings(names).filter(closed_at=None).values_list("key", flat=True))
     persisting = [problem for problem in _card_problems(names) if problem.key in known]
     _reconcile(names, persisting, "Its cause is gone, or is being seen to in maintenance.")
@@ -45,7 +46,7 @@ def _reconcile(names: Sequence[str], found: Iterable[Problem], why_closed: str) 
 
 
 def review_holders(names: Collection[str]) -> None:
-    """After a release on these nodes: their findings may name holders who have left."""
+    """Updates these nodes' hardware findings after a release, since they name the holders."""
     troubled = Finding.objects.filter(kind=Kind.HARDWARE, closed_at=None).values_list(
         "node", flat=True
     )
@@ -90,7 +91,8 @@ def _gpu_problems(names: Sequence[str]) -> Iterator[Problem]:
         trouble = _trouble(first.gpu, cards.get(first.gpu.parent, first.gpu), node)
         jobs = [each.allocation.job.name for each in (first, *others)]
         yield hardware.out_of_service(trouble, allocation=first.allocation_id, holders=jobs)
-    # People know of what they declared or cordoned, and slices come and go by design.
+    # Declared and cordoned GPUs need no finding, because a person already knows of them. MIG slices
+    # need none, because they come and go by design.
     polled = Gpu.objects.filter(node__in=names, node__agent__isnull=False, cordoned=False)
     unusable = MISSING | Q(present=True) & FAULTY
     for gpu in polled.filter(unusable).exclude(uuid__startswith="MIG-"):

@@ -1,4 +1,4 @@
-"""All that is known of some nodes and what runs on them, loaded in a few queries."""
+"""A node's GPUs, allocations, evidence and last observation, loaded in a few queries."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class NodeState:
         return at if self.observation and at and at >= moment else None
 
     def bound_workloads(self) -> tuple[dict[str, list[Workload]], list[Workload]]:
-        """By live allocation, and those that have none."""
+        """The workloads of each live allocation, and the workloads that have no allocation."""
         ids = {key: each.id for each in self.allocations for key in (each.id, each.binding)}
         bound: dict[str, list[Workload]] = defaultdict(list)
         for workload in self.observation.workloads if self.observation else ():
@@ -49,7 +49,7 @@ class NodeState:
 
     @cached_property
     def computing(self) -> dict[str, list[Workload]]:
-        """By GPU: what computes on it and is not allow-listed."""
+        """By GPU, the workloads that compute on it and are not allow-listed."""
         found: dict[str, list[Workload]] = {}
         for workload in self.observation.workloads if self.observation else ():
             for uuid in computed_on(self.allowed.remainder(workload)):
@@ -58,7 +58,10 @@ class NodeState:
 
     @cached_property
     def disputed(self) -> dict[str, list[Allocation]]:
-        """By GPU: its holders, unless all share it. Read it after those that end are taken out."""
+        """By GPU, its holders, unless they all share it by design.
+
+        The result is cached, so read it only after ended allocations are taken out.
+        """
         found: dict[str, list[Allocation]] = defaultdict(list)
         for allocation in self.allocations:
             for uuid in allocation.uuids:
@@ -67,7 +70,7 @@ class NodeState:
 
     @property
     def in_doubt(self) -> set[str]:
-        """GPUs on which what was seen before may be there still, though it is not listed."""
+        """GPUs whose processes could not be listed, and which may still be in use."""
         unlisted = self.present.intersection(self.observation.unlisted if self.observation else ())
         is_blind = self.observation and not self.observation.complete
         return unlisted if is_blind else unlisted & self.occupations.keys()

@@ -25,7 +25,7 @@ class Reported(NamedTuple):
 
 
 def report_container(*, id: str, text: str, task: str = "", actor: Actor) -> Reported:
-    """`text` is what the container printed. With no task, it speaks for all that have GPUs."""
+    """`text` is what the container printed. With no `task`, it covers all tasks with GPUs."""
     report = read_report(text, node=live_allocation(id, actor).node_id)
     seen = compare.usable_gpus(report.gpus)
     with trail.write_transaction():

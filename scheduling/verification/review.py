@@ -1,8 +1,8 @@
-"""Bringing verdicts, findings and releases in line with all that is known of some nodes.
+"""The review of a node, which updates its verdicts and findings and ends departed allocations.
 
-Only polls move these clocks, so a server that was away releases nothing.
+Grace periods are measured between polls, so an outage of the server releases nothing.
 
-A review may be run at any time: with nothing new, it changes nothing.
+A review is idempotent, and may be run at any time.
 """
 
 from collections import defaultdict
@@ -26,40 +26,6 @@ from scheduling.verification.rules.readings import id_of
 from scheduling.verification.rules.types import Judgement, Kind, Problem
 from scheduling.verification.verdicts import AllocationReview
 
-
-def _has_left(state: NodeState, allocation: Allocation, workloads: Sequence[Workload]) -> bool:
-    """Notes what the last poll shows. True if the allocation is now to end."""
-    observation, at = state.observation, state.observed_after(allocation.timers_start)
-    if not (observation and at):
-        return False
-    if workloads:
-        if not allocation.seen_at:
-            summary = f"Job {allocation.job.name} is running on {allocation.node_id}"
-            trail.record(AllocationEvent.SEEN, summary, actor=trail.SYSTEM, **allocation.subjects)
-        allocation.seen_at, allocation.gone_since = allocation.seen_at or at, None
-        return False
-    if not policy.ends_when_workloads_leave(allocation):
-        return False
-    on_its_gpus = [each for uuid in allocation.uuids for each in state.computing.get(uuid, ())]
-    is_whole = observation.complete and not any(each.is_opaque for each in on_its_gpus)
-    if allocation.stopping_since:
-        is_later = at >= allocation.stopping_since
-        return is_later and (is_whole or (not on_its_gpus and _left_no_trace(state, allocation)))
-    if not (allocation.seen_at and is_whole):
-        allocation.gone_since = None
-        return False
-    allocation.gone_since = allocation.gone_since or at
-    return at - allocation.gone_since >= timedelta(seconds=settings.GRACE_SECONDS)
-
-
-def _left_no_trace(state: NodeState, allocation: Allocation) -> bool:
-    """Enough for one that is said to be over, where the agent cannot see every binding."""
-    assert state.observation
-    known = {id_of(run) for row in state.evidence[allocation.id] for run in row.workloads}
-    is_listed = state.observation.unlisted.keys().isdisjoint(allocation.uuids)
-    return is_listed and known.isdisjoint(each.id for each in state.observation.workloads)
-
-
 NODES_AT_ONCE = 200
 REVIEWED_FIELDS = (*verdicts.VERDICT_FIELDS, "seen_at", "gone_since", "review_at")
 _reviewed = attrgetter(*REVIEWED_FIELDS)
@@ -75,8 +41,9 @@ def review_nodes(names: Collection[str], actor: str = trail.SYSTEM) -> dict[str,
 
 
 def review_released(ended: Collection[Allocation]) -> None:
-    """Something may compute on their GPUs still, and findings may name them as holders."""
-    # A review reads every allocation of its node, and those with no GPU can be thousands.
+    """Reviews the nodes of ended allocations, whose GPUs may still be in use or in findings."""
+    # Allocations with no GPU are skipped. A node can have thousands, and each review reads them
+    # all.
     ended = [each for each in ended if each.uuids]
     polled = {each.node_id for each in ended if each.node.observed_at}
     others = {each.node_id for each in ended} - polled
@@ -110,8 +77,8 @@ def _review(names: Sequence[str], actor: str) -> dict[str, Judgement]:
     return judgements
 
 
-def _take_departed(state: node_state.NodeState) -> list[Allocation]:
-    """Takes out of the scene the allocations that are now to end."""
+def _take_departed(state: NodeState) -> list[Allocation]:
+    """Removes from `state` the allocations that must now end, and returns them."""
     bound, _ = state.bound_workloads()
     gone = [e for e in state.allocations if _has_left(state, e, bound.get(e.id, ()))]
     for allocation in gone:
@@ -121,8 +88,44 @@ def _take_departed(state: node_state.NodeState) -> list[Allocation]:
     return gone
 
 
+def _has_left(state: NodeState, allocation: Allocation, workloads: Sequence[Workload]) -> bool:
+    """Updates `seen_at` and `gone_since` from the last poll. True if the allocation must end."""
+    observation, at = state.observation, state.observed_after(allocation.timers_start)
+    if not (observation and at):
+        return False
+    if workloads:
+        if not allocation.seen_at:
+            summary = f"Job {allocation.job.name} is running on {allocation.node_id}"
+            trail.record(AllocationEvent.SEEN, summary, actor=trail.SYSTEM, **allocation.subjects)
+        allocation.seen_at, allocation.gone_since = allocation.seen_at or at, None
+        return False
+    if not policy.ends_when_workloads_leave(allocation):
+        return False
+    on_its_gpus = [each for uuid in allocation.uuids for each in state.computing.get(uuid, ())]
+    is_whole = observation.complete and not any(each.is_opaque for each in on_its_gpus)
+    if allocation.stopping_since:
+        is_later = at >= allocation.stopping_since
+        return is_later and (is_whole or (not on_its_gpus and _left_no_trace(state, allocation)))
+    if not (allocation.seen_at and is_whole):
+        allocation.gone_since = None
+        return False
+    allocation.gone_since = allocation.gone_since or at
+    return at - allocation.gone_since >= timedelta(seconds=settings.GRACE_SECONDS)
+
+
+def _left_no_trace(state: NodeState, allocation: Allocation) -> bool:
+    """Whether none of the allocation's known workloads is left.
+
+    This is enough to end a stopping allocation where the agent cannot see every binding.
+    """
+    assert state.observation
+    known = {id_of(run) for row in state.evidence[allocation.id] for run in row.workloads}
+    is_listed = state.observation.unlisted.keys().isdisjoint(allocation.uuids)
+    return is_listed and known.isdisjoint(each.id for each in state.observation.workloads)
+
+
 def _reconcile(
-    loaded: Sequence[node_state.NodeState],
+    loaded: Sequence[NodeState],
     problems: Sequence[Problem],
     undecided: set[str],
     actor: str,

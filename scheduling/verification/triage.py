@@ -19,7 +19,7 @@ MAX_RULES = 1000
 
 @trail.write_transaction()
 def acknowledge(*, id: str, note: str, actor: Actor) -> Finding:
-    """It stays open, and asks for attention again if it gets worse."""
+    """The finding stays open, and loses its acknowledgement if it gets worse."""
     actor.require(Role.OPERATOR)
     finding = open_finding(id)
     finding.note = trail.checked_reason(note)
@@ -46,7 +46,7 @@ def workload_of(finding: Finding) -> Workload | None:
 
 
 def ways_to_allow(workload: Workload) -> list[tuple[str, str]]:
-    """Fields and patterns that would allow it."""
+    """The field and pattern of each allow-list rule that would allow this workload."""
     programs = sorted({each.name for each in workload.processes if each.kind == COMPUTE})
     ways = [(name, getattr(workload, name)) for name in ("image", "name", "user")]
     return [way for way in (*ways, *(("process", name) for name in programs)) if way[1]]

@@ -20,10 +20,14 @@ LIVE = Allocation.objects.filter(ended_at=None)
 _WITHHELD = "its GPUs break a rule that comes from its variables"
 
 
+@trail.requires_write
 def after_polls(
     names: Sequence[str], changed: Collection[str], lapsed: Mapping[str, datetime]
 ) -> bool:
-    """`lapsed` gives the last observation of nodes that then went unseen. True if any was due."""
+    """Reviews the polled nodes that changed or are due. Returns whether there were any.
+
+    `lapsed` has the time of the previous observation, for nodes that had a gap in polling.
+    """
     resting = allocations_with_jobs().filter(ended_at=None, rests_on_polls=True)
     for allocation in bulk.filter_in(resting, "node", lapsed):
         allocation.node.observed_at = lapsed[allocation.node_id]
@@ -37,6 +41,7 @@ def after_polls(
     return bool(nodes)
 
 
+@trail.requires_write
 def after_hardware_changes(names: Sequence[str]) -> None:
     """Nodes whose poll is being applied are reviewed again once that is done."""
     held = set(bulk.filter_in(LIVE.values_list("node", flat=True).distinct(), "node", names))
@@ -51,7 +56,7 @@ def after_hardware_changes(names: Sequence[str]) -> None:
 
 
 def _recheck_constraints(names: Sequence[str]) -> None:
-    """Of our own allocations. Another scheduler's are judged once, on what was first seen."""
+    """Rechecks allocations placed here. Another scheduler's are checked only when first seen."""
     ours = list(LIVE.placed_here().filter(node__in=names))
     nodes = Node.objects.with_fingerprints().in_bulk({each.node_id for each in ours})
     jobs = Job.objects.only("spec_json", "private").in_bulk({each.job_id for each in ours})
@@ -66,7 +71,7 @@ def _violations(allocation: Allocation, job: Job, node: Node) -> Iterator[str]:
     if not node.fingerprint:
         return
     description = NodeDescription(node.name, node.labels, node.fingerprint)
-    # A card that is missing or faulty has a finding of its own, and says little of itself.
+    # Missing and faulty cards are skipped. They have their own findings, and report few attributes.
     sound = {gpu.uuid for gpu in node.fingerprint.gpus if not gpu.fault}
     placement = allocation.placement
     for group in (each for each in job.spec.demand.groups if each.name == placement.group):
@@ -74,12 +79,17 @@ def _violations(allocation: Allocation, job: Job, node: Node) -> Iterator[str]:
             for block, uuids in zip(task.devices, placement.gpus.get(task.name, ()), strict=False):
                 if sound.issuperset(uuids):
                     found = list(block_violations(block, description, uuids))
-                    # Anyone reads them, in findings, alerts and the trail.
+                    # Violations are public in findings, alerts and the trail, so a private job's
+                    # are withheld.
                     yield from [_WITHHELD] if found and job.private else found
 
 
 def sweep() -> None:
-    """Expires evidence and quiet findings, and updates the holders that a report's drift names."""
+    """Reviews the nodes where time alone may have changed something.
+
+    Evidence expires, quiet findings close, and a drift that rests on a report names the current
+    holders.
+    """
     unseen = Node.objects.filter(observed_at__lte=polls_run_out_before())
     due = (
         LIVE.filter(verified_until__lte=ledger_time.now()),

@@ -1,4 +1,4 @@
-"""What is on GPUs that it does not hold: its findings, and keeping those GPUs off offer."""
+"""Workloads on GPUs that they do not hold. They get findings, and the GPUs go off offer."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ def review(state: NodeState) -> list[Problem]:
         each_alone, {each.id: each for each in unexcused}, known
     )
     occupants: dict[str, list[str]] = defaultdict(list)
-    # Where nothing is placed, what is excused must not count as unmanaged use either.
+    # On a watched node the ledger places nothing, so excused workloads do not occupy GPUs.
     for workload in unexcused if state.node.watched_by else left:
         for uuid in computed_on(workload):
             occupants[uuid] += filter(None, (descriptions.get(workload.id), called(workload)))
@@ -54,7 +54,7 @@ def gpus_to_adopt(state: NodeState, workload: Workload) -> set[str]:
 
 
 def joinable(state: NodeState, workload: Workload) -> Allocation | None:
-    """The allocation that it may have been started for, though without our variable."""
+    """The allocation that the workload may have been started for, though it lacks our variable."""
     unstarted = [each for each in state.allocations if not _has_started(state, each)]
     if workload.allocation or not unstarted or not (uuids := gpus_to_adopt(state, workload)):
         return None
@@ -71,7 +71,7 @@ def _has_started(state: NodeState, allocation: Allocation) -> bool:
 
 
 def undecided(state: NodeState, open_ones: Iterable[Finding]) -> Iterator[str]:
-    """The keys of those whose cause this poll could not look for."""
+    """The keys of the open findings whose cause this poll could not check."""
     workloads = state.observation.workloads if state.observation else ()
     unread = {each.id for each in workloads if each.kind == CONTAINER and each.access is None}
     in_doubt = state.in_doubt
@@ -88,7 +88,7 @@ def _is_excused(state: NodeState, workload: Workload) -> bool:
 
 
 def _ended_allocations(state: NodeState, workloads: Sequence[Workload]) -> dict[str, Allocation]:
-    """By workload: the last allocation on this node that it belonged to."""
+    """By workload id, the last allocation on this node that the workload belonged to."""
     found: dict[str, Allocation] = {}
     for keys in bulk.chunks([key for each in workloads for key in bindings(each)], 400):
         theirs = Q(id__in=keys) | (Q(binding__in=keys) & ~Q(binding=""))
@@ -106,7 +106,7 @@ def _problems(
     for workload in workloads:
         former = ended.get(workload.id)
         if former and former.review_at and not state.observed_after(former.review_at):
-            continue  # the poll is from when it still had its allocation
+            continue  # the poll was taken while the allocation was still live
         if former and workload.processes:
             yield strays.leftover(former.allocated, workload, holders)
         elif problem := strays.unmanaged(state.node.name, workload, holders):
@@ -117,7 +117,7 @@ def _problems(
 
 
 def _set_occupants(state: NodeState, occupants: Mapping[str, Sequence[str]]) -> None:
-    """A GPU keeps the name of its occupant for as long as that is among those that fit."""
+    """Starts and ends occupations. One goes on while its name is among the GPU's occupants."""
     unlisted = state.observation.unlisted if state.observation else {}
     staying = set()
     for uuid, old in state.occupations.items():
@@ -140,7 +140,7 @@ def _set_occupants(state: NodeState, occupants: Mapping[str, Sequence[str]]) -> 
 
 
 def _is_flapping(uuid: str) -> bool:
-    """Strays that come and go at every poll would flood the trail."""
+    """Whether the GPU is occupied and vacated so often that the events would flood the trail."""
     latest = Occupation.objects.filter(gpu=uuid).order_by("-pk")[:FLAPPING_AFTER]
     lately = trail.now() - findings.QUIET_FOR
     return sum(at > lately for at in latest.values_list("started_at", flat=True)) == FLAPPING_AFTER

@@ -1,4 +1,4 @@
-"""One allocation's verdict: working it out from the evidence on its node, and storing both."""
+"""Works out one allocation's verdict from the evidence on its node, and stores both."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
@@ -22,10 +22,11 @@ VERDICT_FIELDS = (
 )
 
 
+@trail.requires_write
 def store_evidence(
     allocation: Allocation, rows: Sequence[Evidence], readings: Sequence[Reading]
 ) -> None:
-    """Makes its stored evidence, which is `rows` now, these readings."""
+    """Replaces the allocation's stored evidence, `rows`, with `readings`."""
     stored = {row.reading: row.pk for row in rows}
     if dropped := [pk for reading, pk in stored.items() if reading not in readings]:
         Evidence.objects.filter(pk__in=dropped).delete()
@@ -34,8 +35,9 @@ def store_evidence(
     )
 
 
+@trail.requires_write
 def note_expiry(allocation: Allocation) -> None:
-    """Puts the gap in the trail, if its evidence ran out before anyone came to look."""
+    """Records that the allocation became unverified, if its evidence has expired unnoticed."""
     if allocation.current_verdict[0] != allocation.verdict:
         set_verdict(allocation, Judgement(Verdict.UNVERIFIED), trail.SYSTEM)
         allocation.save(update_fields=VERDICT_FIELDS)
@@ -46,7 +48,7 @@ def set_verdict(allocation: Allocation, judgement: Judgement, actor: str) -> Non
     before = {"verdict": allocation.verdict, "basis": allocation.basis}
     after = {"verdict": judgement.verdict.value, "basis": judgement.basis}
     if before != after:
-        # Evidence runs out at its own time, which may be before we came to look.
+        # The change dates from when the evidence expired, which may be before this review.
         since = min(allocation.evidence_runs_out_at or trail.now(), trail.now())
         since = max(since, allocation.verdict_since or since)
         trail.record(
@@ -74,14 +76,17 @@ def _close_span(allocation: Allocation, at: datetime) -> None:
 
 
 class AllocationReview:
-    """Stores new evidence and sets the verdict. The caller saves the allocation."""
+    """Stores one allocation's new evidence, sets its verdict and lists its problems.
+
+    The caller saves the allocation.
+    """
 
     def __init__(
         self, state: NodeState, allocation: Allocation, workloads: Sequence[Workload], actor: str
     ) -> None:
         self._state, self._allocation, self._workloads = state, allocation, workloads
         self._allocated = allocation.allocated
-        # Evidence from before it began is not held against it.
+        # An observation from before the allocation began is ignored.
         self._observed_at = state.observed_after(allocation.timers_start)
         rows = state.evidence[allocation.id]
         self._readings = [row.reading for row in rows]
@@ -116,13 +121,13 @@ class AllocationReview:
         if mismatch := problems.mismatch(allocated, judgement, self._workloads, holders, evidence):
             yield mismatch
         is_ready = self._state.node.current_state == Node.State.READY
-        if judgement.lost or (self._fails_alone() and is_ready):
+        if judgement.lost or (self._only_container_fails() and is_ready):
             yield problems.access_lost(allocated, judgement, evidence)
-        elif self._fails_alone():
+        elif self._only_container_fails():
             self.undecided.add(key_of(Kind.ACCESS_LOST, allocated.id))
 
-    def _fails_alone(self) -> bool:
-        """Its NVML has stopped working, and nothing is known to be wrong with its GPUs."""
+    def _only_container_fails(self) -> bool:
+        """Whether NVML has stopped working in the container, though its GPUs seem sound."""
         uuids, sound = self._allocated.uuids, self._state.usable - self._state.faulty
         return (
             bool(self.judgement.failure and self._allocation.ever_verified and uuids)
@@ -131,7 +136,8 @@ class AllocationReview:
 
     def _constraint(self) -> Iterator[Problem]:
         own = self._allocation
-        # Only another scheduler can give a GPU twice, and it may as it hands one over.
+        # Only another scheduler can give out a GPU twice. That is no problem while one of the two
+        # allocations is stopping, or if both share by design.
         twice = {
             uuid: each.job.name
             for uuid in own.uuids

@@ -27,21 +27,124 @@ from scheduling.spec.types import JobSpec
 from scheduling.verification import review
 from scheduling.verification.rules.readings import binding
 
+NODES_PER_WRITE = 50
+RETRY_AFTER = timedelta(seconds=30)
 INSTANCE = re.compile(r"\[([0-9]{1,9})\]\Z")
+PREFIX = binding(NOMAD, "")
+Listing = reading.Listing[replies.Allocation]
 
 
 class _Fetched(NamedTuple):
-    listing: reading.Listing[replies.Allocation]
+    """What was read from Nomad before the write transaction began."""
+
+    listing: Listing
     starting: Sequence[replies.Allocation]
-    specs: Mapping[str, JobSpec]  # by Nomad's id of the allocation, as are the codes
+    specs: Mapping[str, JobSpec]  # this and `exit_codes` are by Nomad's allocation id
     exit_codes: Mapping[str, int]
+
+
+def sync_allocations(lease: Lease, client: Client, listing: Listing, index: int) -> list[str]:
+    """Returns the warnings. `index` is the Raft index up to which the listing is complete."""
+    mirror = lease.mirror
+    homes = dict(_linked_rows(mirror).values_list("nomad_id", "node"))
+    outdated, recorded = _compare(mirror, listing, homes)
+    new = _new_by_node(mirror, listing, homes, recorded, index)
+    nomad_ids = defaultdict(list)
+    for nomad_id, name in homes.items():
+        nomad_ids[name].append(nomad_id)
+    warnings = [f"The allocation {id} cannot be read: {why}" for id, why in listing.odd.items()]
+    for names in bulk.chunks(sorted({*outdated, *new}), NODES_PER_WRITE):
+        starting = [each for name in names for each in new.get(name, ())]
+        involved = [*starting, *(each for name in names for each in outdated.get(name, ()))]
+        specs = reading.jobs_of(client, starting)
+        fetched = _Fetched(listing, starting, specs, reading.exit_codes(client, involved))
+        with lease.write_transaction():
+            _record(mirror, [id for name in names for id in nomad_ids[name]], fetched)
+        for each in (each for each in starting if each.id not in specs):
+            warnings.append(f"Nomad did not give the job of the allocation {each.id}.")
+            mirror.reread_at = min(mirror.reread_at, ledger_time.now() + RETRY_AFTER)
+    mirror.listed_index = index
+    return warnings
+
+
+def namespaces_that_vanished(mirror: Mirror, listing: Listing) -> set[str]:
+    """The namespaces of live allocations that Nomad no longer lists, and may be hiding."""
+    rows = (
+        _live(mirror).filter(job__submitter=mirror.actor).values_list("binding", "job__namespace")
+    )
+    return {namespace for key, namespace in rows if key.removeprefix(PREFIX) not in listing.items}
+
+
+def end_on(mirror: Mirror, nodes: Sequence[Node], *, why: str) -> None:
+    live = external_allocations.live(NOMAD, [node.name for node in nodes])
+    external_allocations.end(list(live.values()), actor=mirror.actor, reason=why)
+
+
+def move(*, old: str, new: str) -> None:
+    ours, agents = external_allocations.live(NOMAD, [old]), external_allocations.live(NOMAD, [new])
+    doubles = [agents[new, id] for _, id in ours if (new, id) in agents]
+    external_allocations.end(doubles, actor=trail.SYSTEM, reason="It goes on as the mirror has it.")
+    external_allocations.move(list(ours.values()), new)
+
+
+def _live(mirror: Mirror) -> QuerySet[Allocation]:
+    return Allocation.objects.run_by(NOMAD).filter(ended_at=None, node__mirror=mirror.name)
 
 
 def _linked_rows(mirror: Mirror) -> QuerySet[MirroredNode]:
     return mirror.nodes.filter(node__mirror=mirror.name).exclude(node__state=Node.State.RETIRED)
 
 
-def record(mirror: Mirror, nomad_ids: Sequence[str], fetched: _Fetched) -> None:
+def _compare(
+    mirror: Mirror, listing: Listing, homes: Mapping[str, str]
+) -> tuple[dict[str, list[replies.Allocation]], set[str]]:
+    """Returns the changed allocations by node, and the ids of those that are already recorded."""
+    outdated: dict[str, list[replies.Allocation]] = {}
+    recorded = set()
+    rows = _live(mirror).values_list("binding", "node", "job__submitter", "stopping_since")
+    for key, node, submitter, stopping_since in rows:
+        theirs = listing.items.get(id := key.removeprefix(PREFIX))
+        if theirs and homes.get(theirs.node_id) == node and submitter == mirror.actor:
+            recorded.add(id)
+            if theirs.has_ended or (theirs.is_stopping and not stopping_since):
+                outdated.setdefault(node, []).append(theirs)
+        else:
+            outdated.setdefault(node, [])
+    return outdated, recorded
+
+
+def _new_by_node(
+    mirror: Mirror, listing: Listing, homes: Mapping[str, str], recorded: set[str], index: int
+) -> dict[str, list[replies.Allocation]]:
+    # An allocation newer than `index` waits for the next sync, because the listing may still show
+    # its GPU held by an allocation that has since ended.
+    unrecorded = [
+        each
+        for each in listing.items.values()
+        if each.id not in recorded and each.node_id in homes and each.create_index <= index
+    ]
+    new = defaultdict(list)
+    brief = _began_and_ended(
+        unrecorded, index if mirror.listed_index is None else mirror.listed_index
+    )
+    for each in sorted(unrecorded, key=lambda each: each.create_index):
+        if not each.has_ended or each.id in brief:
+            new[homes[each.node_id]].append(each)
+    return new
+
+
+def _began_and_ended(allocations: Iterable[replies.Allocation], since: int) -> set[str]:
+    """The ids of unrecorded allocations that began and ended between two syncs.
+
+    These are recorded too, but allocations that ended before the first sync are not.
+    """
+    ids = {each.id for each in allocations if each.has_ended and each.create_index > since}
+    bindings = Allocation.objects.exclude(binding="").values_list("binding", flat=True)
+    known = bulk.filter_in(bindings, "binding", [PREFIX + id for id in ids])
+    return ids - {key.removeprefix(PREFIX) for key in known}
+
+
+def _record(mirror: Mirror, nomad_ids: Sequence[str], fetched: _Fetched) -> None:
     # Read again under the lock: an agent may have taken over a node since.
     rows = {
         row.nomad_id: row for row in bulk.filter_in(_linked_rows(mirror), "nomad_id", nomad_ids)
@@ -51,7 +154,7 @@ def record(mirror: Mirror, nomad_ids: Sequence[str], fetched: _Fetched) -> None:
     for (node, id), each in external_allocations.live(NOMAD, names).items():
         theirs = fetched.listing.items.get(id)
         row = rows.get(theirs.node_id) if theirs and not theirs.has_ended else None
-        # The agent's record of it stands until the mirror has read its job.
+        # An allocation that an agent recorded stays until the mirror has read its job.
         is_replaced = each.job.submitter != mirror.actor and id in fetched.specs
         if row and row.node_id == node and not is_replaced:
             current[id] = each
@@ -60,7 +163,8 @@ def record(mirror: Mirror, nomad_ids: Sequence[str], fetched: _Fetched) -> None:
     new = [e for e in fetched.starting if e.id in fetched.specs and e.node_id in rows]
     assigned = _assignments(mirror, [e for e in new if e.id not in current], rows, fetched.specs)
     brief = [each for each in assigned if fetched.listing.items[each.id].has_ended]
-    # These start before the others end, so that a job whose allocation is replaced goes on.
+    # Start new allocations before ending old ones, so that a job does not end when Nomad replaces
+    # its allocation.
     lasting = [each for each in assigned if not fetched.listing.items[each.id].has_ended]
     started = _start(mirror, lasting)
     _end(mirror, over, fetched)
@@ -103,11 +207,11 @@ def _why_over(theirs: replies.Allocation | None) -> str:
 def _record_already_ended(
     mirror: Mirror, brief: Sequence[external_allocations.ExternalAllocation], fetched: _Fetched
 ) -> None:
-    """They were over before we heard of them. A wrong GPU still leaves a finding, closed."""
+    """Starts and ends allocations that are already over. A wrong GPU leaves a closed finding."""
     started = _start(mirror, brief)
     wrong = [each for each in started.values() if each.violations]
     if wrong:
-        # Whoever has their GPUs now was not given them twice.
+        # Mark them stopping, so that the GPUs' current holders do not count as second holders.
         external_allocations.note_stopping(list(started.values()), actor=mirror.actor)
         review.review_nodes({each.node_id for each in wrong})
     for each in started.values():
@@ -147,7 +251,7 @@ def _assignments(
 
 
 def _claim(mirror: Mirror, allocation: replies.Allocation) -> external_allocations.Claim:
-    """Nomad holds the GPUs from when it creates the allocation. An ended one seldom changes."""
+    """Nomad holds GPUs from an allocation's creation. Its last change stands in for its end."""
     is_new = mirror.listed_index is not None and allocation.create_index > mirror.listed_index
     return external_allocations.Claim(
         allocation.create_time / 1e9,
@@ -159,7 +263,7 @@ def _claim(mirror: Mirror, allocation: replies.Allocation) -> external_allocatio
 def _job(
     mirror: Mirror, allocation: replies.Allocation, spec: JobSpec
 ) -> external_allocations.ExternalJob:
-    """Versions of a Nomad job that ask for the same are one job here."""
+    """Versions of a Nomad job that make the same request are one job in the ledger."""
     name, namespace = allocation.job_id, allocation.namespace
     team = team_for(NOMAD, namespace=namespace)
     return external_allocations.ExternalJob(
@@ -170,109 +274,10 @@ def _job(
 def _as_placed(
     row: MirroredNode, allocation: replies.Allocation, memory: Mapping[str, int | None]
 ) -> dict[str, Card]:
-    """Less the attributes that may have been different when Nomad made its choice."""
+    """The node's GPUs, without the attributes that may have changed since Nomad chose them."""
     cards = {}
     for gpu in row.description.fingerprint.gpus:
         is_as_it_was = row.modify_index <= allocation.create_index
         known = gpu if is_as_it_was else Card(gpu.uuid, gpu.model)
         cards[gpu.uuid] = replace(known, memory_mib=memory.get(gpu.uuid) or gpu.memory_mib)
     return cards
-
-
-NODES_PER_WRITE = 50
-RETRY_AFTER = timedelta(seconds=30)
-PREFIX = binding(NOMAD, "")
-Listing = reading.Listing[replies.Allocation]
-
-
-def _live(mirror: Mirror) -> QuerySet[Allocation]:
-    return Allocation.objects.run_by(NOMAD).filter(ended_at=None, node__mirror=mirror.name)
-
-
-def namespaces_that_vanished(mirror: Mirror, listing: Listing) -> set[str]:
-    """Those of live allocations that are not listed: Nomad has forgotten them, or hides them."""
-    rows = (
-        _live(mirror).filter(job__submitter=mirror.actor).values_list("binding", "job__namespace")
-    )
-    return {namespace for key, namespace in rows if key.removeprefix(PREFIX) not in listing.items}
-
-
-def sync_allocations(lease: Lease, client: Client, listing: Listing, index: int) -> list[str]:
-    """`index` is from before the list was read. Returns the warnings."""
-    mirror = lease.mirror
-    homes = dict(_linked_rows(mirror).values_list("nomad_id", "node"))
-    outdated, recorded = _compare(mirror, listing, homes)
-    new = _new_by_node(mirror, listing, homes, recorded, index)
-    nomad_ids = defaultdict(list)
-    for nomad_id, name in homes.items():
-        nomad_ids[name].append(nomad_id)
-    warnings = [f"The allocation {id} cannot be read: {why}" for id, why in listing.odd.items()]
-    for names in bulk.chunks(sorted({*outdated, *new}), NODES_PER_WRITE):
-        starting = [each for name in names for each in new.get(name, ())]
-        involved = [*starting, *(each for name in names for each in outdated.get(name, ()))]
-        specs = reading.jobs_of(client, starting)
-        fetched = _Fetched(listing, starting, specs, reading.exit_codes(client, involved))
-        with lease.write_transaction():
-            record(mirror, [id for name in names for id in nomad_ids[name]], fetched)
-        for each in (each for each in starting if each.id not in specs):
-            warnings.append(f"Nomad did not give the job of the allocation {each.id}.")
-            mirror.reread_at = min(mirror.reread_at, ledger_time.now() + RETRY_AFTER)
-    mirror.listed_index = index
-    return warnings
-
-
-def _compare(
-    mirror: Mirror, listing: Listing, homes: Mapping[str, str]
-) -> tuple[dict[str, list[replies.Allocation]], set[str]]:
-    """The nodes where a live allocation has changed, and the ids of those that are in place."""
-    outdated: dict[str, list[replies.Allocation]] = {}
-    recorded = set()
-    rows = _live(mirror).values_list("binding", "node", "job__submitter", "stopping_since")
-    for key, node, submitter, stopping_since in rows:
-        theirs = listing.items.get(id := key.removeprefix(PREFIX))
-        if theirs and homes.get(theirs.node_id) == node and submitter == mirror.actor:
-            recorded.add(id)
-            if theirs.has_ended or (theirs.is_stopping and not stopping_since):
-                outdated.setdefault(node, []).append(theirs)
-        else:
-            outdated.setdefault(node, [])
-    return outdated, recorded
-
-
-def _new_by_node(
-    mirror: Mirror, listing: Listing, homes: Mapping[str, str], recorded: set[str], index: int
-) -> dict[str, list[replies.Allocation]]:
-    # A newer one waits for the next sync: its GPU may be listed with one that ended meanwhile.
-    unrecorded = [
-        each
-        for each in listing.items.values()
-        if each.id not in recorded and each.node_id in homes and each.create_index <= index
-    ]
-    new = defaultdict(list)
-    brief = _began_and_ended(
-        unrecorded, index if mirror.listed_index is None else mirror.listed_index
-    )
-    for each in sorted(unrecorded, key=lambda each: each.create_index):
-        if not each.has_ended or each.id in brief:
-            new[homes[each.node_id]].append(each)
-    return new
-
-
-def _began_and_ended(allocations: Iterable[replies.Allocation], since: int) -> set[str]:
-    """Between two syncs. They are on record too, but what ended before the first sync is not."""
-    ids = {each.id for each in allocations if each.has_ended and each.create_index > since}
-    bindings = Allocation.objects.exclude(binding="").values_list("binding", flat=True)
-    known = bulk.filter_in(bindings, "binding", [PREFIX + id for id in ids])
-    return ids - {key.removeprefix(PREFIX) for key in known}
-
-
-def end_on(mirror: Mirror, nodes: Sequence[Node], *, why: str) -> None:
-    live = external_allocations.live(NOMAD, [node.name for node in nodes])
-    external_allocations.end(list(live.values()), actor=mirror.actor, reason=why)
-
-
-def move(*, old: str, new: str) -> None:
-    ours, agents = external_allocations.live(NOMAD, [old]), external_allocations.live(NOMAD, [new])
-    doubles = [agents[new, id] for _, id in ours if (new, id) in agents]
-    external_allocations.end(doubles, actor=trail.SYSTEM, reason="It goes on as the mirror has it.")
-    external_allocations.move(list(ours.values()), new)

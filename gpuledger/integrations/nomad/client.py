@@ -61,7 +61,7 @@ def tls_context(ca_certificate: str, client_certificate: str) -> ssl.SSLContext:
 
 @contextmanager
 def connect(endpoint: Endpoint, keepalive: Callable[[], None] = lambda: None) -> Iterator["Client"]:
-    """`pulse` is called before each wait for Nomad, so that a long read can show that it lives."""
+    """`keepalive` is called before each wait for Nomad, so that a long sync can renew its lease."""
 
     async def open_session() -> aiohttp.ClientSession:
         is_tls = endpoint.url.startswith("https:")
@@ -98,7 +98,7 @@ class Client:
             yield from self.runner.run(get_all(some))
 
     def indexes(self, known: dict[str, str], wait_seconds: float = 0) -> dict[str, str]:
-        """Each list's index. With a wait, it returns once one has moved on from what is known."""
+        """Each list's Raft index. With a wait, this blocks until one differs from `known`."""
 
         async def index_of(path: str) -> tuple[str, str]:
             query = {"namespace": "*", "per_page": "1"}
@@ -148,7 +148,7 @@ class Client:
             tokens.add(response.next_token)
 
     def checked(self, response: Response) -> Response:
-        """The reply to a list, if it is one that Nomad would give."""
+        """Returns the response to a list request, or raises NomadError if it is not a valid one."""
         if response.status in (401, 403):
             what = "refused the token" if self.endpoint.token else "needs a token"
             raise self.error(f"{what}. Give the mirror a valid one whose policy has {POLICY}")
@@ -166,7 +166,7 @@ class Client:
         return NomadError(f"Nomad at {self.endpoint.url} {cause}.")
 
     def _said(self, response: Response) -> str:
-        """Nomad's own errors are a line of text. A proxy's may repeat the request."""
+        """Quotes Nomad's one-line error, but not a proxy's page that may repeat the token."""
         text = response.body[:MAX_QUOTED].decode(errors="replace").strip().rstrip(".")
         has_token = self.endpoint.token and self.endpoint.token.encode() in response.body
         return f": {text}" if text and text.isprintable() and not has_token else ""

@@ -1,4 +1,4 @@
-"""Did an allocation get GPUs that meet its own job's device blocks? In doubt, it did."""
+"""Checks that an allocation's GPUs meet its job's device blocks. Doubtful cases pass."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -20,7 +20,7 @@ MAX_SENTENCE = 1000
 
 
 def allocated_gpus(allocation: replies.Allocation) -> dict[str, tuple[tuple[str, ...], ...]]:
-    """By task, the UUIDs of each device block. A sidecar is there, with none."""
+    """By task, the UUIDs of each device block. A sidecar is listed with no blocks."""
     return {
         task: tuple(_uuids(each) for each in allocated)
         for task, allocated in allocation.gpus.items()

@@ -1,4 +1,4 @@
-"""A Nomad node, as an agent would have described it."""
+"""Converts a Nomad node into the description that an agent would have sent."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ def canonical(device_id: str) -> str:
 
 
 def describe(node: replies.Node) -> NodeDescription:
-    """Raises ReadError if the ledger cannot hold it."""
+    """Raises ReadError if the description breaks the ledger's limits."""
     resources, nothing = node.node_resources or replies.NodeResources(), replies.Amount()
     host = Host(
         (resources.cpu or nothing).cpu_shares,
@@ -49,7 +49,7 @@ def _sort_key(gpu: Gpu) -> tuple[str, str]:
 
 
 def _storable(values: Mapping[str, str]) -> dict[str, str]:
-    """A certificate or a script in one key is no reason to leave out the node."""
+    """Drops long or unprintable entries, such as certificates, instead of refusing the node."""
     plain = (
         (key, value)
         for key, value in sorted(values.items())

@@ -76,7 +76,7 @@ def edit_mirror(*, name: str, settings: Settings, actor: Actor) -> Mirror:
 
 @trail.write_transaction()
 def remove_mirror(*, name: str, reason: str = "", actor: Actor) -> Mirror:
-    """Its allocations end, and nodes that only it described are retired. Their history stays."""
+    """Ends the mirror's allocations, and retires the nodes that only the mirror described."""
     actor.require(Role.ADMIN)
     mirror = get_mirror(name)
     trail.record(

@@ -9,13 +9,13 @@ from gpuledger_common import ledger_time
 from inventory.models import Node
 from inventory.polling.uuid_conflicts import uuids_of
 
-# How long what was last heard still counts, if no worker runs to ask again.
+# How long a sync's result counts as current if no worker syncs again.
 FRESH_FOR = timedelta(minutes=2)
 OVERDUE = "It has not been read for minutes. Check that the server's worker is running."
 
 
 class Mirror(models.Model):
-    """A Nomad cluster that is followed, and how that is going."""
+    """A Nomad cluster that the ledger follows, and the state of its syncing."""
 
     class State(models.TextChoices):
         WAITING = "waiting"  # for its first sync since it was added or edited
@@ -59,7 +59,7 @@ class Mirror(models.Model):
 
     @property
     def problem(self) -> str:
-        """Why what the ledger has of this cluster may be out of date; empty if it is not."""
+        """Why the ledger's copy of this cluster may be out of date, or empty if it is current."""
         heard_at = max(self.synced_at or self.edited_at, self.edited_at)
         return self.error or (OVERDUE if heard_at + FRESH_FOR <= ledger_time.now() else "")
 
@@ -71,7 +71,7 @@ class Mirror(models.Model):
 
     @property
     def warnings(self) -> list[str]:
-        """What is left out."""
+        """Sentences about the nodes and allocations that the last sync left out."""
         return [*self.node_warnings, *self.allocation_warnings]
 
 

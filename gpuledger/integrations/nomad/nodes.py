@@ -1,4 +1,4 @@
-"""Bringing the ledger's nodes in line with Nomad's. GPUs decide which is which, never names."""
+"""Bringing the ledger's nodes in line with Nomad's. Nodes are matched by GPUs, never by name."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -27,91 +27,50 @@ from inventory.signals import nodes_changed
 from scheduling.external import assignments
 from scheduling.models import Allocation
 
+NODES_PER_WRITE = 100
+READY = "ready"
+UNREAD = -1  # a modify index that Nomad never has
 DOWN = "Nomad does not say that it is ready."
 
 
-def _update_descriptions(mirror: Mirror, names: Collection[str]) -> set[str]:
-    """Returns the names of the nodes that changed."""
-    nodes = _described_by(mirror).in_bulk(names)
-    current_rows = _current_rows(mirror, nodes)
-    relabelled = [
-        nodes[name]
-        for name, rows in current_rows.items()
-        if _relabel(nodes[name], rows[0].description.labels, mirror)
+def sync_nodes(lease: Lease, client: Client, *, everything: bool) -> list[str]:
+    """Returns the warnings. With `everything`, even unchanged nodes are matched again."""
+    mirror, listing = lease.mirror, reading.list_nodes(client)
+    known = dict(mirror.nodes.values_list("nomad_id", "modify_index"))
+    changed = [
+        node
+        for node in listing.items.values()
+        if known.get(node.id) != node.modify_index and (node.id in known or _has_gpus(node))
     ]
-    Node.objects.bulk_update(relabelled, LABEL_FIELDS)
-    wanted = _fingerprints(mirror, nodes, current_rows)
-    changed = {node: each for node, each in wanted.items() if each != ingest.as_reported(node)}
-    for node in changed:
-        if node.fingerprint:  # some of what can differ has no event of its own
-            summary = f"Nomad has a new fingerprint of {node}"
-            trail.record(NodeEvent.FINGERPRINTED, summary, actor=mirror.actor, node=node.name)
-    affected = ingest.apply_fingerprints(changed, actor=mirror.actor)
-    return affected | {node.name for node in relabelled}
+    changed.sort(key=lambda node: (node.status != READY, node.name, node.id))
+    for some in bulk.chunks(changed, NODES_PER_WRITE):
+        rows = list(_rows(mirror, reading.nodes_in_full(client, some), listing.odd))
+        with lease.write_transaction():
+            _store(mirror, rows)
+    with lease.write_transaction():
+        odd = known.keys() & listing.odd.keys()
+        for ids in bulk.chunks(sorted(odd)):
+            mirror.nodes.filter(nomad_id__in=ids).update(is_up=False, modify_index=UNREAD)
+        gone = {id for id in known if not listing.may_have(id)}
+        forget(
+            mirror, list(bulk.filter_in(mirror.nodes.all(), "nomad_id", gone)), why="It left Nomad."
+        )
+    # A node that was denied some GPUs is matched again, since they may be free by now.
+    again = set(mirror.nodes.exclude(warning="").values_list("nomad_id", flat=True))
+    if everything:
+        again |= known.keys() - gone - {node.id for node in changed}
+    for ids in bulk.chunks(sorted(again), NODES_PER_WRITE):
+        with lease.write_transaction():
+            _match_nodes(mirror, ids)
+    return list(_warnings(mirror, listing))
 
 
-def _described_by(mirror: Mirror) -> QuerySet[Node]:
-    live = Node.objects.with_fingerprints().exclude(state=Node.State.RETIRED)
-    return live.filter(mirror=mirror.name, source=Node.Source.NOMAD)
-
-
-def _current_rows(mirror: Mirror, names: Collection[str]) -> dict[str, list[MirroredNode]]:
-    """A machine can be in Nomad twice, as after its data folder is wiped. Those that are up speak
-    for it, or else the newest."""
-    current_rows = defaultdict[str, list[MirroredNode]](list)
-    for row in bulk.filter_in(mirror.nodes.order_by("-is_up", "-modify_index"), "node", names):
-        if row.node_id and (row.is_up or row.node_id not in current_rows):
-            current_rows[row.node_id].append(row)
-    return current_rows
-
-
-def _relabel(node: Node, labels: Labels, mirror: Mirror) -> bool:
-    if node.labels == labels:
-        return False
-    before, after = trail.differences(asdict(node.labels), asdict(labels))
-    set_labels(node, labels)
-    summary = f"{node} was edited in Nomad: {', '.join(after)}"
-    trail.record(
-        NodeEvent.EDITED, summary, actor=mirror.actor, node=node.name, before=before, after=after
-    )
-    return True
-
-
-def _fingerprints(
-    mirror: Mirror, nodes: dict[str, Node], current_rows: dict[str, list[MirroredNode]]
-) -> dict[Node, Fingerprint]:
-    """Less the GPUs that are on other nodes. One that is down gives way to one that is up."""
-    homes = ingest.owners({u for rows in current_rows.values() for row in rows for u in row.uuids})
-    down = _described_by(mirror).exclude(name__in=_up(mirror)).in_bulk(set(homes.values()))
-    wanted: dict[Node, Fingerprint] = {}
-    for name, rows in current_rows.items():
-        fingerprint, first = _union(rows), rows[0]
-        for gpu in fingerprint.gpus:
-            home = homes.setdefault(gpu.uuid, name)
-            loser = down.get(home) if first.is_up else None
-            if loser and (had := wanted.get(loser) or ingest.as_reported(loser)):
-                homes[gpu.uuid], wanted[loser] = name, ingest.without(had, {gpu.uuid})
-        taken = {gpu.uuid: homes[gpu.uuid] for gpu in fingerprint.gpus if homes[gpu.uuid] != name}
-        wanted[nodes[name]] = ingest.without(fingerprint, taken)
-        if taken and first.is_up:
-            uuid, home = next(iter(taken.items()))
-            first.warning = f"Nomad lists {uuid} on {name}, but it is present on {home}."
-            first.save(update_fields=["warning"])
-    return wanted
-
-
-def _union(rows: Sequence[MirroredNode]) -> Fingerprint:
-    gpus = {gpu.uuid: gpu for row in reversed(rows) for gpu in row.description.fingerprint.gpus}
-    return replace(rows[0].description.fingerprint, gpus=tuple(gpus.values()))
-
-
-def _up(mirror: Mirror) -> QuerySet[MirroredNode, str | None]:
-    return mirror.nodes.filter(is_up=True, node__isnull=False).values_list("node", flat=True)
-
-
+@trail.requires_write
 def set_states(mirror: Mirror) -> None:
-    """A node is ready while Nomad can be read and says so. It goes stale by itself if no worker
-    comes back to renew that."""
+    """Marks nodes ready or stale. A node is ready while Nomad can be read and says so.
+
+    A ready node goes stale by itself if no worker renews its state.
+    """
     ours = _described_by(mirror)
     ready = ours.none() if mirror.error else ours.filter(name__in=_up(mirror))
     stale = ours if mirror.error else ours.exclude(name__in=_up(mirror))
@@ -125,25 +84,89 @@ def set_states(mirror: Mirror) -> None:
         nodes_changed.send(Node, names=changed)
 
 
-def _set_state(nodes: QuerySet[Node], state: Node.State, mirror: Mirror, reason: str) -> list[str]:
-    others = nodes.exclude(state=state)
-    was = dict(others.order_by("name").values_list("name", "state"))
-    for name, before in was.items():
-        trail.record(
-            NodeEvent[state.name],
-            f"{name} is {state}",
-            actor=mirror.actor,
-            node=name,
-            before={"state": before},
-            after={"state": state},
-            reason=reason,
+@trail.requires_write
+def forget(mirror: Mirror, rows: Sequence[MirroredNode], *, why: str) -> None:
+    for some in bulk.chunks(rows):
+        mirror.nodes.filter(pk__in=[row.pk for row in some]).delete()
+        names = {row.node_id for row in some if row.node_id}
+        if affected := _unlink(mirror, names, why=why) | _update_descriptions(mirror, names):
+            nodes_changed.send(Node, names=sorted(affected))
+
+
+@trail.requires_write
+def follow_merge(*, old: str, new: str, **signal: Any) -> None:
+    MirroredNode.objects.filter(node=old).update(node=new)
+    allocations.move(old=old, new=new)
+
+
+def _has_gpus(node: replies.Node) -> bool:
+    return any(group.is_kept for group in node.gpu_groups)
+
+
+def _rows(
+    mirror: Mirror, nodes: Iterator[replies.Node], odd: dict[str, str]
+) -> Iterator[MirroredNode]:
+    for node in nodes:
+        try:
+            description = describe(node)
+        except ReadError as error:
+            odd[node.id] = str(error)
+            continue
+        yield MirroredNode(
+            mirror=mirror,
+            nomad_id=node.id,
+            modify_index=node.modify_index,
+            is_up=node.status == READY,
+            description_json=msgspec.json.encode(description).decode(),
         )
-    others.update(state=state, fresh_until=None)
-    return list(was)
+
+
+def _warnings(mirror: Mirror, listing: reading.Listing[replies.Node]) -> Iterator[str]:
+    for id, cause in listing.odd.items():
+        name = listing.items[id].name[:100] if id in listing.items else id
+        yield f"The node {name} cannot be read: {cause}"
+    yield from mirror.nodes.exclude(warning="").order_by("pk").values_list("warning", flat=True)
+    for node in listing.items.values():
+        if not all(group.is_kept for group in node.gpu_groups):
+            yield f"Some GPUs of {node.name[:100]} are left out: they go by slot, not by UUID."
+
+
+def _store(mirror: Mirror, rows: Sequence[MirroredNode]) -> None:
+    MirroredNode.objects.bulk_create(
+        rows,
+        update_conflicts=True,
+        unique_fields=["mirror", "nomad_id"],
+        update_fields=["modify_index", "is_up", "description_json"],
+    )
+    _match_nodes(mirror, [row.nomad_id for row in rows])
+
+
+@trail.requires_write
+def _match_nodes(mirror: Mirror, ids: Sequence[str]) -> None:
+    rows = list(mirror.nodes.filter(nomad_id__in=ids).order_by("-is_up", "pk"))
+    before = {row: (row.node_id, row.warning) for row in rows}
+    matcher = _Matcher(mirror, rows)
+    for row in rows:
+        matcher.match(row)
+    for node in *matcher.new, *matcher.changed:
+        if node.source == Node.Source.NOMAD and node.state == Node.State.READY:
+            node.fresh_until = trail.now() + FRESH_FOR
+    Node.objects.bulk_create(matcher.new)
+    Node.objects.bulk_update(
+        matcher.changed, ["source", "state", "fresh_until", "mirror", *LABEL_FIELDS]
+    )
+    revised = [row for row in rows if before[row] != (row.node_id, row.warning)]
+    MirroredNode.objects.bulk_update(revised, ["node", "warning"])
+    affected = {node.name for node in (*matcher.new, *matcher.changed)}
+    left = {name for row in rows if (name := before[row][0]) and name != row.node_id}
+    affected |= _unlink(mirror, left, why="Nomad's node is another machine.")
+    affected |= _update_descriptions(mirror, {row.node_id for row in rows if row.node_id})
+    if affected:
+        nodes_changed.send(Node, names=sorted(affected))
 
 
 class _Matcher:
-    """Inside a write. It changes nodes in memory only, and lists those for the caller to store."""
+    """Finds or creates the ledger's node for each row. The caller stores `new` and `changed`."""
 
     def __init__(self, mirror: Mirror, rows: Sequence[MirroredNode]) -> None:
         self._mirror = mirror
@@ -152,7 +175,8 @@ class _Matcher:
         self._nodes = Node.objects.with_fingerprints().in_bulk(
             sorted({*names, *self._homes.values()})
         )
-        self._taken = {name.lower() for name in stored_spellings(names)}  # in another case
+        # Names that differ only in case.
+        self._taken = {name.lower() for name in stored_spellings(names)}
         self._created_from: dict[str, MirroredNode] = {}
         self.new: list[Node] = []
         self.changed: list[Node] = []
@@ -174,7 +198,7 @@ class _Matcher:
 
     def _still_matches(self, row: MirroredNode, node: Node) -> bool:
         if node.state == Node.State.RETIRED or node.mirror != self._mirror.name:
-            return not row.is_up  # one that an operator retired stays so while it is down
+            return not row.is_up  # a retired node stays retired while it is down in Nomad
         ours = self._uuids(node)
         is_unknown = not (ours and row.uuids)
         return node.source == Node.Source.NOMAD or is_unknown or bool(ours & row.uuids)
@@ -222,123 +246,13 @@ class _Matcher:
 
 
 def _names(row: MirroredNode) -> tuple[str, ...]:
-    """Nomad lets nodes share a name, and another machine may have it here."""
+    """Names to try in turn, since Nomad's name for a node may be taken in the ledger."""
     name = row.description.name
     return name, f"{name}-{row.nomad_id[:8]}", f"{name}-{row.nomad_id[:36]}"
 
 
-NODES_PER_WRITE = 100
-READY = "ready"
-UNREAD = -1  # a modify index that Nomad never has
-
-
-def sync_nodes(lease: Lease, client: Client, *, everything: bool) -> list[str]:
-    """Returns the warnings. `everything` matches even those that have not changed in Nomad."""
-    mirror, listing = lease.mirror, reading.list_nodes(client)
-    known = dict(mirror.nodes.values_list("nomad_id", "modify_index"))
-    changed = [
-        node
-        for node in listing.items.values()
-        if known.get(node.id) != node.modify_index and (node.id in known or _has_gpus(node))
-    ]
-    changed.sort(key=lambda node: (node.status != READY, node.name, node.id))
-    for some in bulk.chunks(changed, NODES_PER_WRITE):
-        rows = list(_rows(mirror, reading.nodes_in_full(client, some), listing.odd))
-        with lease.write_transaction():
-            _store(mirror, rows)
-    with lease.write_transaction():
-        odd = known.keys() & listing.odd.keys()
-        for ids in bulk.chunks(sorted(odd)):
-            mirror.nodes.filter(nomad_id__in=ids).update(is_up=False, modify_index=UNREAD)
-        gone = {id for id in known if not listing.may_have(id)}
-        forget(
-            mirror, list(bulk.filter_in(mirror.nodes.all(), "nomad_id", gone)), why="It left Nomad."
-        )
-    # The GPUs that one was denied may have been given up since.
-    again = set(mirror.nodes.exclude(warning="").values_list("nomad_id", flat=True))
-    if everything:
-        again |= known.keys() - gone - {node.id for node in changed}
-    for ids in bulk.chunks(sorted(again), NODES_PER_WRITE):
-        with lease.write_transaction():
-            _match_nodes(mirror, ids)
-    return list(_warnings(mirror, listing))
-
-
-def _has_gpus(node: replies.Node) -> bool:
-    return any(group.is_kept for group in node.gpu_groups)
-
-
-def _rows(
-    mirror: Mirror, nodes: Iterator[replies.Node], odd: dict[str, str]
-) -> Iterator[MirroredNode]:
-    for node in nodes:
-        try:
-            description = describe(node)
-        except ReadError as error:
-            odd[node.id] = str(error)
-            continue
-        yield MirroredNode(
-            mirror=mirror,
-            nomad_id=node.id,
-            modify_index=node.modify_index,
-            is_up=node.status == READY,
-            description_json=msgspec.json.encode(description).decode(),
-        )
-
-
-def _warnings(mirror: Mirror, listing: reading.Listing[replies.Node]) -> Iterator[str]:
-    for id, cause in listing.odd.items():
-        name = listing.items[id].name[:100] if id in listing.items else id
-        yield f"The node {name} cannot be read: {cause}"
-    yield from mirror.nodes.exclude(warning="").order_by("pk").values_list("warning", flat=True)
-    for node in listing.items.values():
-        if not all(group.is_kept for group in node.gpu_groups):
-            yield f"Some GPUs of {node.name[:100]} are left out: they go by slot, not by UUID."
-
-
-def _store(mirror: Mirror, rows: Sequence[MirroredNode]) -> None:
-    MirroredNode.objects.bulk_create(
-        rows,
-        update_conflicts=True,
-        unique_fields=["mirror", "nomad_id"],
-        update_fields=["modify_index", "is_up", "description_json"],
-    )
-    _match_nodes(mirror, [row.nomad_id for row in rows])
-
-
-def _match_nodes(mirror: Mirror, ids: Sequence[str]) -> None:
-    rows = list(mirror.nodes.filter(nomad_id__in=ids).order_by("-is_up", "pk"))
-    before = {row: (row.node_id, row.warning) for row in rows}
-    matcher = _Matcher(mirror, rows)
-    for row in rows:
-        matcher.match(row)
-    for node in *matcher.new, *matcher.changed:
-        if node.source == Node.Source.NOMAD and node.state == Node.State.READY:
-            node.fresh_until = trail.now() + FRESH_FOR
-    Node.objects.bulk_create(matcher.new)
-    Node.objects.bulk_update(
-        matcher.changed, ["source", "state", "fresh_until", "mirror", *LABEL_FIELDS]
-    )
-    revised = [row for row in rows if before[row] != (row.node_id, row.warning)]
-    MirroredNode.objects.bulk_update(revised, ["node", "warning"])
-    affected = {node.name for node in (*matcher.new, *matcher.changed)}
-    left = {name for row in rows if (name := before[row][0]) and name != row.node_id}
-    affected |= _unlink(mirror, left, why="Nomad's node is another machine.")
-    affected |= _update_descriptions(mirror, {row.node_id for row in rows if row.node_id})
-    if affected:
-        nodes_changed.send(Node, names=sorted(affected))
-
-
-def forget(mirror: Mirror, rows: Sequence[MirroredNode], *, why: str) -> None:
-    for some in bulk.chunks(rows):
-        mirror.nodes.filter(pk__in=[row.pk for row in some]).delete()
-        names = {row.node_id for row in some if row.node_id}
-        if affected := _unlink(mirror, names, why=why) | _update_descriptions(mirror, names):
-            nodes_changed.send(Node, names=sorted(affected))
-
-
 def _unlink(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
-    """Of these nodes, those that Nomad has no more are no longer the mirror's."""
+    """Removes from the mirror those of these nodes that Nomad no longer has."""
     kept = mirror.nodes.filter(node__in=names).values("node")
     its = Node.objects.with_fingerprints().filter(name__in=names, mirror=mirror.name)
     nodes = list(its.exclude(name__in=kept))
@@ -374,6 +288,102 @@ def _unlink(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
     return {node.name for node in nodes}
 
 
-def follow_merge(*, old: str, new: str, **signal: Any) -> None:
-    MirroredNode.objects.filter(node=old).update(node=new)
-    allocations.move(old=old, new=new)
+def _update_descriptions(mirror: Mirror, names: Collection[str]) -> set[str]:
+    """Returns the names of the nodes that changed."""
+    nodes = _described_by(mirror).in_bulk(names)
+    current_rows = _current_rows(mirror, nodes)
+    relabelled = [
+        nodes[name]
+        for name, rows in current_rows.items()
+        if _relabel(nodes[name], rows[0].description.labels, mirror)
+    ]
+    Node.objects.bulk_update(relabelled, LABEL_FIELDS)
+    wanted = _fingerprints(mirror, nodes, current_rows)
+    changed = {node: each for node, each in wanted.items() if each != ingest.as_reported(node)}
+    for node in changed:
+        if node.fingerprint:  # some differences have no event of their own
+            summary = f"Nomad has a new fingerprint of {node}"
+            trail.record(NodeEvent.FINGERPRINTED, summary, actor=mirror.actor, node=node.name)
+    affected = ingest.apply_fingerprints(changed, actor=mirror.actor)
+    return affected | {node.name for node in relabelled}
+
+
+def _described_by(mirror: Mirror) -> QuerySet[Node]:
+    live = Node.objects.with_fingerprints().exclude(state=Node.State.RETIRED)
+    return live.filter(mirror=mirror.name, source=Node.Source.NOMAD)
+
+
+def _current_rows(mirror: Mirror, names: Collection[str]) -> dict[str, list[MirroredNode]]:
+    """By node, the rows that describe it: those that are up, or else the newest.
+
+    A machine can be in Nomad twice, as after its data folder is wiped.
+    """
+    current_rows = defaultdict[str, list[MirroredNode]](list)
+    for row in bulk.filter_in(mirror.nodes.order_by("-is_up", "-modify_index"), "node", names):
+        if row.node_id and (row.is_up or row.node_id not in current_rows):
+            current_rows[row.node_id].append(row)
+    return current_rows
+
+
+def _relabel(node: Node, labels: Labels, mirror: Mirror) -> bool:
+    if node.labels == labels:
+        return False
+    before, after = trail.differences(asdict(node.labels), asdict(labels))
+    set_labels(node, labels)
+    summary = f"{node} was edited in Nomad: {', '.join(after)}"
+    trail.record(
+        NodeEvent.EDITED, summary, actor=mirror.actor, node=node.name, before=before, after=after
+    )
+    return True
+
+
+def _fingerprints(
+    mirror: Mirror, nodes: dict[str, Node], current_rows: dict[str, list[MirroredNode]]
+) -> dict[Node, Fingerprint]:
+    """Each node's fingerprint, without the GPUs that are present on other nodes.
+
+    A node that is down gives up a GPU to a node that is up.
+    """
+    homes = ingest.owners({u for rows in current_rows.values() for row in rows for u in row.uuids})
+    down = _described_by(mirror).exclude(name__in=_up(mirror)).in_bulk(set(homes.values()))
+    wanted: dict[Node, Fingerprint] = {}
+    for name, rows in current_rows.items():
+        fingerprint, first = _union(rows), rows[0]
+        for gpu in fingerprint.gpus:
+            home = homes.setdefault(gpu.uuid, name)
+            loser = down.get(home) if first.is_up else None
+            if loser and (had := wanted.get(loser) or ingest.as_reported(loser)):
+                homes[gpu.uuid], wanted[loser] = name, ingest.without(had, {gpu.uuid})
+        taken = {gpu.uuid: homes[gpu.uuid] for gpu in fingerprint.gpus if homes[gpu.uuid] != name}
+        wanted[nodes[name]] = ingest.without(fingerprint, taken)
+        if taken and first.is_up:
+            uuid, home = next(iter(taken.items()))
+            first.warning = f"Nomad lists {uuid} on {name}, but it is present on {home}."
+            first.save(update_fields=["warning"])
+    return wanted
+
+
+def _union(rows: Sequence[MirroredNode]) -> Fingerprint:
+    gpus = {gpu.uuid: gpu for row in reversed(rows) for gpu in row.description.fingerprint.gpus}
+    return replace(rows[0].description.fingerprint, gpus=tuple(gpus.values()))
+
+
+def _up(mirror: Mirror) -> QuerySet[MirroredNode, str | None]:
+    return mirror.nodes.filter(is_up=True, node__isnull=False).values_list("node", flat=True)
+
+
+def _set_state(nodes: QuerySet[Node], state: Node.State, mirror: Mirror, reason: str) -> list[str]:
+    others = nodes.exclude(state=state)
+    was = dict(others.order_by("name").values_list("name", "state"))
+    for name, before in was.items():
+        trail.record(
+            NodeEvent[state.name],
+            f"{name} is {state}",
+            actor=mirror.actor,
+            node=name,
+            before={"state": before},
+            after={"state": state},
+            reason=reason,
+        )
+    others.update(state=state, fresh_until=None)
+    return list(was)

@@ -1,4 +1,4 @@
-"""What a sync asks of Nomad. An item that cannot be read is named, and does not stop the rest."""
+"""The requests that a sync makes. An unreadable item is reported, and the sync goes on."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,11 +16,133 @@ from scheduling.spec.reader import read_job
 from scheduling.spec.rules.validation import checked_rule
 from scheduling.spec.types import Demand, Group, JobSpec, Level, Rule, SpecError, Task
 
+NODES, ALLOCATIONS = LISTS = ("/v1/nodes", "/v1/allocations")
+# Only a policy on every namespace covers one that does not exist.
+UNNAMED_NAMESPACE = "gpuledger-access-check"
+NO_ID = "with no usable id"
+UNREADABLE = (msgspec.MsgspecError, UnicodeError, RecursionError)
 MAX_WARNING = 500
+T = TypeVar("T", bound=replies.Identified)
 
 
-def read_spec(allocation: replies.Allocation, body: bytes) -> JobSpec:
-    """Takes the allocation in full. A job that cannot be read asks for nothing, and says why."""
+@dataclass
+class Listing(Generic[T]):
+    items: dict[str, T] = field(default_factory=dict)
+    odd: dict[str, str] = field(default_factory=dict)  # id -> why it could not be read
+
+    def may_have(self, id: str) -> bool:
+        return id in self.items or id in self.odd or NO_ID in self.odd
+
+
+def list_nodes(client: Client) -> Listing[replies.Node]:
+    listing = Listing[replies.Node]()
+    for node in _decoded(client, NODES, replies.Node, listing.odd):
+        listing.items[node.id] = node
+    return listing
+
+
+def list_allocations(client: Client) -> Listing[replies.Allocation]:
+    """Lists the allocations that have GPUs, including ended ones."""
+    listing = Listing[replies.Allocation]()
+    for each in _decoded(client, ALLOCATIONS, replies.Allocation, listing.odd):
+        if each.has_gpus:
+            listing.items[each.id] = each
+    return listing
+
+
+def index_covered(client: Client, listing: Listing[replies.Allocation], before: str) -> int:
+    """The Raft index up to which the listing is complete.
+
+    That is the index from before it was read or, if nothing changed meanwhile, its newest item's.
+    """
+    newest = max((each.create_index for each in listing.items.values()), default=0)
+    if newest > int(before) and client.indexes({ALLOCATIONS: ""})[ALLOCATIONS] == before:
+        return newest
+    return int(before)
+
+
+def _decoded(client: Client, path: str, shape: type[T], odd: dict[str, str]) -> Iterator[T]:
+    for raw in client.items(path, resources="true", task_states="false"):
+        try:
+            yield msgspec.json.decode(raw, type=shape)
+        except UNREADABLE as error:
+            odd[_id_of(raw)] = f"{error}."
+
+
+def _id_of(raw: msgspec.Raw) -> str:
+    try:
+        return msgspec.json.decode(raw, type=replies.Identified).id
+    except UNREADABLE:
+        return NO_ID
+
+
+def nodes_in_full(client: Client, listed: Sequence[replies.Node]) -> Iterator[replies.Node]:
+    """Adds each node's attributes and meta. A node that cannot be fetched goes without them."""
+    responses = client.get_each([f"/v1/node/{node.id}" for node in listed])
+    for node, response in zip(listed, responses, strict=True):
+        try:
+            full = msgspec.json.decode(response.body, type=replies.Node)
+        except UNREADABLE:
+            full = node
+        yield msgspec.structs.replace(node, attributes=full.attributes, meta=full.meta)
+
+
+def jobs_of(client: Client, allocations: Sequence[replies.Allocation]) -> dict[str, JobSpec]:
+    """The job of each allocation, by id. A job that Nomad did not return is left out."""
+    # A version's number starts again after a purge, but one evaluation places one version.
+    alike: dict[object, list[replies.Allocation]] = {}
+    for each in allocations:
+        key = (
+            each.namespace,
+            each.job_id,
+            each.job_version,
+            each.task_group,
+            each.eval_id or each.id,
+        )
+        alike.setdefault(key, []).append(each)
+    responses = client.get_each([f"/v1/allocation/{first.id}" for first, *_ in alike.values()])
+    found: dict[str, JobSpec] = {}
+    for siblings, response in zip(alike.values(), responses, strict=True):
+        if response.status == 200:
+            spec = _read_spec(siblings[0], response.body)
+        elif response.status == TOO_LARGE:
+            spec = _unreadable_spec(siblings[0], "It is too large.")
+        else:
+            continue
+        found |= dict.fromkeys((each.id for each in siblings), spec)
+    return found
+
+
+def exit_codes(client: Client, allocations: Sequence[replies.Allocation]) -> dict[str, int]:
+    """The exit codes of finished allocations. A failure with no code counts as 1."""
+    complete = (each for each in allocations if each.client_status == "complete")
+    codes = {each.id: 0 for each in complete if not each.is_stopping}
+    failed = [each.id for each in allocations if each.client_status == "failed"]
+    responses = client.get_each([f"/v1/allocation/{id}" for id in failed])
+    for id, response in zip(failed, responses, strict=True):
+        try:
+            codes[id] = msgspec.json.decode(response.body, type=replies.Outcome).exit_code or 1
+        except UNREADABLE:
+            codes[id] = 1
+    return codes
+
+
+def check_read_access(client: Client, namespaces: Collection[str]) -> None:
+    """Checks the token, because Nomad silently omits the namespaces that it may not read."""
+    for namespace in UNNAMED_NAMESPACE, *sorted({"default", *namespaces}):
+        response = client.get(ALLOCATIONS, namespace=namespace, per_page="1")
+        if response.status == 403:
+            what = "every namespace" if namespace == UNNAMED_NAMESPACE else namespace
+            raise client.error(
+                f"does not let the token read the jobs in {what}, and would hide their "
+                f"allocations. Give the mirror one whose policy has {POLICY}, and denies nothing"
+            )
+        if response.status != 404:  # there is no such namespace
+            client.checked(response)
+
+
+def _read_spec(allocation: replies.Allocation, body: bytes) -> JobSpec:
+    """Reads a full allocation's job. An unreadable job comes back empty, with a warning."""
     try:
         job = msgspec.json.decode(body, type=replies.AllocationInFull).job
         if len(msgspec.json.encode(job)) > MAX_JOB_BYTES:
@@ -28,11 +150,11 @@ def read_spec(allocation: replies.Allocation, body: bytes) -> JobSpec:
         left_out = _prune(job)
         spec = read_job(msgspec.json.encode(job).decode())
     except (SpecError, msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-        return unread(allocation, str(error))
+        return _unreadable_spec(allocation, str(error))
     return replace(spec, warnings=tuple(left_out[:MAX_WARNINGS]))
 
 
-def unread(allocation: replies.Allocation, cause: str) -> JobSpec:
+def _unreadable_spec(allocation: replies.Allocation, cause: str) -> JobSpec:
     group = Group(allocation.task_group, tuple(map(Task, allocation.gpus)))
     warning = f"The job could not be read, so its constraints are not checked. {cause}"
     warning = printable(warning, MAX_WARNING)
@@ -42,7 +164,7 @@ def unread(allocation: replies.Allocation, cause: str) -> JobSpec:
 
 
 def _prune(job: replies.Job) -> list[str]:
-    """Returns a sentence for each rule that Nomad accepted and we cannot read."""
+    """Removes all but GPU groups and readable rules. Returns a warning for each rule removed."""
     left_out: list[str] = []
 
     def readable(rules: list[replies.Constraint] | None, level: Level) -> list[replies.Constraint]:
@@ -78,125 +200,3 @@ def _gpu_blocks(task: replies.Task) -> list[replies.Device]:
     blocks = task.resources.devices if task.resources else None
     # A name is TYPE, VENDOR/TYPE or VENDOR/TYPE/MODEL, and an empty type matches any.
     return [each for each in blocks or () if each.name.split("/")[:2][-1] in (replies.GPU, "")]
-
-
-NODES, ALLOCATIONS = LISTS = ("/v1/nodes", "/v1/allocations")
-# Only a policy on every namespace covers one that does not exist.
-UNNAMED_NAMESPACE = "gpuledger-access-check"
-NO_ID = "with no usable id"
-UNREADABLE = (msgspec.MsgspecError, UnicodeError, RecursionError)
-
-T = TypeVar("T", bound=replies.Identified)
-
-
-@dataclass
-class Listing(Generic[T]):
-    items: dict[str, T] = field(default_factory=dict)
-    odd: dict[str, str] = field(default_factory=dict)  # id -> why it could not be read
-
-    def may_have(self, id: str) -> bool:
-        return id in self.items or id in self.odd or NO_ID in self.odd
-
-
-def list_nodes(client: Client) -> Listing[replies.Node]:
-    listing = Listing[replies.Node]()
-    for node in _decoded(client, NODES, replies.Node, listing.odd):
-        listing.items[node.id] = node
-    return listing
-
-
-def list_allocations(client: Client) -> Listing[replies.Allocation]:
-    """Those with GPUs, ended ones included."""
-    listing = Listing[replies.Allocation]()
-    for each in _decoded(client, ALLOCATIONS, replies.Allocation, listing.odd):
-        if each.has_gpus:
-            listing.items[each.id] = each
-    return listing
-
-
-def index_covered(client: Client, listing: Listing[replies.Allocation], before: str) -> int:
-    """Up to which the list is whole. If nothing changed while it was read, that is all of it."""
-    newest = max((each.create_index for each in listing.items.values()), default=0)
-    if newest > int(before) and client.indexes({ALLOCATIONS: ""})[ALLOCATIONS] == before:
-        return newest
-    return int(before)
-
-
-def _decoded(client: Client, path: str, shape: type[T], odd: dict[str, str]) -> Iterator[T]:
-    for raw in client.items(path, resources="true", task_states="false"):
-        try:
-            yield msgspec.json.decode(raw, type=shape)
-        except UNREADABLE as error:
-            odd[_id_of(raw)] = f"{error}."
-
-
-def _id_of(raw: msgspec.Raw) -> str:
-    try:
-        return msgspec.json.decode(raw, type=replies.Identified).id
-    except UNREADABLE:
-        return NO_ID
-
-
-def nodes_in_full(client: Client, listed: Sequence[replies.Node]) -> Iterator[replies.Node]:
-    """The list has all but attributes and meta, so a node that cannot be fetched does without."""
-    responses = client.get_each([f"/v1/node/{node.id}" for node in listed])
-    for node, response in zip(listed, responses, strict=True):
-        try:
-            full = msgspec.json.decode(response.body, type=replies.Node)
-        except UNREADABLE:
-            full = node
-        yield msgspec.structs.replace(node, attributes=full.attributes, meta=full.meta)
-
-
-def jobs_of(client: Client, allocations: Sequence[replies.Allocation]) -> dict[str, JobSpec]:
-    """By allocation. One whose job Nomad would not give just now is left out."""
-    # A version's number starts again after a purge, but one evaluation places one version.
-    alike: dict[object, list[replies.Allocation]] = {}
-    for each in allocations:
-        key = (
-            each.namespace,
-            each.job_id,
-            each.job_version,
-            each.task_group,
-            each.eval_id or each.id,
-        )
-        alike.setdefault(key, []).append(each)
-    responses = client.get_each([f"/v1/allocation/{first.id}" for first, *_ in alike.values()])
-    found: dict[str, JobSpec] = {}
-    for siblings, response in zip(alike.values(), responses, strict=True):
-        if response.status == 200:
-            spec = read_spec(siblings[0], response.body)
-        elif response.status == TOO_LARGE:
-            spec = unread(siblings[0], "It is too large.")
-        else:
-            continue
-        found |= dict.fromkeys((each.id for each in siblings), spec)
-    return found
-
-
-def exit_codes(client: Client, allocations: Sequence[replies.Allocation]) -> dict[str, int]:
-    """Of those that finished. One that failed with no code, as when its image is missing, has 1."""
-    complete = (each for each in allocations if each.client_status == "complete")
-    codes = {each.id: 0 for each in complete if not each.is_stopping}
-    failed = [each.id for each in allocations if each.client_status == "failed"]
-    responses = client.get_each([f"/v1/allocation/{id}" for id in failed])
-    for id, response in zip(failed, responses, strict=True):
-        try:
-            codes[id] = msgspec.json.decode(response.body, type=replies.Outcome).exit_code or 1
-        except UNREADABLE:
-            codes[id] = 1
-    return codes
-
-
-def check_read_access(client: Client, namespaces: Collection[str]) -> None:
-    """A list of all namespaces silently leaves out those that the token may not read."""
-    for namespace in UNNAMED_NAMESPACE, *sorted({"default", *namespaces}):
-        response = client.get(ALLOCATIONS, namespace=namespace, per_page="1")
-        if response.status == 403:
-            what = "every namespace" if namespace == UNNAMED_NAMESPACE else namespace
-            raise client.error(
-                f"does not let the token read the jobs in {what}, and would hide their "
-                f"allocations. Give the mirror one whose policy has {POLICY}, and denies nothing"
-            )
-        if response.status != 404:  # there is no such namespace
-            client.checked(response)

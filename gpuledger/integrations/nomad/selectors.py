@@ -9,5 +9,5 @@ def get_mirror(name: str) -> Mirror:
 
 
 def troubled_mirrors() -> list[Mirror]:
-    """Those with a `problem` or `warnings`, for the home page."""
+    """The mirrors with a `problem` or `warnings`, for the home page."""
     return [each for each in Mirror.objects.order_by("name") if each.problem or each.warnings]

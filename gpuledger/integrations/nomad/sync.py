@@ -58,7 +58,7 @@ def due_mirrors() -> list[str]:
 
 
 def take_turn(name: str) -> None:
-    """Waits for a change, and applies it. Of all who call this at once, one does."""
+    """Waits for a change in Nomad, and applies it. Of concurrent callers, only one does so."""
     with trail.write_transaction():
         booked = trail.now() + timedelta(seconds=TIMEOUT_SECONDS)
         due = Mirror.objects.filter(name=name, next_turn_at__lte=trail.now())
@@ -75,7 +75,7 @@ def take_turn(name: str) -> None:
                 everything=lease.mirror.reread_at <= ledger_time.now(),
                 latest_indexes=latest_indexes,
             )
-        # A cluster that changes all the time is read for half of the time at most.
+        # Pause for as long as the sync took, so that a busy cluster is read at most half the time.
         rest = 0 if may_block and not lease.mirror.error else PAUSE_SECONDS
         pause = rest + time.monotonic() - began
     with trail.write_transaction():
@@ -126,7 +126,7 @@ def _sync(lease: Lease, *, everything: bool, latest_indexes: dict[str, str] | No
 
 def _read(lease: Lease, client: Client, *, everything: bool) -> None:
     mirror = lease.mirror
-    # Before the lists, so that a change while they are read is heard of next time.
+    # Read the indexes before the lists, so that the next sync notices any change made meanwhile.
     indexes = client.indexes(dict.fromkeys(reading.LISTS, ""))
     listing = reading.list_allocations(client)
     reading.check_read_access(client, allocations.namespaces_that_vanished(mirror, listing))

@@ -1,4 +1,4 @@
-"""One sync of a mirror at a time, across all processes."""
+"""A lease that allows only one sync of a mirror at a time, across all processes."""
 
 import secrets
 import time

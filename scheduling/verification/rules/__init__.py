@@ -1,1 +1,1 @@
-"""Allocated and seen, compared: verdicts and problems. No Django, no I/O."""
+"""Pure rules that compare allocated GPUs with observed ones. No Django and no I/O."""

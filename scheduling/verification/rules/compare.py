@@ -74,7 +74,10 @@ def judge(allocated: Allocated, readings: Sequence[Reading], case: Circumstances
 def _has_handed_over(
     allocated: Allocated, task: str, proven: Collection[str], readings: Sequence[Reading]
 ) -> bool:
-    """It is not running and verified tasks have all its GPUs, as with a pod's init container."""
+    """Whether the task is not running and verified tasks have all its GPUs.
+
+    A pod's init container is an example.
+    """
     latest = (_latest(readings, source, task) for source in POLLED)
     if task in proven or any(each and each.workloads for each in latest):
         return False
@@ -85,21 +88,21 @@ def _has_handed_over(
 def _readings_that_count(
     allocated: Allocated, readings: Sequence[Reading]
 ) -> Iterator[tuple[str, Reading]]:
-    """Each task, with every reading that can still be held against it."""
+    """Pairs each task with every reading that can still show drift in it."""
     holds_any = bool(allocated.uuids)
     for source in SOURCES:
         of_source = [each for each in readings if each.source == source]
         for task in {*allocated.tasks, *(each.task for each in of_source if each.task)}:
             # A reading of the whole cannot show that one task's container was put right.
             counted = _since_last_readable([each for each in of_source if each.task == task])
-            # Only its own readings speak of a sidecar with no GPU.
+            # A sidecar with no GPU is judged only by its own readings.
             if allocated.tasks.get(task) or not holds_any:
                 counted += _since_last_readable([e for e in of_source if e.task in ("", task)])
             yield from ((task, reading) for reading in counted)
 
 
 def _since_last_readable(readings: list[Reading]) -> list[Reading]:
-    """An error clears no drift, so the last good reading counts beside those after it."""
+    """The last good reading and the errors after it, since an error does not clear a drift."""
     start = max((at for at, each in enumerate(readings) if not each.error), default=0)
     return readings[start:]
 
@@ -107,7 +110,7 @@ def _since_last_readable(readings: list[Reading]) -> list[Reading]:
 def _lacking(uuids: Collection[str], reading: Reading, case: Circumstances) -> set[str]:
     if reading.error or reading.source == USE:
         return set()
-    # An agent cannot place a card that the node has lost. That is a finding of its own.
+    # An agent cannot identify a card that the node has lost, and such a card has its own finding.
     return set(uuids) - reading.seen - (case.absent if reading.source in POLLED else set())
 
 
@@ -124,9 +127,10 @@ def _latest(readings: Sequence[Reading], source: str, task: str) -> Reading | No
 def _proof(
     allocated: Allocated, task: str, readings: Sequence[Reading], case: Circumstances
 ) -> Reading | None:
-    """The best reading that verifies a task against which nothing stands."""
+    """The best reading that verifies a task, given that no reading shows drift."""
     access, use, report = (_latest(readings, source, task) for source in SOURCES)
-    # Use is all that counts for a host process. A container could reach more than it uses.
+    # A host process is verified by use. A container needs access, because it could reach more GPUs
+    # than it uses.
     polled = access or use
     if (
         polled

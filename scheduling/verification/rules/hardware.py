@@ -82,7 +82,7 @@ def _diagnosis(gpu: Trouble) -> tuple[str, str]:
 
 
 def _counters(health: Health) -> Iterator[str]:
-    """Only those that seldom change, since each change to a finding is an event."""
+    """Describes only counters that seldom change, since a change to a finding is an event."""
     if health.remap_failed:
         yield "A row remap has failed, which no reset mends."
     if health.remap_pending or health.retirement_pending:

@@ -108,7 +108,7 @@ def access_lost(allocated: Allocated, judgement: Judgement, evidence: tuple[str,
 def constraint(
     allocated: Allocated, violations: Sequence[str], others: Mapping[str, str]
 ) -> Problem:
-    """`others` are the second holders of its GPUs."""
+    """`others` gives the name of the second job that holds a GPU, by UUID."""
     twice = [f"{uuid} was also given to {job}" for uuid, job in sorted(others.items())]
     reasons = [*violations, *twice]
     what = "does not have what it asked for" if violations else "shares a GPU"

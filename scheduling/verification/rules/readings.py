@@ -1,4 +1,4 @@
-"""What the workloads of one allocation show, as readings, and which readings to keep."""
+"""Turns an allocation's workloads into readings, and decides which readings to keep."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
@@ -19,7 +19,7 @@ class Poll(Struct, frozen=True):
 
 
 def bindings(workload: Workload) -> list[str]:
-    """The ids and bindings of allocations that it may belong to, likeliest first."""
+    """The ids and bindings of allocations that the workload may belong to, likeliest first."""
     scheduled = workload.scheduler_id and binding(workload.scheduler, workload.scheduler_id)
     return [key for key in (binding(ADOPTED, workload.id), workload.allocation, scheduled) if key]
 
@@ -33,7 +33,7 @@ def computed_on(workload: Workload) -> frozenset[str]:
 
 
 def run_of(workload: Workload) -> str:
-    """Unlike its id, this changes when a container is restarted in place."""
+    """Identifies one run of a workload. Unlike the id, it changes when a container restarts."""
     return f"{workload.id}@{workload.started}"
 
 
@@ -42,7 +42,7 @@ def id_of(run: str) -> str:
 
 
 def with_reading(kept: Sequence[Reading], new: Reading) -> list[Reading]:
-    """A good reading replaces all before it. An error forgets nothing that was seen."""
+    """Adds a reading. A good one replaces its source's earlier ones; an error keeps their GPUs."""
     alike = [each for each in kept if (each.source, each.task) == (new.source, new.task)]
     replaced = [
         each for each in alike if not new.error or (each.error and each.partial == new.partial)
@@ -63,7 +63,7 @@ def after_poll(
         before = next((each for each in earlier if not each.error), None)
         access = _access(allocated, task, members, before, poll)
         if not (members or before):
-            # It left before it could be read, as a short-lived container may, and showed nothing.
+            # The container left before it could be read, so its empty readings are dropped.
             readings = [e for e in readings if e.seen or (e.source, e.task) != (ACCESS, task)]
         if access:
             readings = with_reading(_without_old_errors(readings, earlier, access), access)
@@ -81,7 +81,7 @@ def _by_task(
         by_task[_task_of(workload, allocated)].append(workload)
     if "" in allocated.tasks or by_task.pop("", None) is None:
         return {**by_task}
-    # One that names no task may be of any, so it is judged together with all the others.
+    # A workload that names no task may belong to any, so all workloads are judged together.
     return {**by_task, "": workloads}
 
 
@@ -100,7 +100,7 @@ def _names_its_task(workload: Workload, allocated: Allocated) -> bool:
 def _without_old_errors(
     readings: list[Reading], earlier: Sequence[Reading], access: Reading
 ) -> list[Reading]:
-    """What an old container said of its NVML is not true of the one that has replaced it."""
+    """Drops the NVML errors that were reported by a container that has been replaced."""
     known = {run for each in earlier for run in each.workloads}
     if not (known and access.workloads and known.isdisjoint(access.workloads)):
         return readings
@@ -141,7 +141,7 @@ def _access(
 def _may_await_tasks(
     allocated: Allocated, task: str, containers: Sequence[Workload], lacking: frozenset[str]
 ) -> bool:
-    """Whether these may be the containers of its other tasks, with the rest yet to start."""
+    """Whether the lacking GPUs may all belong to tasks that have not started yet."""
     unnamed = [each for each in containers if not _names_its_task(each, allocated)]
     awaited = [uuids for uuids in allocated.tasks.values() if uuids and lacking.issuperset(uuids)]
     return (

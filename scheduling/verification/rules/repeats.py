@@ -1,4 +1,4 @@
-"""Strays of one sort on the same GPUs are one problem, however many come and go."""
+"""Merges similar strays on the same GPUs into one problem, however many come and go."""
 
 import re
 from collections.abc import Container, Mapping, Sequence
@@ -11,7 +11,8 @@ from gpuledger_agent.observation import CONTAINER, SLURM, Workload
 from scheduling.verification.rules.types import Problem, Severity
 from scheduling.verification.rules.wording import called, listed
 
-# With this many of a node's strays' findings lately closed, only their GPUs tell new ones apart.
+# Once a node has this many recently closed findings about strays, new strays are grouped by their
+# GPUs alone.
 MAX_CLOSED = 32
 ASSORTED = "one stray after another"
 _TAG_OR_ID = re.compile(r"^(sha256:)?[0-9a-f]{12,}$|(:[\w.-]+)?(@.*)?$")
@@ -30,13 +31,13 @@ class Known(NamedTuple):
 
 class Gathered(NamedTuple):
     problems: list[Problem]
-    descriptions: dict[str, str]  # for each workload that is a repeat, what to call it and its like
+    descriptions: dict[str, str]  # by id of a repeated workload, the name of its group
 
 
 def gather(
     problems: Sequence[Problem], workloads: Mapping[str, Workload], known: Sequence[Known]
 ) -> Gathered:
-    """`problems` are one for each stray, and `known` has the open findings last."""
+    """`problems` has one problem for each stray. `known` has the open findings last."""
     groups = _groups(problems, workloads, known)
     by_key = {each.key: each for each in known}
     gathered = Gathered([], {})
@@ -53,7 +54,7 @@ def gather(
 def _groups(
     problems: Sequence[Problem], workloads: Mapping[str, Workload], known: Sequence[Known]
 ) -> dict[str, list[Problem]]:
-    """By key. The stray that a finding names keeps that finding, whatever it does next."""
+    """Groups problems by finding key. A stray that a finding names always keeps that finding."""
     naming = {(each.kind, each.workload): each for each in known}
     named = {each.workload for each in problems}
     keys = {each.likeness: each.key for each in known if each.workload not in named}
@@ -79,7 +80,7 @@ def _groups(
 
 
 def _unused(key: str, taken: Container[str]) -> str:
-    """A container keeps its id when it restarts, and its first finding may have passed on."""
+    """Makes the key unique. A restarted container keeps its id, whose key may be another's now."""
     while key in taken:
         key += "+"
     return key
@@ -92,7 +93,7 @@ def _location_key(problem: Problem) -> str:
 
 
 def _description(workload: Workload) -> str:
-    """Names, ids and an image's tag differ from one run to the next."""
+    """Describes a workload without its name, id or image tag, which differ between runs."""
     if workload.kind != CONTAINER:
         return called(workload)
     noun = "Slurm jobs" if workload.runtime == SLURM else "containers"

@@ -1,6 +1,6 @@
-"""Containers and processes that have no live allocation.
+"""Rules for strays: containers and processes that have no live allocation.
 
-Each workload comes with only what the allow-list leaves of it.
+The caller has removed from each workload whatever the allow-list allows.
 """
 
 from collections.abc import Container, Mapping, Set
@@ -13,9 +13,9 @@ from scheduling.verification.rules.wording import called, listed, sentence, show
 
 
 def is_excused(workload: Workload, observation: Observation, *, mirrored: str) -> bool:
-    """Whether its scheduler may have given it GPUs that we do not know of yet.
+    """Whether the workload's scheduler may have given it GPUs that the ledger does not know yet.
 
-    `mirrored` is the scheduler, if any, whose allocations reach us apart from polls.
+    `mirrored` is the scheduler, if any, whose allocations come from a mirror and not from polls.
     """
     if any(workload.id in watch.excused for watch in observation.watches):
         return True
@@ -27,14 +27,17 @@ def is_excused(workload: Workload, observation: Observation, *, mirrored: str) -
 
 
 def without_doubtful_use(workload: Workload, held: Container[str]) -> Workload:
-    """Less its use of held GPUs, if it may be their holder for all that the agent can tell."""
+    """Drops an opaque workload's use of held GPUs, because it may be their holder."""
     if not workload.is_opaque:
         return workload
     return replace(workload, processes=tuple(e for e in workload.processes if e.gpu not in held))
 
 
 def gpus_to_adopt(workload: Workload, every: Set[str], held: Container[str]) -> set[str]:
-    """All that it can reach; but only what it uses, if it sees every card or others' cards."""
+    """The GPUs that the workload can reach, or just those it uses if it reaches too many.
+
+    It reaches too many if it sees every card, or cards that others hold.
+    """
     used, reached = computed_on(workload), set(workload.access or ())
     sees_all = len(reached) > 1 and reached >= every
     sees_others = any(uuid in held for uuid in reached - used)

@@ -35,7 +35,7 @@ class Kind(StrEnum):
 
 
 class Allocated(Struct, frozen=True):
-    """An allocation, as far as comparing needs it."""
+    """The parts of an allocation that the rules need."""
 
     id: str
     job: str  # its name
@@ -56,12 +56,12 @@ class Reading(Struct, frozen=True):
     source: str
     task: str
     seen: frozenset[str]
-    taken_at: datetime  # of a polled one: when it was first so
-    error: str = ""  # then `seen` may be short of the truth
-    lost: frozenset[str] = frozenset()  # what these same workloads once had
+    taken_at: datetime  # for a poll, when this reading first appeared
+    error: str = ""  # if set, `seen` may be incomplete
+    lost: frozenset[str] = frozenset()  # GPUs that these same workloads once had
     workloads: frozenset[str] = frozenset()  # each as in readings.run_of
     author: str = ""
-    partial: bool = False  # `error` only says why it may leave GPUs out: nothing failed
+    partial: bool = False  # nothing failed; `error` only says why GPUs may be left out
 
 
 class Judgement(Struct, frozen=True):
@@ -69,7 +69,7 @@ class Judgement(Struct, frozen=True):
     basis: str = ""
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
-    lost: tuple[str, ...] = ()  # those of `missing` that its container once had
+    lost: tuple[str, ...] = ()  # the missing GPUs that the container once had
     failure: str = ""  # what the container last reported in place of its GPUs
     verified_until: datetime | None = None  # when a report that it rests on runs out
     rests_on_polls: bool = False
@@ -93,8 +93,8 @@ class Problem(Struct, frozen=True):
     missing: tuple[str, ...] = ()
     unexpected: tuple[str, ...] = ()
     evidence: tuple[str, ...] = ()  # sentences: what was seen, and by what
-    # Of strays.
-    workload: str = ""  # the one that it names
-    workloads: tuple[str, ...] = ()  # that one and its like
-    likeness: str = ""  # what they have in common
-    joins: str = ""  # the allocation that adopting would join it to
+    # The rest are set only for strays, which are workloads with no live allocation.
+    workload: str = ""  # the workload that the summary names
+    workloads: tuple[str, ...] = ()  # that workload and all similar ones
+    likeness: str = ""  # what those workloads have in common
+    joins: str = ""  # the allocation that the workload would join if adopted

@@ -26,7 +26,7 @@ def called(workload: Workload) -> str:
 
 
 def sentence(text: str) -> str:
-    """Only our own words take a capital: a program's name keeps its case."""
+    """Capitalises the text, unless it starts with a program's name."""
     for word in ("container ", "a process"):
         if text.startswith(word):
             return text.capitalize()[0] + text[1:]
@@ -34,7 +34,7 @@ def sentence(text: str) -> str:
 
 
 def shown_by(workload: Workload) -> Iterator[str]:
-    """Use, access and request, apart."""
+    """Sentences of evidence: what the workload uses, can access, and requested."""
     name = called(workload)
     if workload.processes:
         uses = (f"pid {e.pid} ({e.name or 'unknown'}) on {e.gpu}" for e in workload.processes)
