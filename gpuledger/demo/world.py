@@ -122,7 +122,7 @@ class World:
 
     def follow_ledger(self) -> None:
         """Starts containers for new allocations, and removes those of stopped ones."""
-        ours = Allocation.objects.filter(ended_at=None, stopping_since=None, job__scheduler="")
+        ours = Allocation.objects.run_here().filter(ended_at=None, stopping_since=None)
         live = set(ours.values_list("id", flat=True))
         for id in sorted(self._containers.keys() - live):
             node, ids = self._containers.pop(id)

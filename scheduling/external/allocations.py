@@ -65,7 +65,7 @@ class ExternalAllocation(Struct, frozen=True):
 
 def live(scheduler: str, nodes: Sequence[str]) -> dict[tuple[str, str], Allocation]:
     """The scheduler's live allocations on these nodes, by node and by the scheduler's own id."""
-    rows = allocations_with_jobs() & Allocation.objects.run_by(scheduler).filter(ended_at=None)
+    rows = allocations_with_jobs().run_by(scheduler).filter(ended_at=None)
     prefix = binding(scheduler, "")
     return {
         (each.node_id, each.binding.removeprefix(prefix)): each
