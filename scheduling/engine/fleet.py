@@ -7,8 +7,9 @@ from scheduling.caching import MIB, size_of
 from scheduling.engine.capacity import NOTHING, Cards, Holdings, Room, Usage, View
 from scheduling.engine.machine import Machine
 from scheduling.engine.memo import Memo
+from scheduling.engine.node_tests import Attributes
 from scheduling.engine.ranking import Rankings
-from scheduling.engine.roster import Attributes, Roster
+from scheduling.engine.roster import Roster
 from scheduling.engine.types import Hold, Node, Reservation
 
 T = TypeVar("T")

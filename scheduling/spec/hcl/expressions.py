@@ -1,11 +1,13 @@
 """Evaluates python-hcl2's expression trees."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 
 from lark import Token
 
-from scheduling.spec.hcl import operators, templates
+from scheduling.spec.hcl import templates
 from scheduling.spec.hcl.functions import call
 from scheduling.spec.hcl.syntax import Node, branches, has_token, word
 from scheduling.spec.hcl.values import (
@@ -20,7 +22,9 @@ from scheduling.spec.hcl.values import (
     as_number,
     as_text,
     as_texts,
+    bounded,
     entries,
+    identity,
     item_of,
 )
 from scheduling.spec.hcl.variable_types import converter
@@ -142,16 +146,16 @@ def _token_kind(node: Node) -> str:
 
 
 def _unary(scope: Scope, node: Node) -> Value:
-    return operators.unary(_token_kind(node), scope.evaluate(branches(node)[0]))
+    return _apply_unary(_token_kind(node), scope.evaluate(branches(node)[0]))
 
 
 def _binary(scope: Scope, node: Node) -> Value:
     first, term = branches(node)
-    operator, second = branches(term)
-    kind, left = _token_kind(operator), scope.paid(scope.evaluate(first))
+    symbol, second = branches(term)
+    kind, left = _token_kind(symbol), scope.paid(scope.evaluate(first))
     if kind in ("DOUBLE_AMP", "DOUBLE_PIPE") and as_bool(left) == (kind == "DOUBLE_PIPE"):
         return as_bool(left)
-    return operators.binary(kind, left, scope.paid(scope.evaluate(second)))
+    return _apply_binary(kind, left, scope.paid(scope.evaluate(second)))
 
 
 def _tuple(scope: Scope, node: Node) -> Value:
@@ -247,3 +251,36 @@ _EVALUATORS: dict[str, Callable[[Scope, Node], Value]] = {
     "for_object_expr": _for_object,
     "function_call": _call,
 }
+
+
+_LOGIC = {"DOUBLE_AMP": all, "DOUBLE_PIPE": any}
+_ORDER: dict[str, Callable[[Decimal, Decimal], bool]] = {
+    "LT": operator.lt,
+    "LEQ": operator.le,
+    "GT": operator.gt,
+    "GEQ": operator.ge,
+}
+_ARITHMETIC: dict[str, Callable[[Decimal, Decimal], Decimal]] = {
+    "PLUS": operator.add,
+    "MINUS": operator.sub,
+    "ASTERISK": operator.mul,
+    "SLASH": operator.truediv,
+    "PERCENT": operator.mod,
+}
+
+
+def _apply_unary(kind: str, operand: Value) -> Value:
+    return not as_bool(operand) if kind == "NOT" else bounded(-as_number(operand))
+
+
+def _apply_binary(kind: str, left: Value, right: Value) -> Value:
+    if kind in ("DOUBLE_EQ", "NEQ"):
+        return (identity(left) == identity(right)) == (kind == "DOUBLE_EQ")
+    if kind in _LOGIC:
+        return _LOGIC[kind]((as_bool(left), as_bool(right)))
+    if kind in _ORDER:
+        return _ORDER[kind](as_number(left), as_number(right))
+    try:
+        return bounded(_ARITHMETIC[kind](as_number(left), as_number(right)))
+    except ArithmeticError:
+        raise ExpressionError("this division has no result. Check the divisor.") from None

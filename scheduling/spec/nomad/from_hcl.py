@@ -14,9 +14,9 @@ from scheduling.spec.hcl.values import Value, as_bool, as_map, as_text, as_texts
 from scheduling.spec.hcl.variables import file_scope
 from scheduling.spec.limits import MAX_JOB_BYTES
 from scheduling.spec.nomad import api, unasked_gpus
+from scheduling.spec.nomad.api import Refusal
 from scheduling.spec.nomad.hcl_structure import check_labels, check_structure, kind_of
 from scheduling.spec.nomad.job import job_spec
-from scheduling.spec.nomad.placement_rules import Refusal
 from scheduling.spec.text import check_storable, quoted
 from scheduling.spec.types import JobSpec, SpecError
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from scheduling.spec.documents import Document, digest_of, shaped
 from scheduling.spec.nomad import api
+from scheduling.spec.nomad.api import Refusal
 from scheduling.spec.nomad.job import job_spec
-from scheduling.spec.nomad.placement_rules import Refusal
 from scheduling.spec.text import quoted
 from scheduling.spec.types import JobSpec, SpecError
 

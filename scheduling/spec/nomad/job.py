@@ -8,14 +8,11 @@ from msgspec.structs import replace
 from scheduling.spec import limits
 from scheduling.spec.limits import MAX_AMOUNT, MAX_GPUS_PER_ALLOCATION
 from scheduling.spec.nomad import api, placement_rules
+from scheduling.spec.nomad.api import Refusal, checked_literal, name_in, number_in
 from scheduling.spec.nomad.placement_rules import (
-    Refusal,
-    checked_literal,
     facility_count,
     facility_rules,
     facility_warnings,
-    name_in,
-    number_in,
     port_warnings,
     rules_between_groups,
     rules_within_group,
