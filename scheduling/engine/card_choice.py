@@ -26,9 +26,9 @@ from scheduling.spec.types import Affinity
 
 SEARCH_STEPS = 20_000
 
-
-class SearchLimitError(Exception):
-    """The search was given up, so an assignment may or may not exist."""
+COMPARED_SETS = 128  # every set of up to nine cards; past that, sets are grown from seeds
+SEEDS = 16
+GROWTH_STEPS = 8192
 
 
 class Want(Struct, frozen=True):
@@ -40,6 +40,106 @@ class Want(Struct, frozen=True):
     def within(self, cards: int) -> "Want":
         pools = (pool & cards for pool in self.pools)
         return Want(self.count, tuple(pool for pool in pools if pool.bit_count() >= self.count))
+
+
+class BlockOffer(Struct, frozen=True):
+    """The part of an offer that serves one block."""
+
+    want: Want
+    regrets: tuple[int, ...]  # of each position; empty if the block has no affinity
+
+
+class Offer(Struct, frozen=True, cache_hash=True):
+    topology: Topology
+    blocks: tuple[BlockOffer, ...]
+
+
+class Choice(Struct, frozen=True):
+    cards: tuple[int, ...]  # of each block
+    taken: int
+    regret: int
+    fit: tuple[int, ...]  # topology, then packing; lower is better
+
+
+class Miss(Enum):
+    IMPOSSIBLE = "no assignment exists"
+    UNDECIDED = "the search was given up"
+
+
+@cached(32, lambda need, layout: need.size)
+def plain_offer(need: GpuNeed, layout: Layout) -> Offer:
+    """For every node of this layout that has no GPU which the need singles out."""
+    gpus = layout.examples
+    return Offer(layout.topology, tuple(_block_offer(block, layout, gpus) for block in need.blocks))
+
+
+@cached(64, lambda need, machine: need.size)
+def own_offer(need: GpuNeed, machine: Machine) -> Offer:
+    blocks = (
+        _block_offer(block, machine.layout, machine.gpus)
+        if not block.required or block.required <= machine.listed_uuids()
+        else BlockOffer(Want(block.count, ()), ())
+        for block in need.blocks
+    )
+    return Offer(machine.layout.topology, tuple(blocks))
+
+
+@cached(16, lambda kinds, layout: kinds.size)
+def cards_of_kind(kinds: KindFilter, layout: Layout) -> int:
+    return bitset(at for at, kind in enumerate(layout.kinds) if first_failure(kinds, kind) is None)
+
+
+def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffer:
+    cards = cards_of_kind(block.kinds, layout)
+    if block.allowed is not None:
+        cards &= bitset(at for at, gpu in enumerate(gpus) if gpu.uuid in block.allowed)
+    for rule in block.id_rules:
+        allowance.check()
+        cards = bitset(at for at in members(cards) if gpu_satisfies(rule, gpus[at]))
+    pools = layout.models if block.one_model and block.count > 1 else (cards,)
+    want = Want(block.count, pools).within(cards)
+    if not want.pools or not (block.kind_affinities or block.id_affinities):
+        return BlockOffer(want, ())
+    regrets = (
+        _regret_of_kind(block.kind_affinities, kind) + _regret_of_gpu(block.id_affinities, gpu)
+        for kind, gpu in zip(layout.kinds, gpus, strict=True)
+    )
+    # Averaged over the block, so that an affinity weighs the same whatever its count.
+    return BlockOffer(want, tuple(regret // block.count for regret in regrets))
+
+
+@cached(8, lambda affinities, kind: size_of(affinities))
+def _regret_of_kind(affinities: tuple[Affinity, ...], kind: Kind) -> int:
+    return _regret_of_gpu(affinities, kind.example)
+
+
+def _regret_of_gpu(affinities: tuple[Affinity, ...], gpu: Gpu) -> int:
+    allowance.check()
+    return sum(regret_of(each, gpu_satisfies(each.rule, gpu)) for each in affinities)
+
+
+@cached(32, lambda offer, free, busy: ENTRY * len(offer.blocks))
+def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
+    wants = [block.want.within(free) for block in offer.blocks]
+    if not all(want.pools for want in wants):
+        return Miss.IMPOSSIBLE
+    search = Search()
+    try:
+        cards = search.assign(wants)
+    except SearchLimitError:
+        return Miss.UNDECIDED
+    if cards is None:
+        return Miss.IMPOSSIBLE
+    # Each step leaves a valid assignment, so running out of steps only costs some polish.
+    with suppress(SearchLimitError):
+        _improve(offer, cards, free, busy, search)
+    taken = union(cards)
+    regret = sum(map(_regret, offer.blocks, cards)) + PER_BUSY_GPU * (taken & busy).bit_count()
+    return Choice(tuple(cards), taken, regret, _fit(offer.topology, cards, free))
+
+
+class SearchLimitError(Exception):
+    """The search was given up, so an assignment may or may not exist."""
 
 
 class Search:
@@ -100,107 +200,6 @@ def _match(wants: Sequence[Want]) -> list[int] | None:
 
     served = all(take_one(at, set()) for at, want in enumerate(wants) for _ in range(want.count))
     return taken if served else None
-
-
-class BlockOffer(Struct, frozen=True):
-    """The part of an offer that serves one block."""
-
-    want: Want
-    regrets: tuple[int, ...]  # of each position; empty if the block has no affinity
-
-
-class Offer(Struct, frozen=True, cache_hash=True):
-    topology: Topology
-    blocks: tuple[BlockOffer, ...]
-
-
-@cached(32, lambda need, layout: need.size)
-def plain_offer(need: GpuNeed, layout: Layout) -> Offer:
-    """For every node of this layout that has no GPU which the need singles out."""
-    gpus = layout.examples
-    return Offer(layout.topology, tuple(_block_offer(block, layout, gpus) for block in need.blocks))
-
-
-@cached(64, lambda need, machine: need.size)
-def own_offer(need: GpuNeed, machine: Machine) -> Offer:
-    blocks = (
-        _block_offer(block, machine.layout, machine.gpus)
-        if not block.required or block.required <= machine.listed_uuids()
-        else BlockOffer(Want(block.count, ()), ())
-        for block in need.blocks
-    )
-    return Offer(machine.layout.topology, tuple(blocks))
-
-
-@cached(16, lambda kinds, layout: kinds.size)
-def cards_of_kind(kinds: KindFilter, layout: Layout) -> int:
-    return bitset(at for at, kind in enumerate(layout.kinds) if first_failure(kinds, kind) is None)
-
-
-def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffer:
-    cards = cards_of_kind(block.kinds, layout)
-    if block.allowed is not None:
-        cards &= bitset(at for at, gpu in enumerate(gpus) if gpu.uuid in block.allowed)
-    for rule in block.id_rules:
-        allowance.check()
-        cards = bitset(at for at in members(cards) if gpu_satisfies(rule, gpus[at]))
-    pools = layout.models if block.one_model and block.count > 1 else (cards,)
-    want = Want(block.count, pools).within(cards)
-    if not want.pools or not (block.kind_affinities or block.id_affinities):
-        return BlockOffer(want, ())
-    regrets = (
-        _regret_of_kind(block.kind_affinities, kind) + _regret_of_gpu(block.id_affinities, gpu)
-        for kind, gpu in zip(layout.kinds, gpus, strict=True)
-    )
-    # Averaged over the block, so that an affinity weighs the same whatever its count.
-    return BlockOffer(want, tuple(regret // block.count for regret in regrets))
-
-
-@cached(8, lambda affinities, kind: size_of(affinities))
-def _regret_of_kind(affinities: tuple[Affinity, ...], kind: Kind) -> int:
-    return _regret_of_gpu(affinities, kind.example)
-
-
-def _regret_of_gpu(affinities: tuple[Affinity, ...], gpu: Gpu) -> int:
-    allowance.check()
-    return sum(regret_of(each, gpu_satisfies(each.rule, gpu)) for each in affinities)
-
-
-COMPARED_SETS = 128  # every set of up to nine cards; past that, sets are grown from seeds
-SEEDS = 16
-GROWTH_STEPS = 8192
-
-
-class Choice(Struct, frozen=True):
-    cards: tuple[int, ...]  # of each block
-    taken: int
-    regret: int
-    fit: tuple[int, ...]  # topology, then packing; lower is better
-
-
-class Miss(Enum):
-    IMPOSSIBLE = "no assignment exists"
-    UNDECIDED = "the search was given up"
-
-
-@cached(32, lambda offer, free, busy: ENTRY * len(offer.blocks))
-def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
-    wants = [block.want.within(free) for block in offer.blocks]
-    if not all(want.pools for want in wants):
-        return Miss.IMPOSSIBLE
-    search = Search()
-    try:
-        cards = search.assign(wants)
-    except SearchLimitError:
-        return Miss.UNDECIDED
-    if cards is None:
-        return Miss.IMPOSSIBLE
-    # Each step leaves a valid assignment, so running out of steps only costs some polish.
-    with suppress(SearchLimitError):
-        _improve(offer, cards, free, busy, search)
-    taken = union(cards)
-    regret = sum(map(_regret, offer.blocks, cards)) + PER_BUSY_GPU * (taken & busy).bit_count()
-    return Choice(tuple(cards), taken, regret, _fit(offer.topology, cards, free))
 
 
 def _improve(offer: Offer, cards: list[int], free: int, busy: int, search: Search) -> None:

@@ -19,11 +19,6 @@ PER_WEIGHT = 1 << 14
 # Having to wait for a holder outweighs any preference.
 PER_BUSY_GPU = 1 << 56
 
-
-def regret_of(affinity: Affinity, matches: bool) -> int:
-    return 0 if matches == (affinity.weight > 0) else abs(affinity.weight) * PER_WEIGHT
-
-
 NAME_STEP, SLICE_STEP, FIRST_RULE_STEP = 1, 2, 3
 
 
@@ -73,39 +68,6 @@ def gpu_need_of(devices: Iterable[DeviceRequest]) -> GpuNeed:
     )
 
 
-def anonymous(need: GpuNeed) -> GpuNeed:
-    """The same need wherever none of its named GPUs is, and equal for jobs that name others."""
-    if not need.singled_out:
-        return need
-    blocks = tuple(map(_anonymous, need.blocks))
-    return GpuNeed(blocks, need.count, (), frozenset(), size_of(blocks))
-
-
-def _anonymous(block: Block) -> Block:
-    return replace(
-        block,
-        id_rules=tuple(map(_naming_nothing, block.id_rules)),
-        id_affinities=tuple(replace(a, rule=_naming_nothing(a.rule)) for a in block.id_affinities),
-    )
-
-
-def _naming_nothing(rule: Rule) -> Rule:
-    return replace(rule, right="")
-
-
-@cached(16, lambda kinds, kind: kinds.size)
-def first_failure(kinds: KindFilter, kind: Kind) -> int | None:
-    """The number of the first of its steps that turns this kind away."""
-    allowance.check()
-    gpu = kind.example
-    if not kinds.has_name_of(gpu):
-        return NAME_STEP
-    if is_slice(gpu.uuid) and not kinds.takes_slices:
-        return SLICE_STEP
-    steps = enumerate(kinds.rules, FIRST_RULE_STEP)
-    return next((step for step, rule in steps if not gpu_satisfies(rule, gpu)), None)
-
-
 def _block_of(device: DeviceRequest) -> Block:
     rules = dict.fromkeys(device.constraints)
     required = frozenset[str]().union(*map(required_uuids, rules))
@@ -148,3 +110,40 @@ def _singled_out(blocks: Iterable[Block]) -> frozenset[str] | None:
                 return None
             named |= listed
     return frozenset(named)
+
+
+def anonymous(need: GpuNeed) -> GpuNeed:
+    """The same need wherever none of its named GPUs is, and equal for jobs that name others."""
+    if not need.singled_out:
+        return need
+    blocks = tuple(map(_anonymous, need.blocks))
+    return GpuNeed(blocks, need.count, (), frozenset(), size_of(blocks))
+
+
+def _anonymous(block: Block) -> Block:
+    return replace(
+        block,
+        id_rules=tuple(map(_naming_nothing, block.id_rules)),
+        id_affinities=tuple(replace(a, rule=_naming_nothing(a.rule)) for a in block.id_affinities),
+    )
+
+
+def _naming_nothing(rule: Rule) -> Rule:
+    return replace(rule, right="")
+
+
+@cached(16, lambda kinds, kind: kinds.size)
+def first_failure(kinds: KindFilter, kind: Kind) -> int | None:
+    """The number of the first of its steps that turns this kind away."""
+    allowance.check()
+    gpu = kind.example
+    if not kinds.has_name_of(gpu):
+        return NAME_STEP
+    if is_slice(gpu.uuid) and not kinds.takes_slices:
+        return SLICE_STEP
+    steps = enumerate(kinds.rules, FIRST_RULE_STEP)
+    return next((step for step, rule in steps if not gpu_satisfies(rule, gpu)), None)
+
+
+def regret_of(affinity: Affinity, matches: bool) -> int:
+    return 0 if matches == (affinity.weight > 0) else abs(affinity.weight) * PER_WEIGHT

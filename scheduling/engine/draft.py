@@ -15,6 +15,13 @@ from scheduling.engine.ranking import choose_from, offer_of
 from scheduling.engine.types import Placement
 
 
+class Pick(Struct):
+    need: Need
+    instance: int
+    slot: int
+    cards: Sequence[int]  # of each block
+
+
 class Limit:
     def __init__(self, fleet: Fleet, rule: Distinct, slots: Iterable[int]) -> None:
         self.rule = rule
@@ -41,13 +48,6 @@ class Limit:
         self._used[value] += 1
         if self._used[value] == self.rule.limit:
             self.barred |= self._column.nodes[value]
-
-
-class Pick(Struct):
-    need: Need
-    instance: int
-    slot: int
-    cards: Sequence[int]  # of each block
 
 
 class Draft:

@@ -18,6 +18,14 @@ SAME_NUMA_NODE = 40
 UNKNOWN = 45
 ACROSS_SOCKETS = 50
 
+# No rule can read these, but for the UUID. A field added to Gpu is part of its kind by default.
+_OF_ONE_CARD = {"uuid", "index", "minor", "pci_bus_id", "parent", "mig_enabled", "fault"}
+_OF_WIRING = {"numa_node", "nvlinks", "pcie_distances"}
+_ON_RECORD = {"serial", "part_number", "vbios", "ecc_enabled", "gpu_instance", "compute_instance"}
+_UNREAD = _OF_ONE_CARD | _OF_WIRING | _ON_RECORD
+_KIND_FIELDS = [field.name for field in fields(Gpu) if field.name not in _UNREAD]
+_kind_values = attrgetter(*_KIND_FIELDS)
+
 
 @dataclass(frozen=True, eq=False)
 class Topology:
@@ -64,7 +72,99 @@ class Topology:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Kind:
+    example: Gpu  # its UUID has a comma, so that no list can name it
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    kinds: tuple[Kind, ...]  # at each position
+    models: tuple[int, ...]  # the positions of each vendor and model
+    topology: Topology
+
+    @property
+    def examples(self) -> list[Gpu]:
+        return [kind.example for kind in self.kinds]
+
+
+class Machine(Struct, frozen=True, eq=False):
+    """A node that changes gets a new one, so caches may go by its identity."""
+
+    slot: int
+    name: str
+    node: Node
+    gpus: tuple[Gpu, ...]  # by position; split cards are left out, as they are never capacity
+    layout: Layout
+    in_service: int  # positions
+
+    @property
+    def description(self) -> NodeDescription:
+        return self.node.description
+
+    def listed_uuids(self) -> set[str]:
+        return {gpu.uuid for gpu in self.description.fingerprint.gpus}
+
+    def uuids(self, cards: int) -> tuple[str, ...]:
+        return tuple([self.gpus[position].uuid for position in members(cards)])
+
+    def positions(self, uuids: Container[str]) -> int:
+        cards = 0
+        for position, gpu in enumerate(self.gpus):
+            if gpu.uuid in uuids:
+                cards |= 1 << position
+        return cards
+
+
 _topologies: WeakValueDictionary[tuple[object, ...], Topology] = WeakValueDictionary()
+
+_kinds: WeakValueDictionary[tuple[object, ...], Kind] = WeakValueDictionary()
+_layouts: WeakValueDictionary[tuple[object, ...], Layout] = WeakValueDictionary()
+
+
+def machine_of(node: Node, slot: int) -> Machine:
+    listed = {gpu.uuid: gpu for gpu in node.description.fingerprint.gpus}
+    parents = {gpu.parent for gpu in listed.values()}
+    gpus = [gpu for gpu in listed.values() if not gpu.mig_enabled and gpu.uuid not in parents]
+    gpus.sort(key=_position)
+    out = {*node.withheld, *(gpu.uuid for gpu in listed.values() if gpu.fault)}
+    in_service = 0
+    for position, gpu in enumerate(gpus):
+        if gpu.uuid not in out and gpu.parent not in out:
+            in_service |= 1 << position
+    return Machine(slot, node.description.name, node, tuple(gpus), layout_of(gpus), in_service)
+
+
+def _position(gpu: Gpu) -> tuple[bool, int | None, str, str]:
+    """A card's slices go by profile, so that cards which are split alike look alike."""
+    return gpu.index is None, gpu.index, gpu.model if gpu.parent else "", gpu.uuid
+
+
+def layout_of(gpus: Sequence[Gpu]) -> Layout:
+    topology = topology_of(gpus)
+    key = (topology, *[(_kind_values(gpu), is_slice(gpu.uuid)) for gpu in gpus])
+    layout = _layouts.get(key)
+    if layout is None:
+        layout = _layouts[key] = _new_layout(gpus, topology)
+    return layout
+
+
+def _new_layout(gpus: Sequence[Gpu], topology: Topology) -> Layout:
+    models: dict[tuple[str, str], int] = {}
+    for position, gpu in enumerate(gpus):
+        model = gpu.vendor, gpu.model
+        models[model] = models.get(model, 0) | 1 << position
+    return Layout(tuple(map(_kind_of, gpus)), tuple(models.values()), topology)
+
+
+def _kind_of(gpu: Gpu) -> Kind:
+    values = _kind_values(gpu)
+    key = (values, is_slice(gpu.uuid))
+    kind = _kinds.get(key)
+    if kind is None:
+        uuid = "MIG-," if is_slice(gpu.uuid) else "GPU-,"
+        kind = _kinds[key] = Kind(Gpu(uuid, **dict(zip(_KIND_FIELDS, values, strict=True))))
+    return kind
 
 
 def topology_of(gpus: Sequence[Gpu]) -> Topology:
@@ -114,105 +214,3 @@ def _distance(one: Gpu, other: Gpu) -> int:
     if one.numa_node is None or other.numa_node is None:
         return UNKNOWN
     return SAME_NUMA_NODE if one.numa_node == other.numa_node else ACROSS_SOCKETS
-
-
-# No rule can read these, but for the UUID. A field added to Gpu is part of its kind by default.
-_OF_ONE_CARD = {"uuid", "index", "minor", "pci_bus_id", "parent", "mig_enabled", "fault"}
-_OF_WIRING = {"numa_node", "nvlinks", "pcie_distances"}
-_ON_RECORD = {"serial", "part_number", "vbios", "ecc_enabled", "gpu_instance", "compute_instance"}
-_UNREAD = _OF_ONE_CARD | _OF_WIRING | _ON_RECORD
-_KIND_FIELDS = [field.name for field in fields(Gpu) if field.name not in _UNREAD]
-_kind_values = attrgetter(*_KIND_FIELDS)
-
-
-@dataclass(frozen=True, eq=False)
-class Kind:
-    example: Gpu  # its UUID has a comma, so that no list can name it
-
-
-@dataclass(frozen=True, eq=False)
-class Layout:
-    kinds: tuple[Kind, ...]  # at each position
-    models: tuple[int, ...]  # the positions of each vendor and model
-    topology: Topology
-
-    @property
-    def examples(self) -> list[Gpu]:
-        return [kind.example for kind in self.kinds]
-
-
-_kinds: WeakValueDictionary[tuple[object, ...], Kind] = WeakValueDictionary()
-_layouts: WeakValueDictionary[tuple[object, ...], Layout] = WeakValueDictionary()
-
-
-def layout_of(gpus: Sequence[Gpu]) -> Layout:
-    topology = topology_of(gpus)
-    key = (topology, *[(_kind_values(gpu), is_slice(gpu.uuid)) for gpu in gpus])
-    layout = _layouts.get(key)
-    if layout is None:
-        layout = _layouts[key] = _new_layout(gpus, topology)
-    return layout
-
-
-def _new_layout(gpus: Sequence[Gpu], topology: Topology) -> Layout:
-    models: dict[tuple[str, str], int] = {}
-    for position, gpu in enumerate(gpus):
-        model = gpu.vendor, gpu.model
-        models[model] = models.get(model, 0) | 1 << position
-    return Layout(tuple(map(_kind_of, gpus)), tuple(models.values()), topology)
-
-
-def _kind_of(gpu: Gpu) -> Kind:
-    values = _kind_values(gpu)
-    key = (values, is_slice(gpu.uuid))
-    kind = _kinds.get(key)
-    if kind is None:
-        uuid = "MIG-," if is_slice(gpu.uuid) else "GPU-,"
-        kind = _kinds[key] = Kind(Gpu(uuid, **dict(zip(_KIND_FIELDS, values, strict=True))))
-    return kind
-
-
-class Machine(Struct, frozen=True, eq=False):
-    """A node that changes gets a new one, so caches may go by its identity."""
-
-    slot: int
-    name: str
-    node: Node
-    gpus: tuple[Gpu, ...]  # by position; split cards are left out, as they are never capacity
-    layout: Layout
-    in_service: int  # positions
-
-    @property
-    def description(self) -> NodeDescription:
-        return self.node.description
-
-    def listed_uuids(self) -> set[str]:
-        return {gpu.uuid for gpu in self.description.fingerprint.gpus}
-
-    def uuids(self, cards: int) -> tuple[str, ...]:
-        return tuple([self.gpus[position].uuid for position in members(cards)])
-
-    def positions(self, uuids: Container[str]) -> int:
-        cards = 0
-        for position, gpu in enumerate(self.gpus):
-            if gpu.uuid in uuids:
-                cards |= 1 << position
-        return cards
-
-
-def machine_of(node: Node, slot: int) -> Machine:
-    listed = {gpu.uuid: gpu for gpu in node.description.fingerprint.gpus}
-    parents = {gpu.parent for gpu in listed.values()}
-    gpus = [gpu for gpu in listed.values() if not gpu.mig_enabled and gpu.uuid not in parents]
-    gpus.sort(key=_position)
-    out = {*node.withheld, *(gpu.uuid for gpu in listed.values() if gpu.fault)}
-    in_service = 0
-    for position, gpu in enumerate(gpus):
-        if gpu.uuid not in out and gpu.parent not in out:
-            in_service |= 1 << position
-    return Machine(slot, node.description.name, node, tuple(gpus), layout_of(gpus), in_service)
-
-
-def _position(gpu: Gpu) -> tuple[bool, int | None, str, str]:
-    """A card's slices go by profile, so that cards which are split alike look alike."""
-    return gpu.index is None, gpu.index, gpu.model if gpu.parent else "", gpu.uuid

@@ -16,6 +16,10 @@ from scheduling.spec.rules.evaluation import node_satisfies, node_value
 from scheduling.spec.rules.language import targets_of
 from scheduling.spec.types import Rule
 
+REMEMBERED_ATTRIBUTES = 32  # a target is short, so these are bounded by the fleet
+REMEMBERED_TESTS = 32 * MIB
+FEW_NODES = 16  # so few are asked one by one, without an index
+
 
 class MeetsRule(Struct, frozen=True):
     rule: Rule
@@ -72,11 +76,6 @@ class HasDriver(Struct, frozen=True):
 
 
 NodeTest = MeetsRule | InDatacenter | InPool | HasDriver
-
-
-REMEMBERED_ATTRIBUTES = 32  # a target is short, so these are bounded by the fleet
-REMEMBERED_TESTS = 32 * MIB
-FEW_NODES = 16  # so few are asked one by one, without an index
 
 
 class Column:

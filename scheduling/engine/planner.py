@@ -17,6 +17,8 @@ from scheduling.engine.needs import Need, needs_of
 from scheduling.engine.search import GroupRequest, attempt, count_places, fill, is_large
 from scheduling.engine.types import Placement, Plan, Quota, Request, Reservation
 
+NO_ROOM = Plan((), fits=False)
+
 
 class Remains(Struct, frozen=True):
     request: Request
@@ -47,6 +49,35 @@ class Remains(Struct, frozen=True):
         return {each.node for each in self.done.get(need.group.name, ())}
 
 
+class Proposal(Struct, frozen=True):
+    """A plan, with what it took for granted."""
+
+    plan: Plan
+    nodes: Mapping[str, NodeDescription]  # of its placements
+    placed: int  # the job's instances that were live or finished
+
+    def after(self, count: int) -> "Proposal":
+        """What is left once its first placements have been applied."""
+        rest = Plan(self.plan.placements[count:], self.plan.fits)
+        return Proposal(rest, self.nodes, self.placed + count)
+
+
+def plan(fleet: Fleet, request: Request, reservation: Reservation | None = None) -> Plan:
+    """Places what remains of a job, leaving room for another job's reservation."""
+    view, remains = view_for(fleet, reservation), remains_of(fleet, request)
+    orders = group_requests(fleet, view, remains)
+    if orders and is_ruled_out(fleet, view, remains, orders, request.quota):
+        return NO_ROOM
+    result = attempt(fleet, view, orders, remains.live, request.quota)
+    if result.short and request.demand.all_at_once:
+        return NO_ROOM
+    return Plan(placements_of(result.draft, remains), fits=not result.short)
+
+
+def view_for(fleet: Fleet, reservation: Reservation | None) -> View:
+    return fleet.unreserved(reservation) if reservation else fleet.now()
+
+
 def remains_of(fleet: Fleet, request: Request) -> Remains:
     live = [hold.placement for hold in fleet.holdings.of_job(request.job)]
     done: dict[str, list[Placement]] = {}
@@ -65,19 +96,6 @@ def group_requests(fleet: Fleet, view: View, remains: Remains) -> list[GroupRequ
         for need in remains.needs
         if (instances := remains.instances(need))
     ]
-
-
-def gpus_wanted(orders: Sequence[GroupRequest]) -> int:
-    return sum(len(order.instances) * order.need.gpus.count for order in orders)
-
-
-def within_quota(orders: Sequence[GroupRequest], quota: Quota | None) -> bool:
-    return quota is None or gpus_wanted(orders) <= quota.left
-
-
-def unspread(orders: Sequence[GroupRequest]) -> list[GroupRequest]:
-    """Spreads make each instance several times slower to place, and never keep one out."""
-    return [replace(order, need=replace(order.need, spreads=())) for order in orders]
 
 
 def _system_request(
@@ -102,25 +120,6 @@ def _nodes_suited(fleet: Fleet, remains: Remains, need: Need, nodes: int) -> int
     return fill(Draft(fleet, idle, remains.live), replace(order, instances=[0] * suited), suited)
 
 
-NO_ROOM = Plan((), fits=False)
-
-
-def plan(fleet: Fleet, request: Request, reservation: Reservation | None = None) -> Plan:
-    """Places what remains of a job, leaving room for another job's reservation."""
-    view, remains = view_for(fleet, reservation), remains_of(fleet, request)
-    orders = group_requests(fleet, view, remains)
-    if orders and is_ruled_out(fleet, view, remains, orders, request.quota):
-        return NO_ROOM
-    result = attempt(fleet, view, orders, remains.live, request.quota)
-    if result.short and request.demand.all_at_once:
-        return NO_ROOM
-    return Plan(placements_of(result.draft, remains), fits=not result.short)
-
-
-def view_for(fleet: Fleet, reservation: Reservation | None) -> View:
-    return fleet.unreserved(reservation) if reservation else fleet.now()
-
-
 def is_ruled_out(
     fleet: Fleet, view: View, remains: Remains, orders: Sequence[GroupRequest], quota: Quota | None
 ) -> bool:
@@ -133,25 +132,25 @@ def is_ruled_out(
     return is_large(orders) and bool(count_places(Draft(fleet, view, remains.live), orders).short)
 
 
+def gpus_wanted(orders: Sequence[GroupRequest]) -> int:
+    return sum(len(order.instances) * order.need.gpus.count for order in orders)
+
+
+def within_quota(orders: Sequence[GroupRequest], quota: Quota | None) -> bool:
+    return quota is None or gpus_wanted(orders) <= quota.left
+
+
+def unspread(orders: Sequence[GroupRequest]) -> list[GroupRequest]:
+    """Spreads make each instance several times slower to place, and never keep one out."""
+    return [replace(order, need=replace(order.need, spreads=())) for order in orders]
+
+
 def placements_of(draft: Draft, remains: Remains) -> tuple[Placement, ...]:
     placements = [draft.placement(pick) for pick in draft.picks]
     if len(remains.needs) > 1:
         turns = {need.group.name: turn for turn, need in enumerate(remains.needs)}
         placements.sort(key=lambda placement: turns[placement.group])
     return tuple(placements)
-
-
-class Proposal(Struct, frozen=True):
-    """A plan, with what it took for granted."""
-
-    plan: Plan
-    nodes: Mapping[str, NodeDescription]  # of its placements
-    placed: int  # the job's instances that were live or finished
-
-    def after(self, count: int) -> "Proposal":
-        """What is left once its first placements have been applied."""
-        rest = Plan(self.plan.placements[count:], self.plan.fits)
-        return Proposal(rest, self.nodes, self.placed + count)
 
 
 def proposal_of(fleet: Fleet, request: Request, plan: Plan) -> Proposal:

@@ -21,6 +21,13 @@ from scheduling.engine.types import Placement, Quota
 
 MAX_REARRANGING = 100_000  # in one draft; dealing n blocks again counts as n squared
 
+MAX_REORDERINGS = 3
+# Larger jobs get one try.
+MAX_RETRIED_GROUPS = 32
+MAX_RETRIED_INSTANCES = 2000
+
+MANY_INSTANCES = 500  # placing this many takes a few milliseconds
+
 
 class GroupRequest(Struct, frozen=True):
     """The instances of one group that are wanted, and the nodes that they may go to."""
@@ -32,90 +39,6 @@ class GroupRequest(Struct, frozen=True):
     one_each: bool = False  # as in a system job
     tight: bool = False  # fill node after node, whatever it prefers
     handicaps: Sequence[tuple[int, int]] = ()  # nodes, and a regret to add to theirs
-
-
-def fill(draft: Draft, order: GroupRequest, most: int) -> int:
-    """Returns how many it added."""
-    places = _Places(draft, order).best_first()
-    before = len(draft.picks)
-    for instance, (slot, cards) in zip(order.instances[:most], places, strict=False):
-        draft.add(order.need, instance, slot, cards)
-    return len(draft.picks) - before
-
-
-class _Places:
-    """Each place must be added to the draft before the next is asked for."""
-
-    def __init__(self, draft: Draft, order: GroupRequest) -> None:
-        self._draft, self._order, self._need = draft, order, order.need
-        self._nodes = order.nodes
-        self._scores = NodeScores(draft, order.need, order.nodes)
-        for nodes, regret in order.handicaps:
-            self._scores.regret.add(nodes, regret)
-
-    def best_first(self) -> Iterator[tuple[int, Sequence[int]]]:
-        draft = self._draft
-        # Instances of a single block cannot get in each other's way, but earlier groups can.
-        contested = draft.contested
-        ranking = draft.fleet.rankings.rank(draft.view, self._need, self._nodes)
-        served_alone = ranking.served
-        self._rank_again(ranking, members(draft.changed & served_alone))
-        while True:
-            taken = []
-            for slot in self._next_round(ranking):
-                choice = draft.choice(self._need, slot)
-                assert isinstance(choice, Choice)
-                taken.append(slot)
-                yield slot, choice.cards
-            if not taken:
-                break
-            if self._order.one_each:
-                self._nodes = without(self._nodes, bitset(taken))
-            self._rank_again(ranking, taken)
-        draft.undecided |= bool(ranking.undecided)
-        if len(self._need.gpus.blocks) > 1:
-            contested = draft.contested
-        yield from self._by_rearranging(contested & self._nodes & served_alone)
-
-    def _next_round(self, ranking: Ranking) -> Iterator[int]:
-        if self._order.tight:
-            return self._scores.take_tightest(ranking, self._draft.changed)
-        return self._scores.take_best(ranking)
-
-    def _rank_again(self, ranking: Ranking, slots: Sequence[int]) -> None:
-        if not slots:
-            return
-        ranking.forget(bitset(slots))
-        alike: dict[Choice | Miss, int] = {}
-        for slot in slots:
-            if has_amounts(self._draft.room(slot), self._need):
-                choice = self._draft.choice(self._need, slot)
-                alike[choice] = alike.get(choice, 0) | 1 << slot
-        for choice, nodes in alike.items():
-            ranking.file(nodes & self._nodes, choice)
-
-    def _by_rearranging(self, nodes: int) -> Iterator[tuple[int, Sequence[int]]]:
-        """Where the job's own picks took the cards that this instance needs."""
-        draft = self._draft
-        for slot in draft.fleet.roster.by_name.walk(nodes):
-            while has_amounts(draft.room(slot), self._need):
-                if self._scores.barred >> slot & 1:
-                    break
-                if draft.rearranging > MAX_REARRANGING:
-                    draft.undecided = True
-                    return
-                if (cards := draft.make_way(self._need, slot)) is None:
-                    break
-                self._scores.count(slot)
-                yield slot, cards
-                if self._order.one_each:
-                    break
-
-
-MAX_REORDERINGS = 3
-# Larger jobs get one try.
-MAX_RETRIED_GROUPS = 32
-MAX_RETRIED_INSTANCES = 2000
 
 
 class Ceiling(Struct, frozen=True):
@@ -196,7 +119,82 @@ def _retries(
         yield _try(Draft(fleet, view, live), tight, allowance)
 
 
-MANY_INSTANCES = 500  # placing this many takes a few milliseconds
+def fill(draft: Draft, order: GroupRequest, most: int) -> int:
+    """Returns how many it added."""
+    places = _Places(draft, order).best_first()
+    before = len(draft.picks)
+    for instance, (slot, cards) in zip(order.instances[:most], places, strict=False):
+        draft.add(order.need, instance, slot, cards)
+    return len(draft.picks) - before
+
+
+class _Places:
+    """Each place must be added to the draft before the next is asked for."""
+
+    def __init__(self, draft: Draft, order: GroupRequest) -> None:
+        self._draft, self._order, self._need = draft, order, order.need
+        self._nodes = order.nodes
+        self._scores = NodeScores(draft, order.need, order.nodes)
+        for nodes, regret in order.handicaps:
+            self._scores.regret.add(nodes, regret)
+
+    def best_first(self) -> Iterator[tuple[int, Sequence[int]]]:
+        draft = self._draft
+        # Instances of a single block cannot get in each other's way, but earlier groups can.
+        contested = draft.contested
+        ranking = draft.fleet.rankings.rank(draft.view, self._need, self._nodes)
+        served_alone = ranking.served
+        self._rank_again(ranking, members(draft.changed & served_alone))
+        while True:
+            taken = []
+            for slot in self._next_round(ranking):
+                choice = draft.choice(self._need, slot)
+                assert isinstance(choice, Choice)
+                taken.append(slot)
+                yield slot, choice.cards
+            if not taken:
+                break
+            if self._order.one_each:
+                self._nodes = without(self._nodes, bitset(taken))
+            self._rank_again(ranking, taken)
+        draft.undecided |= bool(ranking.undecided)
+        if len(self._need.gpus.blocks) > 1:
+            contested = draft.contested
+        yield from self._by_rearranging(contested & self._nodes & served_alone)
+
+    def _next_round(self, ranking: Ranking) -> Iterator[int]:
+        if self._order.tight:
+            return self._scores.take_tightest(ranking, self._draft.changed)
+        return self._scores.take_best(ranking)
+
+    def _rank_again(self, ranking: Ranking, slots: Sequence[int]) -> None:
+        if not slots:
+            return
+        ranking.forget(bitset(slots))
+        alike: dict[Choice | Miss, int] = {}
+        for slot in slots:
+            if has_amounts(self._draft.room(slot), self._need):
+                choice = self._draft.choice(self._need, slot)
+                alike[choice] = alike.get(choice, 0) | 1 << slot
+        for choice, nodes in alike.items():
+            ranking.file(nodes & self._nodes, choice)
+
+    def _by_rearranging(self, nodes: int) -> Iterator[tuple[int, Sequence[int]]]:
+        """Where the job's own picks took the cards that this instance needs."""
+        draft = self._draft
+        for slot in draft.fleet.roster.by_name.walk(nodes):
+            while has_amounts(draft.room(slot), self._need):
+                if self._scores.barred >> slot & 1:
+                    break
+                if draft.rearranging > MAX_REARRANGING:
+                    draft.undecided = True
+                    return
+                if (cards := draft.make_way(self._need, slot)) is None:
+                    break
+                self._scores.count(slot)
+                yield slot, cards
+                if self._order.one_each:
+                    break
 
 
 def is_large(orders: Sequence[GroupRequest]) -> bool:

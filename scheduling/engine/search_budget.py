@@ -23,33 +23,6 @@ FREE_STEPS = 32
 # However long it is, plain text such as a UUID keeps RE2 in one state at a time.
 _PLAIN_TEXT = re.compile(r"[\w-]{8,}")
 
-
-def extra_effort(rule: Rule) -> int:
-    if rule.operator in VERSIONS:
-        return rule.right.count(",") // 2
-    return pattern_steps(rule) // STEPS_PER_EFFORT
-
-
-def pattern_steps(rule: Rule) -> int:
-    """The RE2 instructions that each character may have to pass, beyond those of a small one."""
-    if rule.operator != "regexp" or is_target(rule.right):
-        return 0
-    size = _program_size(_PLAIN_TEXT.sub("x", rule.right)) or _program_size(rule.right)
-    return max(0, size - FREE_STEPS)
-
-
-@cached(8)
-def _program_size(pattern: str) -> int:
-    allowance.check()
-    options = re2.Options()
-    options.max_mem = MAX_PATTERN_MEMORY  # re2 has a cache of its own
-    options.log_errors, options.never_capture = False, True
-    try:
-        return int(re2.compile(pattern.encode(errors="replace"), options).programsize)
-    except re2.error:
-        return 0
-
-
 EFFORT = 500_000  # about one for each plain rule judged on a node
 EFFORT_OF_A_BLOCK = 8
 EFFORT_OF_A_DEVICE_RULE = 2
@@ -95,3 +68,29 @@ def _effort_of_rules(block: Block) -> int:
     on_kinds = (*block.kinds.rules, *(affinity.rule for affinity in block.kind_affinities))
     on_a_card = sum(EFFORT_OF_A_DEVICE_RULE + extra_effort(rule) for rule in on_ids)
     return CARDS * on_a_card + sum(1 + extra_effort(rule) for rule in on_kinds)
+
+
+def extra_effort(rule: Rule) -> int:
+    if rule.operator in VERSIONS:
+        return rule.right.count(",") // 2
+    return pattern_steps(rule) // STEPS_PER_EFFORT
+
+
+def pattern_steps(rule: Rule) -> int:
+    """The RE2 instructions that each character may have to pass, beyond those of a small one."""
+    if rule.operator != "regexp" or is_target(rule.right):
+        return 0
+    size = _program_size(_PLAIN_TEXT.sub("x", rule.right)) or _program_size(rule.right)
+    return max(0, size - FREE_STEPS)
+
+
+@cached(8)
+def _program_size(pattern: str) -> int:
+    allowance.check()
+    options = re2.Options()
+    options.max_mem = MAX_PATTERN_MEMORY  # re2 has a cache of its own
+    options.log_errors, options.never_capture = False, True
+    try:
+        return int(re2.compile(pattern.encode(errors="replace"), options).programsize)
+    except re2.error:
+        return 0

@@ -15,12 +15,6 @@ from scheduling.spec.types import SpecError
 
 _SORTED = msgspec.json.Encoder(order="sorted")
 
-
-def digest_of(content: object) -> str:
-    """SHA-256 that does not depend on the order of mapping keys."""
-    return sha256(_SORTED.encode(content)).hexdigest()
-
-
 Document = dict[str, Any]
 Shape = TypeVar("Shape", bound=msgspec.Struct)
 
@@ -70,6 +64,11 @@ def shaped(document: object, shape: type[Shape], root: str = "", *, strict: bool
             cause = _in_plain_words(cause)
         place = (root + path).lstrip(".")
         raise SpecError(f"{place or 'The job'}: {cause}") from None
+
+
+def digest_of(content: object) -> str:
+    """SHA-256 that does not depend on the order of mapping keys."""
+    return sha256(_SORTED.encode(content)).hexdigest()
 
 
 def _in_plain_words(cause: str) -> str:

@@ -14,37 +14,8 @@ from scheduling.spec.types import SpecError
 _SHOWN_LENGTH = 60
 _MOST_CANDIDATES = 200  # comparing is slow, and a job chooses its variables' names
 
-
-def quoted(text: str) -> str:
-    """A user's text, made short and safe to print."""
-    short = text if len(text) <= _SHOWN_LENGTH else text[:_SHOWN_LENGTH] + "..."
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in short) + '"'
-
-
-def suggestion(name: str, valid: Iterable[str]) -> str:
-    """The nearest valid name, or else all of them."""
-    short = (each for each in valid if len(each) <= _SHOWN_LENGTH)
-    by_lower_case = {each.lower(): each for each in sorted(short)[:_MOST_CANDIDATES]}
-    if not by_lower_case:
-        return "Remove it."
-    if near := get_close_matches(name[:_SHOWN_LENGTH].lower(), by_lower_case, n=1):
-        return f"Did you mean {quoted(by_lower_case[near[0]])}?"
-    return f"Use one of: {', '.join(list(by_lower_case.values())[:40])}."
-
-
 # Control characters, line and paragraph separators, direction overrides and surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def checked_name(name: str, what: str) -> str:
-    if not name.strip():
-        raise SpecError(f"{what} is empty. Give it a value.")
-    if len(name) > MAX_NAME_LENGTH:
-        raise SpecError(f"{what} has {len(name):,} characters. Use {MAX_NAME_LENGTH} at most.")
-    if _UNPRINTABLE.search(name):
-        raise SpecError(f"{what} {quoted(name)} holds a control character. Remove it.")
-    return name
-
 
 _PROMPT = r"(?:\([\w.-]+\) )?(?:\[?[\w.-]+@[^\n$#%]*[$#%]|PS [^\n>]*>|[$%]) [^\n]*"
 _FENCE = r"(?:```|~~~)[\w-]*[ \t]*"
@@ -79,18 +50,6 @@ def check_storable(text: str, what: str) -> None:
         raise SpecError(f"{what} holds {kind} on line {line}. Save it as plain UTF-8 text.")
 
 
-def stray_character_advice(character: str) -> str:
-    """What to do about a character that a parser stopped at, if it is a familiar slip."""
-    if character in _CURLED_QUOTES:
-        return 'It has curled quotes, as a word processor writes them: use straight ones (").'
-    if character == "'":
-        return 'Strings take double quotes ("), not single ones.'
-    if not character.isascii():
-        name = unicodedata.name(character, "a special character").lower()
-        return f"It has U+{ord(character):04X} ({name}): retype it as plain text."
-    return ""
-
-
 def read_assignment(typed: str) -> tuple[str, str]:
     """NAME=VALUE keeps its value to the letter. NAME = VALUE is read as in a variables file."""
     name, equals, value = typed.partition("=")
@@ -104,3 +63,42 @@ def unquoted(text: str) -> str:
     with suppress(msgspec.DecodeError, UnicodeError):
         return msgspec.json.decode(text, type=str)
     return text.strip()
+
+
+def checked_name(name: str, what: str) -> str:
+    if not name.strip():
+        raise SpecError(f"{what} is empty. Give it a value.")
+    if len(name) > MAX_NAME_LENGTH:
+        raise SpecError(f"{what} has {len(name):,} characters. Use {MAX_NAME_LENGTH} at most.")
+    if _UNPRINTABLE.search(name):
+        raise SpecError(f"{what} {quoted(name)} holds a control character. Remove it.")
+    return name
+
+
+def quoted(text: str) -> str:
+    """A user's text, made short and safe to print."""
+    short = text if len(text) <= _SHOWN_LENGTH else text[:_SHOWN_LENGTH] + "..."
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in short) + '"'
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """The nearest valid name, or else all of them."""
+    short = (each for each in valid if len(each) <= _SHOWN_LENGTH)
+    by_lower_case = {each.lower(): each for each in sorted(short)[:_MOST_CANDIDATES]}
+    if not by_lower_case:
+        return "Remove it."
+    if near := get_close_matches(name[:_SHOWN_LENGTH].lower(), by_lower_case, n=1):
+        return f"Did you mean {quoted(by_lower_case[near[0]])}?"
+    return f"Use one of: {', '.join(list(by_lower_case.values())[:40])}."
+
+
+def stray_character_advice(character: str) -> str:
+    """What to do about a character that a parser stopped at, if it is a familiar slip."""
+    if character in _CURLED_QUOTES:
+        return 'It has curled quotes, as a word processor writes them: use straight ones (").'
+    if character == "'":
+        return 'Strings take double quotes ("), not single ones.'
+    if not character.isascii():
+        name = unicodedata.name(character, "a special character").lower()
+        return f"It has U+{ord(character):04X} ({name}): retype it as plain text."
+    return ""

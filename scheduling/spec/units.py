@@ -10,15 +10,14 @@ from scheduling.spec.types import SpecError
 # of a node's cores still fits it.
 MHZ_PER_CORE = 2000
 
-
-def whole_mib(size_in_bytes: int) -> int:
-    return -(-size_in_bytes // 2**20)
-
-
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _WORDS = re.compile(r"(?<![a-z])(sec|second|min|minute|hr|hour|day)s?(?![a-z])")
 _PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?(ms|[smhd]) ?"
 _MAX_DAYS = 3650
+
+
+def whole_mib(size_in_bytes: int) -> int:
+    return -(-size_in_bytes // 2**20)
 
 
 def seconds_in(value: object, what: str) -> int | None:

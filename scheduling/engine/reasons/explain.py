@@ -20,29 +20,6 @@ from scheduling.engine.reasons.wording import (
 from scheduling.engine.search import Attempt, GroupRequest, attempt, count_places, is_large
 from scheduling.engine.types import Explanation, FunnelStep, Request, Reservation
 
-
-class Excess(Struct, frozen=True):
-    for_good: bool  # even if the team held nothing
-    sentence: str
-
-
-def excess_of(request: Request, orders: Sequence[GroupRequest]) -> Excess | None:
-    quota, wanted = request.quota, gpus_wanted(orders)
-    if quota is None or wanted <= quota.left:
-        return None
-    at_once = wanted if request.demand.all_at_once else max(o.need.gpus.count for o in orders)
-    team = f"Team {clipped(quota.team)} has a quota of {counted(quota.limit, 'GPU')}"
-    if at_once > quota.limit:
-        return Excess(True, f"{team}, and the job needs {at_once} at once.")
-    sentence = f"{team} and holds {quota.held}; the job needs {wanted} more."
-    if quota.claimed:
-        sentence += (
-            f" {counted(quota.claimed, 'GPU')} of the quota must be left for "
-            f"{clipped(quota.claimant)}, which is ahead in the queue."
-        )
-    return Excess(False, sentence)
-
-
 NEVER_IN_QUOTA = "Can never fit in its quota."
 NO_NODES = "Can never fit while there are no nodes: join an agent, or declare a fleet."
 
@@ -50,6 +27,11 @@ MAX_GROUPS = 3
 MAX_STEPS = 12
 MAX_NOTED_STEPS = 2
 MAX_LENGTH = 3000
+
+
+class Excess(Struct, frozen=True):
+    for_good: bool  # even if the team held nothing
+    sentence: str
 
 
 def explain(
@@ -71,6 +53,23 @@ def explain(
     opening = [diagnosis.headline, excess.sentence] if excess else [diagnosis.headline]
     reason = clipped(" ".join(opening + sentences), MAX_LENGTH)
     return Explanation(diagnosis.outlook, reason, tuple(steps))
+
+
+def excess_of(request: Request, orders: Sequence[GroupRequest]) -> Excess | None:
+    quota, wanted = request.quota, gpus_wanted(orders)
+    if quota is None or wanted <= quota.left:
+        return None
+    at_once = wanted if request.demand.all_at_once else max(o.need.gpus.count for o in orders)
+    team = f"Team {clipped(quota.team)} has a quota of {counted(quota.limit, 'GPU')}"
+    if at_once > quota.limit:
+        return Excess(True, f"{team}, and the job needs {at_once} at once.")
+    sentence = f"{team} and holds {quota.held}; the job needs {wanted} more."
+    if quota.claimed:
+        sentence += (
+            f" {counted(quota.claimed, 'GPU')} of the quota must be left for "
+            f"{clipped(quota.claimant)}, which is ahead in the queue."
+        )
+    return Excess(False, sentence)
 
 
 def _shortage(

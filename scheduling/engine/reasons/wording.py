@@ -19,6 +19,18 @@ from scheduling.spec.types import Rule
 
 MAX_QUOTED = 160
 
+MEMORY = "${device.attr.memory}"
+MIB = 1 << 20
+BOUNDS = {">=": "", ">": "more than ", "<=": "at most ", "<": "less than "}
+VERSION_NAMES = {
+    "${device.attr.cuda_version}": "CUDA",
+    "${device.attr.compute_capability}": "compute capability",
+    "${device.attr.driver_version}": "driver",
+}
+_LONE_BOUND = re.compile(r"\s*([<>]=?)\s*([^\s,]+)\s*")
+
+MAX_PINS_SHOWN = 8
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
@@ -44,17 +56,6 @@ def size(mib: int, beside: int | None = None) -> str:
 
 def _gib(mib: int) -> str:
     return f"{mib / 1024:.1f}".removesuffix(".0")
-
-
-MEMORY = "${device.attr.memory}"
-MIB = 1 << 20
-BOUNDS = {">=": "", ">": "more than ", "<=": "at most ", "<": "less than "}
-VERSION_NAMES = {
-    "${device.attr.cuda_version}": "CUDA",
-    "${device.attr.compute_capability}": "compute capability",
-    "${device.attr.driver_version}": "driver",
-}
-_LONE_BOUND = re.compile(r"\s*([<>]=?)\s*([^\s,]+)\s*")
 
 
 def of_node_test(fleet: Fleet, test: NodeTest, nodes: int) -> str:
@@ -142,9 +143,6 @@ def _values(target: str, values: Iterable[str | None]) -> str:
     if not found:
         return f"{clipped(target)} is not set"
     return f"Nearest miss, in {clipped(target)}: found only {listed(found)}"
-
-
-MAX_PINS_SHOWN = 8
 
 
 def about_pins(fleet: Fleet, need: GpuNeed) -> list[str]:

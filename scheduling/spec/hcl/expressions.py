@@ -34,6 +34,21 @@ from scheduling.spec.text import quoted
 _KEYWORDS = {"true": True, "false": False, "null": None}
 _STEPS = ("get_attr_expr_term", "index_expr_term")
 
+_LOGIC = {"DOUBLE_AMP": all, "DOUBLE_PIPE": any}
+_ORDER: dict[str, Callable[[Decimal, Decimal], bool]] = {
+    "LT": operator.lt,
+    "LEQ": operator.le,
+    "GT": operator.gt,
+    "GEQ": operator.ge,
+}
+_ARITHMETIC: dict[str, Callable[[Decimal, Decimal], Decimal]] = {
+    "PLUS": operator.add,
+    "MINUS": operator.sub,
+    "ASTERISK": operator.mul,
+    "SLASH": operator.truediv,
+    "PERCENT": operator.mod,
+}
+
 
 @dataclass
 class SuppliedReads:
@@ -149,6 +164,10 @@ def _unary(scope: Scope, node: Node) -> Value:
     return _apply_unary(_token_kind(node), scope.evaluate(branches(node)[0]))
 
 
+def _apply_unary(kind: str, operand: Value) -> Value:
+    return not as_bool(operand) if kind == "NOT" else bounded(-as_number(operand))
+
+
 def _binary(scope: Scope, node: Node) -> Value:
     first, term = branches(node)
     symbol, second = branches(term)
@@ -156,6 +175,19 @@ def _binary(scope: Scope, node: Node) -> Value:
     if kind in ("DOUBLE_AMP", "DOUBLE_PIPE") and as_bool(left) == (kind == "DOUBLE_PIPE"):
         return as_bool(left)
     return _apply_binary(kind, left, scope.paid(scope.evaluate(second)))
+
+
+def _apply_binary(kind: str, left: Value, right: Value) -> Value:
+    if kind in ("DOUBLE_EQ", "NEQ"):
+        return (identity(left) == identity(right)) == (kind == "DOUBLE_EQ")
+    if kind in _LOGIC:
+        return _LOGIC[kind]((as_bool(left), as_bool(right)))
+    if kind in _ORDER:
+        return _ORDER[kind](as_number(left), as_number(right))
+    try:
+        return bounded(_ARITHMETIC[kind](as_number(left), as_number(right)))
+    except ArithmeticError:
+        raise ExpressionError("this division has no result. Check the divisor.") from None
 
 
 def _tuple(scope: Scope, node: Node) -> Value:
@@ -251,36 +283,3 @@ _EVALUATORS: dict[str, Callable[[Scope, Node], Value]] = {
     "for_object_expr": _for_object,
     "function_call": _call,
 }
-
-
-_LOGIC = {"DOUBLE_AMP": all, "DOUBLE_PIPE": any}
-_ORDER: dict[str, Callable[[Decimal, Decimal], bool]] = {
-    "LT": operator.lt,
-    "LEQ": operator.le,
-    "GT": operator.gt,
-    "GEQ": operator.ge,
-}
-_ARITHMETIC: dict[str, Callable[[Decimal, Decimal], Decimal]] = {
-    "PLUS": operator.add,
-    "MINUS": operator.sub,
-    "ASTERISK": operator.mul,
-    "SLASH": operator.truediv,
-    "PERCENT": operator.mod,
-}
-
-
-def _apply_unary(kind: str, operand: Value) -> Value:
-    return not as_bool(operand) if kind == "NOT" else bounded(-as_number(operand))
-
-
-def _apply_binary(kind: str, left: Value, right: Value) -> Value:
-    if kind in ("DOUBLE_EQ", "NEQ"):
-        return (identity(left) == identity(right)) == (kind == "DOUBLE_EQ")
-    if kind in _LOGIC:
-        return _LOGIC[kind]((as_bool(left), as_bool(right)))
-    if kind in _ORDER:
-        return _ORDER[kind](as_number(left), as_number(right))
-    try:
-        return bounded(_ARITHMETIC[kind](as_number(left), as_number(right)))
-    except ArithmeticError:
-        raise ExpressionError("this division has no result. Check the divisor.") from None

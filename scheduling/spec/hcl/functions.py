@@ -39,6 +39,42 @@ from scheduling.spec.text import quoted
 
 _LONGEST_RANGE = 1024  # as in Nomad
 
+_VERB = re.compile(r"%([-+ 0]{0,4})([0-9]{0,3})(\.[0-9]{1,2})?(?:\[([0-9]{1,3})\])?(.?)", re.DOTALL)
+_GROUP_REFERENCE = re.compile(r"\$(?:\$|\{(\w{1,99})\}|(\w{1,99}))", re.ASCII)
+_STEPS_PER_PATTERN = 200
+
+_MOST_DIGITS = 100
+_OUTSIDE_THE_JOB = ("file", "fileexists", "fileset", "filebase64", "timestamp", "uuidv4")
+
+_JSON = msgspec.json.Encoder(order="sorted", decimal_format="number")
+
+
+def call(name: str, arguments: list[Value], budget: Budget) -> Value:
+    if name in _OUTSIDE_THE_JOB:
+        raise Unsupported(f"{name}() depends on more than the job. Pass its value as a variable.")
+    if name not in _FUNCTIONS:
+        near = get_close_matches(name[:30], _FUNCTIONS, n=1, cutoff=0.75)
+        advice = f'Did you mean "{near[0]}"?' if near else "Pass its value as a variable."
+        raise Unsupported(f"the function {quoted(name)} is not supported. {advice}")
+    function, signature = _FUNCTIONS[name], _signature(name)
+    # Only a function whose result can far outgrow its arguments takes the budget.
+    passed = [budget, *arguments] if "budget" in signature.parameters else arguments
+    try:
+        signature.bind(*passed)
+    except TypeError:
+        raise ExpressionError(f"{name}() cannot take {len(arguments)} arguments. Fix it.") from None
+    try:
+        return function(*passed)
+    except ExpressionError as error:
+        raise type(error)(f"in {name}(), {error}") from None
+    except (ValueError, ArithmeticError, RecursionError):
+        raise ExpressionError(f"{name}() has no result for these arguments. Check them.") from None
+
+
+@cache
+def _signature(name: str) -> inspect.Signature:
+    return inspect.signature(_FUNCTIONS[name])
+
 
 def _range(first: Value, second: Value = None, third: Value = None) -> Value:
     start = Decimal(0) if second is None else as_number(first)
@@ -142,11 +178,6 @@ _COLLECTION_FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "values": lambda mapping: [item for _, item in entries(as_map(mapping))],
     "zipmap": lambda keys, items: dict(zip(as_texts(keys), as_list(items), strict=True)),
 }
-
-
-_VERB = re.compile(r"%([-+ 0]{0,4})([0-9]{0,3})(\.[0-9]{1,2})?(?:\[([0-9]{1,3})\])?(.?)", re.DOTALL)
-_GROUP_REFERENCE = re.compile(r"\$(?:\$|\{(\w{1,99})\}|(\w{1,99}))", re.ASCII)
-_STEPS_PER_PATTERN = 200
 
 
 def _format(budget: Budget, template: Value, *arguments: Value) -> str:
@@ -298,37 +329,6 @@ _TEXT_FUNCTIONS: Mapping[str, Callable[..., Value]] = {
 }
 
 
-_MOST_DIGITS = 100
-_OUTSIDE_THE_JOB = ("file", "fileexists", "fileset", "filebase64", "timestamp", "uuidv4")
-
-
-def call(name: str, arguments: list[Value], budget: Budget) -> Value:
-    if name in _OUTSIDE_THE_JOB:
-        raise Unsupported(f"{name}() depends on more than the job. Pass its value as a variable.")
-    if name not in _FUNCTIONS:
-        near = get_close_matches(name[:30], _FUNCTIONS, n=1, cutoff=0.75)
-        advice = f'Did you mean "{near[0]}"?' if near else "Pass its value as a variable."
-        raise Unsupported(f"the function {quoted(name)} is not supported. {advice}")
-    function, signature = _FUNCTIONS[name], _signature(name)
-    # Only a function whose result can far outgrow its arguments takes the budget.
-    passed = [budget, *arguments] if "budget" in signature.parameters else arguments
-    try:
-        signature.bind(*passed)
-    except TypeError:
-        raise ExpressionError(f"{name}() cannot take {len(arguments)} arguments. Fix it.") from None
-    try:
-        return function(*passed)
-    except ExpressionError as error:
-        raise type(error)(f"in {name}(), {error}") from None
-    except (ValueError, ArithmeticError, RecursionError):
-        raise ExpressionError(f"{name}() has no result for these arguments. Check them.") from None
-
-
-@cache
-def _signature(name: str) -> inspect.Signature:
-    return inspect.signature(_FUNCTIONS[name])
-
-
 def _unless_null(convert: Callable[[Value], Value]) -> Callable[[Value], Value]:
     return lambda value: None if value is None else convert(value)
 
@@ -354,8 +354,6 @@ def _json_decode(text: Value) -> Value:
 def _json_encode(value: Value) -> Value:
     return _JSON.encode(value).decode()
 
-
-_JSON = msgspec.json.Encoder(order="sorted", decimal_format="number")
 
 _FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     **_TEXT_FUNCTIONS,

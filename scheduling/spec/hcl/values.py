@@ -13,6 +13,15 @@ from scheduling.spec.types import SpecError
 
 _CHARACTERS_PER_STEP = 20
 
+Value: TypeAlias = "bool | Decimal | str | list[Value] | dict[str, Value] | None"
+
+_NUMBER = re.compile(
+    r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})(?:[eE][+-]?[0-9]{1,3})?"
+)
+_LARGEST_EXPONENT = 27  # within Decimal's default precision
+OUT_OF_RANGE = "a number is too large or too small. Keep within 1e-27 and 1e27."
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
 
 class ExpressionError(Exception):
     """An expression has no value. `try` and `can` recover from this."""
@@ -61,16 +70,6 @@ class Budget:
         if isinstance(value, list):
             for item in value:
                 self.spend_on(item, depth + 1)
-
-
-Value: TypeAlias = "bool | Decimal | str | list[Value] | dict[str, Value] | None"
-
-_NUMBER = re.compile(
-    r"[+-]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})(?:[eE][+-]?[0-9]{1,3})?"
-)
-_LARGEST_EXPONENT = 27  # within Decimal's default precision
-OUT_OF_RANGE = "a number is too large or too small. Keep within 1e-27 and 1e27."
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class ValueSet(list["Value"]):

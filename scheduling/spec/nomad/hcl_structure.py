@@ -7,21 +7,6 @@ from scheduling.spec.hcl.syntax import Block
 from scheduling.spec.hcl.values import at_line
 from scheduling.spec.text import quoted, suggestion
 
-
-@dataclass(frozen=True)
-class Kind:
-    attributes: frozenset[str]
-    blocks: frozenset[str]
-    labelled: bool
-    free: bool  # holds names of the user's or a driver's choosing
-
-
-def _kind(attributes: str = "", blocks: str = "", *, labelled: bool = False) -> Kind:
-    return Kind(frozenset(attributes.split()), frozenset(blocks.split()), labelled, free=False)
-
-
-FREE = Kind(frozenset(), frozenset(), labelled=False, free=True)
-
 # Blocks that would be ignored without a word if they strayed into a free one.
 PLACEMENT_BLOCKS = frozenset({"constraint", "affinity", "spread", "resources", "group", "task"})
 
@@ -41,6 +26,24 @@ SINGLE_BLOCKS = frozenset(
 )
 
 _RULE = "attribute operator value version semver regexp set_contains"
+
+_DYNAMIC_ATTRIBUTES = {"for_each", "iterator", "labels"}
+_NOT_DYNAMIC_WITHIN = ("file", "variable")
+
+
+@dataclass(frozen=True)
+class Kind:
+    attributes: frozenset[str]
+    blocks: frozenset[str]
+    labelled: bool
+    free: bool  # holds names of the user's or a driver's choosing
+
+
+def _kind(attributes: str = "", blocks: str = "", *, labelled: bool = False) -> Kind:
+    return Kind(frozenset(attributes.split()), frozenset(blocks.split()), labelled, free=False)
+
+
+FREE = Kind(frozenset(), frozenset(), labelled=False, free=True)
 _PORT = _kind("static to host_network ignore_collision", labelled=True)
 
 # By "parent.type" where a type differs with its place, else by type. Any other is FREE.
@@ -136,6 +139,17 @@ _KINDS = {
 }
 
 
+def check_structure(file: Block) -> None:
+    _check_body(file, "file", kind_of("file"))
+
+
+def check_labels(block: Block, kind: Kind) -> None:
+    if kind.labelled and len(block.labels) != 1:
+        raise at_line(block.line, f'{block.type} takes one label. Write {block.type} "name" {{.')
+    if block.labels and not kind.labelled:
+        raise at_line(block.line, f"{block.type} takes no label. Write {block.type} {{.")
+
+
 def kind_of(block_type: str, parent_type: str = "") -> Kind:
     return _KINDS.get(f"{parent_type}.{block_type}") or _KINDS.get(block_type, FREE)
 
@@ -147,21 +161,6 @@ def homes_of(name: str, *, is_block: bool) -> list[str]:
         for parent, kind in _KINDS.items()
         if name in (kind.blocks if is_block else kind.attributes) and "." not in parent
     ]
-
-
-_DYNAMIC_ATTRIBUTES = {"for_each", "iterator", "labels"}
-_NOT_DYNAMIC_WITHIN = ("file", "variable")
-
-
-def check_structure(file: Block) -> None:
-    _check_body(file, "file", kind_of("file"))
-
-
-def check_labels(block: Block, kind: Kind) -> None:
-    if kind.labelled and len(block.labels) != 1:
-        raise at_line(block.line, f'{block.type} takes one label. Write {block.type} "name" {{.')
-    if block.labels and not kind.labelled:
-        raise at_line(block.line, f"{block.type} takes no label. Write {block.type} {{.")
 
 
 def _check_body(body: Block, body_type: str, kind: Kind) -> None:

@@ -25,110 +25,123 @@ from scheduling.spec.units import MHZ_PER_CORE
 _HOOKS = ("prestart", "poststart", "poststop")
 _THROUGHOUT = "throughout"
 
-
-def at_peak(tasks: list[Task], lifecycles: list[api.Lifecycle | None]) -> tuple[Task, ...]:
-    """The tasks, with CPU and memory that add up to the most that they use at once."""
-    if not any(lifecycles):
-        return tuple(tasks)
-    phases = [_phase(lifecycle) for lifecycle in lifecycles]
-    cpu = _in_busiest_phase([task.cpu_mhz for task in tasks], phases)
-    memory = _in_busiest_phase([task.memory_mib for task in tasks], phases)
-    return tuple(
-        replace(task, cpu_mhz=mhz, memory_mib=mib)
-        for task, mhz, mib in zip(tasks, cpu, memory, strict=True)
-    )
-
-
-def _phase(lifecycle: api.Lifecycle | None) -> str:
-    if lifecycle is None:
-        return "main"
-    hook = lifecycle.hook or ""
-    if hook not in _HOOKS:
-        message = f"Unknown lifecycle hook {quoted(hook)}. {suggestion(hook, _HOOKS)}"
-        raise Refusal(lifecycle, "hook", message)
-    if hook == "prestart" and lifecycle.sidecar:
-        return _THROUGHOUT
-    return "main" if hook == "poststart" else hook
-
-
-def _in_busiest_phase(amounts: list[int], phases: list[str]) -> list[int]:
-    totals = Counter(main=0)
-    for amount, phase in zip(amounts, phases, strict=True):
-        if phase != _THROUGHOUT:
-            totals[phase] += amount
-    counted = (totals.most_common(1)[0][0], _THROUGHOUT)
-    return [amount * (phase in counted) for amount, phase in zip(amounts, phases, strict=True)]
-
-
 _DEFAULT_CPU_MHZ = 100
 _DEFAULT_MEMORY_MIB = 300
 _NO_MEMORY_MAX = (None, 0, -1)
 _NUMA_AFFINITIES = ("none", "prefer", "require")
 
-
-def read_task(task: api.Task) -> Task:
-    name = name_in(task, "name", "A task's name")
-    if "/" in name or "\\" in name or name == "alloc":
-        message = f'A task cannot be named {quoted(name)}. Avoid slashes, and the word "alloc".'
-        raise Refusal(task, "name", message)
-    if not task.driver:
-        raise Refusal(task, "driver", 'The task has no driver. Add one, such as "docker".')
-    resources = task.resources or api.Resources()
-    if resources.numa:
-        _check_numa(resources.numa)
-    return Task(
-        name=name,
-        driver=name_in(task, "driver", "The driver"),
-        cpu_mhz=_cpu_mhz(resources),
-        memory_mib=_memory_mib(resources),
-        devices=tuple([_device(device) for device in resources.devices or ()]),
-        constraints=placement_rules.constraints(task.constraints, "task"),
-        affinities=placement_rules.affinities(task.affinities, "task"),
-    )
-
-
-def _cpu_mhz(resources: api.Resources) -> int:
-    if resources.cores and resources.cpu:
-        raise Refusal(resources, "cores", "The task asks for both cpu and cores. Keep one.")
-    if resources.cores or (resources.cores == 0 and resources.cpu is None):
-        most = MAX_AMOUNT // MHZ_PER_CORE
-        return number_in(resources, "cores", "cores", 1, most, default=1) * MHZ_PER_CORE
-    return number_in(resources, "cpu", "cpu, in MHz,", 1, MAX_AMOUNT, _DEFAULT_CPU_MHZ)
-
-
-def _memory_mib(resources: api.Resources) -> int:
-    memory = number_in(
-        resources, "memory_mb", "memory, in MiB,", 10, MAX_AMOUNT, _DEFAULT_MEMORY_MIB
-    )
-    if resources.memory_max_mb not in _NO_MEMORY_MAX:
-        number_in(resources, "memory_max_mb", "memory_max", memory, MAX_AMOUNT, default=0)
-    # The secrets folder lives in memory, on top of the task's own.
-    return memory + number_in(resources, "secrets_mb", "secrets", 0, memory, default=0)
-
-
-def _check_numa(numa: api.Numa) -> None:
-    if numa.affinity and numa.affinity not in _NUMA_AFFINITIES:
-        advice = suggestion(numa.affinity, _NUMA_AFFINITIES)
-        raise Refusal(numa, "affinity", f"Unknown numa affinity {quoted(numa.affinity)}. {advice}")
-
-
-def _device(device: api.Device) -> DeviceRequest:
-    if not device.name:
-        raise Refusal(device, "name", 'The device has no name. Give one, such as "nvidia/gpu".')
-    parts = name_in(device, "name", "The device's name").split("/", 2)
-    vendor, kind, model = ("", parts[0], "") if len(parts) == 1 else (*parts, "")[:3]
-    return DeviceRequest(
-        count=number_in(device, "count", "The device count", 1, MAX_GPUS_PER_ALLOCATION, default=1),
-        vendor=vendor,
-        type=kind,
-        model=model,
-        constraints=placement_rules.constraints(device.constraints, "device"),
-        affinities=placement_rules.affinities(device.affinities, "device"),
-    )
-
-
 _DEFAULT_DISK_MIB = 300
 _DEFAULT_LOG_FILES = _DEFAULT_LOG_FILE_MIB = 10
+
+_AT_ONCE = "the job is placed once, and at once"
+
+_TYPES = ("service", "batch", "system", "sysbatch")
+_SYSTEM = "A system job runs once on every node that suits it"
+_Ruled = api.Job | api.Group | api.Task | api.Device
+
+
+def job_spec(job: api.Job, digest: str) -> JobSpec:
+    name = name_in(job, "id", "The job's ID", default=job.name or "")
+    if " " in name:
+        raise Refusal(job, "id", f"The job's ID {quoted(name)} has a space. Use - or _ instead.")
+    _check_size(job)
+    return JobSpec(
+        form="nomad",
+        name=name,
+        demand=_demand(job),
+        digest=digest,
+        namespace=name_in(job, "namespace", "The namespace", default="default"),
+        # Nomad reads a priority of 0 as "not said".
+        priority=number_in(job, "priority", "The priority", 1, 100, 50) if job.priority else 50,
+        warnings=tuple(job_warnings(job)),
+    )
+
+
+def _demand(job: api.Job) -> Demand:
+    kind = "service" if job.type is None else job.type
+    if kind not in _TYPES:
+        raise Refusal(
+            job, "type", f"There is no job type {quoted(kind)}. {suggestion(kind, _TYPES)}"
+        )
+    groups = _groups(job)
+    system = kind in ("system", "sysbatch")
+    if system:
+        _check_one_per_node(job, groups)
+    if kind == "system":  # Nomad lets a sysbatch job keep its idle preferences
+        _check_no_preferences(job)
+    return Demand(
+        groups=groups,
+        system=system,
+        all_at_once=bool(job.all_at_once),
+        datacenters=_datacenters(job),
+        pool=name_in(job, "node_pool", "The node pool", default="default"),
+        constraints=placement_rules.constraints(job.constraints, "job") + rules_between_groups(job),
+        affinities=placement_rules.affinities(job.affinities, "job"),
+        spreads=placement_rules.spreads(job.spreads),
+    )
+
+
+def _datacenters(job: api.Job) -> tuple[str, ...]:
+    names = job.datacenters or []
+    if len(names) > limits.MAX_LIST_ITEMS:
+        message = f"The job lists over {limits.MAX_LIST_ITEMS:,} datacenters. Use a * pattern."
+        raise Refusal(job, "datacenters", message)
+    checked = tuple([checked_literal(job, "datacenters", name, "A datacenter") for name in names])
+    return () if "*" in checked else checked
+
+
+def _check_one_per_node(job: api.Job, groups: tuple[Group, ...]) -> None:
+    for written, group in zip(job.task_groups or (), groups, strict=True):
+        if group.count > 1:
+            message = f"{_SYSTEM}, so count cannot be {group.count}. Remove it."
+            raise Refusal(written, "count", message)
+
+
+def _check_no_preferences(job: api.Job) -> None:
+    for part in _ruled_parts(job):
+        if part.affinities and not isinstance(part, api.Device):
+            raise Refusal(part.affinities[0], "", f"{_SYSTEM}, so it takes no affinity. Remove it.")
+        if isinstance(part, api.Job | api.Group) and part.spreads:
+            raise Refusal(part.spreads[0], "", f"{_SYSTEM}, so it takes no spread. Remove it.")
+
+
+def _check_size(job: api.Job) -> None:
+    """Before any rule is compiled, so that an oversized job is refused quickly."""
+    if len(job.task_groups or ()) > limits.MAX_GROUPS:
+        message = f"The job has more than {limits.MAX_GROUPS} groups. Split it, or use count."
+        raise Refusal(job, "task_groups", message)
+    rules = sum(map(facility_count, job.task_groups or ()))
+    for part in _ruled_parts(job):
+        rules += len(part.constraints or ()) + len(part.affinities or ())
+        for spread in getattr(part, "spreads", None) or ():
+            rules += 1 + len(spread.spread_target or ())
+    if rules > limits.MAX_RULES:
+        message = f"The job has more than {limits.MAX_RULES:,} rules. Merge some into lists."
+        raise Refusal(job, "", message)
+
+
+def _ruled_parts(job: api.Job) -> Iterator[_Ruled]:
+    yield job
+    for group in job.task_groups or ():
+        yield group
+        for task in group.tasks or ():
+            yield task
+            if task.resources:
+                yield from task.resources.devices or ()
+
+
+def _groups(job: api.Job) -> tuple[Group, ...]:
+    if not job.task_groups:
+        raise Refusal(job, "task_groups", "The job has no group. Add a group with a task in it.")
+    groups = tuple([read_group(group) for group in job.task_groups])
+    check_distinct_names(job.task_groups, "group")
+    if (total := sum(group.count for group in groups)) > limits.MAX_ALLOCATIONS:
+        raise Refusal(
+            job,
+            "task_groups",
+            f"The job asks for {total:,} allocations. Use {limits.MAX_ALLOCATIONS:,} at most.",
+        )
+    return groups
 
 
 def read_group(group: api.Group) -> Group:
@@ -210,7 +223,99 @@ def _check_at_most(group: api.Group, found: int, limit: int, what: str) -> None:
         raise Refusal(group, "", message)
 
 
-_AT_ONCE = "the job is placed once, and at once"
+def read_task(task: api.Task) -> Task:
+    name = name_in(task, "name", "A task's name")
+    if "/" in name or "\\" in name or name == "alloc":
+        message = f'A task cannot be named {quoted(name)}. Avoid slashes, and the word "alloc".'
+        raise Refusal(task, "name", message)
+    if not task.driver:
+        raise Refusal(task, "driver", 'The task has no driver. Add one, such as "docker".')
+    resources = task.resources or api.Resources()
+    if resources.numa:
+        _check_numa(resources.numa)
+    return Task(
+        name=name,
+        driver=name_in(task, "driver", "The driver"),
+        cpu_mhz=_cpu_mhz(resources),
+        memory_mib=_memory_mib(resources),
+        devices=tuple([_device(device) for device in resources.devices or ()]),
+        constraints=placement_rules.constraints(task.constraints, "task"),
+        affinities=placement_rules.affinities(task.affinities, "task"),
+    )
+
+
+def _cpu_mhz(resources: api.Resources) -> int:
+    if resources.cores and resources.cpu:
+        raise Refusal(resources, "cores", "The task asks for both cpu and cores. Keep one.")
+    if resources.cores or (resources.cores == 0 and resources.cpu is None):
+        most = MAX_AMOUNT // MHZ_PER_CORE
+        return number_in(resources, "cores", "cores", 1, most, default=1) * MHZ_PER_CORE
+    return number_in(resources, "cpu", "cpu, in MHz,", 1, MAX_AMOUNT, _DEFAULT_CPU_MHZ)
+
+
+def _memory_mib(resources: api.Resources) -> int:
+    memory = number_in(
+        resources, "memory_mb", "memory, in MiB,", 10, MAX_AMOUNT, _DEFAULT_MEMORY_MIB
+    )
+    if resources.memory_max_mb not in _NO_MEMORY_MAX:
+        number_in(resources, "memory_max_mb", "memory_max", memory, MAX_AMOUNT, default=0)
+    # The secrets folder lives in memory, on top of the task's own.
+    return memory + number_in(resources, "secrets_mb", "secrets", 0, memory, default=0)
+
+
+def _check_numa(numa: api.Numa) -> None:
+    if numa.affinity and numa.affinity not in _NUMA_AFFINITIES:
+        advice = suggestion(numa.affinity, _NUMA_AFFINITIES)
+        raise Refusal(numa, "affinity", f"Unknown numa affinity {quoted(numa.affinity)}. {advice}")
+
+
+def _device(device: api.Device) -> DeviceRequest:
+    if not device.name:
+        raise Refusal(device, "name", 'The device has no name. Give one, such as "nvidia/gpu".')
+    parts = name_in(device, "name", "The device's name").split("/", 2)
+    vendor, kind, model = ("", parts[0], "") if len(parts) == 1 else (*parts, "")[:3]
+    return DeviceRequest(
+        count=number_in(device, "count", "The device count", 1, MAX_GPUS_PER_ALLOCATION, default=1),
+        vendor=vendor,
+        type=kind,
+        model=model,
+        constraints=placement_rules.constraints(device.constraints, "device"),
+        affinities=placement_rules.affinities(device.affinities, "device"),
+    )
+
+
+def at_peak(tasks: list[Task], lifecycles: list[api.Lifecycle | None]) -> tuple[Task, ...]:
+    """The tasks, with CPU and memory that add up to the most that they use at once."""
+    if not any(lifecycles):
+        return tuple(tasks)
+    phases = [_phase(lifecycle) for lifecycle in lifecycles]
+    cpu = _in_busiest_phase([task.cpu_mhz for task in tasks], phases)
+    memory = _in_busiest_phase([task.memory_mib for task in tasks], phases)
+    return tuple(
+        replace(task, cpu_mhz=mhz, memory_mib=mib)
+        for task, mhz, mib in zip(tasks, cpu, memory, strict=True)
+    )
+
+
+def _phase(lifecycle: api.Lifecycle | None) -> str:
+    if lifecycle is None:
+        return "main"
+    hook = lifecycle.hook or ""
+    if hook not in _HOOKS:
+        message = f"Unknown lifecycle hook {quoted(hook)}. {suggestion(hook, _HOOKS)}"
+        raise Refusal(lifecycle, "hook", message)
+    if hook == "prestart" and lifecycle.sidecar:
+        return _THROUGHOUT
+    return "main" if hook == "poststart" else hook
+
+
+def _in_busiest_phase(amounts: list[int], phases: list[str]) -> list[int]:
+    totals = Counter(main=0)
+    for amount, phase in zip(amounts, phases, strict=True):
+        if phase != _THROUGHOUT:
+            totals[phase] += amount
+    counted = (totals.most_common(1)[0][0], _THROUGHOUT)
+    return [amount * (phase in counted) for amount, phase in zip(amounts, phases, strict=True)]
 
 
 def job_warnings(job: api.Job) -> Iterator[str]:
@@ -243,112 +348,3 @@ def _of_cpus(resources: api.Resources) -> Iterator[str]:
         yield f"cores counts as {MHZ_PER_CORE:,} MHz each. No particular cores are set aside."
     if resources.numa and resources.numa.affinity in ("prefer", "require"):
         yield "numa is ignored: gpuledger does not assign CPU cores."
-
-
-_TYPES = ("service", "batch", "system", "sysbatch")
-_SYSTEM = "A system job runs once on every node that suits it"
-_Ruled = api.Job | api.Group | api.Task | api.Device
-
-
-def job_spec(job: api.Job, digest: str) -> JobSpec:
-    name = name_in(job, "id", "The job's ID", default=job.name or "")
-    if " " in name:
-        raise Refusal(job, "id", f"The job's ID {quoted(name)} has a space. Use - or _ instead.")
-    _check_size(job)
-    return JobSpec(
-        form="nomad",
-        name=name,
-        demand=_demand(job),
-        digest=digest,
-        namespace=name_in(job, "namespace", "The namespace", default="default"),
-        # Nomad reads a priority of 0 as "not said".
-        priority=number_in(job, "priority", "The priority", 1, 100, 50) if job.priority else 50,
-        warnings=tuple(job_warnings(job)),
-    )
-
-
-def _demand(job: api.Job) -> Demand:
-    kind = "service" if job.type is None else job.type
-    if kind not in _TYPES:
-        raise Refusal(
-            job, "type", f"There is no job type {quoted(kind)}. {suggestion(kind, _TYPES)}"
-        )
-    groups = _groups(job)
-    system = kind in ("system", "sysbatch")
-    if system:
-        _check_one_per_node(job, groups)
-    if kind == "system":  # Nomad lets a sysbatch job keep its idle preferences
-        _check_no_preferences(job)
-    return Demand(
-        groups=groups,
-        system=system,
-        all_at_once=bool(job.all_at_once),
-        datacenters=_datacenters(job),
-        pool=name_in(job, "node_pool", "The node pool", default="default"),
-        constraints=placement_rules.constraints(job.constraints, "job") + rules_between_groups(job),
-        affinities=placement_rules.affinities(job.affinities, "job"),
-        spreads=placement_rules.spreads(job.spreads),
-    )
-
-
-def _groups(job: api.Job) -> tuple[Group, ...]:
-    if not job.task_groups:
-        raise Refusal(job, "task_groups", "The job has no group. Add a group with a task in it.")
-    groups = tuple([read_group(group) for group in job.task_groups])
-    check_distinct_names(job.task_groups, "group")
-    if (total := sum(group.count for group in groups)) > limits.MAX_ALLOCATIONS:
-        raise Refusal(
-            job,
-            "task_groups",
-            f"The job asks for {total:,} allocations. Use {limits.MAX_ALLOCATIONS:,} at most.",
-        )
-    return groups
-
-
-def _datacenters(job: api.Job) -> tuple[str, ...]:
-    names = job.datacenters or []
-    if len(names) > limits.MAX_LIST_ITEMS:
-        message = f"The job lists over {limits.MAX_LIST_ITEMS:,} datacenters. Use a * pattern."
-        raise Refusal(job, "datacenters", message)
-    checked = tuple([checked_literal(job, "datacenters", name, "A datacenter") for name in names])
-    return () if "*" in checked else checked
-
-
-def _check_one_per_node(job: api.Job, groups: tuple[Group, ...]) -> None:
-    for written, group in zip(job.task_groups or (), groups, strict=True):
-        if group.count > 1:
-            message = f"{_SYSTEM}, so count cannot be {group.count}. Remove it."
-            raise Refusal(written, "count", message)
-
-
-def _check_no_preferences(job: api.Job) -> None:
-    for part in _ruled_parts(job):
-        if part.affinities and not isinstance(part, api.Device):
-            raise Refusal(part.affinities[0], "", f"{_SYSTEM}, so it takes no affinity. Remove it.")
-        if isinstance(part, api.Job | api.Group) and part.spreads:
-            raise Refusal(part.spreads[0], "", f"{_SYSTEM}, so it takes no spread. Remove it.")
-
-
-def _check_size(job: api.Job) -> None:
-    """Before any rule is compiled, so that an oversized job is refused quickly."""
-    if len(job.task_groups or ()) > limits.MAX_GROUPS:
-        message = f"The job has more than {limits.MAX_GROUPS} groups. Split it, or use count."
-        raise Refusal(job, "task_groups", message)
-    rules = sum(map(facility_count, job.task_groups or ()))
-    for part in _ruled_parts(job):
-        rules += len(part.constraints or ()) + len(part.affinities or ())
-        for spread in getattr(part, "spreads", None) or ():
-            rules += 1 + len(spread.spread_target or ())
-    if rules > limits.MAX_RULES:
-        message = f"The job has more than {limits.MAX_RULES:,} rules. Merge some into lists."
-        raise Refusal(job, "", message)
-
-
-def _ruled_parts(job: api.Job) -> Iterator[_Ruled]:
-    yield job
-    for group in job.task_groups or ():
-        yield group
-        for task in group.tasks or ():
-            yield task
-            if task.resources:
-                yield from task.resources.devices or ()

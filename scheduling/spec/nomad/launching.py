@@ -39,23 +39,23 @@ _MAPS = {"labels": "label", "ulimit": "ulimit"}
 _REFERENCE = re.compile(r"\$\{([\w.-]+)\}")
 _NOMADS_OWN = ("NOMAD_", "attr.", "meta.", "node.", "env.", "secret.")
 
-
-def text(value: Any, what: str) -> str:
-    if isinstance(value, list | dict):
-        raise SpecError(f"{what}: found a list or a map. Use text here.")
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def pairs(value: Any, what: str) -> list[tuple[str, str]]:
-    return [(key, text(item, what)) for key, item in _merged(value, what).items()]
-
-
-def _merged(value: Any, what: str) -> dict[str, Any]:
-    """Nomad's JSON has a block as a list of maps."""
-    maps = value if isinstance(value, list) else [value or {}]
-    if not all(isinstance(each, dict) for each in maps):
-        raise SpecError(f"{what}: found something else than a map. Write {{ name = value }}.")
-    return {key: item for each in maps for key, item in each.items() if item is not None}
+NANOSECONDS = 10**9
+# A field of the API -> its block in HCL. Each needs a Nomad client, Consul or Vault.
+UNHONOURED = {
+    "artifacts": "artifact",
+    "cni": "cni",
+    "csi_plugin_config": "csi_plugin",
+    "dispatch_payload": "dispatch_payload",
+    "dns": "dns",
+    "identities": "identity",
+    "schedule": "schedule",
+    "secrets": "secret",
+    "services": "service",
+    "templates": "template",
+    "vault": "vault",
+    "volume_mounts": "volume_mount",
+}
+_VARIABLE = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 
 
 class Config:
@@ -117,33 +117,6 @@ class Config:
         if mount != {"type": "bind"}:
             raise SpecError("config.mount: use type bind, with only source, target and readonly.")
         return _checked("mount", f"{source}:{target}:{mode}", _VOLUME, "two absolute paths")
-
-
-def _checked(key: str, value: str, pattern: str, advice: str) -> str:
-    if not re.fullmatch(pattern, value, re.ASCII):
-        raise SpecError(
-            f"config.{key}: `gpuledger run` cannot honour {quoted(value)}. Use {advice}."
-        )
-    return value
-
-
-NANOSECONDS = 10**9
-# A field of the API -> its block in HCL. Each needs a Nomad client, Consul or Vault.
-UNHONOURED = {
-    "artifacts": "artifact",
-    "cni": "cni",
-    "csi_plugin_config": "csi_plugin",
-    "dispatch_payload": "dispatch_payload",
-    "dns": "dns",
-    "identities": "identity",
-    "schedule": "schedule",
-    "secrets": "secret",
-    "services": "service",
-    "templates": "template",
-    "vault": "vault",
-    "volume_mounts": "volume_mount",
-}
-_VARIABLE = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 
 
 def nomad_launch(job: api.Job, group_name: str) -> Launch:
@@ -242,3 +215,29 @@ def _unhonoured(job: api.Job, group: api.Group, task: api.Task) -> Iterator[str]
 def _attempts(policy: Any, inherited: object) -> object:
     attempts = policy.get("Attempts") if isinstance(policy, dict) else None
     return inherited if attempts is None else attempts
+
+
+def text(value: Any, what: str) -> str:
+    if isinstance(value, list | dict):
+        raise SpecError(f"{what}: found a list or a map. Use text here.")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def pairs(value: Any, what: str) -> list[tuple[str, str]]:
+    return [(key, text(item, what)) for key, item in _merged(value, what).items()]
+
+
+def _merged(value: Any, what: str) -> dict[str, Any]:
+    """Nomad's JSON has a block as a list of maps."""
+    maps = value if isinstance(value, list) else [value or {}]
+    if not all(isinstance(each, dict) for each in maps):
+        raise SpecError(f"{what}: found something else than a map. Write {{ name = value }}.")
+    return {key: item for each in maps for key, item in each.items() if item is not None}
+
+
+def _checked(key: str, value: str, pattern: str, advice: str) -> str:
+    if not re.fullmatch(pattern, value, re.ASCII):
+        raise SpecError(
+            f"config.{key}: `gpuledger run` cannot honour {quoted(value)}. Use {advice}."
+        )
+    return value

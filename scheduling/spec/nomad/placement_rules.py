@@ -18,6 +18,11 @@ from scheduling.spec.types import Affinity, Level, Rule, SpecError, Spread
 
 _DEFAULT_WEIGHT = 50
 
+_APART = Rule("", "distinct_hosts", "true")
+
+# } would end a target, and = would end the key in the agent's --meta KEY=VALUE.
+_NOT_IN_A_KEY = re.compile("[}=]")
+
 
 def constraints(written: list[api.Constraint] | None, level: Level) -> tuple[Rule, ...]:
     return tuple([_rule(each, level, checked_rule) for each in written]) if written else ()
@@ -61,9 +66,6 @@ def _spread(written: api.Spread) -> Spread:
     if (total := sum(targets.values())) > 100:
         raise Refusal(written, "", f"The spread's targets add up to {total}%. Use 100% at most.")
     return Spread(attribute, weight, tuple(targets.items()))
-
-
-_APART = Rule("", "distinct_hosts", "true")
 
 
 def rules_within_group(group: api.Group) -> tuple[Rule, ...]:
@@ -125,10 +127,6 @@ def _static_ports(group: api.Group) -> set[int]:
                 raise Refusal(port, "value", f"Static port {number} is used twice. Change one.")
             taken.add((host_network_of(port), number))
     return {number for _, number in taken}  # two networks' names may stand for one address
-
-
-# } would end a target, and = would end the key in the agent's --meta KEY=VALUE.
-_NOT_IN_A_KEY = re.compile("[}=]")
 
 
 def facility_count(group: api.Group) -> int:

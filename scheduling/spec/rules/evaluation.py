@@ -38,6 +38,9 @@ NODE_TARGETS: Mapping[str, Callable[[NodeDescription], str]] = {
     "${node.pool}": lambda node: node.labels.pool,
 }
 
+_REQUIRING = ("set_contains", "set_contains_all")
+_ALLOWING = (*_REQUIRING, "set_contains_any", "=")
+
 
 def node_value(target: str, node: NodeDescription) -> str | None:
     """None if the node lacks it. A literal is its own value."""
@@ -75,10 +78,6 @@ def _orderable(left: str, right: str) -> tuple[object, object]:
         if None not in numbers:
             return numbers
     return left, right
-
-
-_REQUIRING = ("set_contains", "set_contains_all")
-_ALLOWING = (*_REQUIRING, "set_contains_any", "=")
 
 
 def is_known_attribute(target: str) -> bool:

@@ -26,7 +26,6 @@ ALL = (*COMPARISONS, *SETS, *VERSIONS, *PRESENCE, *DISTINCT, "regexp", "has_word
 
 ALIASES = {"": "=", "==": "=", "is": "=", "not": "!=", "set_contains_all": "set_contains"}
 
-
 IDS = "${device.ids}"
 
 

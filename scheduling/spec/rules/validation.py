@@ -50,27 +50,6 @@ _WITHIN = re.compile(rf"\$\{{{_NAME}", re.IGNORECASE)
 _ANY_NODE = NodeDescription("", Labels(), Fingerprint(Host(0, 0, 0)))
 _ANY_GPU = Gpu("", "")
 
-
-def meant_targets(rule: Rule) -> list[str]:
-    """What its literals look like. Beside a real target, text such as node.js is only a value."""
-    literals = [side for side in (rule.left, rule.right) if not is_target(side)]
-    found = [_WITHIN.search(side) for side in literals]
-    if not targets_of(rule):
-        found += [_AT_THE_START.match(side) for side in literals]
-    return [f"${{{match[1]}}}" for match in found if match]
-
-
-def check_literals(rule: Rule, level: Level) -> None:
-    """One that never holds makes its job wait and say why. This one nobody would notice."""
-    if targets_of(rule) or not (meant := meant_targets(rule)):
-        return
-    if gpu_satisfies(rule, _ANY_GPU) if level == "device" else node_satisfies(rule, _ANY_NODE):
-        raise SpecError(
-            "both sides are plain text, so this holds everywhere;"
-            f" write {quoted(meant[0])} as the whole of its side"
-        )
-
-
 # Usual guesses whose spelling is nearer to some other target.
 _TARGET_MEANT = {
     "${device.uuid}": IDS,
@@ -86,53 +65,6 @@ _NODE_CHOICES = ", ".join((*NODE_TARGETS, "${attr.NAME} or ${meta.NAME}"))
 _DEVICE_CHOICES = (
     "${device.ids}, ${device.vendor}, ${device.type}, ${device.model} or ${device.attr.NAME}"
 )
-
-
-def check_attribute(attribute: str, level: Level) -> None:
-    """The left side, where text that starts with $ is taken for a broken target."""
-    if attribute.startswith("$") and not is_target(attribute):
-        raise SpecError("a target starts with ${ and ends with }, as in ${meta.rack}")
-    check_target(attribute, level)
-
-
-def check_target(side: str, level: Level) -> None:
-    if not is_target(side):
-        return
-    if not side.endswith("}") or "}" in side[:-1]:
-        raise SpecError("a target must be the whole of its side, from ${ to one closing }")
-    if _is_device_target(side):
-        if level != "device":
-            raise SpecError(f"{side} describes a GPU; move this rule into a device block")
-    elif _is_node_target(side):
-        if level == "device":
-            raise SpecError(f"{side} describes a node; move this rule out of the device block")
-    else:
-        raise SpecError(f"there is no {side}; {_advice(side, level)}")
-
-
-def _is_device_target(side: str) -> bool:
-    return side in DEVICE_TARGETS or bool(key_in("device.attr", side))
-
-
-def _is_node_target(side: str) -> bool:
-    return side in NODE_TARGETS or bool(key_in("attr", side) or key_in("meta", side))
-
-
-def _advice(side: str, level: Level) -> str:
-    if nearest := _TARGET_MEANT.get(side) or _nearest(side):
-        return f"did you mean {nearest}?"
-    return f"use {_DEVICE_CHOICES if level == 'device' else _NODE_CHOICES}"
-
-
-def _nearest(side: str) -> str | None:
-    name = side[2:-1].strip()
-    family, _, key = name.removeprefix("node.").partition(".")
-    if key and (families := get_close_matches(family.lower()[:4], ("attr", "meta"), 1, 0.7)):
-        return f"${{{families[0]}.{key}}}"
-    names = [target[2:-1] for target in (*NODE_TARGETS, *DEVICE_TARGETS)]
-    close = get_close_matches(name.lower()[:100], names, 1)
-    return f"${{{close[0]}}}" if close else None
-
 
 # Quotes and brackets are what is left of a list that was pasted into a string.
 _LIST_ITEM = re.compile(r"""[^\s,;"'\[\]]+""")
@@ -153,97 +85,14 @@ _USUAL_UNITS = {
     "power": ("W", "kW"),
 }
 
-
-def checked_device_rule(rule: Rule) -> Rule:
-    """Expects a comparison to have its target on the left already."""
-    if is_about_ids(rule) and len(targets_of(rule)) == 1 and rule.left != rule.right:
-        return _with_canonical_uuids(rule)
-    if rule.operator not in COMPARISONS:
-        return rule
-    if is_target(rule.right):
-        _check_same_kind(rule.left, rule.right)
-    elif rule.left in UNIT_OF:
-        return Rule(rule.left, rule.operator, _checked_quantity(rule.left, rule.right.strip()))
-    elif rule.left in VERSION_TARGETS:
-        return Rule(rule.left, rule.operator, _checked_version(rule.operator, rule.right.strip()))
-    return rule
-
-
-def _with_canonical_uuids(rule: Rule) -> Rule:
-    if rule.operator not in (*SETS, "=", "!="):
-        return rule
-    if rule.right == IDS:  # "this list contains the GPU" asks nothing of the list's other items
-        rule = Rule(IDS, "set_contains_any", rule.left)
-    items = _LIST_ITEM.findall(rule.right)
-    uuids = dict.fromkeys(map(_canonical, items))
-    if not uuids:
-        raise SpecError("the list names no GPU; give UUIDs as `nvidia-smi -L` prints them")
-    if rule.operator == "!=":
-        _check_exclusions(uuids)
-        # A UUID without GPU- may also be another vendor's whole id.
-        uuids |= dict.fromkeys(item for item in items if normalise_uuid(f"GPU-{item}"))
-    return Rule(IDS, rule.operator, ",".join(uuids))
-
-
-def _check_exclusions(items: Iterable[str]) -> None:
-    """A wrong item in an allow-list makes a job wait and say why. Here nobody would notice it."""
-    for item in items:
-        if normalise_uuid(item) is None and _BROKEN_UUID.fullmatch(item):
-            raise SpecError(
-                f"{item[:50]} would exclude nothing; copy the whole UUID from `nvidia-smi -L`"
-            )
-
-
-def _canonical(item: str) -> str:
-    """An item that is no UUID stays as it is, so that the job's reason can name it."""
-    return normalise_uuid(item) or normalise_uuid(f"GPU-{item}") or item
-
-
-def _kind_of(target: str) -> str:
-    return UNITS[UNIT_OF[target]].kind if target in UNIT_OF else "text"
-
-
-def _check_same_kind(left: str, right: str) -> None:
-    if left in DEVICE_TARGETS and right in DEVICE_TARGETS and _kind_of(left) != _kind_of(right):
-        raise SpecError(
-            f"{_kind_of(left)} cannot be compared with {_kind_of(right)}; compare like with like"
-        )
-
-
-def _checked_quantity(target: str, text: str) -> str:
-    kind, quantity = _kind_of(target), parse_quantity(text)
-    if quantity and quantity.kind == kind:
-        return text
-    number, unit = split_unit(text)
-    meant = units_like(unit, kind)
-    may_be_bits = bool(re.fullmatch("[a-z]b/s", unit, re.IGNORECASE)) and "b" in unit
-    if parse_quantity(number) is None:
-        problem, number = "this is not a number with a unit", "16"
-    elif len(meant) == 1 and not may_be_bits:
-        return f"{number} {meant[0]}"
-    elif unit in UNITS:
-        problem = f"{unit} is a unit of {UNITS[unit].kind}"
-    else:
-        problem = f"{unit} is not a unit" if unit else "the value has no unit"
-    examples = " or ".join(f'"{number} {u}"' for u in meant or _USUAL_UNITS[kind])
-    raise SpecError(f"{target} is a {kind}, and {problem}; write it like {examples}")
-
-
-def _checked_version(operator: str, text: str) -> str:
-    if operator in ORDERINGS and parse_version(text) is None:
-        raise SpecError(
-            "only versions such as 8.0 or 535.104 have an order;"
-            " match other text with = or set_contains_any"
-        )
-    return text
-
-
 MAX_VALUE_LENGTH = 65_536  # some 1,500 UUIDs
 MAX_NAME_LENGTH = 512  # of a target or an operator
 _QUOTED_LENGTH = 200
 _TOO_LARGE = ("it is longer", "it is too large", "pattern too large", "invalid repetition size")
 _PERL_ONLY = re.compile(r"\(\?<?[=!]|: \(\?<$|: \\[1-9]")
 _MEANT = {"=>": ">=", "=<": "<=", "<>": "!=", "=~": "regexp", "~": "regexp", "~>": "version"}
+
+_ATTRIBUTES = [name for target in DEVICE_TARGETS if (name := key_in("device.attr", target))]
 
 
 @cached(8)
@@ -269,6 +118,39 @@ def checked_spread_attribute(attribute: str) -> str:
             raise SpecError("a spread is over nodes; use a target such as ${meta.rack}")
         check_attribute(attribute, "group")
     return attribute
+
+
+def rule_warnings(demand: Demand) -> Iterator[str]:
+    """They quote only targets, never a rule's value."""
+    rules = dict.fromkeys(_rules(demand))
+    for target in dict.fromkeys(target for rule in rules for target in targets_of(rule)):
+        if target not in DEVICE_TARGETS and (name := key_in("device.attr", target)):
+            yield (
+                f"No GPU has the attribute {quoted(name)}, so only != and is_not_set hold for it, "
+                f"and they hold for every GPU. {suggestion(name, _ATTRIBUTES)}"
+            )
+    for rule in rules:
+        if meant := meant_targets(rule):
+            yield (
+                "A rule has plain text that looks like a target, and it is not looked up. "
+                f"Write {quoted(meant[0])} as the whole of its side."
+            )
+        elif rule.left and not targets_of(rule):
+            yield (
+                "A rule names no target, such as ${meta.rack}, so it treats all nodes and GPUs "
+                "alike."
+            )
+
+
+def _rules(demand: Demand) -> Iterator[Rule]:
+    tasks = [task for group in demand.groups for task in group.tasks]
+    devices = [device for task in tasks for device in task.devices]
+    scopes: list[Demand | Group | Task | DeviceRequest] = [demand, *demand.groups, *tasks, *devices]
+    for scope in scopes:
+        yield from scope.constraints
+        yield from (affinity.rule for affinity in scope.affinities)
+        if isinstance(scope, Demand | Group):
+            yield from (Rule(spread.attribute, "spread") for spread in scope.spreads)
 
 
 @contextmanager
@@ -360,37 +242,151 @@ def _fix(cause: str) -> str:
     return "correct it, in RE2's syntax"
 
 
-_ATTRIBUTES = [name for target in DEVICE_TARGETS if (name := key_in("device.attr", target))]
+def meant_targets(rule: Rule) -> list[str]:
+    """What its literals look like. Beside a real target, text such as node.js is only a value."""
+    literals = [side for side in (rule.left, rule.right) if not is_target(side)]
+    found = [_WITHIN.search(side) for side in literals]
+    if not targets_of(rule):
+        found += [_AT_THE_START.match(side) for side in literals]
+    return [f"${{{match[1]}}}" for match in found if match]
 
 
-def rule_warnings(demand: Demand) -> Iterator[str]:
-    """They quote only targets, never a rule's value."""
-    rules = dict.fromkeys(_rules(demand))
-    for target in dict.fromkeys(target for rule in rules for target in targets_of(rule)):
-        if target not in DEVICE_TARGETS and (name := key_in("device.attr", target)):
-            yield (
-                f"No GPU has the attribute {quoted(name)}, so only != and is_not_set hold for it, "
-                f"and they hold for every GPU. {suggestion(name, _ATTRIBUTES)}"
+def check_literals(rule: Rule, level: Level) -> None:
+    """One that never holds makes its job wait and say why. This one nobody would notice."""
+    if targets_of(rule) or not (meant := meant_targets(rule)):
+        return
+    if gpu_satisfies(rule, _ANY_GPU) if level == "device" else node_satisfies(rule, _ANY_NODE):
+        raise SpecError(
+            "both sides are plain text, so this holds everywhere;"
+            f" write {quoted(meant[0])} as the whole of its side"
+        )
+
+
+def check_attribute(attribute: str, level: Level) -> None:
+    """The left side, where text that starts with $ is taken for a broken target."""
+    if attribute.startswith("$") and not is_target(attribute):
+        raise SpecError("a target starts with ${ and ends with }, as in ${meta.rack}")
+    check_target(attribute, level)
+
+
+def check_target(side: str, level: Level) -> None:
+    if not is_target(side):
+        return
+    if not side.endswith("}") or "}" in side[:-1]:
+        raise SpecError("a target must be the whole of its side, from ${ to one closing }")
+    if _is_device_target(side):
+        if level != "device":
+            raise SpecError(f"{side} describes a GPU; move this rule into a device block")
+    elif _is_node_target(side):
+        if level == "device":
+            raise SpecError(f"{side} describes a node; move this rule out of the device block")
+    else:
+        raise SpecError(f"there is no {side}; {_advice(side, level)}")
+
+
+def _is_device_target(side: str) -> bool:
+    return side in DEVICE_TARGETS or bool(key_in("device.attr", side))
+
+
+def _is_node_target(side: str) -> bool:
+    return side in NODE_TARGETS or bool(key_in("attr", side) or key_in("meta", side))
+
+
+def _advice(side: str, level: Level) -> str:
+    if nearest := _TARGET_MEANT.get(side) or _nearest(side):
+        return f"did you mean {nearest}?"
+    return f"use {_DEVICE_CHOICES if level == 'device' else _NODE_CHOICES}"
+
+
+def _nearest(side: str) -> str | None:
+    name = side[2:-1].strip()
+    family, _, key = name.removeprefix("node.").partition(".")
+    if key and (families := get_close_matches(family.lower()[:4], ("attr", "meta"), 1, 0.7)):
+        return f"${{{families[0]}.{key}}}"
+    names = [target[2:-1] for target in (*NODE_TARGETS, *DEVICE_TARGETS)]
+    close = get_close_matches(name.lower()[:100], names, 1)
+    return f"${{{close[0]}}}" if close else None
+
+
+def checked_device_rule(rule: Rule) -> Rule:
+    """Expects a comparison to have its target on the left already."""
+    if is_about_ids(rule) and len(targets_of(rule)) == 1 and rule.left != rule.right:
+        return _with_canonical_uuids(rule)
+    if rule.operator not in COMPARISONS:
+        return rule
+    if is_target(rule.right):
+        _check_same_kind(rule.left, rule.right)
+    elif rule.left in UNIT_OF:
+        return Rule(rule.left, rule.operator, _checked_quantity(rule.left, rule.right.strip()))
+    elif rule.left in VERSION_TARGETS:
+        return Rule(rule.left, rule.operator, _checked_version(rule.operator, rule.right.strip()))
+    return rule
+
+
+def _with_canonical_uuids(rule: Rule) -> Rule:
+    if rule.operator not in (*SETS, "=", "!="):
+        return rule
+    if rule.right == IDS:  # "this list contains the GPU" asks nothing of the list's other items
+        rule = Rule(IDS, "set_contains_any", rule.left)
+    items = _LIST_ITEM.findall(rule.right)
+    uuids = dict.fromkeys(map(_canonical, items))
+    if not uuids:
+        raise SpecError("the list names no GPU; give UUIDs as `nvidia-smi -L` prints them")
+    if rule.operator == "!=":
+        _check_exclusions(uuids)
+        # A UUID without GPU- may also be another vendor's whole id.
+        uuids |= dict.fromkeys(item for item in items if normalise_uuid(f"GPU-{item}"))
+    return Rule(IDS, rule.operator, ",".join(uuids))
+
+
+def _check_exclusions(items: Iterable[str]) -> None:
+    """A wrong item in an allow-list makes a job wait and say why. Here nobody would notice it."""
+    for item in items:
+        if normalise_uuid(item) is None and _BROKEN_UUID.fullmatch(item):
+            raise SpecError(
+                f"{item[:50]} would exclude nothing; copy the whole UUID from `nvidia-smi -L`"
             )
-    for rule in rules:
-        if meant := meant_targets(rule):
-            yield (
-                "A rule has plain text that looks like a target, and it is not looked up. "
-                f"Write {quoted(meant[0])} as the whole of its side."
-            )
-        elif rule.left and not targets_of(rule):
-            yield (
-                "A rule names no target, such as ${meta.rack}, so it treats all nodes and GPUs "
-                "alike."
-            )
 
 
-def _rules(demand: Demand) -> Iterator[Rule]:
-    tasks = [task for group in demand.groups for task in group.tasks]
-    devices = [device for task in tasks for device in task.devices]
-    scopes: list[Demand | Group | Task | DeviceRequest] = [demand, *demand.groups, *tasks, *devices]
-    for scope in scopes:
-        yield from scope.constraints
-        yield from (affinity.rule for affinity in scope.affinities)
-        if isinstance(scope, Demand | Group):
-            yield from (Rule(spread.attribute, "spread") for spread in scope.spreads)
+def _canonical(item: str) -> str:
+    """An item that is no UUID stays as it is, so that the job's reason can name it."""
+    return normalise_uuid(item) or normalise_uuid(f"GPU-{item}") or item
+
+
+def _kind_of(target: str) -> str:
+    return UNITS[UNIT_OF[target]].kind if target in UNIT_OF else "text"
+
+
+def _check_same_kind(left: str, right: str) -> None:
+    if left in DEVICE_TARGETS and right in DEVICE_TARGETS and _kind_of(left) != _kind_of(right):
+        raise SpecError(
+            f"{_kind_of(left)} cannot be compared with {_kind_of(right)}; compare like with like"
+        )
+
+
+def _checked_quantity(target: str, text: str) -> str:
+    kind, quantity = _kind_of(target), parse_quantity(text)
+    if quantity and quantity.kind == kind:
+        return text
+    number, unit = split_unit(text)
+    meant = units_like(unit, kind)
+    may_be_bits = bool(re.fullmatch("[a-z]b/s", unit, re.IGNORECASE)) and "b" in unit
+    if parse_quantity(number) is None:
+        problem, number = "this is not a number with a unit", "16"
+    elif len(meant) == 1 and not may_be_bits:
+        return f"{number} {meant[0]}"
+    elif unit in UNITS:
+        problem = f"{unit} is a unit of {UNITS[unit].kind}"
+    else:
+        problem = f"{unit} is not a unit" if unit else "the value has no unit"
+    examples = " or ".join(f'"{number} {u}"' for u in meant or _USUAL_UNITS[kind])
+    raise SpecError(f"{target} is a {kind}, and {problem}; write it like {examples}")
+
+
+def _checked_version(operator: str, text: str) -> str:
+    if operator in ORDERINGS and parse_version(text) is None:
+        raise SpecError(
+            "only versions such as 8.0 or 535.104 have an order;"
+            " match other text with = or set_contains_any"
+        )
+    return text

@@ -24,6 +24,42 @@ _BOOLEANS = {
     **dict.fromkeys(("0", "f", "F", "false", "False", "FALSE"), False),
 }
 
+# Far beyond any hardware. An exact 1e-999999999 would take minutes to build.
+MAX_DIGITS = 100
+
+_SIZES = {
+    **{f"{prefix}iB": 1024**power for power, prefix in enumerate("KMGTPE", 1)},
+    **{f"{prefix}B": 1000**power for power, prefix in enumerate("KMGTPE", 1)},
+    "kB": 1000,
+}
+_SCALES: dict[str, dict[str, int] | dict[str, Fraction]] = {
+    "size": _SIZES,
+    "bandwidth": {f"{unit}/s": scale for unit, scale in _SIZES.items()},
+    "frequency": {"MHz": 10**6, "GHz": 10**9},
+    "power": {
+        f"{prefix}W": Fraction(1000) ** power
+        for power, prefix in enumerate(("m", "", "k", "M", "G"), -1)
+    },
+}
+
+MAX_VERSION_LENGTH = 256
+MAX_BOUNDS = 100
+
+_LABELS = r"[0-9A-Za-z~-]+(?:\.[0-9A-Za-z~-]+)*"
+_VERSION = re.compile(
+    rf"v?(?P<numbers>[0-9]+(?:\.[0-9]+)*)"
+    rf"(?:(?:(?P<dash>-)|(?=[A-Za-z~-]))(?P<prerelease>{_LABELS}))?"
+    rf"(?:\+{_LABELS})?"
+)
+_RELATION = re.compile(r"~>|[<>!]=|[<>=]|")
+_SPACE = " \t\n\f\r"
+
+MAX_PATTERN_LENGTH = 10_000
+MAX_PATTERN_STEPS = 20_000  # RE2 instructions: a short pattern can repeat itself into many
+MAX_PATTERN_MEMORY = 2 * 1024 * 1024
+
+_WORD = re.compile(r"[^\W_]+")
+
 
 def parse_integer(text: str) -> int | None:
     """A decimal integer that fits 64 bits."""
@@ -50,29 +86,11 @@ def parse_boolean(text: str) -> bool | None:
     return _BOOLEANS.get(text)
 
 
-# Far beyond any hardware. An exact 1e-999999999 would take minutes to build.
-MAX_DIGITS = 100
-
-
 class Quantity(NamedTuple):
     kind: str  # "size", "bandwidth", "frequency", "power", or empty for a bare number
     amount: Fraction  # in bytes, bytes a second, hertz or watts
 
 
-_SIZES = {
-    **{f"{prefix}iB": 1024**power for power, prefix in enumerate("KMGTPE", 1)},
-    **{f"{prefix}B": 1000**power for power, prefix in enumerate("KMGTPE", 1)},
-    "kB": 1000,
-}
-_SCALES: dict[str, dict[str, int] | dict[str, Fraction]] = {
-    "size": _SIZES,
-    "bandwidth": {f"{unit}/s": scale for unit, scale in _SIZES.items()},
-    "frequency": {"MHz": 10**6, "GHz": 10**9},
-    "power": {
-        f"{prefix}W": Fraction(1000) ** power
-        for power, prefix in enumerate(("m", "", "k", "M", "G"), -1)
-    },
-}
 UNITS = {
     unit: Quantity(kind, Fraction(scale))
     for kind, scales in _SCALES.items()
@@ -116,19 +134,6 @@ def _exact(number: str) -> Fraction | None:
     except InvalidOperation:
         return None
     return Fraction(value) if value.is_finite() and abs(value.adjusted()) <= MAX_DIGITS else None
-
-
-MAX_VERSION_LENGTH = 256
-MAX_BOUNDS = 100
-
-_LABELS = r"[0-9A-Za-z~-]+(?:\.[0-9A-Za-z~-]+)*"
-_VERSION = re.compile(
-    rf"v?(?P<numbers>[0-9]+(?:\.[0-9]+)*)"
-    rf"(?:(?:(?P<dash>-)|(?=[A-Za-z~-]))(?P<prerelease>{_LABELS}))?"
-    rf"(?:\+{_LABELS})?"
-)
-_RELATION = re.compile(r"~>|[<>!]=|[<>=]|")
-_SPACE = " \t\n\f\r"
 
 
 class Version(NamedTuple):
@@ -228,11 +233,6 @@ def _meets(version: Version, bound: Bound) -> bool:
     return order >= 0 and long_enough and version.release[: len(fixed)] == fixed
 
 
-MAX_PATTERN_LENGTH = 10_000
-MAX_PATTERN_STEPS = 20_000  # RE2 instructions: a short pattern can repeat itself into many
-MAX_PATTERN_MEMORY = 2 * 1024 * 1024
-
-
 class PatternError(ValueError):
     """The message completes "the regular expression is refused: ..."."""
 
@@ -269,9 +269,6 @@ def _compiled(pattern: str) -> Callable[[bytes], object] | str:
 
 def _utf8(text: str) -> bytes:
     return text.encode(errors="replace")
-
-
-_WORD = re.compile(r"[^\W_]+")
 
 
 @cached(8)
