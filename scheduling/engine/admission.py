@@ -36,8 +36,8 @@ def check_against(fleet: Fleet, spec: JobSpec) -> None:
     if pool not in BUILT_IN_POOLS and pool not in fleet.roster.pools:
         known = listed(sorted(fleet.pools() | BUILT_IN_POOLS), "or", limit=20)
         raise SpecError(f'No node is in the node pool "{pool}". Use {known}.')
-    homeless = (uuid for uuid in spec.named_uuids if fleet.roster.home_of(uuid) is None)
-    if unknown := [uuid for uuid in homeless if uuid not in fleet.roster.departed]:
+    unlisted = (uuid for uuid in spec.named_uuids if fleet.roster.home_of(uuid) is None)
+    if unknown := [uuid for uuid in unlisted if uuid not in fleet.roster.departed]:
         raise SpecError(
             f"No node has the GPU {listed(unknown, 'or')}. "
             "Copy the whole UUID from the GPU list or from `nvidia-smi -L`."

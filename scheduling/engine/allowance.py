@@ -18,7 +18,7 @@ class OutOfTime(Exception):
 
 class _Clock(threading.local):
     ends_at = math.inf  # by `spent`
-    look_at = math.inf  # by the wall clock, which is cheaper to read and never runs slower
+    check_at = math.inf  # by the wall clock, which is cheaper to read and never runs slower
     exempt = 0.0
     collecting_since = 0.0
 
@@ -33,19 +33,19 @@ def spent() -> float:
 
 @contextmanager
 def limited_to(seconds: float) -> Iterator[None]:
-    _clock.ends_at, _clock.look_at = spent() + seconds, perf_counter() + seconds
+    _clock.ends_at, _clock.check_at = spent() + seconds, perf_counter() + seconds
     try:
         yield
     finally:
-        _clock.look_at = math.inf
+        _clock.check_at = math.inf
 
 
 def check() -> None:
     """Each loop that a job can make long calls this, at a point where no cache is half changed."""
-    if perf_counter() > _clock.look_at:
+    if perf_counter() > _clock.check_at:
         if (left := _clock.ends_at - spent()) <= 0:
             raise OutOfTime
-        _clock.look_at = perf_counter() + left
+        _clock.check_at = perf_counter() + left
 
 
 def exempt(since: float) -> None:

@@ -146,7 +146,7 @@ class View:
         )
         self.journal = Journal()
         self._measure = measure
-        self._alike: dict[Cards, int] = {}
+        self._classes: dict[Cards, int] = {}
         self._outdated: set[int] = set()
 
     def outdate(self, slots: Iterable[int]) -> None:
@@ -157,48 +157,50 @@ class View:
             return self
         began = allowance.spent()
         flips: dict[tuple[NodeCounters, int], int] = {}
-        gauges = (self.gpus, self.cpu, self.memory, self.disk)
+        all_counters = (self.gpus, self.cpu, self.memory, self.disk)
         for slot in self._outdated:
             before, after = self.rooms.get(slot), self._measure(slot)
             if before == after:
                 continue
             self._refile(slot, before, after)
-            for gauge, old, new in zip(gauges, _readings(before), _readings(after), strict=True):
+            for counters, old, new in zip(
+                all_counters, _readings(before), _readings(after), strict=True
+            ):
                 if old != new:
-                    flips[gauge, old ^ new] = flips.get((gauge, old ^ new), 0) | 1 << slot
-        for (gauge, digits), nodes in flips.items():
-            gauge.flip(nodes, digits)
+                    flips[counters, old ^ new] = flips.get((counters, old ^ new), 0) | 1 << slot
+        for (counters, digits), nodes in flips.items():
+            counters.flip(nodes, digits)
         self.journal.record(bitset(self._outdated))
         self._outdated = set()
         allowance.exempt(began)
         return self
 
-    def look_alikes(self, nodes: int) -> Iterator[tuple[Cards, int]]:
+    def equivalence_classes(self, nodes: int) -> Iterator[tuple[Cards, int]]:
         """Splits open nodes by their layout and free positions."""
         while nodes:
             allowance.check()
             cards = self.rooms[nodes.bit_length() - 1].cards
-            alike = nodes & self._alike[cards]
+            alike = nodes & self._classes[cards]
             yield cards, alike
             nodes ^= alike
 
     @property
-    def variety(self) -> int:
+    def class_count(self) -> int:
         """How many parts `look_alikes` can give at most."""
-        return len(self._alike)
+        return len(self._classes)
 
-    def alike(self, slot: int) -> int:
-        return self._alike[self.rooms[slot].cards]
+    def class_of(self, slot: int) -> int:
+        return self._classes[self.rooms[slot].cards]
 
     def _refile(self, slot: int, before: Room | None, after: Room | None) -> None:
         node = 1 << slot
         if before is not None:
             del self.rooms[slot]
-            if rest := self._alike.pop(before.cards) ^ node:
-                self._alike[before.cards] = rest
+            if rest := self._classes.pop(before.cards) ^ node:
+                self._classes[before.cards] = rest
         if after is not None:
             self.rooms[slot] = after
-            self._alike[after.cards] = self._alike.get(after.cards, 0) | node
+            self._classes[after.cards] = self._classes.get(after.cards, 0) | node
         if before is None or after is None:
             self.open ^= node
 

@@ -18,7 +18,7 @@ from scheduling.engine.device_blocks import (
     GpuNeed,
     KindFilter,
     first_failure,
-    regret_of,
+    penalty_of,
 )
 from scheduling.engine.machine import Kind, Layout, Machine, Topology
 from scheduling.spec.rules.evaluation import gpu_satisfies
@@ -46,7 +46,7 @@ class BlockOffer(Struct, frozen=True):
     """The part of an offer that serves one block."""
 
     want: Want
-    regrets: tuple[int, ...]  # of each position; empty if the block has no affinity
+    penalties: tuple[int, ...]  # of each position; empty if the block has no affinity
 
 
 class Offer(Struct, frozen=True, cache_hash=True):
@@ -57,7 +57,7 @@ class Offer(Struct, frozen=True, cache_hash=True):
 class Choice(Struct, frozen=True):
     cards: tuple[int, ...]  # of each block
     taken: int
-    regret: int
+    penalty: int
     fit: tuple[int, ...]  # topology, then packing; lower is better
 
 
@@ -67,14 +67,14 @@ class Miss(Enum):
 
 
 @cached(32, lambda need, layout: need.size)
-def plain_offer(need: GpuNeed, layout: Layout) -> Offer:
+def layout_offer(need: GpuNeed, layout: Layout) -> Offer:
     """For every node of this layout that has no GPU which the need singles out."""
     gpus = layout.examples
     return Offer(layout.topology, tuple(_block_offer(block, layout, gpus) for block in need.blocks))
 
 
 @cached(64, lambda need, machine: need.size)
-def own_offer(need: GpuNeed, machine: Machine) -> Offer:
+def node_offer(need: GpuNeed, machine: Machine) -> Offer:
     blocks = (
         _block_offer(block, machine.layout, machine.gpus)
         if not block.required or block.required <= machine.listed_uuids()
@@ -85,12 +85,12 @@ def own_offer(need: GpuNeed, machine: Machine) -> Offer:
 
 
 @cached(16, lambda kinds, layout: kinds.size)
-def cards_of_kind(kinds: KindFilter, layout: Layout) -> int:
+def _cards_of_kind(kinds: KindFilter, layout: Layout) -> int:
     return bitset(at for at, kind in enumerate(layout.kinds) if first_failure(kinds, kind) is None)
 
 
 def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffer:
-    cards = cards_of_kind(block.kinds, layout)
+    cards = _cards_of_kind(block.kinds, layout)
     if block.allowed is not None:
         cards &= bitset(at for at, gpu in enumerate(gpus) if gpu.uuid in block.allowed)
     for rule in block.id_rules:
@@ -100,22 +100,22 @@ def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffe
     want = Want(block.count, pools).within(cards)
     if not want.pools or not (block.kind_affinities or block.id_affinities):
         return BlockOffer(want, ())
-    regrets = (
-        _regret_of_kind(block.kind_affinities, kind) + _regret_of_gpu(block.id_affinities, gpu)
+    penalties = (
+        _penalty_of_kind(block.kind_affinities, kind) + _penalty_of_gpu(block.id_affinities, gpu)
         for kind, gpu in zip(layout.kinds, gpus, strict=True)
     )
     # Averaged over the block, so that an affinity weighs the same whatever its count.
-    return BlockOffer(want, tuple(regret // block.count for regret in regrets))
+    return BlockOffer(want, tuple(penalty // block.count for penalty in penalties))
 
 
 @cached(8, lambda affinities, kind: size_of(affinities))
-def _regret_of_kind(affinities: tuple[Affinity, ...], kind: Kind) -> int:
-    return _regret_of_gpu(affinities, kind.example)
+def _penalty_of_kind(affinities: tuple[Affinity, ...], kind: Kind) -> int:
+    return _penalty_of_gpu(affinities, kind.example)
 
 
-def _regret_of_gpu(affinities: tuple[Affinity, ...], gpu: Gpu) -> int:
+def _penalty_of_gpu(affinities: tuple[Affinity, ...], gpu: Gpu) -> int:
     allowance.check()
-    return sum(regret_of(each, gpu_satisfies(each.rule, gpu)) for each in affinities)
+    return sum(penalty_of(each, gpu_satisfies(each.rule, gpu)) for each in affinities)
 
 
 @cached(32, lambda offer, free, busy: ENTRY * len(offer.blocks))
@@ -123,26 +123,26 @@ def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
     wants = [block.want.within(free) for block in offer.blocks]
     if not all(want.pools for want in wants):
         return Miss.IMPOSSIBLE
-    search = Search()
+    matcher = _Matcher()
     try:
-        cards = search.assign(wants)
-    except SearchLimitError:
+        cards = matcher.assign(wants)
+    except _SearchLimitError:
         return Miss.UNDECIDED
     if cards is None:
         return Miss.IMPOSSIBLE
     # Each step leaves a valid assignment, so running out of steps only costs some polish.
-    with suppress(SearchLimitError):
-        _improve(offer, cards, free, busy, search)
+    with suppress(_SearchLimitError):
+        _improve(offer, cards, free, busy, matcher)
     taken = union(cards)
-    regret = sum(map(_regret, offer.blocks, cards)) + PER_BUSY_GPU * (taken & busy).bit_count()
-    return Choice(tuple(cards), taken, regret, _fit(offer.topology, cards, free))
+    penalty = sum(map(_penalty, offer.blocks, cards)) + PER_BUSY_GPU * (taken & busy).bit_count()
+    return Choice(tuple(cards), taken, penalty, _fit(offer.topology, cards, free))
 
 
-class SearchLimitError(Exception):
+class _SearchLimitError(Exception):
     """The search was given up, so an assignment may or may not exist."""
 
 
-class Search:
+class _Matcher:
     """Exact. Only the choice between pools can take many steps: it is bin packing."""
 
     def __init__(self) -> None:
@@ -153,7 +153,7 @@ class Search:
         allowance.check()
         self._steps_left -= sum(want.count for want in wants)
         if self._steps_left < 0:
-            raise SearchLimitError
+            raise _SearchLimitError
         taken = _match(wants)
         if taken is None:
             return None
@@ -202,18 +202,20 @@ def _match(wants: Sequence[Want]) -> list[int] | None:
     return taken if served else None
 
 
-def _improve(offer: Offer, cards: list[int], free: int, busy: int, search: Search) -> None:
+def _improve(offer: Offer, cards: list[int], free: int, busy: int, matcher: _Matcher) -> None:
     """Each block in turn takes its best set that leaves the later ones a way to be served."""
     blocks = offer.blocks
-    order = sorted(range(len(blocks)), key=lambda at: _turn(blocks[at], free))
+    order = sorted(range(len(blocks)), key=lambda at: _choosing_order(blocks[at], free))
     taken = 0
     for turn, at in enumerate(order):
         allowance.check()
         later = order[turn + 1 :]
-        judge = _Judge(offer.topology, blocks[at], free, busy, taken, [blocks[i] for i in later])
-        for candidate in judge.best_first(cards[at]):
+        ranker = _SetRanker(
+            offer.topology, blocks[at], free, busy, taken, [blocks[i] for i in later]
+        )
+        for candidate in ranker.best_first(cards[at]):
             left = free & ~taken & ~candidate
-            rest = search.assign([blocks[i].want.within(left) for i in later])
+            rest = matcher.assign([blocks[i].want.within(left) for i in later])
             if rest is not None:
                 for index, served in zip([at, *later], [candidate, *rest], strict=True):
                     cards[index] = served
@@ -221,14 +223,14 @@ def _improve(offer: Offer, cards: list[int], free: int, busy: int, search: Searc
         taken |= cards[at]
 
 
-def _turn(block: BlockOffer, free: int) -> tuple[int, int, int]:
+def _choosing_order(block: BlockOffer, free: int) -> tuple[int, int, int]:
     """The keenest block goes first, then the one with least choice, then the largest."""
-    keenness = max(block.regrets, default=0) - min(block.regrets, default=0)
+    preference = max(block.penalties, default=0) - min(block.penalties, default=0)
     spare = (union(block.want.pools) & free).bit_count() - block.want.count
-    return -keenness, spare, -block.want.count
+    return -preference, spare, -block.want.count
 
 
-class _Judge:
+class _SetRanker:
     """Compares the sets that one block could take."""
 
     def __init__(
@@ -243,12 +245,15 @@ class _Judge:
         self._topology, self._free, self._taken = topology, free & ~taken, taken
         self._want: Want = block.want.within(self._free)
         cards = members(self._free)
-        self._regrets = {
-            at: PER_BUSY_GPU * (busy >> at & 1) + (block.regrets[at] if block.regrets else 0)
+        self._penalties = {
+            at: PER_BUSY_GPU * (busy >> at & 1) + (block.penalties[at] if block.penalties else 0)
             for at in cards
         }
-        keen = [other.regrets for other in later if other.regrets]
-        self._missed = {at: sum(max(regrets) - regrets[at] for regrets in keen) for at in cards}
+        with_preferences = [other.penalties for other in later if other.penalties]
+        self._cost_to_others = {
+            at: sum(max(penalties) - penalties[at] for penalties in with_preferences)
+            for at in cards
+        }
 
     def best_first(self, fallback: int) -> list[int]:
         sets = {fallback, *(cards for pool in self._want.pools for cards in self._sets_in(pool))}
@@ -259,8 +264,8 @@ class _Judge:
         unlinked, unlinked_distance, distance = topology.span(cards)
         pool = next(pool for pool in self._want.pools if pool & cards)
         return (
-            sum(self._regrets[at] for at in positions),
-            sum(self._missed[at] for at in positions),
+            sum(self._penalties[at] for at in positions),
+            sum(self._cost_to_others[at] for at in positions),
             unlinked,
             unlinked_distance,
             topology.sets_broken(cards, self._free),
@@ -273,8 +278,10 @@ class _Judge:
 
     def _sets_in(self, pool: int) -> Iterator[int]:
         count = self._want.count
-        ranked = sorted(members(pool), key=lambda at: (self._regrets[at], self._missed[at]))
-        if self._topology.is_flat and not any(self._regrets.values()):
+        ranked = sorted(
+            members(pool), key=lambda at: (self._penalties[at], self._cost_to_others[at])
+        )
+        if self._topology.is_flat and not any(self._penalties.values()):
             yield bitset(ranked[:count])
         elif comb(len(ranked), count) <= COMPARED_SETS:
             yield from map(bitset, combinations(ranked, count))
@@ -284,21 +291,26 @@ class _Judge:
 
     def _grown(self, seed: int, pool: list[int]) -> int:
         """Adds, again and again, the card that is nearest to those so far."""
-        costs = {at: (self._regrets[at], self._missed[at], 0, 0) for at in pool}
+        costs = {at: (self._penalties[at], self._cost_to_others[at], 0, 0) for at in pool}
         cards, newest = 1 << seed, seed
         for _ in range(self._want.count - 1):
             del costs[newest]
             links = self._topology.links[newest]
-            for at, (regret, missed, unlinked, distance) in costs.items():
+            for at, (penalty, cost_to_others, unlinked, distance) in costs.items():
                 further = self._topology.distance(newest, at)
-                costs[at] = regret, missed, unlinked + (~links >> at & 1), distance + further
+                costs[at] = (
+                    penalty,
+                    cost_to_others,
+                    unlinked + (~links >> at & 1),
+                    distance + further,
+                )
             newest = min(costs, key=costs.__getitem__)
             cards |= 1 << newest
         return cards
 
 
-def _regret(block: BlockOffer, cards: int) -> int:
-    return sum(block.regrets[at] for at in members(cards)) if block.regrets else 0
+def _penalty(block: BlockOffer, cards: int) -> int:
+    return sum(block.penalties[at] for at in members(cards)) if block.penalties else 0
 
 
 def _fit(topology: Topology, cards: Sequence[int], free: int) -> tuple[int, ...]:

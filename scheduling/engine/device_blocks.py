@@ -53,7 +53,7 @@ class GpuNeed(Struct, frozen=True, cache_hash=True):
     count: int
     allow_lists: tuple[frozenset[str], ...]
     # The GPUs that a rule may tell from others of their kind. None: any of them.
-    singled_out: frozenset[str] | None
+    named_uuids: frozenset[str] | None
     size: int = 0  # in bytes, for the caches that keep it
 
 
@@ -63,7 +63,7 @@ def gpu_need_of(devices: Iterable[DeviceRequest]) -> GpuNeed:
         blocks=blocks,
         count=sum(block.count for block in blocks),
         allow_lists=tuple(block.allowed for block in blocks if block.allowed is not None),
-        singled_out=_singled_out(blocks),
+        named_uuids=_named_uuids(blocks),
         size=size_of(blocks),
     )
 
@@ -98,7 +98,7 @@ def _allowed(rules: Iterable[Rule], required: frozenset[str], count: int) -> fro
     return frozenset.intersection(*lists) if lists else None
 
 
-def _singled_out(blocks: Iterable[Block]) -> frozenset[str] | None:
+def _named_uuids(blocks: Iterable[Block]) -> frozenset[str] | None:
     named: set[str] = set()
     for block in blocks:
         named |= block.allowed or set()
@@ -112,23 +112,25 @@ def _singled_out(blocks: Iterable[Block]) -> frozenset[str] | None:
     return frozenset(named)
 
 
-def anonymous(need: GpuNeed) -> GpuNeed:
+def without_uuids(need: GpuNeed) -> GpuNeed:
     """The same need wherever none of its named GPUs is, and equal for jobs that name others."""
-    if not need.singled_out:
+    if not need.named_uuids:
         return need
-    blocks = tuple(map(_anonymous, need.blocks))
+    blocks = tuple(map(_block_without_uuids, need.blocks))
     return GpuNeed(blocks, need.count, (), frozenset(), size_of(blocks))
 
 
-def _anonymous(block: Block) -> Block:
+def _block_without_uuids(block: Block) -> Block:
     return replace(
         block,
-        id_rules=tuple(map(_naming_nothing, block.id_rules)),
-        id_affinities=tuple(replace(a, rule=_naming_nothing(a.rule)) for a in block.id_affinities),
+        id_rules=tuple(map(_rule_without_uuids, block.id_rules)),
+        id_affinities=tuple(
+            replace(a, rule=_rule_without_uuids(a.rule)) for a in block.id_affinities
+        ),
     )
 
 
-def _naming_nothing(rule: Rule) -> Rule:
+def _rule_without_uuids(rule: Rule) -> Rule:
     return replace(rule, right="")
 
 
@@ -145,5 +147,5 @@ def first_failure(kinds: KindFilter, kind: Kind) -> int | None:
     return next((step for step, rule in steps if not gpu_satisfies(rule, gpu)), None)
 
 
-def regret_of(affinity: Affinity, matches: bool) -> int:
+def penalty_of(affinity: Affinity, matches: bool) -> int:
     return 0 if matches == (affinity.weight > 0) else abs(affinity.weight) * PER_WEIGHT

@@ -22,12 +22,12 @@ class Pick(Struct):
     cards: Sequence[int]  # of each block
 
 
-class Limit:
+class DistinctLimit:
     def __init__(self, fleet: Fleet, rule: Distinct, slots: Iterable[int]) -> None:
         self.rule = rule
         self._column = fleet.attributes.columns[rule.attribute] if rule.attribute else None
         self._used: Counter[str | None] = Counter()
-        self.barred = 0 if rule.limit > 0 else fleet.roster.everyone
+        self.barred = 0 if rule.limit > 0 else fleet.roster.all_nodes
         for slot in slots:
             self.count(slot)
 
@@ -62,7 +62,7 @@ class Draft:
         self.rearranging = 0  # the effort spent on it
         self._picks_on: dict[int, list[Pick]] = {}
         self._slots_of: dict[str, list[int]] = {}  # by group: of its live and picked instances
-        self._job_limits: dict[Distinct, Limit] = {}
+        self._job_limits: dict[Distinct, DistinctLimit] = {}
         for placement in live:
             if (slot := fleet.roster.slots.get(placement.node)) is not None:
                 self._slots_of.setdefault(placement.group, []).append(slot)
@@ -75,11 +75,11 @@ class Draft:
     def slots_of(self, need: Need) -> Sequence[int]:
         return self._slots_of.get(need.group.name, ())
 
-    def limits(self, need: Need) -> list[Limit]:
+    def limits(self, need: Need) -> list[DistinctLimit]:
         """Those of the whole job are shared by its groups, so each pick must be counted in them."""
         own = self.slots_of(need)
         return [
-            self._job_limit(rule) if rule.whole_job else Limit(self.fleet, rule, own)
+            self._job_limit(rule) if rule.whole_job else DistinctLimit(self.fleet, rule, own)
             for rule in need.distinct
         ]
 
@@ -98,7 +98,7 @@ class Draft:
         if cards:
             self.contested |= 1 << slot
 
-    def make_way(self, need: Need, slot: int) -> Sequence[int] | None:
+    def reassign_cards(self, need: Need, slot: int) -> Sequence[int] | None:
         """Deals the cards of the picks on a node again, to find some for one more instance."""
         machine, room = self.fleet.roster.machines[slot], self.room(slot)
         picks = [pick for pick in self._picks_on[slot] if pick.cards]
@@ -111,12 +111,12 @@ class Draft:
         if isinstance(choice, Miss):
             self.undecided |= choice is Miss.UNDECIDED
             return None
-        dealt = iter(choice.cards)
+        assigned = iter(choice.cards)
         for pick in picks:
-            pick.cards = [next(dealt) for _ in pick.cards]
+            pick.cards = [next(assigned) for _ in pick.cards]
         whole = Room(cards, room.cpu_mhz, room.memory_mib, room.disk_mib)
         self.rooms[slot] = whole.less(union(union(pick.cards) for pick in picks), *NOTHING)
-        return list(dealt)
+        return list(assigned)
 
     def placement(self, pick: Pick) -> Placement:
         need, machine = pick.need, self.fleet.roster.machines[pick.slot]
@@ -137,8 +137,8 @@ class Draft:
             self.rooms[slot] = self.room(slot).less(machine.positions(usage.uuids), *amounts)
         self.changed = bitset(self.rooms)
 
-    def _job_limit(self, rule: Distinct) -> Limit:
+    def _job_limit(self, rule: Distinct) -> DistinctLimit:
         if rule not in self._job_limits:
             slots = chain.from_iterable(self._slots_of.values())
-            self._job_limits[rule] = Limit(self.fleet, rule, slots)
+            self._job_limits[rule] = DistinctLimit(self.fleet, rule, slots)
         return self._job_limits[rule]

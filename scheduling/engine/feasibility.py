@@ -12,7 +12,7 @@ from scheduling.engine.node_tests import NodeTest
 
 def eligible(fleet: Fleet, only_node: str | None) -> int:
     if only_node is None:
-        return fleet.roster.everyone
+        return fleet.roster.all_nodes
     return bitset([fleet.roster.slots[only_node]]) if only_node in fleet.roster.slots else 0
 
 

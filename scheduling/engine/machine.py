@@ -141,7 +141,7 @@ def _position(gpu: Gpu) -> tuple[bool, int | None, str, str]:
 
 
 def layout_of(gpus: Sequence[Gpu]) -> Layout:
-    topology = topology_of(gpus)
+    topology = _topology_of(gpus)
     key = (topology, *[(_kind_values(gpu), is_slice(gpu.uuid)) for gpu in gpus])
     layout = _layouts.get(key)
     if layout is None:
@@ -167,7 +167,7 @@ def _kind_of(gpu: Gpu) -> Kind:
     return kind
 
 
-def topology_of(gpus: Sequence[Gpu]) -> Topology:
+def _topology_of(gpus: Sequence[Gpu]) -> Topology:
     links, distances = _links(gpus), _distances(gpus)
     topology = _topologies.get((links, distances))
     if topology is None:

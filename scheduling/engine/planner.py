@@ -20,7 +20,7 @@ from scheduling.engine.types import Placement, Plan, Quota, Request, Reservation
 NO_ROOM = Plan((), fits=False)
 
 
-class Remains(Struct, frozen=True):
+class PendingWork(Struct, frozen=True):
     request: Request
     needs: tuple[Need, ...]
     live: list[Placement]
@@ -64,91 +64,101 @@ class Proposal(Struct, frozen=True):
 
 def plan(fleet: Fleet, request: Request, reservation: Reservation | None = None) -> Plan:
     """Places what remains of a job, leaving room for another job's reservation."""
-    view, remains = view_for(fleet, reservation), remains_of(fleet, request)
-    orders = group_requests(fleet, view, remains)
-    if orders and is_ruled_out(fleet, view, remains, orders, request.quota):
+    view, pending = view_for(fleet, reservation), pending_work_of(fleet, request)
+    group_requests = group_requests_of(fleet, view, pending)
+    if group_requests and is_ruled_out(fleet, view, pending, group_requests, request.quota):
         return NO_ROOM
-    result = attempt(fleet, view, orders, remains.live, request.quota)
+    result = attempt(fleet, view, group_requests, pending.live, request.quota)
     if result.short and request.demand.all_at_once:
         return NO_ROOM
-    return Plan(placements_of(result.draft, remains), fits=not result.short)
+    return Plan(placements_of(result.draft, pending), fits=not result.short)
 
 
 def view_for(fleet: Fleet, reservation: Reservation | None) -> View:
     return fleet.unreserved(reservation) if reservation else fleet.now()
 
 
-def remains_of(fleet: Fleet, request: Request) -> Remains:
+def pending_work_of(fleet: Fleet, request: Request) -> PendingWork:
     live = [hold.placement for hold in fleet.holdings.of_job(request.job)]
     done: dict[str, list[Placement]] = {}
     for placement in (*live, *request.finished):
         done.setdefault(placement.group, []).append(placement)
-    return Remains(request, needs_of(request.demand), live, done)
+    return PendingWork(request, needs_of(request.demand), live, done)
 
 
-def group_requests(fleet: Fleet, view: View, remains: Remains) -> list[GroupRequest]:
-    nodes = eligible(fleet, remains.request.only_node)
-    if remains.request.demand.system:
-        orders = [_system_request(fleet, view, remains, need, nodes) for need in remains.needs]
-        return [order for order in orders if order.instances]
+def group_requests_of(fleet: Fleet, view: View, pending: PendingWork) -> list[GroupRequest]:
+    nodes = eligible(fleet, pending.request.only_node)
+    if pending.request.demand.system:
+        group_requests = [
+            _system_request(fleet, view, pending, need, nodes) for need in pending.needs
+        ]
+        return [each for each in group_requests if each.instances]
     return [
         GroupRequest(need, instances, *candidates(fleet, view, need, nodes))
-        for need in remains.needs
-        if (instances := remains.instances(need))
+        for need in pending.needs
+        if (instances := pending.instances(need))
     ]
 
 
 def _system_request(
-    fleet: Fleet, view: View, remains: Remains, need: Need, nodes: int
+    fleet: Fleet, view: View, pending: PendingWork, need: Need, nodes: int
 ) -> GroupRequest:
-    slots, done = fleet.roster.slots, remains.nodes_done(need)
+    slots, done = fleet.roster.slots, pending.nodes_done(need)
     nodes = without(nodes, bitset(slots[name] for name in done if name in slots))
-    wanted = _nodes_suited(fleet, remains, need, nodes)
+    wanted = _nodes_suited(fleet, pending, need, nodes)
     # A group that runs nowhere waits for its first node.
     instances = [0] * (wanted if done else max(wanted, 1))
     return GroupRequest(need, instances, *candidates(fleet, view, need, nodes), one_each=True)
 
 
-def _nodes_suited(fleet: Fleet, remains: Remains, need: Need, nodes: int) -> int:
+def _nodes_suited(fleet: Fleet, pending: PendingWork, need: Need, nodes: int) -> int:
     """How many would take an instance if they were idle."""
     idle = fleet.idle()
-    order = GroupRequest(need, (), *candidates(fleet, idle, need, nodes), one_each=True)
-    ranking = fleet.rankings.rank(idle, need, order.nodes)
-    suited = (ranking.served | ranking.undecided).bit_count() + order.cut_short
+    group_request = GroupRequest(need, (), *candidates(fleet, idle, need, nodes), one_each=True)
+    ranking = fleet.rankings.rank(idle, need, group_request.nodes)
+    suited = (ranking.served | ranking.undecided).bit_count() + group_request.truncated
     if not any(rule.attribute for rule in need.distinct):
         return suited
-    return fill(Draft(fleet, idle, remains.live), replace(order, instances=[0] * suited), suited)
+    return fill(
+        Draft(fleet, idle, pending.live), replace(group_request, instances=[0] * suited), suited
+    )
 
 
 def is_ruled_out(
-    fleet: Fleet, view: View, remains: Remains, orders: Sequence[GroupRequest], quota: Quota | None
+    fleet: Fleet,
+    view: View,
+    pending: PendingWork,
+    group_requests: Sequence[GroupRequest],
+    quota: Quota | None,
 ) -> bool:
     """Whether it is plain, without trying, that the job gets nothing."""
-    if not remains.request.demand.all_at_once:
+    if not pending.request.demand.all_at_once:
         left = quota.left if quota else sys.maxsize
-        return not any(order.nodes and order.need.gpus.count <= left for order in orders)
-    if not all(order.nodes for order in orders) or not within_quota(orders, quota):
+        return not any(each.nodes and each.need.gpus.count <= left for each in group_requests)
+    if not all(each.nodes for each in group_requests) or not within_quota(group_requests, quota):
         return True
-    return is_large(orders) and bool(count_places(Draft(fleet, view, remains.live), orders).short)
+    return is_large(group_requests) and bool(
+        count_places(Draft(fleet, view, pending.live), group_requests).short
+    )
 
 
-def gpus_wanted(orders: Sequence[GroupRequest]) -> int:
-    return sum(len(order.instances) * order.need.gpus.count for order in orders)
+def gpus_wanted(group_requests: Sequence[GroupRequest]) -> int:
+    return sum(len(each.instances) * each.need.gpus.count for each in group_requests)
 
 
-def within_quota(orders: Sequence[GroupRequest], quota: Quota | None) -> bool:
-    return quota is None or gpus_wanted(orders) <= quota.left
+def within_quota(group_requests: Sequence[GroupRequest], quota: Quota | None) -> bool:
+    return quota is None or gpus_wanted(group_requests) <= quota.left
 
 
-def unspread(orders: Sequence[GroupRequest]) -> list[GroupRequest]:
+def without_spreads(group_requests: Sequence[GroupRequest]) -> list[GroupRequest]:
     """Spreads make each instance several times slower to place, and never keep one out."""
-    return [replace(order, need=replace(order.need, spreads=())) for order in orders]
+    return [replace(each, need=replace(each.need, spreads=())) for each in group_requests]
 
 
-def placements_of(draft: Draft, remains: Remains) -> tuple[Placement, ...]:
+def placements_of(draft: Draft, pending: PendingWork) -> tuple[Placement, ...]:
     placements = [draft.placement(pick) for pick in draft.picks]
-    if len(remains.needs) > 1:
-        turns = {need.group.name: turn for turn, need in enumerate(remains.needs)}
+    if len(pending.needs) > 1:
+        turns = {need.group.name: turn for turn, need in enumerate(pending.needs)}
         placements.sort(key=lambda placement: turns[placement.group])
     return tuple(placements)
 

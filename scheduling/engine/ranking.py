@@ -4,8 +4,8 @@ from scheduling.caching import ENTRY, MIB
 from scheduling.engine import allowance
 from scheduling.engine.bitsets import Tiers, bitset, members, without
 from scheduling.engine.capacity import Cards, View
-from scheduling.engine.card_choice import Choice, Miss, Offer, choose, own_offer, plain_offer
-from scheduling.engine.device_blocks import GpuNeed, anonymous
+from scheduling.engine.card_choice import Choice, Miss, Offer, choose, layout_offer, node_offer
+from scheduling.engine.device_blocks import GpuNeed, without_uuids
 from scheduling.engine.machine import Machine
 from scheduling.engine.memo import Recent
 from scheduling.engine.needs import Need
@@ -20,30 +20,30 @@ class Ranking:
         self.known = 0
         self.served = 0
         self.undecided = 0
-        self.regrets: Tiers[int] = Tiers()
+        self.penalties: Tiers[int] = Tiers()
         self.fits: Tiers[tuple[int, ...]] = Tiers()
 
     def within(self, nodes: int) -> "Ranking":
         part = Ranking()
         part.known, part.served = self.known & nodes, self.served & nodes
         part.undecided = self.undecided & nodes
-        part.regrets, part.fits = self.regrets.copy(), self.fits.copy()
+        part.penalties, part.fits = self.penalties.copy(), self.fits.copy()
         return part
 
-    def file(self, nodes: int, choice: Choice | Miss) -> None:
+    def record(self, nodes: int, choice: Choice | Miss) -> None:
         self.known |= nodes
         if choice is Miss.UNDECIDED:
             self.undecided |= nodes
         elif choice is not Miss.IMPOSSIBLE:
             self.served |= nodes
-            self.regrets.put(choice.regret, nodes)
+            self.penalties.put(choice.penalty, nodes)
             self.fits.put(choice.fit, nodes)
 
     def forget(self, nodes: int) -> None:
         self.known = without(self.known, nodes)
         self.served &= self.known
         self.undecided &= self.known
-        self.regrets.drop(nodes)
+        self.penalties.drop(nodes)
         self.fits.drop(nodes)
 
 
@@ -66,50 +66,50 @@ class Rankings:
         """The caller's own copy. Its tiers may list nodes beyond those that it says are served."""
         allowance.check()
         gpus = need.gpus
-        apart = self.singled_out(gpus, nodes)
-        examined = self._within_budget(view, nodes, apart, need.budget.solutions)
-        if gpus.singled_out is None:
+        escaped = self.escaped_nodes(gpus, nodes)
+        examined = self._within_budget(view, nodes, escaped, need.budget.solutions)
+        if gpus.named_uuids is None:
             ranking = self._remembering(view, gpus, examined)
         else:
             # Named GPUs concern few nodes and rarely come again, so those are not remembered.
-            plain = without(examined, apart)
-            ranking = self._remembering(view, anonymous(gpus), plain) if plain else Ranking()
-            self._solve_each(ranking, view, gpus, examined & apart)
-        ranking.file(nodes ^ examined, Miss.UNDECIDED)
+            plain = without(examined, escaped)
+            ranking = self._remembering(view, without_uuids(gpus), plain) if plain else Ranking()
+            self._solve_each(ranking, view, gpus, examined & escaped)
+        ranking.record(nodes ^ examined, Miss.UNDECIDED)
         return ranking
 
-    def singled_out(self, need: GpuNeed, nodes: int) -> int:
-        if need.singled_out is None:
+    def escaped_nodes(self, need: GpuNeed, nodes: int) -> int:
+        if need.named_uuids is None:
             return nodes
-        return nodes & bitset(self._roster.listing(need.singled_out)) if need.singled_out else 0
+        return nodes & bitset(self._roster.listing(need.named_uuids)) if need.named_uuids else 0
 
-    def _within_budget(self, view: View, nodes: int, apart: int, most: int) -> int:
-        if view.variety + apart.bit_count() <= most:
+    def _within_budget(self, view: View, nodes: int, escaped: int, most: int) -> int:
+        if view.class_count + escaped.bit_count() <= most:
             return nodes
         left = nodes
         for _ in range(most):
             if (slot := next(self._roster.by_name.walk(left), None)) is None:
                 break
-            alike = 1 << slot if apart >> slot & 1 else without(view.alike(slot), apart)
+            alike = 1 << slot if escaped >> slot & 1 else without(view.class_of(slot), escaped)
             left = without(left, alike)
         return nodes ^ left
 
     def _remembering(self, view: View, need: GpuNeed, nodes: int) -> Ranking:
         ranking = self._caught_up(view, need)
         unknown = without(nodes, ranking.known)
-        if need.singled_out is None:
+        if need.named_uuids is None:
             self._solve_each(ranking, view, need, unknown)
         else:
-            for cards, alike in view.look_alikes(unknown):
-                ranking.file(alike, choose_from(plain_offer(need, cards.layout), cards))
+            for cards, alike in view.equivalence_classes(unknown):
+                ranking.record(alike, choose_from(layout_offer(need, cards.layout), cards))
         return ranking.within(nodes)
 
     def _solve_each(self, ranking: Ranking, view: View, need: GpuNeed, nodes: int) -> None:
         if nodes:
             ranking.forget(nodes)
         for slot in members(nodes):
-            offer = own_offer(need, self._roster.machines[slot])
-            ranking.file(1 << slot, choose_from(offer, view.rooms[slot].cards))
+            offer = node_offer(need, self._roster.machines[slot])
+            ranking.record(1 << slot, choose_from(offer, view.rooms[slot].cards))
 
     def _caught_up(self, view: View, need: GpuNeed) -> Ranking:
         remembered = self._remembered[view, need]
@@ -120,10 +120,10 @@ class Rankings:
 
 
 def offer_of(need: GpuNeed, machine: Machine) -> Offer:
-    named = need.singled_out
+    named = need.named_uuids
     if named is None or (named and machine.positions(named)):
-        return own_offer(need, machine)
-    return plain_offer(need, machine.layout)
+        return node_offer(need, machine)
+    return layout_offer(need, machine.layout)
 
 
 def choose_from(offer: Offer, cards: Cards) -> Choice | Miss:

@@ -71,7 +71,7 @@ class Roster:
     def __init__(self) -> None:
         self.machines: dict[int, Machine] = {}
         self.slots: dict[str, int] = {}
-        self.everyone = 0
+        self.all_nodes = 0
         self.by_name = NameOrder()
         self.pools: Counter[str] = Counter()
         self.departed: dict[str, str] = {}  # GPUs that a node withholds and no longer lists: why
@@ -96,7 +96,7 @@ class Roster:
 
     def remove(self, name: str) -> set[int]:
         slot = self.slots.pop(name)
-        self.everyone ^= 1 << slot
+        self.all_nodes ^= 1 << slot
         self.by_name.remove(name, slot)
         self._spare_slots.append(slot)
         return self._unlist(self.machines.pop(slot))
@@ -121,7 +121,7 @@ class Roster:
     def _enrol(self, name: str) -> int:
         slot = self._spare_slots.pop() if self._spare_slots else len(self.slots)
         self.slots[name] = slot
-        self.everyone |= 1 << slot
+        self.all_nodes |= 1 << slot
         self.by_name.add(name, slot)
         return slot
 

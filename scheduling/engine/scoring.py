@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from scheduling.engine import allowance
 from scheduling.engine.bitsets import NodeCounters, union, without
-from scheduling.engine.device_blocks import PER_WEIGHT, regret_of
+from scheduling.engine.device_blocks import PER_WEIGHT, penalty_of
 from scheduling.engine.draft import Draft
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
@@ -18,7 +18,7 @@ OTHERS = "*"
 UNWANTED = 2
 
 
-class Spreader:
+class _SpreadScorer:
     def __init__(self, fleet: Fleet, spread: Spread, count: int) -> None:
         self._column = fleet.attributes.columns[spread.attribute]
         self._weight = abs(spread.weight) * PER_WEIGHT
@@ -28,32 +28,32 @@ class Spreader:
             self._percents.setdefault(OTHERS, max(0, 100 - sum(self._percents.values())))
             listed = (value for value in (None, *self._percents) if value != OTHERS)
             listing = union(self._column.nodes.get(value, 0) for value in listed)
-            self._others = without(fleet.roster.everyone, listing)
+            self._others = without(fleet.roster.all_nodes, listing)
         self._instances: Counter[str | None] = Counter()
         self._charged: dict[str | None, int] = {}  # of the values counted since the last call
 
-    def first_regrets(self) -> Iterator[tuple[int, int]]:
+    def initial_penalties(self) -> Iterator[tuple[int, int]]:
         """Nodes, and their regret before there is any instance."""
-        yield self._nodes(None), self._regret(None)
+        yield self._nodes(None), self._penalty(None)
         for value in self._percents:
             if nodes := self._nodes(value):
-                yield nodes, self._regret(value)
+                yield nodes, self._penalty(value)
 
     def count(self, slot: int) -> int:
         """One more instance is on this node. Returns the nodes that it makes less attractive."""
         value = self._column.values[slot]
         if self._percents and value is not None and value not in self._percents:
             value = OTHERS
-        before = self._regret(value)
+        before = self._penalty(value)
         self._instances[value] += 1
         self._charged.setdefault(value, before)
-        return self._nodes(value) if self._regret(value) > before else 0
+        return self._nodes(value) if self._penalty(value) > before else 0
 
-    def further_regrets(self) -> Iterator[tuple[int, int]]:
+    def added_penalties(self) -> Iterator[tuple[int, int]]:
         """What the instances counted since the last call add."""
         by_amount: dict[int, int] = {}
         for value, charged in self._charged.items():
-            amount = self._regret(value) - charged
+            amount = self._penalty(value) - charged
             by_amount[amount] = by_amount.get(amount, 0) | self._nodes(value)
         self._charged.clear()
         return ((nodes, amount) for amount, nodes in by_amount.items())
@@ -63,7 +63,7 @@ class Spreader:
             return self._others
         return self._column.nodes.get(value, 0)
 
-    def _regret(self, value: str | None) -> int:
+    def _penalty(self, value: str | None) -> int:
         """Of the next instance. With targets, the whole weight is reached with the full share."""
         instances = self._instances.get(value, 0)
         if not self._percents:
@@ -78,19 +78,21 @@ class Spreader:
 class NodeScores:
     def __init__(self, draft: Draft, need: Need, nodes: int) -> None:
         fleet = draft.fleet
-        self.regret = NodeCounters()
+        self.penalty = NodeCounters()
         self._by_name = fleet.roster.by_name
         self._siblings = NodeCounters()
         self._limits = draft.limits(need)
-        self._spreaders = [Spreader(fleet, spread, need.group.count) for spread in need.spreads]
+        self._spread_scorers = [
+            _SpreadScorer(fleet, spread, need.group.count) for spread in need.spreads
+        ]
         self._affects_others = bool(need.spreads) or any(rule.attribute for rule in need.distinct)
         for affinity in need.affinities:
             matching = fleet.attributes.passing(MeetsRule(affinity.rule), nodes)
-            self.regret.add(matching, regret_of(affinity, True))
-            self.regret.add(nodes ^ matching, regret_of(affinity, False))
-        for spreader in self._spreaders:
-            for alike, regret in spreader.first_regrets():
-                self.regret.add(alike, regret)
+            self.penalty.add(matching, penalty_of(affinity, True))
+            self.penalty.add(nodes ^ matching, penalty_of(affinity, False))
+        for scorer in self._spread_scorers:
+            for alike, penalty in scorer.initial_penalties():
+                self.penalty.add(alike, penalty)
         for slot in draft.slots_of(need):
             allowance.check()
             self._count_preferences(slot)
@@ -134,21 +136,21 @@ class NodeScores:
     def _count_preferences(self, slot: int) -> int:
         self._siblings.add(1 << slot, 1)
         losers = 0
-        for spreader in self._spreaders:
-            losers |= spreader.count(slot)
+        for scorer in self._spread_scorers:
+            losers |= scorer.count(slot)
         return losers
 
     def _best(self, ranking: Ranking) -> int:
-        for spreader in self._spreaders:
-            for alike, regret in spreader.further_regrets():
-                self.regret.add(alike, regret)
-        nodes = self._least_regret(ranking, without(ranking.served, self.barred))
+        for scorer in self._spread_scorers:
+            for alike, penalty in scorer.added_penalties():
+                self.penalty.add(alike, penalty)
+        nodes = self._least_penalty(ranking, without(ranking.served, self.barred))
         return nodes and ranking.fits.lowest(self._siblings.lowest(nodes)[1])
 
-    def _least_regret(self, ranking: Ranking, nodes: int) -> int:
+    def _least_penalty(self, ranking: Ranking, nodes: int) -> int:
         by_total: dict[int, int] = {}
-        for of_cards, tier in ranking.regrets:
+        for of_cards, tier in ranking.penalties:
             if tier := tier & nodes:
-                of_node, lowest = self.regret.lowest(tier)
+                of_node, lowest = self.penalty.lowest(tier)
                 by_total[of_cards + of_node] = by_total.get(of_cards + of_node, 0) | lowest
         return by_total[min(by_total)] if by_total else 0

@@ -35,13 +35,13 @@ class GroupRequest(Struct, frozen=True):
     need: Need
     instances: Sequence[int]
     nodes: int
-    cut_short: bool  # there may be more such nodes beyond its horizon
+    truncated: bool  # there may be more such nodes beyond its horizon
     one_each: bool = False  # as in a system job
     tight: bool = False  # fill node after node, whatever it prefers
-    handicaps: Sequence[tuple[int, int]] = ()  # nodes, and a regret to add to theirs
+    extra_penalties: Sequence[tuple[int, int]] = ()  # nodes, and a regret to add to theirs
 
 
-class Ceiling(Struct, frozen=True):
+class UpperBound(Struct, frozen=True):
     """The nodes that could take some of a group's instances, and what lets them take no more."""
 
     nodes: int
@@ -54,89 +54,95 @@ class Attempt(Struct, frozen=True):
         tuple[GroupRequest, int]
     ]  # each with the number of its instances that found no place
     # By group, if places were only counted. The draft is then empty, and more may be short.
-    ceilings: Mapping[str, Ceiling] = {}
+    upper_bounds: Mapping[str, UpperBound] = {}
 
 
 def attempt(
     fleet: Fleet,
     view: View,
-    orders: Sequence[GroupRequest],
+    requests: Sequence[GroupRequest],
     live: Sequence[Placement],
     quota: Quota | None = None,
 ) -> Attempt:
     """The first try that places everything, or else the fullest."""
-    allowance = sys.maxsize if quota is None else quota.left
-    orders = sorted(orders, key=_hardest_first) if len(orders) > 1 else orders
-    best = _try(Draft(fleet, view, live), orders, allowance)
-    if best.short and _is_worth_retrying(orders):
-        for other in _retries(best, orders, live, allowance):
+    quota_left = sys.maxsize if quota is None else quota.left
+    requests = sorted(requests, key=_hardest_first) if len(requests) > 1 else requests
+    best = _try(Draft(fleet, view, live), requests, quota_left)
+    if best.short and _is_worth_retrying(requests):
+        for other in _retries(best, requests, live, quota_left):
             best = max(best, other, key=lambda each: len(each.draft.picks))
             if not best.short:
                 break
     return best
 
 
-def _try(draft: Draft, orders: Sequence[GroupRequest], allowance: int) -> Attempt:
+def _try(draft: Draft, requests: Sequence[GroupRequest], quota_left: int) -> Attempt:
     short = []
-    for order in orders:
-        each = order.need.gpus.count
-        most = allowance // each if each else sys.maxsize
-        added = fill(draft, order, most) if order.nodes and most else 0
-        allowance -= added * each
-        if added < len(order.instances):
-            short.append((order, len(order.instances) - added))
-            draft.undecided |= order.cut_short
+    for request in requests:
+        each = request.need.gpus.count
+        most = quota_left // each if each else sys.maxsize
+        added = fill(draft, request, most) if request.nodes and most else 0
+        quota_left -= added * each
+        if added < len(request.instances):
+            short.append((request, len(request.instances) - added))
+            draft.undecided |= request.truncated
     return Attempt(draft, short)
 
 
-def _hardest_first(order: GroupRequest) -> tuple[int, ...]:
-    need = order.need
+def _hardest_first(request: GroupRequest) -> tuple[int, ...]:
+    need = request.need
     shortest_list = min(map(len, need.gpus.allow_lists), default=sys.maxsize)
-    return shortest_list, order.nodes.bit_count(), -need.gpus.count, -need.cpu_mhz, -need.memory_mib
+    return (
+        shortest_list,
+        request.nodes.bit_count(),
+        -need.gpus.count,
+        -need.cpu_mhz,
+        -need.memory_mib,
+    )
 
 
-def _is_worth_retrying(orders: Sequence[GroupRequest]) -> bool:
-    rivals = sum(bool(order.nodes) for order in orders)
-    instances = sum(len(order.instances) for order in orders)
+def _is_worth_retrying(requests: Sequence[GroupRequest]) -> bool:
+    rivals = sum(bool(request.nodes) for request in requests)
+    instances = sum(len(request.instances) for request in requests)
     return 1 < rivals <= MAX_RETRIED_GROUPS and instances <= MAX_RETRIED_INSTANCES
 
 
 def _retries(
-    latest: Attempt, orders: Sequence[GroupRequest], live: Sequence[Placement], allowance: int
+    latest: Attempt, requests: Sequence[GroupRequest], live: Sequence[Placement], quota_left: int
 ) -> Iterator[Attempt]:
     """Groups that came up short go first. As a last resort, preferences give way to packing."""
-    fleet, view, turns = latest.draft.fleet, latest.draft.view, list(orders)
+    fleet, view, turns = latest.draft.fleet, latest.draft.view, list(requests)
     for _ in range(MAX_REORDERINGS):
-        starved = [order for order, _ in latest.short]
-        names = {order.need.group.name for order in starved}
-        if all(order.need.group.name in names for order in turns[: len(starved)]):
+        starved = [request for request, _ in latest.short]
+        names = {request.need.group.name for request in starved}
+        if all(request.need.group.name in names for request in turns[: len(starved)]):
             break
-        turns = starved + [order for order in turns if order.need.group.name not in names]
-        latest = _try(Draft(fleet, view, live), turns, allowance)
+        turns = starved + [request for request in turns if request.need.group.name not in names]
+        latest = _try(Draft(fleet, view, live), turns, quota_left)
         yield latest
-    for turn in (orders, orders[::-1]):
-        tight = [replace(order, tight=True) for order in turn]
-        yield _try(Draft(fleet, view, live), tight, allowance)
+    for turn in (requests, requests[::-1]):
+        tight = [replace(request, tight=True) for request in turn]
+        yield _try(Draft(fleet, view, live), tight, quota_left)
 
 
-def fill(draft: Draft, order: GroupRequest, most: int) -> int:
+def fill(draft: Draft, request: GroupRequest, most: int) -> int:
     """Returns how many it added."""
-    places = _Places(draft, order).best_first()
+    places = _Places(draft, request).best_first()
     before = len(draft.picks)
-    for instance, (slot, cards) in zip(order.instances[:most], places, strict=False):
-        draft.add(order.need, instance, slot, cards)
+    for instance, (slot, cards) in zip(request.instances[:most], places, strict=False):
+        draft.add(request.need, instance, slot, cards)
     return len(draft.picks) - before
 
 
 class _Places:
     """Each place must be added to the draft before the next is asked for."""
 
-    def __init__(self, draft: Draft, order: GroupRequest) -> None:
-        self._draft, self._order, self._need = draft, order, order.need
-        self._nodes = order.nodes
-        self._scores = NodeScores(draft, order.need, order.nodes)
-        for nodes, regret in order.handicaps:
-            self._scores.regret.add(nodes, regret)
+    def __init__(self, draft: Draft, request: GroupRequest) -> None:
+        self._draft, self._order, self._need = draft, request, request.need
+        self._nodes = request.nodes
+        self._scores = NodeScores(draft, request.need, request.nodes)
+        for nodes, penalty in request.extra_penalties:
+            self._scores.penalty.add(nodes, penalty)
 
     def best_first(self) -> Iterator[tuple[int, Sequence[int]]]:
         draft = self._draft
@@ -177,7 +183,7 @@ class _Places:
                 choice = self._draft.choice(self._need, slot)
                 alike[choice] = alike.get(choice, 0) | 1 << slot
         for choice, nodes in alike.items():
-            ranking.file(nodes & self._nodes, choice)
+            ranking.record(nodes & self._nodes, choice)
 
     def _by_rearranging(self, nodes: int) -> Iterator[tuple[int, Sequence[int]]]:
         """Where the job's own picks took the cards that this instance needs."""
@@ -189,7 +195,7 @@ class _Places:
                 if draft.rearranging > MAX_REARRANGING:
                     draft.undecided = True
                     return
-                if (cards := draft.make_way(self._need, slot)) is None:
+                if (cards := draft.reassign_cards(self._need, slot)) is None:
                     break
                 self._scores.count(slot)
                 yield slot, cards
@@ -197,61 +203,65 @@ class _Places:
                     break
 
 
-def is_large(orders: Sequence[GroupRequest]) -> bool:
-    return sum(len(order.instances) for order in orders if not order.one_each) > MANY_INSTANCES
+def is_large(requests: Sequence[GroupRequest]) -> bool:
+    return (
+        sum(len(request.instances) for request in requests if not request.one_each) > MANY_INSTANCES
+    )
 
 
-def count_places(draft: Draft, orders: Sequence[GroupRequest]) -> Attempt:
+def count_places(draft: Draft, requests: Sequence[GroupRequest]) -> Attempt:
     """Lists as short the groups that have too few places. None may be, and the job still fail."""
-    shortfalls = [found for order in orders if (found := _alone(draft, order))]
-    if not shortfalls and len(orders) > 1 and (ceiling := _together(draft, orders)):
-        draft.undecided = any(order.cut_short for order in orders)
-        shortfalls = [(orders[-1], 1, ceiling)]
-    short = [(order, missing) for order, missing, _ in shortfalls]
-    return Attempt(draft, short, {order.need.group.name: top for order, _, top in shortfalls})
+    shortfalls = [found for request in requests if (found := _alone(draft, request))]
+    if not shortfalls and len(requests) > 1 and (bound := _together(draft, requests)):
+        draft.undecided = any(request.truncated for request in requests)
+        shortfalls = [(requests[-1], 1, bound)]
+    short = [(request, missing) for request, missing, _ in shortfalls]
+    return Attempt(draft, short, {request.need.group.name: top for request, _, top in shortfalls})
 
 
-def _alone(draft: Draft, order: GroupRequest) -> tuple[GroupRequest, int, Ceiling] | None:
+def _alone(draft: Draft, request: GroupRequest) -> tuple[GroupRequest, int, UpperBound] | None:
     """How many instances have no place even if no other group takes any."""
-    wanted = len(order.instances)
-    ranking = draft.fleet.rankings.rank(draft.view, order.need, order.nodes)
-    found, rule = _places(draft, order, ranking.served, 0)
+    wanted = len(request.instances)
+    ranking = draft.fleet.rankings.rank(draft.view, request.need, request.nodes)
+    found, rule = _places(draft, request, ranking.served, 0)
     if found == wanted:
         return None
     most = found
     if ranking.undecided:
-        most, _ = _places(draft, order, ranking.served, ranking.undecided)
-    draft.undecided |= order.cut_short or most == wanted
-    return order, wanted - most or wanted - found, Ceiling(ranking.served, rule)
+        most, _ = _places(draft, request, ranking.served, ranking.undecided)
+    draft.undecided |= request.truncated or most == wanted
+    return request, wanted - most or wanted - found, UpperBound(ranking.served, rule)
 
 
-def _together(draft: Draft, orders: Sequence[GroupRequest]) -> Ceiling | None:
+def _together(draft: Draft, requests: Sequence[GroupRequest]) -> UpperBound | None:
     """If the groups ask for more in all than their nodes have, or than the job's rules allow."""
-    nodes = union(usable_nodes(draft, order) for order in orders)
-    instances = sum(len(order.instances) for order in orders)
-    for limit in draft.limits(orders[0].need):
+    nodes = union(usable_nodes(draft, request) for request in requests)
+    instances = sum(len(request.instances) for request in requests)
+    for limit in draft.limits(requests[0].need):
         if limit.rule.whole_job and limit.room(nodes) < instances:
-            return Ceiling(nodes, limit.rule)
+            return UpperBound(nodes, limit.rule)
     has = [_supply(draft.room(slot)) for slot in members(nodes)]
-    for at, asks in enumerate(zip(*(_demand(order.need) for order in orders), strict=True)):
-        asked = sum(len(order.instances) * ask for order, ask in zip(orders, asks, strict=True))
+    for at, asks in enumerate(zip(*(_demand(request.need) for request in requests), strict=True)):
+        asked = sum(
+            len(request.instances) * ask for request, ask in zip(requests, asks, strict=True)
+        )
         if asked > sum(amounts[at] for amounts in has if amounts[at] > 0):
-            return Ceiling(nodes, None)
+            return UpperBound(nodes, None)
     return None
 
 
-def usable_nodes(draft: Draft, order: GroupRequest) -> int:
+def usable_nodes(draft: Draft, request: GroupRequest) -> int:
     """Those whose cards serve one instance, or may."""
-    ranking = draft.fleet.rankings.rank(draft.view, order.need, order.nodes)
+    ranking = draft.fleet.rankings.rank(draft.view, request.need, request.nodes)
     return ranking.served | ranking.undecided
 
 
 def _places(
-    draft: Draft, order: GroupRequest, served: int, undecided: int
+    draft: Draft, request: GroupRequest, served: int, undecided: int
 ) -> tuple[int, Distinct | None]:
     """No more instances fit than this, with the rule that says so. It stops at those wanted."""
-    need, nodes = order.need, served | undecided
-    most, rule = len(order.instances), None
+    need, nodes = request.need, served | undecided
+    most, rule = len(request.instances), None
     for limit in draft.limits(need):
         if (room := limit.room(nodes)) < most:
             most, rule = room, limit.rule

@@ -52,7 +52,7 @@ def is_lookup(test: NodeTest) -> bool:
 def _effort_of_tests(tests: Collection[NodeTest]) -> int:
     """Any number of `=` and `!=` on one attribute cost one reading of it."""
     readings = len({test.target if _is_equality(test) else test for test in tests})
-    return readings + sum(extra_effort(test.rule) for test in tests if isinstance(test, MeetsRule))
+    return readings + sum(_extra_effort(test.rule) for test in tests if isinstance(test, MeetsRule))
 
 
 def _is_equality(test: NodeTest) -> bool:
@@ -66,11 +66,11 @@ def _effort_of_cards(need: GpuNeed) -> int:
 def _effort_of_rules(block: Block) -> int:
     on_ids = (*block.id_rules, *(affinity.rule for affinity in block.id_affinities))
     on_kinds = (*block.kinds.rules, *(affinity.rule for affinity in block.kind_affinities))
-    on_a_card = sum(EFFORT_OF_A_DEVICE_RULE + extra_effort(rule) for rule in on_ids)
-    return CARDS * on_a_card + sum(1 + extra_effort(rule) for rule in on_kinds)
+    on_a_card = sum(EFFORT_OF_A_DEVICE_RULE + _extra_effort(rule) for rule in on_ids)
+    return CARDS * on_a_card + sum(1 + _extra_effort(rule) for rule in on_kinds)
 
 
-def extra_effort(rule: Rule) -> int:
+def _extra_effort(rule: Rule) -> int:
     if rule.operator in VERSIONS:
         return rule.right.count(",") // 2
     return pattern_steps(rule) // STEPS_PER_EFFORT

@@ -121,7 +121,7 @@ def read_arvados(document: Document) -> JobSpec:
     else:
         root, request = "", shaped(document, ContainerRequest)
     try:
-        need = gpu_need(request.runtime_constraints)
+        need = _gpu_need(request.runtime_constraints)
     except SpecError as error:
         raise SpecError(f"{root}runtime_constraints.{error}") from None
     digest = digest_of(_identity(request, need))
@@ -133,7 +133,7 @@ def read_arvados(document: Document) -> JobSpec:
         digest=digest,
         priority=priority / 10,
         use_existing=request.use_existing is not False,
-        warnings=tuple(request_warnings(request, need)),
+        warnings=tuple(_request_warnings(request, need)),
         time_limit=_time_limit(request, root),
     )
 
@@ -149,7 +149,7 @@ def _group(request: ContainerRequest, need: GpuNeed | None, root: str) -> Group:
         _ONLY_TASK,
         cpu_mhz=(constraints.vcpus or 0) * MHZ_PER_CORE,
         memory_mib=whole_mib(constraints.ram or 0),
-        devices=(device_request(need),) if need else (),
+        devices=(_device_request(need),) if need else (),
     )
     scratch = sum(_scratch_bytes(mount, root) for mount in (request.mounts or {}).values())
     return Group(_ONLY_GROUP, (task,), disk_mib=whole_mib(scratch))
@@ -193,7 +193,7 @@ def _by_content(mounts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     }
 
 
-def gpu_need(constraints: RuntimeConstraints) -> GpuNeed | None:
+def _gpu_need(constraints: RuntimeConstraints) -> GpuNeed | None:
     """None if no GPU is asked for. Errors name a path below runtime_constraints."""
     old = _of_cuda(constraints.cuda) if constraints.cuda else None
     new = _of_gpu(constraints.gpu) if constraints.gpu else None
@@ -202,11 +202,11 @@ def gpu_need(constraints: RuntimeConstraints) -> GpuNeed | None:
     return old or new
 
 
-def is_gfx(target: str) -> bool:
+def _is_gfx(target: str) -> bool:
     return target.startswith("gfx")
 
 
-def device_request(need: GpuNeed) -> DeviceRequest:
+def _device_request(need: GpuNeed) -> DeviceRequest:
     rules = []
     if need.stack == "cuda":
         rules.append(Rule("${device.attr.cuda_version}", ">=", need.version))
@@ -227,7 +227,7 @@ def device_request(need: GpuNeed) -> DeviceRequest:
 
 def _vendor(need: GpuNeed) -> str:
     # A gfx target already says whose card it is, even if a fleet file left its vendor out.
-    if need.targets and all(map(is_gfx, need.targets)):
+    if need.targets and all(map(_is_gfx, need.targets)):
         return ""
     return _VENDORS[need.stack]
 
@@ -250,7 +250,7 @@ def _of_gpu(block: GpuBlock) -> GpuNeed | None:
     if not block.device_count:
         return None
     written = block.hardware_target or []
-    stack = block.stack or ("rocm" if any(map(is_gfx, written)) else "cuda")
+    stack = block.stack or ("rocm" if any(map(_is_gfx, written)) else "cuda")
     read_version, read_target = (
         (_cuda_version, _version) if stack == "cuda" else (_version, _rocm_target)
     )
@@ -296,11 +296,11 @@ def _size(size_in_bytes: int) -> str:
     return f"{whole_mib(size_in_bytes)} MiB"  # cards have whole MiB, so no match changes
 
 
-def request_warnings(request: ContainerRequest, need: GpuNeed | None) -> Iterator[str]:
+def _request_warnings(request: ContainerRequest, need: GpuNeed | None) -> Iterator[str]:
     yield from _of_scheduling(request)
     if need and need.stack == "rocm":
         yield "driver_version is not matched for ROCm, because nodes report no ROCm version."
-        if not all(map(is_gfx, need.targets)):
+        if not all(map(_is_gfx, need.targets)):
             yield 'A hardware_target is not like "gfx1100", and stack "rocm" gets only AMD cards.'
     if request.use_existing is not False and _names_what_may_change(request):
         yield (

@@ -7,8 +7,14 @@ from msgspec import Struct
 from scheduling.engine.capacity import View
 from scheduling.engine.draft import Draft
 from scheduling.engine.fleet import Fleet
-from scheduling.engine.planner import Remains, gpus_wanted, group_requests, remains_of, view_for
-from scheduling.engine.reasons.funnel import Removal, funnel
+from scheduling.engine.planner import (
+    PendingWork,
+    gpus_wanted,
+    group_requests_of,
+    pending_work_of,
+    view_for,
+)
+from scheduling.engine.reasons.funnel import Removal, removals_of
 from scheduling.engine.reasons.outlook import BUSY, Diagnosis, diagnose
 from scheduling.engine.reasons.wording import (
     about_attributes,
@@ -29,8 +35,8 @@ MAX_NOTED_STEPS = 2
 MAX_LENGTH = 3000
 
 
-class Excess(Struct, frozen=True):
-    for_good: bool  # even if the team held nothing
+class _QuotaExcess(Struct, frozen=True):
+    is_permanent: bool  # even if the team held nothing
     sentence: str
 
 
@@ -38,84 +44,94 @@ def explain(
     fleet: Fleet, request: Request, reservation: Reservation | None = None
 ) -> Explanation | None:
     """None if `plan` would leave nothing waiting."""
-    view, remains = view_for(fleet, reservation), remains_of(fleet, request)
-    orders = group_requests(fleet, view, remains)
-    excess = excess_of(request, orders)
-    now = _shortage(fleet, view, remains, orders, must_wait=excess is not None)
+    view, pending = view_for(fleet, reservation), pending_work_of(fleet, request)
+    group_requests = group_requests_of(fleet, view, pending)
+    excess = _quota_excess(request, group_requests)
+    now = _shortage(fleet, view, pending, group_requests, must_wait=excess is not None)
     if not now.short and excess is None:
         return None
-    if not fleet.roster.everyone:
+    if not fleet.roster.all_nodes:
         return Explanation("never", NO_NODES)
-    diagnosis = diagnose(remains, now) if now.short else Diagnosis("capacity", BUSY, now)
-    if excess and excess.for_good and diagnosis.outlook != "never":
+    diagnosis = diagnose(pending, now) if now.short else Diagnosis("capacity", BUSY, now)
+    if excess and excess.is_permanent and diagnosis.outlook != "never":
         diagnosis = Diagnosis("never", NEVER_IN_QUOTA, diagnosis.evidence)
-    sentences, steps = _describe(diagnosis.evidence, remains, reservation)
+    sentences, steps = _describe(diagnosis.evidence, pending, reservation)
     opening = [diagnosis.headline, excess.sentence] if excess else [diagnosis.headline]
     reason = clipped(" ".join(opening + sentences), MAX_LENGTH)
     return Explanation(diagnosis.outlook, reason, tuple(steps))
 
 
-def excess_of(request: Request, orders: Sequence[GroupRequest]) -> Excess | None:
-    quota, wanted = request.quota, gpus_wanted(orders)
+def _quota_excess(request: Request, group_requests: Sequence[GroupRequest]) -> _QuotaExcess | None:
+    quota, wanted = request.quota, gpus_wanted(group_requests)
     if quota is None or wanted <= quota.left:
         return None
-    at_once = wanted if request.demand.all_at_once else max(o.need.gpus.count for o in orders)
+    at_once = (
+        wanted if request.demand.all_at_once else max(o.need.gpus.count for o in group_requests)
+    )
     team = f"Team {clipped(quota.team)} has a quota of {counted(quota.limit, 'GPU')}"
     if at_once > quota.limit:
-        return Excess(True, f"{team}, and the job needs {at_once} at once.")
+        return _QuotaExcess(True, f"{team}, and the job needs {at_once} at once.")
     sentence = f"{team} and holds {quota.held}; the job needs {wanted} more."
     if quota.claimed:
         sentence += (
             f" {counted(quota.claimed, 'GPU')} of the quota must be left for "
             f"{clipped(quota.claimant)}, which is ahead in the queue."
         )
-    return Excess(False, sentence)
+    return _QuotaExcess(False, sentence)
 
 
 def _shortage(
-    fleet: Fleet, view: View, remains: Remains, orders: Sequence[GroupRequest], must_wait: bool
+    fleet: Fleet,
+    view: View,
+    pending: PendingWork,
+    group_requests: Sequence[GroupRequest],
+    must_wait: bool,
 ) -> Attempt:
     """Without the quota, so that a job which lacks both quota and capacity is told of both."""
-    if is_large(orders):
-        counted = count_places(Draft(fleet, view, remains.live), orders)
+    if is_large(group_requests):
+        counted = count_places(Draft(fleet, view, pending.live), group_requests)
         if counted.short or must_wait:
             return counted
-    return attempt(fleet, view, orders, remains.live)
+    return attempt(fleet, view, group_requests, pending.live)
 
 
 def _describe(
-    evidence: Attempt, remains: Remains, reservation: Reservation | None
+    evidence: Attempt, pending: PendingWork, reservation: Reservation | None
 ) -> tuple[list[str], list[FunnelStep]]:
     draft, short = evidence.draft, evidence.short
     sentences: list[str] = []
     steps: list[FunnelStep] = []
-    for order, missing in short[:MAX_GROUPS]:
-        need = order.need
-        lasting, passing = funnel(evidence, remains, need, reservation)
-        removals = lasting + passing
+    for group_request, missing in short[:MAX_GROUPS]:
+        need = group_request.need
+        lasting, temporary = removals_of(evidence, pending, need, reservation)
+        removals = lasting + temporary
         steps += [FunnelStep(need.group.name, r.rule, r.nodes.bit_count()) for r in removals]
-        sentences += _shortfall(remains, order, missing, is_counted=bool(evidence.ceilings))
+        sentences += _shortfall(
+            pending, group_request, missing, is_counted=bool(evidence.upper_bounds)
+        )
         sentences += about_pins(draft.fleet, need.gpus)
         sentences += about_attributes(need.gpus)
-        sentences += _details(passing or lasting, len(draft.fleet.roster.slots))
-        sentences += [] if passing else about_slices(draft.fleet, need.gpus)
+        sentences += _details(temporary or lasting, len(draft.fleet.roster.slots))
+        sentences += [] if temporary else about_slices(draft.fleet, need.gpus)
         sentences += _tally(removals, len(draft.fleet.roster.slots))
     if len(short) > MAX_GROUPS:
         sentences.append(f"It has {counted(len(short) - MAX_GROUPS, 'more group')} waiting.")
-    if remains.request.demand.all_at_once:
+    if pending.request.demand.all_at_once:
         sentences.append("It is all_at_once, so none of it is placed until all of it fits.")
     return sentences, steps
 
 
-def _shortfall(remains: Remains, order: GroupRequest, missing: int, is_counted: bool) -> list[str]:
-    group, is_system = order.need.group, remains.request.demand.system
+def _shortfall(
+    pending: PendingWork, group_request: GroupRequest, missing: int, is_counted: bool
+) -> list[str]:
+    group, is_system = group_request.need.group, pending.request.demand.system
     opening = f'Group "{clipped(group.name)}" has no place'
     if is_system:
         return [f"{opening} for {counted(missing, 'instance')}."]
     if group.count > 1:
-        at_least = "at least " if is_counted and missing < len(order.instances) else ""
+        at_least = "at least " if is_counted and missing < len(group_request.instances) else ""
         return [f"{opening} for {at_least}{missing:,} of its {group.count:,} instances."]
-    return [f"{opening}."] if len(remains.needs) > 1 else []
+    return [f"{opening}."] if len(pending.needs) > 1 else []
 
 
 def _details(removals: Sequence[Removal], nodes: int) -> Iterator[str]:

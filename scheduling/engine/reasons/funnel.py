@@ -28,7 +28,7 @@ from scheduling.engine.fleet import Fleet
 from scheduling.engine.machine import Kind, Layout, Machine
 from scheduling.engine.needs import Need
 from scheduling.engine.node_tests import NodeTest
-from scheduling.engine.planner import Remains
+from scheduling.engine.planner import PendingWork
 from scheduling.engine.reasons import wording
 from scheduling.engine.reasons.wording import (
     clipped,
@@ -69,7 +69,7 @@ class Removal(Struct, frozen=True):
     notes: Notes | None = None
 
 
-class Sieve:
+class _Funnel:
     def __init__(self, nodes: int) -> None:
         self.nodes = nodes
         self._removals: dict[str, Removal] = {}
@@ -95,7 +95,7 @@ class Sieve:
             self._removals[rule] = latest
 
 
-class Obstacle(Struct, frozen=True):
+class _Obstacle(Struct, frozen=True):
     """The first thing that leaves a node too few GPUs."""
 
     turn: tuple[int, int]  # block, then step
@@ -105,89 +105,89 @@ class Obstacle(Struct, frozen=True):
 
 
 class _Case(Struct, frozen=True):
-    obstacle: Obstacle
+    obstacle: _Obstacle
     gpus: Sequence[Gpu] = ()  # those that a filter removed, or those that were too few
     passed: int = 0  # how many got through that filter
 
 
-def funnel(
-    evidence: Attempt, remains: Remains, need: Need, reservation: Reservation | None
+def removals_of(
+    evidence: Attempt, pending: PendingWork, need: Need, reservation: Reservation | None
 ) -> tuple[list[Removal], list[Removal]]:
     """For the group's next instance: what removes nodes for good, and what does so for now."""
     draft, fleet = evidence.draft, evidence.draft.fleet
-    lasting = Sieve(fleet.roster.everyone)
-    _sift_rules(lasting, fleet, need, remains.request.only_node)
-    _sift_amounts(lasting, fleet.installed(), need, free=False)
-    sift_hardware(lasting, fleet, need)
-    passing = Sieve(lasting.nodes)
-    _sift_own(passing, draft, remains, need)
-    if ceiling := evidence.ceilings.get(need.group.name):
-        passing.remove(str(ceiling.rule or FILLED), ceiling.nodes)
-    _sift_service(passing, fleet, need)
+    lasting = _Funnel(fleet.roster.all_nodes)
+    _filter_rules(lasting, fleet, need, pending.request.only_node)
+    _filter_amounts(lasting, fleet.installed(), need, free=False)
+    _filter_hardware(lasting, fleet, need)
+    temporary = _Funnel(lasting.nodes)
+    _filter_own_instances(temporary, draft, pending, need)
+    if bound := evidence.upper_bounds.get(need.group.name):
+        temporary.remove(str(bound.rule or FILLED), bound.nodes)
+    _filter_out_of_service(temporary, fleet, need)
     if draft.view.counts_holds:
-        _sift_reserved(passing, fleet, need, reservation)
-        _sift_busy(passing, fleet, draft.view, need)
-    return lasting.removals, passing.removals
+        _filter_reserved(temporary, fleet, need, reservation)
+        _filter_busy(temporary, fleet, draft.view, need)
+    return lasting.removals, temporary.removals
 
 
-def _sift_rules(sieve: Sieve, fleet: Fleet, need: Need, only_node: str | None) -> None:
-    sieve.keep(f"not being {only_node}", eligible(fleet, only_node))
-    sieve.keep(NAMED_GPUS, listing_its_gpus(fleet, need, sieve.nodes))
-    _sift_tests(sieve, fleet, need.lookups)
-    sieve.keep(SEARCH_LIMIT, fleet.roster.by_name.first(sieve.nodes, need.budget.nodes))
-    _sift_tests(sieve, fleet, need.tests)
+def _filter_rules(funnel: _Funnel, fleet: Fleet, need: Need, only_node: str | None) -> None:
+    funnel.keep(f"not being {only_node}", eligible(fleet, only_node))
+    funnel.keep(NAMED_GPUS, listing_its_gpus(fleet, need, funnel.nodes))
+    _filter_tests(funnel, fleet, need.lookups)
+    funnel.keep(SEARCH_LIMIT, fleet.roster.by_name.first(funnel.nodes, need.budget.nodes))
+    _filter_tests(funnel, fleet, need.tests)
 
 
-def _sift_tests(sieve: Sieve, fleet: Fleet, tests: Sequence[NodeTest]) -> None:
+def _filter_tests(funnel: _Funnel, fleet: Fleet, tests: Sequence[NodeTest]) -> None:
     for test in tests:
-        passing = fleet.attributes.passing(test, sieve.nodes)
+        passing = fleet.attributes.passing(test, funnel.nodes)
         miss, notes = (
             partial(wording.of_node_test, fleet, test),
             partial(wording.lacking, fleet, test),
         )
-        sieve.keep(str(test), passing, miss, notes)
-        if not sieve.nodes:
+        funnel.keep(str(test), passing, miss, notes)
+        if not funnel.nodes:
             return
 
 
-def _sift_amounts(sieve: Sieve, view: View, need: Need, *, free: bool) -> None:
-    for what, gauge, amount in (
+def _filter_amounts(funnel: _Funnel, view: View, need: Need, *, free: bool) -> None:
+    for what, counters, amount in (
         ("CPU", view.cpu, need.cpu_mhz),
         ("memory", view.memory, need.memory_mib),
         ("disk", view.disk, need.disk_mib),
     ):
         label = f"{what} in use" if free else f"having too little {what}"
-        nearest = partial(_nearest_amount, what, gauge, amount, free)
-        sieve.keep(label, gauge.at_least(sieve.nodes, amount), nearest)
+        nearest = partial(_nearest_amount, what, counters, amount, free)
+        funnel.keep(label, counters.at_least(funnel.nodes, amount), nearest)
 
 
-def _nearest_amount(what: str, gauge: NodeCounters, amount: int, free: bool, nodes: int) -> str:
-    return wording.of_amount(what, amount, gauge.highest(nodes), free)
+def _nearest_amount(what: str, counters: NodeCounters, amount: int, free: bool, nodes: int) -> str:
+    return wording.of_amount(what, amount, counters.highest(nodes), free)
 
 
-def _sift_own(sieve: Sieve, draft: Draft, remains: Remains, need: Need) -> None:
+def _filter_own_instances(funnel: _Funnel, draft: Draft, pending: PendingWork, need: Need) -> None:
     slots = draft.fleet.roster.slots
-    if remains.request.demand.system:
-        done = [slots[name] for name in remains.nodes_done(need) if name in slots]
+    if pending.request.demand.system:
+        done = [slots[name] for name in pending.nodes_done(need) if name in slots]
         done += [pick.slot for pick in draft.picks if pick.need is need]
-        sieve.remove("having their instance", bitset(done))
+        funnel.remove("having their instance", bitset(done))
     for limit in draft.limits(need):
-        sieve.remove(str(limit.rule), limit.barred)
-    sieve.remove(FILLED, draft.changed)
+        funnel.remove(str(limit.rule), limit.barred)
+    funnel.remove(FILLED, draft.changed)
 
 
-def _sift_service(sieve: Sieve, fleet: Fleet, need: Need) -> None:
+def _filter_out_of_service(funnel: _Funnel, fleet: Fleet, need: Need) -> None:
     idle = fleet.idle()
     by_state: dict[str, int] = defaultdict(int)
-    for slot in members(without(sieve.nodes, idle.open)):
+    for slot in members(without(funnel.nodes, idle.open)):
         by_state[fleet.roster.machines[slot].node.unavailable.partition(" (")[0]] |= 1 << slot
     is_pinned = bool(need.gpus.allow_lists)  # then its GPUs are described one by one, elsewhere
     for state in sorted(by_state):
         notes = None if is_pinned else partial(_unavailable_nodes, fleet)
-        sieve.remove(f"being {state}", by_state[state], notes=notes)
-    ranking = fleet.rankings.rank(idle, need, sieve.nodes)
+        funnel.remove(f"being {state}", by_state[state], notes=notes)
+    ranking = fleet.rankings.rank(idle, need, funnel.nodes)
     examples = None if is_pinned else partial(_unavailable_gpus, fleet)
-    sieve.keep("GPUs out of service", ranking.served | ranking.undecided, notes=examples)
+    funnel.keep("GPUs out of service", ranking.served | ranking.undecided, notes=examples)
 
 
 def _unavailable_nodes(fleet: Fleet, nodes: int) -> list[str]:
@@ -204,23 +204,25 @@ def _unavailable_gpus(fleet: Fleet, nodes: int) -> Sequence[str]:
     return list(islice(filter(None, sentences), EXAMPLES))
 
 
-def _sift_reserved(sieve: Sieve, fleet: Fleet, need: Need, reservation: Reservation | None) -> None:
+def _filter_reserved(
+    funnel: _Funnel, fleet: Fleet, need: Need, reservation: Reservation | None
+) -> None:
     if reservation is None:
         return
     slots, now = fleet.roster.slots, fleet.now()
     reserved = bitset({slots[p.node] for p in reservation.placements if p.node in slots})
-    with_room, _ = candidates(fleet, now, need, reserved & sieve.nodes)
-    sieve.remove(
+    with_room, _ = candidates(fleet, now, need, reserved & funnel.nodes)
+    funnel.remove(
         f"the reservation for {reservation.job_name}, which is ahead in the queue",
         fleet.rankings.rank(now, need, with_room).served,
     )
 
 
-def _sift_busy(sieve: Sieve, fleet: Fleet, now: View, need: Need) -> None:
-    ranking = fleet.rankings.rank(now, need, now.gpus.at_least(sieve.nodes, need.gpus.count))
-    sieve.remove(SEARCH_LIMIT, ranking.undecided)
-    sieve.keep("GPUs in use", ranking.served, partial(_most_free, now, need))
-    _sift_amounts(sieve, now, need, free=True)
+def _filter_busy(funnel: _Funnel, fleet: Fleet, now: View, need: Need) -> None:
+    ranking = fleet.rankings.rank(now, need, now.gpus.at_least(funnel.nodes, need.gpus.count))
+    funnel.remove(SEARCH_LIMIT, ranking.undecided)
+    funnel.keep("GPUs in use", ranking.served, partial(_most_free, now, need))
+    _filter_amounts(funnel, now, need, free=True)
 
 
 def _most_free(now: View, need: Need, nodes: int) -> str:
@@ -230,65 +232,65 @@ def _most_free(now: View, need: Need, nodes: int) -> str:
     return f"Nearest miss: needs {needed} free GPUs on one node; the most is {most}"
 
 
-def sift_hardware(sieve: Sieve, fleet: Fleet, need: Need) -> None:
-    ranking = fleet.rankings.rank(fleet.installed(), need, sieve.nodes)
-    nodes: dict[Obstacle, int] = defaultdict(int)
-    cases: dict[Obstacle, list[_Case]] = defaultdict(list)
-    unserved = without(sieve.nodes, ranking.served | ranking.undecided)
+def _filter_hardware(funnel: _Funnel, fleet: Fleet, need: Need) -> None:
+    ranking = fleet.rankings.rank(fleet.installed(), need, funnel.nodes)
+    nodes: dict[_Obstacle, int] = defaultdict(int)
+    cases: dict[_Obstacle, list[_Case]] = defaultdict(list)
+    unserved = without(funnel.nodes, ranking.served | ranking.undecided)
     for alike, case in _cases(fleet, need, unserved):
         nodes[case.obstacle] |= alike
         cases[case.obstacle].append(case)
     for obstacle in sorted(nodes, key=lambda each: each.turn):
         notes = _on_mixing_models if obstacle.label == ONE_MODEL else None
-        sieve.remove(obstacle.label, nodes[obstacle], partial(_nearest, cases[obstacle]), notes)
-    sieve.remove(SEARCH_LIMIT, ranking.undecided)
+        funnel.remove(obstacle.label, nodes[obstacle], partial(_nearest, cases[obstacle]), notes)
+    funnel.remove(SEARCH_LIMIT, ranking.undecided)
 
 
 def _cases(fleet: Fleet, need: Need, nodes: int) -> Iterator[tuple[int, _Case]]:
-    apart = fleet.rankings.singled_out(need.gpus, nodes)
-    for cards, alike in fleet.installed().look_alikes(nodes ^ apart):
-        yield alike, _plain_case(need.gpus, cards.layout)
+    escaped = fleet.rankings.escaped_nodes(need.gpus, nodes)
+    for cards, alike in fleet.installed().equivalence_classes(nodes ^ escaped):
+        yield alike, _layout_case(need.gpus, cards.layout)
     most = min(MAX_DIAGNOSED, need.budget.solutions // 4)  # their rules are judged over again
-    diagnosed = fleet.roster.by_name.first(apart, most)
+    diagnosed = fleet.roster.by_name.first(escaped, most)
     for slot in members(diagnosed):
-        yield 1 << slot, _own_case(need.gpus, fleet.roster.machines[slot])
-    if rest := apart ^ diagnosed:
-        yield rest, _Case(Obstacle((len(need.gpus.blocks), 1), "its device rules"))
+        yield 1 << slot, _node_case(need.gpus, fleet.roster.machines[slot])
+    if rest := escaped ^ diagnosed:
+        yield rest, _Case(_Obstacle((len(need.gpus.blocks), 1), "its device rules"))
 
 
 @cached(8, lambda need, layout: need.size)
-def _plain_case(need: GpuNeed, layout: Layout) -> _Case:
+def _layout_case(need: GpuNeed, layout: Layout) -> _Case:
     return _case(need, layout, layout.examples)
 
 
 @cached(8, lambda need, machine: need.size)
-def _own_case(need: GpuNeed, machine: Machine) -> _Case:
+def _node_case(need: GpuNeed, machine: Machine) -> _Case:
     if any(not block.required <= machine.listed_uuids() for block in need.blocks):
-        return _Case(Obstacle((-1, 0), NAMED_GPUS))
+        return _Case(_Obstacle((-1, 0), NAMED_GPUS))
     return _case(need, machine.layout, machine.gpus)
 
 
 def _case(need: GpuNeed, layout: Layout, gpus: Sequence[Gpu]) -> _Case:
     if not gpus:
-        return _Case(Obstacle((-1, 1), "having no GPU to offer"))
+        return _Case(_Obstacle((-1, 1), "having no GPU to offer"))
     for turn, block in enumerate(need.blocks):
         if case := _block_case(turn, block, layout, gpus):
             return case
-    return _Case(Obstacle((len(need.blocks), 0), TOGETHER, need.count), gpus)
+    return _Case(_Obstacle((len(need.blocks), 0), TOGETHER, need.count), gpus)
 
 
 def _block_case(turn: int, block: Block, layout: Layout, gpus: Sequence[Gpu]) -> _Case | None:
     if len(gpus) < block.count:
-        return _Case(Obstacle((turn, -1), COUNT, block.count), gpus)
+        return _Case(_Obstacle((turn, -1), COUNT, block.count), gpus)
     reached = list(map(partial(_step_reached, block), layout.kinds, gpus))
     step = sorted(reached)[-block.count]  # the furthest that enough of them get
     there = [gpu for gpu, at in zip(gpus, reached, strict=True) if at == step]
     if step != PASSED:
         label, rule = _step(block, step)
         passed = sum(at > step for at in reached)
-        return _Case(Obstacle((turn, step), label, block.count, rule), there, passed)
+        return _Case(_Obstacle((turn, step), label, block.count, rule), there, passed)
     if block.one_model and len(largest := _largest_model(there)) < block.count:
-        return _Case(Obstacle((turn, PASSED), ONE_MODEL, block.count), largest)
+        return _Case(_Obstacle((turn, PASSED), ONE_MODEL, block.count), largest)
     return None
 
 

@@ -10,7 +10,7 @@ from scheduling.engine.capacity import View
 from scheduling.engine.draft import Draft
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
-from scheduling.engine.planner import Remains, group_requests, unspread
+from scheduling.engine.planner import PendingWork, group_requests_of, without_spreads
 from scheduling.engine.search import (
     MANY_INSTANCES,
     Attempt,
@@ -41,64 +41,64 @@ class Diagnosis(Struct, frozen=True):
     evidence: Attempt
 
 
-def diagnose(remains: Remains, now: Attempt) -> Diagnosis:
+def diagnose(pending: PendingWork, now: Attempt) -> Diagnosis:
     """Lifts first the holders, then the cordons and faults, until the job fits."""
     fleet = now.draft.fleet
     if now.draft.undecided:
         return Diagnosis("capacity", UNDECIDED, now)
-    if remains.count > MANY_INSTANCES:
-        key = "outlook", remains.key
+    if pending.count > MANY_INSTANCES:
+        key = "outlook", pending.key
         found = fleet.until_nodes_change(
-            key, remains.count, lambda: _without_holders(fleet, remains)
+            key, pending.count, lambda: _without_holders(fleet, pending)
         )
     else:
-        found = _without_holders(fleet, remains)
+        found = _without_holders(fleet, pending)
     return found if isinstance(found, Diagnosis) else Diagnosis("capacity", found, now)
 
 
-def _without_holders(fleet: Fleet, remains: Remains) -> Diagnosis | str:
+def _without_holders(fleet: Fleet, pending: PendingWork) -> Diagnosis | str:
     """Just the headline, where the fleet as it is now is the better evidence."""
-    _, idle = _trial(fleet, fleet.idle(), remains)
+    _, idle = _trial(fleet, fleet.idle(), pending)
     if not idle.short:
         return BUSY
-    orders, installed = _trial(fleet, fleet.installed(), remains)
+    requests, installed = _trial(fleet, fleet.installed(), pending)
     if not installed.short:
         return UNDECIDED if idle.draft.undecided else OUT_OF_SERVICE
     if installed.draft.undecided:
         return UNDECIDED
-    if any(not usable_nodes(installed.draft, order) for order, _ in installed.short):
+    if any(not usable_nodes(installed.draft, request) for request, _ in installed.short):
         return Diagnosis("never", NEVER, installed)
-    if installed.ceilings or _is_too_much(remains, orders, installed):
+    if installed.upper_bounds or _is_too_much(pending, requests, installed):
         return Diagnosis("never", NEVER_WHOLE, installed)
     return Diagnosis("capacity", NOT_FOUND, installed)
 
 
-def _trial(fleet: Fleet, view: View, remains: Remains) -> tuple[list[GroupRequest], Attempt]:
-    orders = group_requests(fleet, view, remains)
-    if is_large(orders):
-        orders = unspread(orders)
-        counted = count_places(Draft(fleet, view, remains.live), orders)
+def _trial(fleet: Fleet, view: View, pending: PendingWork) -> tuple[list[GroupRequest], Attempt]:
+    requests = group_requests_of(fleet, view, pending)
+    if is_large(requests):
+        requests = without_spreads(requests)
+        counted = count_places(Draft(fleet, view, pending.live), requests)
         if counted.short:
-            return orders, counted
-    return orders, attempt(fleet, view, orders, remains.live)
+            return requests, counted
+    return requests, attempt(fleet, view, requests, pending.live)
 
 
-def _is_too_much(remains: Remains, orders: Sequence[GroupRequest], failed: Attempt) -> bool:
+def _is_too_much(pending: PendingWork, requests: Sequence[GroupRequest], failed: Attempt) -> bool:
     """Whether no other arrangement could have done better."""
     fleet, view = failed.draft.fleet, failed.draft.view
-    idle = Draft(fleet, view, remains.live)
-    nodes = union(usable_nodes(idle, order) for order in orders)
-    is_forced = all(order.one_each and not order.need.distinct for order in orders)
+    idle = Draft(fleet, view, pending.live)
+    nodes = union(usable_nodes(idle, request) for request in requests)
+    is_forced = all(request.one_each and not request.need.distinct for request in requests)
     if is_forced or nodes.bit_count() == 1:
         return True  # there is no choice of node, and the cards of one node are dealt exactly
     alone = (
-        failed if len(orders) == 1 else attempt(fleet, view, [order], remains.live)
-        for order, _ in failed.short
-        if _is_placed_exactly(order.need)
+        failed if len(requests) == 1 else attempt(fleet, view, [request], pending.live)
+        for request, _ in failed.short
+        if _is_placed_exactly(request.need)
     )
     if any(each.short for each in alone):
         return True
-    return bool(count_places(idle, orders).short) and not idle.undecided
+    return bool(count_places(idle, requests).short) and not idle.undecided
 
 
 def _is_placed_exactly(need: Need) -> bool:

@@ -169,7 +169,7 @@ def about_slices(fleet: Fleet, need: GpuNeed) -> Iterator[str]:
     """For a short job whose model is found only among the slices, which it did not ask for."""
     whole = (block.kinds for block in need.blocks if not block.kinds.takes_slices)
     for rule in filter(is_model_words, (rule for kinds in whole for rule in kinds.rules)):
-        alikes = fleet.installed().look_alikes(fleet.roster.everyone)
+        alikes = fleet.installed().equivalence_classes(fleet.roster.all_nodes)
         kinds = {kind for cards, _ in alikes for kind in cards.layout.kinds}
         matches = [kind.example for kind in kinds if gpu_satisfies(rule, kind.example)]
         if matches and all(is_slice(gpu.uuid) for gpu in matches):

@@ -8,10 +8,10 @@ from scheduling.spec.hcl.values import at_line
 from scheduling.spec.text import quoted, suggestion
 
 # Blocks that would be ignored without a word if they strayed into a free one.
-PLACEMENT_BLOCKS = frozenset({"constraint", "affinity", "spread", "resources", "group", "task"})
+_PLACEMENT_BLOCKS = frozenset({"constraint", "affinity", "spread", "resources", "group", "task"})
 
 # Ignored blocks that a parent holds at most one of. The others are counted as they are read.
-SINGLE_BLOCKS = frozenset(
+_SINGLE_BLOCKS = frozenset(
     {
         "config",
         "consul",
@@ -43,7 +43,7 @@ def _kind(attributes: str = "", blocks: str = "", *, labelled: bool = False) -> 
     return Kind(frozenset(attributes.split()), frozenset(blocks.split()), labelled, free=False)
 
 
-FREE = Kind(frozenset(), frozenset(), labelled=False, free=True)
+_FREE = Kind(frozenset(), frozenset(), labelled=False, free=True)
 _PORT = _kind("static to host_network ignore_collision", labelled=True)
 
 # By "parent.type" where a type differs with its place, else by type. Any other is FREE.
@@ -151,10 +151,10 @@ def check_labels(block: Block, kind: Kind) -> None:
 
 
 def kind_of(block_type: str, parent_type: str = "") -> Kind:
-    return _KINDS.get(f"{parent_type}.{block_type}") or _KINDS.get(block_type, FREE)
+    return _KINDS.get(f"{parent_type}.{block_type}") or _KINDS.get(block_type, _FREE)
 
 
-def homes_of(name: str, *, is_block: bool) -> list[str]:
+def _homes_of(name: str, *, is_block: bool) -> list[str]:
     """The types of block in which a name is valid."""
     return [
         parent
@@ -186,7 +186,7 @@ def _check_body(body: Block, body_type: str, kind: Kind) -> None:
 def _check_repeats(body: Block) -> None:
     seen = set()
     for block in body.blocks:
-        if block.type in seen and block.type in SINGLE_BLOCKS:
+        if block.type in seen and block.type in _SINGLE_BLOCKS:
             raise at_line(block.line, f"there can be only one {block.type} block. Merge them.")
         seen.add(block.type)
 
@@ -196,7 +196,7 @@ def _check_free_body(body: Block, body_type: str) -> None:
         name = block.labels[0] if block.type == "dynamic" and block.labels else block.type
         is_device_request = name == "device" and bool(block.labels)
         holds_no_blocks = body_type in ("locals", "variables")
-        if name in PLACEMENT_BLOCKS or is_device_request or holds_no_blocks:
+        if name in _PLACEMENT_BLOCKS or is_device_request or holds_no_blocks:
             raise at_line(block.line, _unwanted(name, body_type, kind_of(""), is_block=True))
 
 
@@ -223,7 +223,7 @@ def _unwanted(name: str, body_type: str, kind: Kind, *, is_block: bool) -> str:
         return f"{quoted(name)} is an attribute. Write {name} = ..."
     if body_type == "constraint" and name in ("set_contains_any", "set_contains_all"):
         return f'a constraint has no {what}. Write operator = "{name}", with a value.'
-    homes = [_place(home) for home in homes_of(name, is_block=is_block)]
+    homes = [_place(home) for home in _homes_of(name, is_block=is_block)]
     if homes and (is_block or len(homes) <= 2):
         return f"the {what} does not belong {_place(body_type)}. Put it {' or '.join(homes)}."
     advice = suggestion(name, kind.attributes | kind.blocks)

@@ -53,7 +53,7 @@ def job_spec(job: api.Job, digest: str) -> JobSpec:
         namespace=name_in(job, "namespace", "The namespace", default="default"),
         # Nomad reads a priority of 0 as "not said".
         priority=number_in(job, "priority", "The priority", 1, 100, 50) if job.priority else 50,
-        warnings=tuple(job_warnings(job)),
+        warnings=tuple(_job_warnings(job)),
     )
 
 
@@ -133,8 +133,8 @@ def _ruled_parts(job: api.Job) -> Iterator[_Ruled]:
 def _groups(job: api.Job) -> tuple[Group, ...]:
     if not job.task_groups:
         raise Refusal(job, "task_groups", "The job has no group. Add a group with a task in it.")
-    groups = tuple([read_group(group) for group in job.task_groups])
-    check_distinct_names(job.task_groups, "group")
+    groups = tuple([_read_group(group) for group in job.task_groups])
+    _check_distinct_names(job.task_groups, "group")
     if (total := sum(group.count for group in groups)) > limits.MAX_ALLOCATIONS:
         raise Refusal(
             job,
@@ -144,7 +144,7 @@ def _groups(job: api.Job) -> tuple[Group, ...]:
     return groups
 
 
-def read_group(group: api.Group) -> Group:
+def _read_group(group: api.Group) -> Group:
     name = name_in(group, "name", "A group's name")
     return Group(
         name=name,
@@ -161,7 +161,7 @@ def read_group(group: api.Group) -> Group:
     )
 
 
-def check_distinct_names(parts: Sequence[api.Group | api.Task], what: str) -> None:
+def _check_distinct_names(parts: Sequence[api.Group | api.Task], what: str) -> None:
     seen = set()
     for part in parts:
         if part.name in seen:
@@ -209,12 +209,12 @@ def _tasks(group: api.Group) -> tuple[Task, ...]:
     if not group.tasks:
         raise Refusal(group, "tasks", "The group has no task. Add one.")
     _check_at_most(group, len(group.tasks), limits.MAX_TASKS_PER_GROUP, "tasks")
-    tasks = [read_task(task) for task in group.tasks]
-    check_distinct_names(group.tasks, "task")
+    tasks = [_read_task(task) for task in group.tasks]
+    _check_distinct_names(group.tasks, "task")
     counts = [device.count for task in tasks for device in task.devices]
     _check_at_most(group, len(counts), limits.MAX_DEVICE_BLOCKS_PER_GROUP, "device blocks")
     _check_at_most(group, sum(counts), limits.MAX_GPUS_PER_ALLOCATION, "GPUs")
-    return at_peak(tasks, [task.lifecycle for task in group.tasks])
+    return _at_peak(tasks, [task.lifecycle for task in group.tasks])
 
 
 def _check_at_most(group: api.Group, found: int, limit: int, what: str) -> None:
@@ -223,7 +223,7 @@ def _check_at_most(group: api.Group, found: int, limit: int, what: str) -> None:
         raise Refusal(group, "", message)
 
 
-def read_task(task: api.Task) -> Task:
+def _read_task(task: api.Task) -> Task:
     name = name_in(task, "name", "A task's name")
     if "/" in name or "\\" in name or name == "alloc":
         message = f'A task cannot be named {quoted(name)}. Avoid slashes, and the word "alloc".'
@@ -284,7 +284,7 @@ def _device(device: api.Device) -> DeviceRequest:
     )
 
 
-def at_peak(tasks: list[Task], lifecycles: list[api.Lifecycle | None]) -> tuple[Task, ...]:
+def _at_peak(tasks: list[Task], lifecycles: list[api.Lifecycle | None]) -> tuple[Task, ...]:
     """The tasks, with CPU and memory that add up to the most that they use at once."""
     if not any(lifecycles):
         return tuple(tasks)
@@ -318,7 +318,7 @@ def _in_busiest_phase(amounts: list[int], phases: list[str]) -> list[int]:
     return [amount * (phase in counted) for amount, phase in zip(amounts, phases, strict=True)]
 
 
-def job_warnings(job: api.Job) -> Iterator[str]:
+def _job_warnings(job: api.Job) -> Iterator[str]:
     """Expects a job that has passed validation."""
     yield from _when_and_where(job)
     yield from port_warnings(job)

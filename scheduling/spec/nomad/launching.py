@@ -58,7 +58,7 @@ UNHONOURED = {
 _VARIABLE = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 
 
-class Config:
+class _Config:
     """Hands out each key once, so that what is left over can be refused."""
 
     def __init__(self, written: Any, names: dict[str, str]) -> None:
@@ -68,10 +68,10 @@ class Config:
     def many(self, key: str) -> list[str]:
         value, what = self._left.pop(key, ""), f"config.{key}"
         items = value if isinstance(value, list) else [] if value == "" else [value]
-        return [self.filled(text(item, what), what) for item in items]
+        return [self.filled(_text(item, what), what) for item in items]
 
     def one(self, key: str) -> str:
-        return self.filled(text(self._left.pop(key, ""), f"config.{key}"), f"config.{key}")
+        return self.filled(_text(self._left.pop(key, ""), f"config.{key}"), f"config.{key}")
 
     def unread(self) -> list[str]:
         asking = (key for key, value in self._left.items() if value not in (False, "false", "", []))
@@ -86,7 +86,7 @@ class Config:
             if _checked(key, self.one(key) or "false", "true|false", "true or false") == "true":
                 settings[option] = [value]
         for key, option in _MAPS.items():
-            found = pairs(self._left.pop(key, None), f"config.{key}")
+            found = _pairs(self._left.pop(key, None), f"config.{key}")
             settings[option] = [f"{name}={self.filled(value, key)}" for name, value in found]
         return settings
 
@@ -111,7 +111,7 @@ class Config:
         return [self._bind(each) for each in (mounts if isinstance(mounts, list) else [mounts])]
 
     def _bind(self, written: Any) -> str:
-        mount = {key: self.filled(value, "config.mount") for key, value in pairs(written, "mount")}
+        mount = {key: self.filled(value, "config.mount") for key, value in _pairs(written, "mount")}
         source, target = mount.pop("source", ""), mount.pop("target", "")
         mode = {"true": "ro", "false": "rw"}.get(mount.pop("readonly", "false"))
         if mount != {"type": "bind"}:
@@ -131,7 +131,7 @@ def nomad_launch(job: api.Job, group_name: str) -> Launch:
             f"`gpuledger run` starts docker and podman tasks, not {quoted(task.driver or '')}. "
             "Give the command yourself, after --."
         )
-    config = Config(task.config, _names(job, group, task))
+    config = _Config(task.config, _names(job, group, task))
     env = _env(job, group, task, config)
     launch = Launch(
         runtime=task.driver,
@@ -159,13 +159,13 @@ def _names(job: api.Job, group: api.Group, task: api.Task) -> dict[str, str]:
     }
 
 
-def _env(job: api.Job, group: api.Group, task: api.Task, config: Config) -> dict[str, str]:
+def _env(job: api.Job, group: api.Group, task: api.Task, config: _Config) -> dict[str, str]:
     env: dict[str, str] = {}
-    for key, value in (item for part in (job, group, task) for item in pairs(part.meta, "meta")):
+    for key, value in (item for part in (job, group, task) for item in _pairs(part.meta, "meta")):
         key = re.sub(r"[^\w.]", "_", key, flags=re.ASCII)
         env[f"NOMAD_META_{key}"] = env[f"NOMAD_META_{key.upper()}"] = config.filled(value, "meta")
     config.names |= env
-    for name, value in pairs(task.env, "env"):
+    for name, value in _pairs(task.env, "env"):
         if not _VARIABLE.fullmatch(name):
             raise SpecError(f"env: {quoted(name)} is not a variable's name. Rename it.")
         env[name] = config.filled(value, "env")
@@ -174,15 +174,15 @@ def _env(job: api.Job, group: api.Group, task: api.Task, config: Config) -> dict
     return env
 
 
-def _settings(group: api.Group, task: api.Task, config: Config) -> dict[str, list[str]]:
+def _settings(group: api.Group, task: api.Task, config: _Config) -> dict[str, list[str]]:
     resources = task.resources or api.Resources()
     memory = resources.memory_max_mb or resources.memory_mb or 0
     timeout = task.kill_timeout if type(task.kill_timeout) is int else 0
     settings = config.settings() | {
         "publish": [_published(group, label) for label in config.many("ports")],
         "memory": [f"{memory}m"] if memory > 0 else [],
-        "user": [config.filled(text(task.user, "user"), "user")] if task.user else [],
-        "stop-signal": [text(task.kill_signal, "kill_signal")] if task.kill_signal else [],
+        "user": [config.filled(_text(task.user, "user"), "user")] if task.user else [],
+        "stop-signal": [_text(task.kill_signal, "kill_signal")] if task.kill_signal else [],
         "stop-timeout": [str(-(-timeout // NANOSECONDS))] if timeout > 0 else [],
     }
     return {name: values for name, values in settings.items() if values}
@@ -217,14 +217,14 @@ def _attempts(policy: Any, inherited: object) -> object:
     return inherited if attempts is None else attempts
 
 
-def text(value: Any, what: str) -> str:
+def _text(value: Any, what: str) -> str:
     if isinstance(value, list | dict):
         raise SpecError(f"{what}: found a list or a map. Use text here.")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def pairs(value: Any, what: str) -> list[tuple[str, str]]:
-    return [(key, text(item, what)) for key, item in _merged(value, what).items()]
+def _pairs(value: Any, what: str) -> list[tuple[str, str]]:
+    return [(key, _text(item, what)) for key, item in _merged(value, what).items()]
 
 
 def _merged(value: Any, what: str) -> dict[str, Any]:

@@ -90,7 +90,14 @@ MAX_NAME_LENGTH = 512  # of a target or an operator
 _QUOTED_LENGTH = 200
 _TOO_LARGE = ("it is longer", "it is too large", "pattern too large", "invalid repetition size")
 _PERL_ONLY = re.compile(r"\(\?<?[=!]|: \(\?<$|: \\[1-9]")
-_MEANT = {"=>": ">=", "=<": "<=", "<>": "!=", "=~": "regexp", "~": "regexp", "~>": "version"}
+_OPERATOR_MEANT = {
+    "=>": ">=",
+    "=<": "<=",
+    "<>": "!=",
+    "=~": "regexp",
+    "~": "regexp",
+    "~>": "version",
+}
 
 _ATTRIBUTES = [name for target in DEVICE_TARGETS if (name := key_in("device.attr", target))]
 
@@ -116,7 +123,7 @@ def checked_spread_attribute(attribute: str) -> str:
         _check_length(attribute)
         if attribute.startswith("${device."):
             raise SpecError("a spread is over nodes; use a target such as ${meta.rack}")
-        check_attribute(attribute, "group")
+        _check_attribute(attribute, "group")
     return attribute
 
 
@@ -130,7 +137,7 @@ def rule_warnings(demand: Demand) -> Iterator[str]:
                 f"and they hold for every GPU. {suggestion(name, _ATTRIBUTES)}"
             )
     for rule in rules:
-        if meant := meant_targets(rule):
+        if meant := _meant_targets(rule):
             yield (
                 "A rule has plain text that looks like a target, and it is not looked up. "
                 f"Write {quoted(meant[0])} as the whole of its side."
@@ -170,15 +177,15 @@ def _normal_form(written: Rule, level: Level) -> Rule:
         return Rule("", rule.operator, "false" if parse_boolean(rule.right) is False else "true")
     if not rule.left:
         raise SpecError('the attribute is missing; add one, such as "${node.class}"')
-    check_attribute(rule.left, level)
+    _check_attribute(rule.left, level)
     if rule.operator == "distinct_property":
         return Rule(rule.left, rule.operator, _checked_limit(rule.right))
-    check_target(rule.right, level)
+    _check_target(rule.right, level)
     _check_value(rule.operator, rule.right)
-    check_literals(rule, level)
+    _check_literals(rule, level)
     if rule.operator in language.MIRRORED and is_target(rule.right) and not is_target(rule.left):
         rule = Rule(rule.right, language.MIRRORED[rule.operator], rule.left)
-    return checked_device_rule(rule) if level == "device" else rule
+    return _checked_device_rule(rule) if level == "device" else rule
 
 
 def _check_length(side: str) -> None:
@@ -201,7 +208,7 @@ def _checked_operator(written: str, level: Level) -> str:
 def _operator_advice(written: str) -> str:
     name = written[:MAX_NAME_LENGTH].strip().lower()
     close = get_close_matches(name, (*language.ALL, *filter(None, language.ALIASES)), 1)
-    if nearest := _MEANT.get(name) or next(iter(close), None):
+    if nearest := _OPERATOR_MEANT.get(name) or next(iter(close), None):
         return f"did you mean {nearest}?"
     return f"use one of {', '.join(language.ALL)}"
 
@@ -242,7 +249,7 @@ def _fix(cause: str) -> str:
     return "correct it, in RE2's syntax"
 
 
-def meant_targets(rule: Rule) -> list[str]:
+def _meant_targets(rule: Rule) -> list[str]:
     """What its literals look like. Beside a real target, text such as node.js is only a value."""
     literals = [side for side in (rule.left, rule.right) if not is_target(side)]
     found = [_WITHIN.search(side) for side in literals]
@@ -251,9 +258,9 @@ def meant_targets(rule: Rule) -> list[str]:
     return [f"${{{match[1]}}}" for match in found if match]
 
 
-def check_literals(rule: Rule, level: Level) -> None:
+def _check_literals(rule: Rule, level: Level) -> None:
     """One that never holds makes its job wait and say why. This one nobody would notice."""
-    if targets_of(rule) or not (meant := meant_targets(rule)):
+    if targets_of(rule) or not (meant := _meant_targets(rule)):
         return
     if gpu_satisfies(rule, _ANY_GPU) if level == "device" else node_satisfies(rule, _ANY_NODE):
         raise SpecError(
@@ -262,14 +269,14 @@ def check_literals(rule: Rule, level: Level) -> None:
         )
 
 
-def check_attribute(attribute: str, level: Level) -> None:
+def _check_attribute(attribute: str, level: Level) -> None:
     """The left side, where text that starts with $ is taken for a broken target."""
     if attribute.startswith("$") and not is_target(attribute):
         raise SpecError("a target starts with ${ and ends with }, as in ${meta.rack}")
-    check_target(attribute, level)
+    _check_target(attribute, level)
 
 
-def check_target(side: str, level: Level) -> None:
+def _check_target(side: str, level: Level) -> None:
     if not is_target(side):
         return
     if not side.endswith("}") or "}" in side[:-1]:
@@ -308,7 +315,7 @@ def _nearest(side: str) -> str | None:
     return f"${{{close[0]}}}" if close else None
 
 
-def checked_device_rule(rule: Rule) -> Rule:
+def _checked_device_rule(rule: Rule) -> Rule:
     """Expects a comparison to have its target on the left already."""
     if is_about_ids(rule) and len(targets_of(rule)) == 1 and rule.left != rule.right:
         return _with_canonical_uuids(rule)

@@ -179,7 +179,7 @@ def parse_range(text: str, operator: str) -> tuple[Bound, ...] | None:
     return tuple(bounds)
 
 
-def in_range(text: str, operator: str, range_text: str) -> bool:
+def _in_range(text: str, operator: str, range_text: str) -> bool:
     version, bounds = parse_version(text), parse_range(range_text, operator)
     if version is None or bounds is None:
         return False
@@ -242,7 +242,7 @@ def check_pattern(pattern: str) -> None:
         raise PatternError(problem)
 
 
-def pattern_matches(pattern: str, text: str) -> bool:
+def _pattern_matches(pattern: str, text: str) -> bool:
     """A pattern read from a node's own attributes was never checked: a bad one matches nothing."""
     search = _compiled(pattern)
     return not isinstance(search, str) and search(_utf8(text)) is not None
@@ -283,10 +283,10 @@ def words_of(text: str) -> frozenset[str]:
 
 def text_satisfies(left: str, operator: str, right: str) -> bool:
     if operator in VERSIONS:
-        return in_range(left, operator, right)
+        return _in_range(left, operator, right)
     match operator:
         case "regexp":
-            return pattern_matches(right, left)
+            return _pattern_matches(right, left)
         case "set_contains" | "set_contains_all":
             return items_of(right) <= items_of(left)
         case "set_contains_any":

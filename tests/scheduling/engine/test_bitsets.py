@@ -4,20 +4,20 @@ from scheduling.engine.bitsets import NodeCounters, bitset, members
 from scheduling.engine.roster import NameOrder
 
 
-def test_a_gauge_agrees_with_a_list_of_numbers():
-    rng, gauge, numbers = Random(0), NodeCounters(), [0] * 40
+def test_node_counters_agree_with_a_list_of_numbers():
+    rng, counters, numbers = Random(0), NodeCounters(), [0] * 40
     for _ in range(200):
         some, amount = rng.sample(range(40), 9), rng.randrange(50)
-        gauge.add(bitset(some), amount)
+        counters.add(bitset(some), amount)
         for at in some:
             numbers[at] += amount
         asked, bound = sorted(rng.sample(range(40), 20)), rng.choice(numbers)
         least = min(numbers[at] for at in asked)
         enough = [at for at in asked if numbers[at] >= bound]
         lowest = [at for at in asked if numbers[at] == least]
-        assert members(gauge.at_least(bitset(asked), bound)) == enough
-        assert gauge.lowest(bitset(asked)) == (least, bitset(lowest))
-        assert gauge.highest(bitset(asked)) == max(numbers[at] for at in asked)
+        assert members(counters.at_least(bitset(asked), bound)) == enough
+        assert counters.lowest(bitset(asked)) == (least, bitset(lowest))
+        assert counters.highest(bitset(asked)) == max(numbers[at] for at in asked)
 
 
 def test_nodes_are_walked_by_name_whatever_their_slots_and_history():

@@ -41,7 +41,7 @@ def test_blocks_are_packed_into_models_when_only_one_way_works():
     assert site.plan(demand(block(4), block(3), block(3), block(1))).fits
 
 
-def test_an_exclusion_on_one_node_says_nothing_of_its_look_alike():
+def test_an_exclusion_on_one_node_says_nothing_of_an_equivalent_node():
     site = Site(node("a", 1), node("b", 1))
     assert site.uuids(demand(block(1, Rule(IDS, "!=", "GPU-a0")))) == ["GPU-b0"]
     assert site.uuids(demand(block(1, Rule(IDS, "!=", "GPU-b0")))) == ["GPU-a0"]

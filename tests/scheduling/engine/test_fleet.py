@@ -141,7 +141,7 @@ def test_cards_that_no_rule_can_tell_apart_are_of_one_kind():
         assert is_alike == (readable(other) == readable(CARD)), name
 
 
-def test_cards_that_are_split_alike_look_alike_whatever_their_slices_are_called():
+def test_cards_that_are_split_alike_are_equivalent_whatever_their_slices_are_called():
     def split(*profiles):
         slices = [Gpu(f"MIG-{at}", each, parent=CARD.uuid) for at, each in enumerate(profiles)]
         return machine_of(node("a", [CARD, *slices]), 0)

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from scheduling.engine.draft import Draft
-from scheduling.engine.planner import group_requests, remains_of
+from scheduling.engine.planner import group_requests_of, pending_work_of
 from scheduling.engine.reservations import reserve
 from scheduling.engine.search import attempt, count_places
 from scheduling.engine.types import Quota, Request
@@ -90,8 +90,8 @@ def test_counting_never_rules_out_what_can_be_placed():
     for seed in range(500):
         world = random_world(Random(seed))
         fleet = fleet_of(world.nodes, world.holds)
-        view, remains = fleet.now(), remains_of(fleet, world.request)
-        orders = group_requests(fleet, view, remains)
-        if orders and not attempt(fleet, view, orders, remains.live).short:
-            draft = Draft(fleet, view, remains.live)
-            assert not count_places(draft, orders).short, seed
+        view, pending = fleet.now(), pending_work_of(fleet, world.request)
+        group_requests = group_requests_of(fleet, view, pending)
+        if group_requests and not attempt(fleet, view, group_requests, pending.live).short:
+            draft = Draft(fleet, view, pending.live)
+            assert not count_places(draft, group_requests).short, seed
