@@ -1,39 +1,55 @@
 """The placement engine: a fleet and a job go in; a plan, or the reasons why not, come out.
 
-It only proposes, so a preview is the same code as a placement. The ways in are
-``fleet.Fleet``, ``planner.plan``, ``reserving.reserve``, ``reserving.claim_quota``,
-``explain.explain`` and ``admission.check_admissible``.
+The engine only proposes, so a preview runs the same code as a placement. A caller builds a
+``fleet.Fleet`` and passes it, with the values of ``types.py``, to these functions:
 
-    needs.py        Demand -> what one instance of each group needs
-       |
-    remains.py      which instances are neither live nor finished
-       |
-    feasible.py     the nodes that pass the rules and have room; orders.py joins the two
-       |
-    standings.py    rank: affinity and spread, instances of the group, topology, packing
-       |
-    cards/          choose the cards on one node, all blocks together
-       |
-    planner.py      the plan; reserving.py keeps room for what waits, and explain.py says why
+    admission.check_admissible   refuses a job that names unknown hardware or costs too much
+    planner.plan                 chooses nodes and GPUs for a job
+    planner.still_valid          checks a plan again after the fleet has changed
+    reservations.reserve         keeps room for a job that has waited long
+    reasons.explain.explain      says why a job waits
 
-filling.py runs rank and choice for one group, and attempt.py for a whole job. Both write to a
-draft.py, never to the fleet. horizon.py bounds the work that one job may cause, and totals.py
-rules a large job out without placing it. allowance.py lets a caller cut that work off, and
-proposals.py checks a plan against a fleet that has changed since.
+``planner.plan`` takes the instances that are neither live nor finished through these stages:
 
-``snapshot/`` holds the indexes behind a Fleet. ``checker.py`` re-reads a plan without any of this.
+    needs.py         What one instance of each group needs: node_tests.py for the node,
+       |             and device_blocks.py for the GPUs.
+    feasibility.py   The nodes that pass the rules and have enough room.
+       |
+    ranking.py       How well the GPUs of each of those nodes serve the need.
+       |             card_choice.py chooses the GPUs on one node.
+    scoring.py       The best node: by affinity and spread, then by the fewest instances of the
+       |             group, then by GPU topology, then by bin packing.
+    draft.py         The places picked so far. The fleet itself is never changed.
+
+search.py repeats the last three stages for every instance of every group.
+
+The other files support those stages:
+
+    machine.py, roster.py, capacity.py   a Fleet's nodes, their indexes, and their free room
+    bitsets.py, memo.py                  sets of nodes as ints, and bounded caches
+    search_budget.py                     how many nodes the search examines for one job
+    allowance.py                         a limit on processor time, which the caller sets
+    checker.py                           a slow, independent check of a finished plan
 
 Words:
 
-    slot      A node's number. A set of nodes is an int with those bits set.
-    position  A GPU's number on its node. A set of cards is an int with those bits set.
-    kind      All that is true of a GPU but which one it is and where it sits.
-    layout    The kind at each position of a node, and the wiring between them.
-    view      The room on every node under one assumption: now, unreserved, once drained, idle
-              or as installed.
-    offer     The positions that may serve each device block, and how well.
-    regret    The weight of the preferences that a choice goes against. Lower is better.
+    slot       A node's number. A set of nodes is an int with the bits of their slots set.
+    position   A GPU's number on its node. A set of cards is an int with those bits set.
+    block      A device block: a job's request for some GPUs that meet the same rules.
+    kind       Everything that a rule can read of a GPU, except its UUID.
+    layout     The kind at each position of a node, and the links between the positions.
+    room       The cards, CPU, memory and disk that a node has to give.
+    view       The room on every node under one assumption: now, unreserved, once drained, idle
+               or as installed.
+    offer      The positions on a node that may serve each block, and the penalty of each.
+    penalty    The weight of the preferences that a choice goes against. Lower is better.
+    equivalence class
+               Nodes with the same layout and the same free positions. Cards are chosen once for
+               a whole class, much as Nomad checks constraints once for a computed node class.
+    escaped node
+               A node with a GPU that the job may name by UUID. The answer for its class does not
+               apply to such a node, so its cards are chosen separately.
 
-Nodes with the same layout and the same free positions are solved once. A node with a card that
-the job singles out by UUID is always solved by itself. Slots never decide a tie; names do.
+Ties are broken by node name and never by slot, so a plan does not depend on the order in which
+the nodes were loaded.
 """

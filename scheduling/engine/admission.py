@@ -11,12 +11,12 @@ from scheduling.spec.types import Demand, DeviceRequest, Group, JobSpec, Rule, S
 BUILT_IN_POOLS = {"all", "default"}
 # The readers count a job's own rules once, but the engine applies them to each of its groups.
 MAX_APPLIED_RULES = 20_000
-# Each is weighed again after every instance.
+# Every spread and distinct_property rule is evaluated again after each instance is placed.
 MAX_BALANCING_RULES = 8
 MAX_BALANCED_ATTRIBUTES = 24
-# The horizon cannot go below a few nodes, so these bound the work on each.
+# The search budget always allows a few nodes, so the next two limits bound the work on one node.
 MAX_PATTERN_STEPS = 25_000
-MAX_DEVICE_PATTERNS = 100  # of one group; more would be compiled again for every node
+MAX_DEVICE_PATTERNS = 100  # for one group; more would overflow the cache of compiled patterns
 
 
 def check_admissible(fleet: Fleet, spec: JobSpec) -> None:
@@ -25,12 +25,13 @@ def check_admissible(fleet: Fleet, spec: JobSpec) -> None:
 
 
 def check_effort(demand: Demand) -> None:
-    """The slow half, which needs no fleet and so no lock."""
+    """Refuses a job whose rules cost too much. This check is slow, but needs no fleet or lock."""
     _check_rules(demand)
     _check_patterns(demand)
 
 
 def check_against(fleet: Fleet, spec: JobSpec) -> None:
+    """Refuses a job that names an unknown pool or GPU, or would make too many allocations."""
     _check_instances(spec.demand, len(fleet.roster.slots))
     pool = spec.demand.pool
     if pool not in BUILT_IN_POOLS and pool not in fleet.roster.pools:
@@ -99,5 +100,6 @@ def _patterns(scope: Demand | Group | Task | DeviceRequest) -> list[Rule]:
 
 
 def _balanced(scope: Demand | Group) -> list[str]:
+    """The attributes that the scope's distinct_property and spread rules balance over."""
     distinct = [rule.left for rule in scope.constraints if rule.operator == "distinct_property"]
     return distinct + [spread.attribute for spread in scope.spreads]

@@ -1,7 +1,7 @@
 """A limit on the processor time of the engine's work in one thread.
 
-It never changes an answer. Work that runs out is abandoned, and its caller does it again where
-nobody waits for it. What it had cached by then is kept.
+The limit never changes an answer. Work that runs out of time raises OutOfTime, and the caller does
+the work again where nobody is waiting for it. Whatever was cached by then is kept.
 """
 
 import gc
@@ -17,8 +17,9 @@ class OutOfTime(Exception):
 
 
 class _Clock(threading.local):
-    ends_at = math.inf  # by `spent`
-    check_at = math.inf  # by the wall clock, which is cheaper to read and never runs slower
+    ends_at = math.inf  # a reading of `spent`
+    # When to read `spent` next, by the wall clock, which is cheaper to read and never runs slower.
+    check_at = math.inf
     exempt = 0.0
     collecting_since = 0.0
 
@@ -27,7 +28,7 @@ _clock = _Clock()
 
 
 def spent() -> float:
-    """This thread's processor time in seconds, less what no job is to blame for."""
+    """This thread's processor time in seconds, less the time that was exempted."""
     return thread_time() - _clock.exempt
 
 
@@ -41,7 +42,10 @@ def limited_to(seconds: float) -> Iterator[None]:
 
 
 def check() -> None:
-    """Each loop that a job can make long calls this, at a point where no cache is half changed."""
+    """Raises OutOfTime if the limit has passed.
+
+    Every loop that a job can make long calls this, at a point where no cache is half updated.
+    """
     if perf_counter() > _clock.check_at:
         if (left := _clock.ends_at - spent()) <= 0:
             raise OutOfTime
@@ -49,7 +53,7 @@ def check() -> None:
 
 
 def exempt(since: float) -> None:
-    """The time since that reading of `spent` went on work that serves every job."""
+    """Charges no job for the time since an earlier reading of `spent`, as all jobs gain by it."""
     _clock.exempt += spent() - since
 
 

@@ -1,4 +1,4 @@
-"""Sets of nodes or cards as ints, and numbers kept for every node at once."""
+"""Sets of nodes or cards stored as the bits of an int, and per-node numbers built on such sets."""
 
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
@@ -7,7 +7,7 @@ Key = TypeVar("Key", int, tuple[int, ...])
 
 
 def members(bits: int) -> list[int]:
-    """In ascending order."""
+    """The numbers of the bits that are set, in ascending order."""
     found = []
     while bits:
         top = bits.bit_length() - 1
@@ -37,16 +37,17 @@ def without(bits: int, unwanted: int) -> int:
 
 
 class NodeCounters:
-    """A natural number for each node, at first 0, stored as one set for each binary digit.
+    """A non-negative counter for each node, stored as one set of nodes for each binary digit.
 
-    Comparing or adding across the whole fleet then takes one set operation a digit.
+    Every counter starts at 0. Comparing or adding across the whole fleet takes one set operation
+    for each digit.
     """
 
     def __init__(self) -> None:
         self._digits: list[int] = []
 
     def flip(self, nodes: int, digits: int) -> None:
-        """XOR the number of each node with `digits`."""
+        """XORs the counter of each of `nodes` with `digits`."""
         self._digits += [0] * (digits.bit_length() - len(self._digits))
         for digit in members(digits):
             self._digits[digit] ^= nodes
@@ -76,7 +77,7 @@ class NodeCounters:
         return enough & nodes
 
     def lowest(self, nodes: int) -> tuple[int, int]:
-        """The least number among `nodes`, and those that have it."""
+        """The lowest counter among `nodes`, and the nodes that have that value."""
         least = 0
         for digit in reversed(range(len(self._digits))):
             higher = nodes & self._digits[digit]
@@ -96,7 +97,7 @@ class NodeCounters:
 
 
 class Tiers(Generic[Key]):
-    """Nodes filed under a few sortable keys."""
+    """Sets of nodes, grouped under a small number of sortable keys."""
 
     def __init__(self, tiers: dict[Key, int] | None = None) -> None:
         self._tiers: dict[Key, int] = tiers or {}
@@ -119,7 +120,7 @@ class Tiers(Generic[Key]):
                 self._tiers[key] = tier ^ leaving
 
     def lowest(self, nodes: int) -> int:
-        """Those of `nodes` that have the least key."""
+        """The members of `nodes` that have the lowest key."""
         for key in sorted(self._tiers):
             if found := self._tiers[key] & nodes:
                 return found

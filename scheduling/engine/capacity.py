@@ -1,4 +1,4 @@
-"""What is held, and the room that this leaves on every node."""
+"""What the live allocations hold, and the room that they leave on every node."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,7 +17,7 @@ NOTHING: Amounts = (0, 0, 0)
 
 
 class Usage:
-    """The sum of some placements."""
+    """The GPUs that some placements take, and the CPU, memory and disk they take on each node."""
 
     def __init__(self, placements: Iterable[Placement] = ()) -> None:
         self.uuids: Counter[str] = Counter()
@@ -41,12 +41,15 @@ class Usage:
 
 
 class Holdings:
+    """The live allocations, indexed by job and by GPU."""
+
     def __init__(self) -> None:
         self.usage = Usage()
         self._holds: dict[str, Hold] = {}
         self._by_job: dict[str, dict[str, Hold]] = {}
         self._by_uuid: dict[str, tuple[Hold, ...]] = {}
-        # Kept while a slice is held, because a slice that vanishes no longer names its card.
+        # The card of each held MIG slice. A slice may vanish from its node's report while it is
+        # held.
         self._parents: dict[str, str] = {}
         self._held_slices: dict[str, set[str]] = {}
 
@@ -72,13 +75,14 @@ class Holdings:
         return self._by_job[job].values() if job in self._by_job else ()
 
     def note_slices(self, gpus: Iterable[Gpu]) -> None:
+        """Records the card of each held MIG slice among `gpus`."""
         for gpu in gpus:
             if gpu.parent and gpu.uuid in self._by_uuid and gpu.uuid not in self._parents:
                 self._parents[gpu.uuid] = gpu.parent
                 self._held_slices.setdefault(gpu.parent, set()).add(gpu.uuid)
 
     def forget_slices(self, uuids: Iterable[str]) -> list[str]:
-        """Returns the cards of those that were slices and are no longer held."""
+        """Forgets the slices among `uuids` that are no longer held, and returns their cards."""
         cards = []
         for uuid in uuids:
             if uuid not in self._by_uuid and (card := self._parents.pop(uuid, None)):
@@ -89,7 +93,7 @@ class Holdings:
         return cards
 
     def blocked(self, gpus: Iterable[Gpu]) -> int:
-        """The positions that are held, themselves or through their card or one of their slices."""
+        """The positions of the GPUs that are held, or whose card or one of whose slices is held."""
         held, cards = self._by_uuid, 0
         for position, gpu in enumerate(gpus):
             if gpu.uuid in held or gpu.parent in held or gpu.uuid in self._held_slices:
@@ -97,15 +101,18 @@ class Holdings:
         return cards
 
     def blocking(self, uuid: str, parent: str | None = None) -> Hold | None:
+        """A hold on this GPU, on its card or on one of its slices."""
         family = (uuid, parent or "", *self._held_slices.get(uuid, ()))
         holds = (hold for member in family for hold in self._by_uuid.get(member, ()))
         return min(holds, key=lambda hold: hold.allocation, default=None)
 
 
 class Cards(Struct, frozen=True, gc=False):
+    """The GPUs that a node has to give. Nodes with equal Cards form an equivalence class."""
+
     layout: Layout
     free: int  # positions
-    busy: int = 0  # those of `free` that would have to drain first
+    busy: int = 0  # the positions in `free` that a holder must leave first
 
 
 class Room(Struct, frozen=True, gc=False):
@@ -115,7 +122,7 @@ class Room(Struct, frozen=True, gc=False):
     disk_mib: int
 
     def has(self, cpu_mhz: int, memory_mib: int, disk_mib: int) -> bool:
-        # Asking for none is fine even on a node that holds more than it has.
+        # A request for zero fits even on a node whose allocations hold more than it has.
         return (
             (cpu_mhz <= self.cpu_mhz or not cpu_mhz)
             and (memory_mib <= self.memory_mib or not memory_mib)
@@ -132,18 +139,19 @@ class Room(Struct, frozen=True, gc=False):
 
 
 class View:
-    """Changes wait until it is `refreshed` for reading, so an unread view costs nothing."""
+    """The room on every node under one assumption, which `measure` applies to a single node.
+
+    Changed nodes are measured only when `refreshed` is called, so an unread view costs nothing.
+    """
 
     def __init__(self, measure: Callable[[int], Room | None], counts_holds: bool = False) -> None:
         self.counts_holds = counts_holds
         self.rooms: dict[int, Room] = {}
-        self.open = 0  # the nodes that take work
-        self.gpus, self.cpu, self.memory, self.disk = (
-            NodeCounters(),
-            NodeCounters(),
-            NodeCounters(),
-            NodeCounters(),
-        )
+        self.open = 0  # the nodes that accept work
+        self.gpus = NodeCounters()
+        self.cpu = NodeCounters()
+        self.memory = NodeCounters()
+        self.disk = NodeCounters()
         self.journal = Journal()
         self._measure = measure
         self._classes: dict[Cards, int] = {}
@@ -176,7 +184,7 @@ class View:
         return self
 
     def equivalence_classes(self, nodes: int) -> Iterator[tuple[Cards, int]]:
-        """Splits open nodes by their layout and free positions."""
+        """Groups open nodes by their layout and free positions."""
         while nodes:
             allowance.check()
             cards = self.rooms[nodes.bit_length() - 1].cards
@@ -186,7 +194,7 @@ class View:
 
     @property
     def class_count(self) -> int:
-        """How many parts `look_alikes` can give at most."""
+        """The number of equivalence classes among all the open nodes."""
         return len(self._classes)
 
     def class_of(self, slot: int) -> int:
@@ -208,6 +216,6 @@ class View:
 def _readings(room: Room | None) -> tuple[int, int, int, int]:
     if room is None:
         return 0, 0, 0, 0
-    # A node that shrank may hold more than it has.
+    # A node that lost hardware may have less than its allocations hold.
     cpu, memory, disk = max(room.cpu_mhz, 0), max(room.memory_mib, 0), max(room.disk_mib, 0)
     return room.cards.free.bit_count(), cpu, memory, disk

@@ -1,4 +1,8 @@
-"""Which cards of one node an instance gets: whether its blocks can be served, and how best."""
+"""Chooses the cards of one node that an instance gets.
+
+An Offer says which cards may serve each device block. `choose` first finds any valid assignment by
+bipartite matching, and then improves it for affinities and GPU topology.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -26,13 +30,14 @@ from scheduling.spec.types import Affinity
 
 SEARCH_STEPS = 20_000
 
-COMPARED_SETS = 128  # every set of up to nine cards; past that, sets are grown from seeds
+# Enough to compare every subset of nine cards. In larger pools, sets are grown from seed cards.
+COMPARED_SETS = 128
 SEEDS = 16
 GROWTH_STEPS = 8192
 
 
 class Want(Struct, frozen=True):
-    """`count` cards, all from any one of the `pools`, which are disjoint."""
+    """A request for `count` cards that all come from one of `pools`, which are disjoint."""
 
     count: int
     pools: tuple[int, ...]
@@ -46,7 +51,7 @@ class BlockOffer(Struct, frozen=True):
     """The part of an offer that serves one block."""
 
     want: Want
-    penalties: tuple[int, ...]  # of each position; empty if the block has no affinity
+    penalties: tuple[int, ...]  # for each position; empty if the block has no affinity
 
 
 class Offer(Struct, frozen=True, cache_hash=True):
@@ -55,26 +60,29 @@ class Offer(Struct, frozen=True, cache_hash=True):
 
 
 class Choice(Struct, frozen=True):
-    cards: tuple[int, ...]  # of each block
+    cards: tuple[int, ...]  # the set of cards for each block
     taken: int
     penalty: int
-    fit: tuple[int, ...]  # topology, then packing; lower is better
+    fit: tuple[int, ...]  # scores for topology and then for packing; lower is better
 
 
 class Miss(Enum):
+    """Why no cards were chosen."""
+
     IMPOSSIBLE = "no assignment exists"
     UNDECIDED = "the search was given up"
 
 
 @cached(32, lambda need, layout: need.size)
 def layout_offer(need: GpuNeed, layout: Layout) -> Offer:
-    """For every node of this layout that has no GPU which the need singles out."""
+    """The offer of every node that has this layout and none of the GPUs that the need names."""
     gpus = layout.examples
     return Offer(layout.topology, tuple(_block_offer(block, layout, gpus) for block in need.blocks))
 
 
 @cached(64, lambda need, machine: need.size)
 def node_offer(need: GpuNeed, machine: Machine) -> Offer:
+    """The offer of one node, judged on its real GPUs and their UUIDs."""
     blocks = (
         _block_offer(block, machine.layout, machine.gpus)
         if not block.required or block.required <= machine.listed_uuids()
@@ -104,7 +112,7 @@ def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffe
         _penalty_of_kind(block.kind_affinities, kind) + _penalty_of_gpu(block.id_affinities, gpu)
         for kind, gpu in zip(layout.kinds, gpus, strict=True)
     )
-    # Averaged over the block, so that an affinity weighs the same whatever its count.
+    # Penalties are averaged over the block, so an affinity weighs the same for any count of GPUs.
     return BlockOffer(want, tuple(penalty // block.count for penalty in penalties))
 
 
@@ -130,7 +138,7 @@ def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
         return Miss.UNDECIDED
     if cards is None:
         return Miss.IMPOSSIBLE
-    # Each step leaves a valid assignment, so running out of steps only costs some polish.
+    # The assignment is valid after every step, so it can still be used if the steps run out.
     with suppress(_SearchLimitError):
         _improve(offer, cards, free, busy, matcher)
     taken = union(cards)
@@ -139,17 +147,20 @@ def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
 
 
 class _SearchLimitError(Exception):
-    """The search was given up, so an assignment may or may not exist."""
+    """The search ran out of steps, so an assignment may or may not exist."""
 
 
 class _Matcher:
-    """Exact. Only the choice between pools can take many steps: it is bin packing."""
+    """An exact search for an assignment of cards to wants, with a limit on its steps.
+
+    Only the choice between pools can take many steps, because that choice is bin packing.
+    """
 
     def __init__(self) -> None:
         self._steps_left = SEARCH_STEPS
 
     def assign(self, wants: Sequence[Want]) -> list[int] | None:
-        """The cards of each want."""
+        """The set of cards for each want, or None if no assignment exists."""
         allowance.check()
         self._steps_left -= sum(want.count for want in wants)
         if self._steps_left < 0:
@@ -168,7 +179,7 @@ class _Matcher:
             found = self.assign([*wants[:at], Want(want.count, pools[:1]), *wants[at + 1 :]])
             if found is not None:
                 return found
-            # A pool that fails for this want fails for its twins too.
+            # A pool that fails for this want also fails for every equal want.
             wants = [Want(want.count, pools[1:]) if other == want else other for other in wants]
         return None
 
@@ -203,7 +214,7 @@ def _match(wants: Sequence[Want]) -> list[int] | None:
 
 
 def _improve(offer: Offer, cards: list[int], free: int, busy: int, matcher: _Matcher) -> None:
-    """Each block in turn takes its best set that leaves the later ones a way to be served."""
+    """Gives each block in turn its best set of cards that still lets the later blocks be served."""
     blocks = offer.blocks
     order = sorted(range(len(blocks)), key=lambda at: _choosing_order(blocks[at], free))
     taken = 0
@@ -224,14 +235,14 @@ def _improve(offer: Offer, cards: list[int], free: int, busy: int, matcher: _Mat
 
 
 def _choosing_order(block: BlockOffer, free: int) -> tuple[int, int, int]:
-    """The keenest block goes first, then the one with least choice, then the largest."""
+    """Blocks choose by strongest preference, then by fewest spare cards, then by largest count."""
     preference = max(block.penalties, default=0) - min(block.penalties, default=0)
     spare = (union(block.want.pools) & free).bit_count() - block.want.count
     return -preference, spare, -block.want.count
 
 
 class _SetRanker:
-    """Compares the sets that one block could take."""
+    """Ranks the sets of cards that one block could take."""
 
     def __init__(
         self,
@@ -290,7 +301,7 @@ class _SetRanker:
             yield from (self._grown(seed, ranked) for seed in seeds)
 
     def _grown(self, seed: int, pool: list[int]) -> int:
-        """Adds, again and again, the card that is nearest to those so far."""
+        """Grows a set from one seed card, by repeatedly adding the best and nearest card."""
         costs = {at: (self._penalties[at], self._cost_to_others[at], 0, 0) for at in pool}
         cards, newest = 1 << seed, seed
         for _ in range(self._want.count - 1):
@@ -322,6 +333,6 @@ def _fit(topology: Topology, cards: Sequence[int], free: int) -> tuple[int, ...]
         sum(span[1] for span in spans),
         topology.span(taken)[0],
         topology.sets_broken(taken, free),
-        left > 0 and free == topology.cards,  # it would break up an empty node
+        left > 0 and free == topology.cards,  # the choice takes only part of an empty node
         left,
     )

@@ -1,7 +1,7 @@
-"""Re-reads a plan against its job, one plain test at a time.
+"""Checks a plan against its job, one simple test at a time.
 
-This is meant to be obviously right rather than quick. It shares only the rule language with the
-planner, so that a fault in the planner's caches or search cannot hide here too.
+The checker is meant to be obviously right rather than quick. It shares only the rule language with
+the planner, so that a fault in the planner's caches or search cannot hide here too.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ from scheduling.spec.types import Demand, DeviceRequest, Group, Rule
 def violations(
     nodes: Iterable[Node], holds: Iterable[Hold], request: Request, placements: Iterable[Placement]
 ) -> list[str]:
-    """All that is wrong with adding these placements to the fleet; empty if they are valid."""
+    """Everything that is wrong with adding these placements to the fleet; empty if nothing is."""
     fleet = {node.description.name: node for node in nodes}
     groups = {group.name: group for group in request.demand.groups}
     held, new = list(holds), list(placements)
@@ -53,7 +53,7 @@ def violations(
 def block_violations(
     block: DeviceRequest, node: NodeDescription, uuids: Sequence[str]
 ) -> Iterator[str]:
-    """How these GPUs fail what one device block asks, whoever holds them and however healthy."""
+    """The ways in which these GPUs fail one device block. Holders and health are not checked."""
     present = {gpu.uuid: gpu for gpu in node.fingerprint.gpus}
     required = {uuid for rule in block.constraints for uuid in required_uuids(rule)}
     if len(uuids) != block.count:
@@ -61,7 +61,7 @@ def block_violations(
     for uuid in sorted({*uuids, *required} - present.keys()):
         yield f"{uuid} is not on {node.name}"
     gpus = [present[uuid] for uuid in uuids if uuid in present]
-    # set_contains lists that together name just enough cards mean those cards.
+    # If the set_contains lists together name exactly `count` cards, the block means those cards.
     pinned = len(required) == block.count and required == set(uuids)
     rules = [rule for rule in block.constraints if not (pinned and required_uuids(rule))]
     lists = [listed for rule in block.constraints if (listed := listed_uuids(rule)) is not None]
@@ -136,7 +136,7 @@ def _suitability(demand: Demand, group: Group, node: NodeDescription) -> Iterato
 def _distinctness(
     rule: Rule, placement: Placement, scope: list[Placement], fleet: Mapping[str, Node]
 ) -> Iterator[str]:
-    """`scope` is every instance that the rule counts, this one included."""
+    """`scope` is every instance that the rule counts, including `placement`."""
     names = [other.node for other in scope]
     is_on = rule.operator == "distinct_hosts" and rule.right != "false"
     if is_on and names.count(placement.node) > 1:
@@ -158,7 +158,7 @@ def _capacity(
         here = [other for other in held + new if other.node == placement.node]
         for resource in ("cpu_mhz", "memory_mib", "disk_mib"):
             used = sum(getattr(other, resource) for other in here)
-            # Asking for none is fine even on a node that has shrunk below what it holds.
+            # A request for zero fits even on a node whose allocations hold more than it has.
             if getattr(placement, resource) and used > getattr(host, resource):
                 yield f"{placement.node} is short of {resource}"
 

@@ -1,4 +1,4 @@
-"""Device blocks, arranged so that most of their rules are judged once for each kind of GPU."""
+"""Device blocks, compiled so that most of their rules are judged once for each kind of GPU."""
 
 from collections.abc import Iterable
 
@@ -14,21 +14,23 @@ from scheduling.spec.rules.evaluation import gpu_satisfies, listed_uuids, requir
 from scheduling.spec.rules.language import PRESENCE, is_about_ids
 from scheduling.spec.types import Affinity, DeviceRequest, Rule
 
-# Regret is a whole number, so that sums are exact. This is fine enough for shares of a weight.
+# Penalties are integers, so that sums are exact. This scale leaves room for fractions of a weight.
 PER_WEIGHT = 1 << 14
-# Having to wait for a holder outweighs any preference.
+# The penalty for a GPU that is still held outweighs any preference.
 PER_BUSY_GPU = 1 << 56
 
 NAME_STEP, SLICE_STEP, FIRST_RULE_STEP = 1, 2, 3
 
 
 class KindFilter(Struct, frozen=True, cache_hash=True):
+    """The part of a block that can be judged from a GPU's kind, without its UUID."""
+
     vendor: str
     type: str
     model: str
     takes_slices: bool
     rules: tuple[Rule, ...]
-    size: int = 0  # in bytes, for the caches that keep it
+    size: int = 0  # in bytes, for weighing cache entries
 
     def has_name_of(self, gpu: Gpu) -> bool:
         parts = (self.vendor, gpu.vendor), (self.type, "gpu"), (self.model, gpu.model)
@@ -39,22 +41,23 @@ class Block(Struct, frozen=True):
     count: int
     one_model: bool
     kinds: KindFilter
-    allowed: frozenset[str] | None  # what its allow-lists come to
-    required: frozenset[str]  # must all exist on the node
+    allowed: frozenset[str] | None  # the UUIDs that all its allow-lists permit; None if it has none
+    required: frozenset[str]  # UUIDs that must all exist on the node
     id_rules: tuple[Rule, ...]  # the other constraints on ${device.ids}
     kind_affinities: tuple[Affinity, ...]
     id_affinities: tuple[Affinity, ...]
 
 
 class GpuNeed(Struct, frozen=True, cache_hash=True):
-    """The blocks of one instance, task after task."""
+    """The device blocks of one instance, in the order of its tasks."""
 
     blocks: tuple[Block, ...]
     count: int
     allow_lists: tuple[frozenset[str], ...]
-    # The GPUs that a rule may tell from others of their kind. None: any of them.
+    # The GPUs that a rule treats differently from others of their kind. None means that any GPU may
+    # be, as with a regular expression on UUIDs.
     named_uuids: frozenset[str] | None
-    size: int = 0  # in bytes, for the caches that keep it
+    size: int = 0  # in bytes, for weighing cache entries
 
 
 def gpu_need_of(devices: Iterable[DeviceRequest]) -> GpuNeed:
@@ -89,7 +92,10 @@ def _block_of(device: DeviceRequest) -> Block:
 
 
 def _allowed(rules: Iterable[Rule], required: frozenset[str], count: int) -> frozenset[str] | None:
-    """Lists intersect, but set_contains lists that together name `count` cards mean those."""
+    """The intersection of the rules' allow-lists.
+
+    If the set_contains lists together name exactly `count` cards, each stands for all those cards.
+    """
     lists = [
         required if len(required) == count and required_uuids(rule) else listed
         for rule in rules
@@ -113,7 +119,10 @@ def _named_uuids(blocks: Iterable[Block]) -> frozenset[str] | None:
 
 
 def without_uuids(need: GpuNeed) -> GpuNeed:
-    """The same need wherever none of its named GPUs is, and equal for jobs that name others."""
+    """The need with its UUIDs removed, which is equivalent on nodes that have none of them.
+
+    Jobs that differ only in the GPUs that they name can then share one cached ranking.
+    """
     if not need.named_uuids:
         return need
     blocks = tuple(map(_block_without_uuids, need.blocks))
@@ -136,7 +145,7 @@ def _rule_without_uuids(rule: Rule) -> Rule:
 
 @cached(16, lambda kinds, kind: kinds.size)
 def first_failure(kinds: KindFilter, kind: Kind) -> int | None:
-    """The number of the first of its steps that turns this kind away."""
+    """The number of the first filter step that rejects this kind of GPU; None if all pass."""
     allowance.check()
     gpu = kind.example
     if not kinds.has_name_of(gpu):

@@ -1,4 +1,4 @@
-"""A plan in the making: the instances picked so far, and the nodes that they rule out."""
+"""A plan in progress: the places picked so far, and the room and nodes that they use up."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -16,13 +16,17 @@ from scheduling.engine.types import Placement
 
 
 class Pick(Struct):
+    """The node and cards picked for one instance."""
+
     need: Need
     instance: int
     slot: int
-    cards: Sequence[int]  # of each block
+    cards: Sequence[int]  # the set of cards for each block
 
 
 class DistinctLimit:
+    """Counts instances against one distinct_hosts or distinct_property rule."""
+
     def __init__(self, fleet: Fleet, rule: Distinct, slots: Iterable[int]) -> None:
         self.rule = rule
         self._column = fleet.attributes.columns[rule.attribute] if rule.attribute else None
@@ -32,7 +36,7 @@ class DistinctLimit:
             self.count(slot)
 
     def room(self, nodes: int) -> int:
-        """How many more instances it allows on these nodes."""
+        """How many more instances the rule allows on these nodes."""
         nodes = without(nodes, self.barred)
         if self._column is None:
             return nodes.bit_count()
@@ -40,7 +44,7 @@ class DistinctLimit:
         return sum(self.rule.limit - self._used.get(value, 0) for value in values)
 
     def count(self, slot: int) -> None:
-        """One more instance is on this node."""
+        """Counts one more instance on this node."""
         if self._column is None:
             self.barred |= 1 << slot
             return
@@ -55,13 +59,14 @@ class Draft:
         self.fleet = fleet
         self.view = view
         self.picks: list[Pick] = []
-        self.rooms: dict[int, Room] = {}  # where they differ from the view's
-        self.changed = 0  # those nodes
-        self.contested = 0  # where picks hold cards
-        self.undecided = False  # a search was given up, so more might have fitted
-        self.rearranging = 0  # the effort spent on it
+        self.rooms: dict[int, Room] = {}  # the rooms that differ from the view's
+        self.changed = 0  # the nodes in `rooms`
+        self.contested = 0  # the nodes on which picks hold cards
+        self.undecided = False  # a search reached its limit, so more might have fitted
+        self.rearranging = 0  # the effort spent in `reassign_cards`
         self._picks_on: dict[int, list[Pick]] = {}
-        self._slots_of: dict[str, list[int]] = {}  # by group: of its live and picked instances
+        # The nodes of each group's live and picked instances.
+        self._slots_of: dict[str, list[int]] = {}
         self._job_limits: dict[Distinct, DistinctLimit] = {}
         for placement in live:
             if (slot := fleet.roster.slots.get(placement.node)) is not None:
@@ -76,7 +81,10 @@ class Draft:
         return self._slots_of.get(need.group.name, ())
 
     def limits(self, need: Need) -> list[DistinctLimit]:
-        """Those of the whole job are shared by its groups, so each pick must be counted in them."""
+        """The need's distinct rules, with the instances so far counted.
+
+        A job's groups share its job-level limits, so the caller must count each new pick in them.
+        """
         own = self.slots_of(need)
         return [
             self._job_limit(rule) if rule.whole_job else DistinctLimit(self.fleet, rule, own)
@@ -99,7 +107,7 @@ class Draft:
             self.contested |= 1 << slot
 
     def reassign_cards(self, need: Need, slot: int) -> Sequence[int] | None:
-        """Deals the cards of the picks on a node again, to find some for one more instance."""
+        """Reassigns the cards of the picks on a node, and returns cards for one more instance."""
         machine, room = self.fleet.roster.machines[slot], self.room(slot)
         picks = [pick for pick in self._picks_on[slot] if pick.cards]
         needs = [*(pick.need for pick in picks), need]
@@ -129,7 +137,7 @@ class Draft:
         return Placement(need.group.name, pick.instance, machine.name, gpus, *amounts)
 
     def _keep(self, placements: Sequence[Placement]) -> None:
-        """Leaves these where they are, in a view that knows of no holders."""
+        """Subtracts the job's live placements from a view that does not count holds."""
         usage = Usage(placements)
         for slot in self.fleet.slots_of(usage) & self.view.rooms.keys():
             machine = self.fleet.roster.machines[slot]

@@ -1,4 +1,4 @@
-"""The nodes that pass a need's rules and have the amounts that it asks for."""
+"""Feasibility: the nodes that pass a need's rules and have the amounts that it asks for."""
 
 from collections.abc import Iterable
 
@@ -17,7 +17,10 @@ def eligible(fleet: Fleet, only_node: str | None) -> int:
 
 
 def candidates(fleet: Fleet, view: View, need: Need, nodes: int) -> tuple[int, bool]:
-    """Also, whether some nodes were left unexamined. The cheapest checks come first."""
+    """The feasible nodes, and whether the search budget left some nodes unexamined.
+
+    The cheapest checks come first. Only the number of free GPUs is checked here, not their kind.
+    """
     allowance.check()
     nodes = view.gpus.at_least(listing_its_gpus(fleet, need, nodes) & view.open, need.gpus.count)
     if not nodes:
@@ -28,6 +31,7 @@ def candidates(fleet: Fleet, view: View, need: Need, nodes: int) -> tuple[int, b
 
 
 def listing_its_gpus(fleet: Fleet, need: Need, nodes: int) -> int:
+    """The members of `nodes` that have a GPU from each of the need's allow-lists."""
     for allowed in need.gpus.allow_lists:
         nodes &= bitset(fleet.roster.listing(allowed))
     return nodes

@@ -15,11 +15,11 @@ from scheduling.engine.types import Hold, Node, Reservation
 T = TypeVar("T")
 
 REMEMBERED_ANSWERS = 128 * MIB
-SIZE_OF_AN_INSTANCE = 600  # in a draft or a reservation
+SIZE_OF_AN_INSTANCE = 600  # in bytes, in a draft or a reservation
 
 
 class Fleet:
-    """Not thread-safe, even to read: planning fills its caches."""
+    """A Fleet is not thread-safe, even for reading, because planning fills its caches."""
 
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
         self.roster = Roster()
@@ -40,7 +40,7 @@ class Fleet:
             self.put_node(node)
 
     def put_node(self, node: Node) -> None:
-        """Adds the node, or replaces the one of its name."""
+        """Adds the node, or replaces the node that has the same name."""
         affected = self.roster.put(node)
         self.holdings.note_slices(node.description.fingerprint.gpus)
         self._node_changed(self.roster.slots[node.description.name], affected)
@@ -63,12 +63,13 @@ class Fleet:
         return set(self.roster.pools)
 
     def now(self) -> View:
-        """What is in service and free."""
+        """The view of what is in service and free."""
         return self._now.refreshed()
 
     def unreserved(self, reservation: Reservation) -> View:
-        """What is free and not reserved. There is one such view: the next call changes it."""
-        # A walk of the queue passes the same reservation each time, and pays for it once.
+        """The view of what is free and not reserved. The next call changes the returned view."""
+        # A pass over the queue gives the same reservation for every job, so it is applied only
+        # once.
         if reservation is not self._reservation and reservation != self._reservation:
             reserved = Usage(reservation.placements)
             self._unreserved.outdate(self.slots_of(self._reserved) | self.slots_of(reserved))
@@ -77,19 +78,19 @@ class Fleet:
         return self._unreserved.refreshed()
 
     def drained(self) -> View:
-        """What is in service, with a note of the GPUs that holders have yet to leave."""
+        """The view of what is in service, with the GPUs that are still held marked as busy."""
         return self._drained.refreshed()
 
     def idle(self) -> View:
-        """What is in service. No hold changes it."""
+        """The view of what is in service, as if nothing were held."""
         return self._idle.refreshed()
 
     def installed(self) -> View:
-        """All the hardware, in service or not."""
+        """The view of all the hardware, in service or not."""
         return self._installed.refreshed()
 
     def until_nodes_change(self, key: Hashable, instances: int, work_out: Callable[[], T]) -> T:
-        """Remembers an answer about so many instances, which no hold bears on."""
+        """Caches an answer that does not depend on holds. `instances` estimates its size."""
 
         def with_weight(_: Hashable) -> tuple[T, int]:
             return work_out(), size_of(key) + SIZE_OF_AN_INSTANCE * (

@@ -1,4 +1,7 @@
-"""One node as the engine has it, with its cards' wiring and the layout that alike nodes share."""
+"""One node as the engine stores it: its GPUs by position, their kinds and their topology.
+
+Equal kinds, layouts and topologies are interned, so they are compared and cached by identity.
+"""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, fields
@@ -13,12 +16,13 @@ from gpuledger_agent.wire import Gpu, NodeDescription
 from scheduling.engine.bitsets import members, union
 from scheduling.engine.types import Node
 
-# On NVML's scale, for pairs that it did not measure.
+# PCIe distances on NVML's scale, for pairs of GPUs that NVML did not measure.
 SAME_NUMA_NODE = 40
 UNKNOWN = 45
 ACROSS_SOCKETS = 50
 
-# No rule can read these, but for the UUID. A field added to Gpu is part of its kind by default.
+# These fields are not part of a GPU's kind, and no rule can read any but the UUID. A new field of
+# Gpu is part of the kind unless it is listed here.
 _OF_ONE_CARD = {"uuid", "index", "minor", "pci_bus_id", "parent", "mig_enabled", "fault"}
 _OF_WIRING = {"numa_node", "nvlinks", "pcie_distances"}
 _ON_RECORD = {"serial", "part_number", "vbios", "ecc_enabled", "gpu_instance", "compute_instance"}
@@ -29,6 +33,8 @@ _kind_values = attrgetter(*_KIND_FIELDS)
 
 @dataclass(frozen=True, eq=False)
 class Topology:
+    """The NVLinks and PCIe distances between the GPUs of a node."""
+
     cards: int  # every position
     links: tuple[int, ...]  # the NVLink peers of each position
     linked_sets: tuple[int, ...]
@@ -42,7 +48,7 @@ class Topology:
         return self.distances[one][other] if self.distances else UNKNOWN
 
     def span(self, cards: int) -> tuple[int, int, int]:
-        """The pairs that have no NVLink, their PCIe distance, and the distance of all pairs."""
+        """The number of pairs with no NVLink, their total PCIe distance, and that of all pairs."""
         if self.is_flat:
             pairs = cards.bit_count() * (cards.bit_count() - 1) // 2
             return pairs, pairs * UNKNOWN, pairs * UNKNOWN
@@ -56,17 +62,17 @@ class Topology:
         return unlinked, unlinked_distance, total
 
     def sets_broken(self, cards: int, free: int) -> int:
-        """The linked sets that are wholly free, of which `cards` takes only a part."""
+        """How many wholly free sets of NVLinked cards `cards` takes only a part of."""
         return sum(s & free == s and s & cards not in (0, s) for s in self.linked_sets)
 
     def ties_cut(self, cards: int, free: int) -> tuple[int, int]:
-        """The links, and the PCIe closeness, between `cards` and those left free."""
+        """The number of NVLinks, and the PCIe closeness, between `cards` and the cards left free."""
         taken, left = members(cards), free & ~cards
         links = sum((self.links[one] & left).bit_count() for one in taken)
         if not self.distances:
             return links, 0
         others = members(left)
-        # Squared, so that one close neighbour outweighs several distant ones.
+        # Closeness is squared, so that one close neighbour outweighs several distant ones.
         return links, sum(
             (ACROSS_SOCKETS - self.distances[one][other]) ** 2 for one in taken for other in others
         )
@@ -74,12 +80,12 @@ class Topology:
 
 @dataclass(frozen=True, eq=False)
 class Kind:
-    example: Gpu  # its UUID has a comma, so that no list can name it
+    example: Gpu  # its UUID has a comma, so that no list of UUIDs can name it
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    kinds: tuple[Kind, ...]  # at each position
+    kinds: tuple[Kind, ...]  # the kind at each position
     models: tuple[int, ...]  # the positions of each vendor and model
     topology: Topology
 
@@ -89,12 +95,12 @@ class Layout:
 
 
 class Machine(Struct, frozen=True, eq=False):
-    """A node that changes gets a new one, so caches may go by its identity."""
+    """A node that changes gets a new Machine, so caches may use a Machine's identity as a key."""
 
     slot: int
     name: str
     node: Node
-    gpus: tuple[Gpu, ...]  # by position; split cards are left out, as they are never capacity
+    gpus: tuple[Gpu, ...]  # by position; a card split into MIG slices is left out
     layout: Layout
     in_service: int  # positions
 
@@ -136,7 +142,7 @@ def machine_of(node: Node, slot: int) -> Machine:
 
 
 def _position(gpu: Gpu) -> tuple[bool, int | None, str, str]:
-    """A card's slices go by profile, so that cards which are split alike look alike."""
+    """A card's slices are sorted by profile, so that cards split the same way get one layout."""
     return gpu.index is None, gpu.index, gpu.model if gpu.parent else "", gpu.uuid
 
 

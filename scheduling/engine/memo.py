@@ -1,4 +1,4 @@
-"""Bounded caches, and the journal that tells them what to forget."""
+"""Bounded caches, and the journal that tells a cache which nodes have changed."""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
@@ -15,7 +15,10 @@ EVERY_NODE = -1
 
 
 class Memo(Generic[K, V]):
-    """The answers last used, up to a total weight. A key holds all that its answer depends on."""
+    """A least-recently-used cache with a limit on the total weight of its entries.
+
+    A key must hold everything that its answer depends on.
+    """
 
     def __init__(self, limit: int, weigh: Callable[[K, V], int]) -> None:
         self._limit, self._weigh, self._used = limit, weigh, 0
@@ -44,7 +47,7 @@ class Memo(Generic[K, V]):
 
 
 class Recent(Memo[K, V]):
-    """One whose values are all made the same way. Its owner may update them."""
+    """A Memo whose values are all made by one function. The owner may update values in place."""
 
     def __init__(self, limit: int, make: Callable[[K], V], weigh: Callable[[K], int]) -> None:
         super().__init__(limit, lambda key, _: weigh(key))
@@ -55,7 +58,7 @@ class Recent(Memo[K, V]):
 
 
 class Journal:
-    """Which nodes changed. A cache catches up when it is next read, so a change is cheap."""
+    """A log of which nodes changed. A cache catches up when next read, so a change is cheap."""
 
     def __init__(self) -> None:
         self.revision = 0

@@ -1,4 +1,4 @@
-"""What one instance of each group needs, with the job's and its tasks' rules folded in."""
+"""What one instance of each group needs, including the rules of its job and of its tasks."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from scheduling.spec.types import Affinity, Demand, Group, Rule, Spread
 
 
 class Distinct(Struct, frozen=True):
-    """At most `limit` instances for each value of an attribute, or on each node if it has none."""
+    """At most `limit` instances for each value of `attribute`, or on each node if that is empty."""
 
     attribute: str
     limit: int
@@ -32,7 +32,7 @@ class Need(Struct, frozen=True):
     disk_mib: int
     gpus: GpuNeed
     lookups: tuple[NodeTest, ...]
-    tests: tuple[NodeTest, ...]  # the others
+    tests: tuple[NodeTest, ...]  # the node tests that are not lookups
     distinct: tuple[Distinct, ...]
     affinities: tuple[Affinity, ...]
     spreads: tuple[Spread, ...]
@@ -40,7 +40,7 @@ class Need(Struct, frozen=True):
 
 
 def _size_of_needs(demand: Demand) -> int:
-    """The job's own rules are shared by its groups, but each group has a test for each."""
+    """Estimates bytes. The groups share the job's rules, but each has its own test for each."""
     shared = len(demand.constraints) + len(demand.affinities) + len(demand.spreads)
     return size_of(demand) + len(demand.groups) * (ENTRY + 64 * shared)
 

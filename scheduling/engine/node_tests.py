@@ -1,4 +1,4 @@
-"""The yes-or-no questions that a job asks of a node, apart from its room."""
+"""The yes-or-no tests that a job applies to a node, and the index that answers them in bulk."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -16,9 +16,9 @@ from scheduling.spec.rules.evaluation import node_satisfies, node_value
 from scheduling.spec.rules.language import targets_of
 from scheduling.spec.types import Rule
 
-REMEMBERED_ATTRIBUTES = 32  # a target is short, so these are bounded by the fleet
+REMEMBERED_ATTRIBUTES = 32  # columns; the size of each depends only on the fleet
 REMEMBERED_TESTS = 32 * MIB
-FEW_NODES = 16  # so few are asked one by one, without an index
+FEW_NODES = 16  # up to this many nodes are tested one by one, without a column
 
 
 class MeetsRule(Struct, frozen=True):
@@ -26,7 +26,7 @@ class MeetsRule(Struct, frozen=True):
 
     @property
     def target(self) -> str | None:
-        """The one attribute that decides it, if there is just one."""
+        """The attribute that decides the rule, if the rule reads exactly one."""
         targets = targets_of(self.rule)
         return targets[0] if len(targets) == 1 else None
 
@@ -79,7 +79,7 @@ NodeTest = MeetsRule | InDatacenter | InPool | HasDriver
 
 
 class Column:
-    """One attribute of every node. None stands for a missing value."""
+    """An index of one attribute over every node. None stands for a missing value."""
 
     def __init__(self, target: str, machines: Iterable[Machine]) -> None:
         self.values: dict[int, str | None] = {}
@@ -107,6 +107,8 @@ class _Answers:
 
 
 class Attributes:
+    """Says which nodes pass a test, and caches each answer until its node changes."""
+
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._journal = Journal()
@@ -159,6 +161,7 @@ class Attributes:
         return asked > max(FEW_NODES, len(self._roster.machines) // 4)
 
     def _same_answer(self, test: NodeTest, column: Column, nodes: int) -> Iterable[int]:
+        """Groups the nodes so that the test need be run on only one node of each group."""
         if isinstance(test, MeetsRule) and test.is_equality:
             # Naming one of 10,000 hosts should not cost 10,000 comparisons.
             sides = {test.rule.left, test.rule.right, None}

@@ -1,4 +1,4 @@
-"""Planning what is left of a job, and checking that plan later. Neither changes the fleet."""
+"""Plans a job's pending instances, and checks that plan later. Neither changes the fleet."""
 
 import sys
 from collections.abc import Hashable, Mapping, Sequence
@@ -21,24 +21,26 @@ NO_ROOM = Plan((), fits=False)
 
 
 class PendingWork(Struct, frozen=True):
+    """A job's request, with the instances that are live or finished and so need no place."""
+
     request: Request
     needs: tuple[Need, ...]
     live: list[Placement]
-    done: dict[str, list[Placement]]  # by group: live or finished
+    done: dict[str, list[Placement]]  # the live and finished instances of each group
 
     @property
     def key(self) -> Hashable:
-        """All that bears on placing it, apart from the fleet and the quota."""
+        """Everything that affects the job's placement, apart from the fleet and the quota."""
         request = self.request
         return request.demand, request.only_node, msgpack.encode((self.live, request.finished))
 
     @property
     def count(self) -> int:
-        """Of the whole job's instances."""
+        """The number of instances in the whole job, pending or not."""
         return sum(need.group.count for need in self.needs)
 
     def instances(self, need: Need) -> list[int] | range:
-        """Of a job that is not a system job."""
+        """The numbers of a group's pending instances. System jobs use `nodes_done` instead."""
         numbers = range(need.group.count)
         if need.group.name not in self.done:
             return numbers
@@ -50,20 +52,20 @@ class PendingWork(Struct, frozen=True):
 
 
 class Proposal(Struct, frozen=True):
-    """A plan, with what it took for granted."""
+    """A plan, with the state that it was based on."""
 
     plan: Plan
-    nodes: Mapping[str, NodeDescription]  # of its placements
-    placed: int  # the job's instances that were live or finished
+    nodes: Mapping[str, NodeDescription]  # the nodes of the plan's placements, as they were
+    placed: int  # how many of the job's instances were live or finished
 
     def after(self, count: int) -> "Proposal":
-        """What is left once its first placements have been applied."""
+        """The proposal that is left once the first `count` placements have been applied."""
         rest = Plan(self.plan.placements[count:], self.plan.fits)
         return Proposal(rest, self.nodes, self.placed + count)
 
 
 def plan(fleet: Fleet, request: Request, reservation: Reservation | None = None) -> Plan:
-    """Places what remains of a job, leaving room for another job's reservation."""
+    """Places a job's pending instances, leaving room for another job's reservation."""
     view, pending = view_for(fleet, reservation), pending_work_of(fleet, request)
     group_requests = group_requests_of(fleet, view, pending)
     if group_requests and is_ruled_out(fleet, view, pending, group_requests, request.quota):
@@ -112,7 +114,7 @@ def _system_request(
 
 
 def _nodes_suited(fleet: Fleet, pending: PendingWork, need: Need, nodes: int) -> int:
-    """How many would take an instance if they were idle."""
+    """How many of the nodes would take an instance if they were idle."""
     idle = fleet.idle()
     group_request = GroupRequest(need, (), *candidates(fleet, idle, need, nodes), one_each=True)
     ranking = fleet.rankings.rank(idle, need, group_request.nodes)
@@ -131,7 +133,7 @@ def is_ruled_out(
     group_requests: Sequence[GroupRequest],
     quota: Quota | None,
 ) -> bool:
-    """Whether it is plain, without trying, that the job gets nothing."""
+    """Whether quick checks show, without a search, that nothing of the job can be placed."""
     if not pending.request.demand.all_at_once:
         left = quota.left if quota else sys.maxsize
         return not any(each.nodes and each.need.gpus.count <= left for each in group_requests)
@@ -151,7 +153,7 @@ def within_quota(group_requests: Sequence[GroupRequest], quota: Quota | None) ->
 
 
 def without_spreads(group_requests: Sequence[GroupRequest]) -> list[GroupRequest]:
-    """Spreads make each instance several times slower to place, and never keep one out."""
+    """Drops spreads, which make placing several times slower and never decide whether a job fits."""
     return [replace(each, need=replace(each.need, spreads=())) for each in group_requests]
 
 
@@ -172,7 +174,10 @@ def proposal_of(fleet: Fleet, request: Request, plan: Plan) -> Proposal:
 def still_valid(
     fleet: Fleet, request: Request, reservation: Reservation | None, proposal: Proposal, most: int
 ) -> list[Placement] | None:
-    """Those of its first `most` placements that can be made now. None if the job has moved on."""
+    """The placements, among the proposal's first `most`, that can still be made.
+
+    Returns None if the job's number of live and finished instances has changed since the proposal.
+    """
     if proposal.placed != _placed(fleet, request):
         return None
     rooms = _Rooms(fleet, view_for(fleet, reservation), proposal.nodes)
@@ -190,7 +195,7 @@ def _placed(fleet: Fleet, request: Request) -> int:
 
 
 class _Rooms:
-    """What is left on the nodes that are still as a proposal found them."""
+    """The room left on the nodes whose description has not changed since a proposal was made."""
 
     def __init__(self, fleet: Fleet, view: View, assumed: Mapping[str, NodeDescription]) -> None:
         self._roster, self._view, self._assumed = fleet.roster, view, assumed

@@ -1,4 +1,4 @@
-"""How well the cards of each node serve one need, remembered until the node changes."""
+"""Ranks nodes by how well their cards serve one need, and caches that until a node changes."""
 
 from scheduling.caching import ENTRY, MIB
 from scheduling.engine import allowance
@@ -12,10 +12,16 @@ from scheduling.engine.needs import Need
 from scheduling.engine.roster import Roster
 
 REMEMBERED_NEEDS = 64 * MIB
-SETS_IN_A_RANKING = 16  # about, counting its tiers
+SETS_IN_A_RANKING = 16  # an estimate, which includes its tiers
 
 
 class Ranking:
+    """The results of choosing cards on many nodes.
+
+    `known` nodes have a result. On `served` nodes cards were found, and on `undecided` nodes the
+    search reached a limit. `penalties` and `fits` order the served nodes.
+    """
+
     def __init__(self) -> None:
         self.known = 0
         self.served = 0
@@ -63,7 +69,7 @@ class Rankings:
         )
 
     def rank(self, view: View, need: Need, nodes: int) -> Ranking:
-        """The caller's own copy. Its tiers may list nodes beyond those that it says are served."""
+        """Returns a copy that the caller may change. Its tiers may list more nodes than `served`."""
         allowance.check()
         gpus = need.gpus
         escaped = self.escaped_nodes(gpus, nodes)
@@ -71,7 +77,7 @@ class Rankings:
         if gpus.named_uuids is None:
             ranking = self._remembering(view, gpus, examined)
         else:
-            # Named GPUs concern few nodes and rarely come again, so those are not remembered.
+            # Named GPUs are on few nodes and are seldom named again, so those nodes are not cached.
             plain = without(examined, escaped)
             ranking = self._remembering(view, without_uuids(gpus), plain) if plain else Ranking()
             self._solve_each(ranking, view, gpus, examined & escaped)
@@ -79,11 +85,13 @@ class Rankings:
         return ranking
 
     def escaped_nodes(self, need: GpuNeed, nodes: int) -> int:
+        """The nodes that may differ from their equivalence class, as the need names their GPUs."""
         if need.named_uuids is None:
             return nodes
         return nodes & bitset(self._roster.listing(need.named_uuids)) if need.named_uuids else 0
 
     def _within_budget(self, view: View, nodes: int, escaped: int, most: int) -> int:
+        """The nodes of the first `most` classes by name. An escaped node counts as a class."""
         if view.class_count + escaped.bit_count() <= most:
             return nodes
         left = nodes

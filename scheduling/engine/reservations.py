@@ -1,4 +1,4 @@
-"""What is kept for a long-waiting job, so that the jobs behind it cannot starve it."""
+"""The starvation guard: keeps room for a long-waiting job, so that later jobs cannot take it."""
 
 from collections.abc import Sequence
 
@@ -20,21 +20,22 @@ from scheduling.engine.planner import (
 from scheduling.engine.search import MANY_INSTANCES, GroupRequest, attempt, is_large
 from scheduling.engine.types import Placement, Quota, Request, Reservation
 
-DRAIN_STEPS = 4  # a node's free CPU, memory and disk count in these parts of what is needed
+DRAIN_STEPS = 4  # CPU, memory and disk are scored in steps of a quarter of what is needed
 
 
 def reserve(fleet: Fleet, request: Request, job_name: str) -> Reservation | None:
-    """What the job would take, within the quota left now, once the nearest holders have left.
+    """The places that the job would take, within its quota left now, once their holders have left.
 
-    Later jobs cannot set a reserved place back, and ties go by what no holder changes. So
-    a reservation moves only to a better place, which can happen only so often.
+    The places that are nearest to being free are chosen. Later jobs cannot make a reserved place
+    worse, and ties are broken by facts that no holder changes. So a reservation moves only to a
+    better place, which can happen only a limited number of times.
     """
     placements = _once_drained(fleet, pending_work_of(fleet, request), request.quota)
     return Reservation(job_name, placements) if placements else None
 
 
 def claim_quota(fleet: Fleet, request: Request) -> int:
-    """The GPUs that the job would take once the other jobs of its team had left too."""
+    """How many GPUs the job would take if the other jobs of its team had left too."""
     assert request.quota is not None
     pending = pending_work_of(fleet, request)
     own = sum(len(placement.uuids) for placement in pending.live)
@@ -59,7 +60,7 @@ def _once_drained(fleet: Fleet, pending: PendingWork, quota: Quota | None) -> tu
 
 
 def _on_idle_fleet(fleet: Fleet, pending: PendingWork) -> tuple[Placement, ...]:
-    """Too many places to choose again at each release, so they take no account of holders."""
+    """Places a large job as if nothing were held, since choosing again at each release is slow."""
 
     def work_out() -> tuple[Placement, ...]:
         view = fleet.idle()
@@ -84,7 +85,7 @@ def _fitted(
 
 
 def _next_instances(group_requests: Sequence[GroupRequest]) -> list[GroupRequest]:
-    """A job that starts piece by piece needs only its next places kept."""
+    """Cuts a job down to its next instances, which is enough for a job that may start in parts."""
     group_requests = [each for each in group_requests if each.nodes]
     if sum(len(each.instances) for each in group_requests) <= MANY_INSTANCES:
         return group_requests
@@ -93,7 +94,7 @@ def _next_instances(group_requests: Sequence[GroupRequest]) -> list[GroupRequest
 
 
 def _drain_penalties(now: View, group_request: GroupRequest) -> list[tuple[int, int]]:
-    """Regret for each part of its CPU, memory and disk that is not free yet."""
+    """A penalty for each step of the needed CPU, memory and disk that a node does not have free."""
     need, nodes = group_request.need, group_request.nodes
     amounts = (now.cpu, need.cpu_mhz), (now.memory, need.memory_mib), (now.disk, need.disk_mib)
     penalty = PER_BUSY_GPU // DRAIN_STEPS

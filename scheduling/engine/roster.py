@@ -1,4 +1,4 @@
-"""Indexes of the fleet's nodes: by name, by the GPUs that they list, and by attribute."""
+"""The fleet's nodes, indexed by slot, by name and by the GPUs that they list."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -13,7 +13,11 @@ PAGE_SIZE = 32
 
 
 class NameOrder:
-    """Names in sorted pages, each with the set of all nodes up to its end."""
+    """Iterates over any set of nodes in the order of their names.
+
+    Names are kept in sorted pages. Each page has the set of all the nodes up to its end, so a
+    binary search finds the first page that holds a member of a set.
+    """
 
     def __init__(self) -> None:
         self._pages: list[list[tuple[str, int]]] = []
@@ -74,18 +78,19 @@ class Roster:
         self.all_nodes = 0
         self.by_name = NameOrder()
         self.pools: Counter[str] = Counter()
-        self.departed: dict[str, str] = {}  # GPUs that a node withholds and no longer lists: why
+        # The reason for each GPU that a node withholds and no longer lists.
+        self.departed: dict[str, str] = {}
         self._spare_slots: list[int] = []
         # A card that was moved is listed twice until its old node is read again.
         self._listed_on: dict[str, tuple[int, ...]] = {}
 
     @property
     def size_of_a_set(self) -> int:
-        """In bytes, of a set of nodes."""
+        """The size in bytes of one set of nodes."""
         return 32 + len(self.slots) // 7
 
     def put(self, node: Node) -> set[int]:
-        """Returns the slots of this node and of those that list, or listed, one of its GPUs."""
+        """Returns the slots of this node and of the nodes that list, or listed, one of its GPUs."""
         name = node.description.name
         slot = self.slots.get(name)
         affected = set() if slot is None else self._unlist(self.machines[slot])
@@ -102,16 +107,16 @@ class Roster:
         return self._unlist(self.machines.pop(slot))
 
     def listing(self, uuids: Iterable[str]) -> set[int]:
-        """The slots that list any of these cards, or a slice of one."""
+        """The slots of the nodes that list any of these GPUs, or a slice of one."""
         return {slot for uuid in uuids for slot in self._listed_on.get(uuid, ())}
 
     def home_of(self, uuid: str) -> Machine | None:
-        """The one node that may offer this GPU."""
+        """The one node that may offer this GPU, even if several nodes list it."""
         listing = (self.machines[slot] for slot in self._listed_on.get(uuid, ()))
         return min(listing, key=lambda at: (bool(at.node.unavailable), at.name), default=None)
 
     def at_home(self, machine: Machine) -> int:
-        """The positions of the GPUs that no other node has a better claim to."""
+        """The positions of the GPUs whose home is this node."""
         cards = (1 << len(machine.gpus)) - 1
         for position, gpu in enumerate(machine.gpus):
             if len(self._listed_on[gpu.uuid]) > 1 and self.home_of(gpu.uuid) is not machine:

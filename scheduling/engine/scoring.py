@@ -1,4 +1,4 @@
-"""Scoring nodes for a group's next instance, by affinity, spread and packing."""
+"""Scores nodes for a group's next instance, by affinity, spread and bin packing."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,11 +14,13 @@ from scheduling.engine.ranking import Ranking
 from scheduling.spec.types import Spread
 
 OTHERS = "*"
-# A value with no share ranks as one that has twice its share.
+# A value that the spread gives no share is penalised like a value that has twice its share.
 UNWANTED = 2
 
 
 class _SpreadScorer:
+    """Turns one spread into penalties, which grow as instances land on each attribute value."""
+
     def __init__(self, fleet: Fleet, spread: Spread, count: int) -> None:
         self._column = fleet.attributes.columns[spread.attribute]
         self._weight = abs(spread.weight) * PER_WEIGHT
@@ -30,17 +32,18 @@ class _SpreadScorer:
             listing = union(self._column.nodes.get(value, 0) for value in listed)
             self._others = without(fleet.roster.all_nodes, listing)
         self._instances: Counter[str | None] = Counter()
-        self._charged: dict[str | None, int] = {}  # of the values counted since the last call
+        # The penalty already applied, for each value counted since the last `added_penalties`.
+        self._charged: dict[str | None, int] = {}
 
     def initial_penalties(self) -> Iterator[tuple[int, int]]:
-        """Nodes, and their regret before there is any instance."""
+        """Pairs of nodes and their penalty before any instance is placed."""
         yield self._nodes(None), self._penalty(None)
         for value in self._percents:
             if nodes := self._nodes(value):
                 yield nodes, self._penalty(value)
 
     def count(self, slot: int) -> int:
-        """One more instance is on this node. Returns the nodes that it makes less attractive."""
+        """Counts one more instance on this node. Returns the nodes whose penalty rises."""
         value = self._column.values[slot]
         if self._percents and value is not None and value not in self._percents:
             value = OTHERS
@@ -50,7 +53,7 @@ class _SpreadScorer:
         return self._nodes(value) if self._penalty(value) > before else 0
 
     def added_penalties(self) -> Iterator[tuple[int, int]]:
-        """What the instances counted since the last call add."""
+        """Pairs of nodes and the penalty added by the instances counted since the last call."""
         by_amount: dict[int, int] = {}
         for value, charged in self._charged.items():
             amount = self._penalty(value) - charged
@@ -64,18 +67,24 @@ class _SpreadScorer:
         return self._column.nodes.get(value, 0)
 
     def _penalty(self, value: str | None) -> int:
-        """Of the next instance. With targets, the whole weight is reached with the full share."""
+        """The penalty for the next instance on nodes with this value.
+
+        If the spread has targets, the penalty reaches the spread's weight at the value's full
+        share.
+        """
         instances = self._instances.get(value, 0)
         if not self._percents:
             return self._weight * (self._count + 1 if value is None else instances)
         share = 0 if value is None else self._percents[value] * self._count
         if share <= 0:
             return UNWANTED * self._weight
-        # Half an instance more rounds shares to the nearest. Dividing last keeps ties exact.
+        # Adding half an instance rounds shares to the nearest. Dividing last keeps ties exact.
         return (2 * instances + 1) * 50 * self._weight // share
 
 
 class NodeScores:
+    """The score of every node for one group, kept up to date as instances are placed."""
+
     def __init__(self, draft: Draft, need: Need, nodes: int) -> None:
         fleet = draft.fleet
         self.penalty = NodeCounters()
@@ -102,7 +111,7 @@ class NodeScores:
         return union(limit.barred for limit in self._limits)
 
     def count(self, slot: int) -> int:
-        """One more instance is on this node. Returns the others that lose their standing by it."""
+        """Counts one more instance on this node. Returns the nodes that become worse or barred."""
         losers = self._count_preferences(slot)
         for limit in self._limits:
             limit.count(slot)
@@ -110,9 +119,9 @@ class NodeScores:
         return losers
 
     def take_best(self, ranking: Ranking) -> Iterator[int]:
-        """Counts an instance on each of the nodes that tie for first place, by name.
+        """Yields each node that ties for the best score, by name, and counts an instance on it.
 
-        An instance only ever lowers standings, so the rest of a tie need not be ranked again.
+        An instance never improves a score, so the other nodes of a tie need not be ranked again.
         """
         best = self._best(ranking)
         if not self._affects_others:
@@ -126,7 +135,7 @@ class NodeScores:
             yield slot
 
     def take_tightest(self, ranking: Ranking, begun: int) -> Iterator[int]:
-        """Counts one instance, whatever the preferences: on a `begun` node if one has room."""
+        """Yields and counts the tightest fit, ignoring preferences. `begun` nodes come first."""
         nodes = without(ranking.served, self.barred)
         if tightest := ranking.fits.lowest(nodes & begun or nodes):
             slot = next(self._by_name.walk(tightest))

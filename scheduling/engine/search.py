@@ -1,4 +1,8 @@
-"""The search for places: for one group, for a whole job, and by counting alone for a large one."""
+"""The search for places for a job's instances.
+
+`attempt` places a whole job, and tries its groups in other orders if some do not fit. `fill` places
+one group. `count_places` can show that a large job does not fit, without placing it.
+"""
 
 import sys
 from collections import Counter
@@ -19,10 +23,10 @@ from scheduling.engine.ranking import Ranking, offer_of
 from scheduling.engine.scoring import NodeScores
 from scheduling.engine.types import Placement, Quota
 
-MAX_REARRANGING = 100_000  # in one draft; dealing n blocks again counts as n squared
+MAX_REARRANGING = 100_000  # for one draft; reassigning n blocks costs n squared
 
 MAX_REORDERINGS = 3
-# Larger jobs get one try.
+# A job that is over either of the next two limits gets only one try.
 MAX_RETRIED_GROUPS = 32
 MAX_RETRIED_INSTANCES = 2000
 
@@ -30,30 +34,29 @@ MANY_INSTANCES = 500  # placing this many takes a few milliseconds
 
 
 class GroupRequest(Struct, frozen=True):
-    """The instances of one group that are wanted, and the nodes that they may go to."""
+    """The instances of one group that need a place, and the nodes that they may go to."""
 
     need: Need
     instances: Sequence[int]
     nodes: int
-    truncated: bool  # there may be more such nodes beyond its horizon
-    one_each: bool = False  # as in a system job
-    tight: bool = False  # fill node after node, whatever it prefers
-    extra_penalties: Sequence[tuple[int, int]] = ()  # nodes, and a regret to add to theirs
+    truncated: bool  # the search budget left some nodes unexamined
+    one_each: bool = False  # at most one instance on each node, as in a system job
+    tight: bool = False  # fill one node after another, and ignore preferences
+    extra_penalties: Sequence[tuple[int, int]] = ()  # pairs of nodes and a penalty to add
 
 
 class UpperBound(Struct, frozen=True):
-    """The nodes that could take some of a group's instances, and what lets them take no more."""
+    """The nodes that could take some of a group's instances, and the limit on how many."""
 
     nodes: int
-    rule: Distinct | None  # None: their room
+    rule: Distinct | None  # None if the limit is the nodes' room
 
 
 class Attempt(Struct, frozen=True):
     draft: Draft
-    short: list[
-        tuple[GroupRequest, int]
-    ]  # each with the number of its instances that found no place
-    # By group, if places were only counted. The draft is then empty, and more may be short.
+    # The groups that did not fit, each with the number of its instances that found no place.
+    short: list[tuple[GroupRequest, int]]
+    # Set by `count_places`, for each group. The draft is then empty, and `short` may be incomplete.
     upper_bounds: Mapping[str, UpperBound] = {}
 
 
@@ -64,7 +67,7 @@ def attempt(
     live: Sequence[Placement],
     quota: Quota | None = None,
 ) -> Attempt:
-    """The first try that places everything, or else the fullest."""
+    """Returns the first try that places every instance, or else the try that places the most."""
     quota_left = sys.maxsize if quota is None else quota.left
     requests = sorted(requests, key=_hardest_first) if len(requests) > 1 else requests
     best = _try(Draft(fleet, view, live), requests, quota_left)
@@ -110,7 +113,7 @@ def _is_worth_retrying(requests: Sequence[GroupRequest]) -> bool:
 def _retries(
     latest: Attempt, requests: Sequence[GroupRequest], live: Sequence[Placement], quota_left: int
 ) -> Iterator[Attempt]:
-    """Groups that came up short go first. As a last resort, preferences give way to packing."""
+    """Retries with the groups that did not fit first, and finally with packing over preferences."""
     fleet, view, turns = latest.draft.fleet, latest.draft.view, list(requests)
     for _ in range(MAX_REORDERINGS):
         starved = [request for request, _ in latest.short]
@@ -126,7 +129,7 @@ def _retries(
 
 
 def fill(draft: Draft, request: GroupRequest, most: int) -> int:
-    """Returns how many it added."""
+    """Adds up to `most` of a group's instances to the draft, and returns how many were added."""
     places = _Places(draft, request).best_first()
     before = len(draft.picks)
     for instance, (slot, cards) in zip(request.instances[:most], places, strict=False):
@@ -135,7 +138,7 @@ def fill(draft: Draft, request: GroupRequest, most: int) -> int:
 
 
 class _Places:
-    """Each place must be added to the draft before the next is asked for."""
+    """Yields places for one group. The caller must add each to the draft before taking the next."""
 
     def __init__(self, draft: Draft, request: GroupRequest) -> None:
         self._draft, self._order, self._need = draft, request, request.need
@@ -146,7 +149,7 @@ class _Places:
 
     def best_first(self) -> Iterator[tuple[int, Sequence[int]]]:
         draft = self._draft
-        # Instances of a single block cannot get in each other's way, but earlier groups can.
+        # Instances with one block cannot take each other's only cards, but earlier groups can.
         contested = draft.contested
         ranking = draft.fleet.rankings.rank(draft.view, self._need, self._nodes)
         served_alone = ranking.served
@@ -186,7 +189,7 @@ class _Places:
             ranking.record(nodes & self._nodes, choice)
 
     def _by_rearranging(self, nodes: int) -> Iterator[tuple[int, Sequence[int]]]:
-        """Where the job's own picks took the cards that this instance needs."""
+        """Finds places on nodes where the job's own picks took the cards that an instance needs."""
         draft = self._draft
         for slot in draft.fleet.roster.by_name.walk(nodes):
             while has_amounts(draft.room(slot), self._need):
@@ -210,7 +213,10 @@ def is_large(requests: Sequence[GroupRequest]) -> bool:
 
 
 def count_places(draft: Draft, requests: Sequence[GroupRequest]) -> Attempt:
-    """Lists as short the groups that have too few places. None may be, and the job still fail."""
+    """Finds the groups that have too few places, by counting alone.
+
+    The counts are upper bounds, so a job with no short group may still fail to fit.
+    """
     shortfalls = [found for request in requests if (found := _alone(draft, request))]
     if not shortfalls and len(requests) > 1 and (bound := _together(draft, requests)):
         draft.undecided = any(request.truncated for request in requests)
@@ -220,7 +226,7 @@ def count_places(draft: Draft, requests: Sequence[GroupRequest]) -> Attempt:
 
 
 def _alone(draft: Draft, request: GroupRequest) -> tuple[GroupRequest, int, UpperBound] | None:
-    """How many instances have no place even if no other group takes any."""
+    """How many of a group's instances have no place even if no other group is placed."""
     wanted = len(request.instances)
     ranking = draft.fleet.rankings.rank(draft.view, request.need, request.nodes)
     found, rule = _places(draft, request, ranking.served, 0)
@@ -234,7 +240,7 @@ def _alone(draft: Draft, request: GroupRequest) -> tuple[GroupRequest, int, Uppe
 
 
 def _together(draft: Draft, requests: Sequence[GroupRequest]) -> UpperBound | None:
-    """If the groups ask for more in all than their nodes have, or than the job's rules allow."""
+    """A bound, if the groups together ask for more than their nodes have or the job allows."""
     nodes = union(usable_nodes(draft, request) for request in requests)
     instances = sum(len(request.instances) for request in requests)
     for limit in draft.limits(requests[0].need):
@@ -251,7 +257,7 @@ def _together(draft: Draft, requests: Sequence[GroupRequest]) -> UpperBound | No
 
 
 def usable_nodes(draft: Draft, request: GroupRequest) -> int:
-    """Those whose cards serve one instance, or may."""
+    """The nodes whose cards can serve one instance, or for which that is undecided."""
     ranking = draft.fleet.rankings.rank(draft.view, request.need, request.nodes)
     return ranking.served | ranking.undecided
 
@@ -259,7 +265,10 @@ def usable_nodes(draft: Draft, request: GroupRequest) -> int:
 def _places(
     draft: Draft, request: GroupRequest, served: int, undecided: int
 ) -> tuple[int, Distinct | None]:
-    """No more instances fit than this, with the rule that says so. It stops at those wanted."""
+    """An upper bound on the instances that fit, and the distinct rule that sets it, if any.
+
+    The bound is never more than the number of instances requested.
+    """
     need, nodes = request.need, served | undecided
     most, rule = len(request.instances), None
     for limit in draft.limits(need):

@@ -1,7 +1,7 @@
-"""How much of a fleet one job may have examined, from what its rules cost to judge.
+"""How many nodes the search may examine for one job, given what its rules cost to evaluate.
 
-The bounds follow from the job alone, never from a clock or from what happens to be cached, so
-that the same state and job still give the same plan. Ordinary jobs come nowhere near them.
+The budget follows from the job alone, never from a clock or from what happens to be cached, so the
+same state and job always give the same plan. Ordinary jobs come nowhere near the budget.
 """
 
 import re
@@ -20,20 +20,20 @@ from scheduling.spec.types import Rule
 
 STEPS_PER_EFFORT = 5
 FREE_STEPS = 32
-# However long it is, plain text such as a UUID keeps RE2 in one state at a time.
+# Plain text such as a UUID keeps RE2 in one state at a time, so its length costs nothing.
 _PLAIN_TEXT = re.compile(r"[\w-]{8,}")
 
-EFFORT = 500_000  # about one for each plain rule judged on a node
+EFFORT = 500_000  # for one job; one simple rule on one node costs about 1
 EFFORT_OF_A_BLOCK = 8
 EFFORT_OF_A_DEVICE_RULE = 2
 CARDS = 8  # a rule on ${device.ids} is judged on each card of a node
 LEAST = 16
-MAX_LOOKED_UP = 16  # attributes; each is read on every node
+MAX_LOOKED_UP = 16  # the most attributes that lookups may use, as each is read on every node
 
 
 class SearchBudget(Struct, frozen=True):
-    nodes: int  # on which a group's rules are judged, of those that pass its lookups
-    solutions: int  # nodes whose cards are dealt, counting look-alikes as one
+    nodes: int  # how many of the nodes that pass a group's lookups get its other tests
+    solutions: int  # for how many equivalence classes and escaped nodes cards are chosen
 
 
 def budget_of(tests: Iterable[NodeTest], gpus: Iterable[GpuNeed]) -> SearchBudget:
@@ -45,12 +45,12 @@ def budget_of(tests: Iterable[NodeTest], gpus: Iterable[GpuNeed]) -> SearchBudge
 
 
 def is_lookup(test: NodeTest) -> bool:
-    """Such tests are quick and narrow the search, so they come first and see every node."""
+    """Whether a test is quick enough to run first and on every node, to narrow the search."""
     return not isinstance(test, MeetsRule) or (test.rule.operator == "=" and bool(test.target))
 
 
 def _effort_of_tests(tests: Collection[NodeTest]) -> int:
-    """Any number of `=` and `!=` on one attribute cost one reading of it."""
+    """Any number of `=` and `!=` tests on one attribute cost as much as reading it once."""
     readings = len({test.target if _is_equality(test) else test for test in tests})
     return readings + sum(_extra_effort(test.rule) for test in tests if isinstance(test, MeetsRule))
 
@@ -77,7 +77,7 @@ def _extra_effort(rule: Rule) -> int:
 
 
 def pattern_steps(rule: Rule) -> int:
-    """The RE2 instructions that each character may have to pass, beyond those of a small one."""
+    """The RE2 instructions that a rule may run for each character, beyond FREE_STEPS."""
     if rule.operator != "regexp" or is_target(rule.right):
         return 0
     size = _program_size(_PLAIN_TEXT.sub("x", rule.right)) or _program_size(rule.right)
@@ -88,7 +88,7 @@ def pattern_steps(rule: Rule) -> int:
 def _program_size(pattern: str) -> int:
     allowance.check()
     options = re2.Options()
-    options.max_mem = MAX_PATTERN_MEMORY  # re2 has a cache of its own
+    options.max_mem = MAX_PATTERN_MEMORY  # re2 keeps compiled patterns in its own cache
     options.log_errors, options.never_capture = False, True
     try:
         return int(re2.compile(pattern.encode(errors="replace"), options).programsize)

@@ -22,7 +22,7 @@ class Placement(Struct, frozen=True):
     """One instance of a group on one node."""
 
     group: str
-    instance: int  # from 0; always 0 in a system job, whose instances go by node
+    instance: int  # from 0; always 0 in a system job, whose instances are told apart by node
     node: str
     gpus: Mapping[str, tuple[tuple[str, ...], ...]]  # task -> UUIDs of each device block
     cpu_mhz: int = 0
@@ -54,7 +54,7 @@ class Quota(Struct, frozen=True):
     limit: int
     held: int
     claimed: int = 0  # kept for a long-waiting job of the team that is ahead in the queue
-    claimant: str = ""  # its name
+    claimant: str = ""  # the name of that job
 
     @property
     def left(self) -> int:
@@ -62,7 +62,7 @@ class Quota(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True):
-    """A job to place, or what remains of it: its live instances are the fleet's holds."""
+    """A job to place. The job's live instances are found among the fleet's holds."""
 
     job: str
     demand: Demand
@@ -73,25 +73,27 @@ class Request(Struct, frozen=True):
 
 class Plan(Struct, frozen=True):
     placements: tuple[Placement, ...]
-    fits: bool  # with these placements, nothing of the job waits
+    fits: bool  # whether these placements leave none of the job's instances waiting
 
 
 class Reservation(Struct, frozen=True):
-    """What a long-waiting job will take once it drains. Jobs behind it must leave room for it."""
+    """The places that a long-waiting job will take once they are free. Later jobs avoid them."""
 
     job_name: str
     placements: tuple[Placement, ...]
 
 
 class FunnelStep(Struct, frozen=True):
+    """How many nodes one rule ruled out for one group."""
+
     group: str
     rule: str
     removed: int  # nodes
 
 
 class Explanation(Struct, frozen=True):
-    """Why some of a job waits."""
+    """Why a job, or a part of it, waits."""
 
-    outlook: Literal["never", "capacity"] | None  # None: it was not worked out
+    outlook: Literal["never", "capacity"] | None  # None if the outlook was not worked out
     reason: str
     funnel: tuple[FunnelStep, ...] = ()

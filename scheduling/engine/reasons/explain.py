@@ -1,4 +1,4 @@
-"""Why a job, or the rest of it, waits."""
+"""Puts together the explanation of why a job, or a part of it, waits."""
 
 from collections.abc import Iterator, Sequence
 
@@ -36,14 +36,14 @@ MAX_LENGTH = 3000
 
 
 class _QuotaExcess(Struct, frozen=True):
-    is_permanent: bool  # even if the team held nothing
+    is_permanent: bool  # the job would exceed the quota even if the team held nothing
     sentence: str
 
 
 def explain(
     fleet: Fleet, request: Request, reservation: Reservation | None = None
 ) -> Explanation | None:
-    """None if `plan` would leave nothing waiting."""
+    """Returns None if `plan` would leave nothing waiting."""
     view, pending = view_for(fleet, reservation), pending_work_of(fleet, request)
     group_requests = group_requests_of(fleet, view, pending)
     excess = _quota_excess(request, group_requests)
@@ -87,7 +87,7 @@ def _shortage(
     group_requests: Sequence[GroupRequest],
     must_wait: bool,
 ) -> Attempt:
-    """Without the quota, so that a job which lacks both quota and capacity is told of both."""
+    """Tries the job without its quota, so that a lack of both quota and capacity is reported."""
     if is_large(group_requests):
         counted = count_places(Draft(fleet, view, pending.live), group_requests)
         if counted.short or must_wait:
@@ -135,7 +135,10 @@ def _shortfall(
 
 
 def _details(removals: Sequence[Removal], nodes: int) -> Iterator[str]:
-    """The nodes removed last came nearest. What is "the most" among others would mislead."""
+    """Describes the nearest miss among the nodes that were removed last, and adds any notes.
+
+    Those nodes passed the most rules. A figure from nodes that failed earlier would mislead.
+    """
     for last in removals[-1:]:
         if last.miss and (miss := last.miss(last.nodes)):
             nearest = last.nodes.bit_count()

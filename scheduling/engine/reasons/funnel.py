@@ -1,4 +1,4 @@
-"""Takes the whole fleet through a group's rules, to show where each node drops out."""
+"""Filters the whole fleet through a group's rules, to show which rule excludes each node."""
 
 import sys
 from collections import defaultdict
@@ -45,8 +45,8 @@ from scheduling.spec.types import Rule
 
 SEARCH_LIMIT = "the search limit"
 
-# Each is given the nodes removed, and is called only if it will be shown.
-NearMiss = Callable[[int], str]  # how near they came, with no full stop; it may say nothing
+# These callbacks take the removed nodes, and are called only if their text will be shown.
+NearMiss = Callable[[int], str]  # how near the nodes came, with no full stop; may be empty
 Notes = Callable[[int], Sequence[str]]  # sentences that are true whatever other nodes have
 
 NAMED_GPUS = "the GPUs that it names"
@@ -56,13 +56,15 @@ ONE_MODEL = "having too few GPUs of one model"
 TOGETHER = "having too few GPUs for all its device blocks together"
 SLICES = "offering MIG slices, not whole cards"
 LIST_STEP, PASSED = 0, sys.maxsize
-MAX_DIAGNOSED = 256  # of the nodes that have to be looked at one by one
+MAX_DIAGNOSED = 256  # the most escaped nodes that are diagnosed one by one
 
 EXAMPLES = 2
 FILLED = "being filled by its other instances"
 
 
 class Removal(Struct, frozen=True):
+    """The nodes that one rule excluded."""
+
     rule: str  # completes "ruled out by ..."
     nodes: int
     miss: NearMiss | None = None
@@ -70,6 +72,8 @@ class Removal(Struct, frozen=True):
 
 
 class _Funnel:
+    """A shrinking set of nodes, with a record of the rule that removed each."""
+
     def __init__(self, nodes: int) -> None:
         self.nodes = nodes
         self._removals: dict[str, Removal] = {}
@@ -90,30 +94,32 @@ class _Funnel:
             self.nodes ^= nodes
             latest = Removal(clipped(rule), nodes, miss, notes)
             if earlier := self._removals.pop(rule, None):
-                # A later device block has the same rule, and the miss would not cover both.
+                # Two device blocks have this rule, and one nearest miss would not describe both.
                 latest = replace(latest, nodes=earlier.nodes | nodes, miss=None)
             self._removals[rule] = latest
 
 
 class _Obstacle(Struct, frozen=True):
-    """The first thing that leaves a node too few GPUs."""
+    """The first check that leaves a node with too few GPUs."""
 
-    turn: tuple[int, int]  # block, then step
+    turn: tuple[int, int]  # the block's number, then the step's
     label: str
     needed: int = 0
     rule: Rule | None = None
 
 
 class _Case(Struct, frozen=True):
+    """The obstacle on one node or equivalence class, with the GPUs that it concerns."""
+
     obstacle: _Obstacle
-    gpus: Sequence[Gpu] = ()  # those that a filter removed, or those that were too few
-    passed: int = 0  # how many got through that filter
+    gpus: Sequence[Gpu] = ()  # the GPUs that a filter removed, or that were too few
+    passed: int = 0  # how many GPUs passed that filter
 
 
 def removals_of(
     evidence: Attempt, pending: PendingWork, need: Need, reservation: Reservation | None
 ) -> tuple[list[Removal], list[Removal]]:
-    """For the group's next instance: what removes nodes for good, and what does so for now."""
+    """The permanent removals and the temporary removals, for the group's next instance."""
     draft, fleet = evidence.draft, evidence.draft.fleet
     lasting = _Funnel(fleet.roster.all_nodes)
     _filter_rules(lasting, fleet, need, pending.request.only_node)
@@ -181,7 +187,7 @@ def _filter_out_of_service(funnel: _Funnel, fleet: Fleet, need: Need) -> None:
     by_state: dict[str, int] = defaultdict(int)
     for slot in members(without(funnel.nodes, idle.open)):
         by_state[fleet.roster.machines[slot].node.unavailable.partition(" (")[0]] |= 1 << slot
-    is_pinned = bool(need.gpus.allow_lists)  # then its GPUs are described one by one, elsewhere
+    is_pinned = bool(need.gpus.allow_lists)  # `about_pins` describes named GPUs instead
     for state in sorted(by_state):
         notes = None if is_pinned else partial(_unavailable_nodes, fleet)
         funnel.remove(f"being {state}", by_state[state], notes=notes)
@@ -250,7 +256,7 @@ def _cases(fleet: Fleet, need: Need, nodes: int) -> Iterator[tuple[int, _Case]]:
     escaped = fleet.rankings.escaped_nodes(need.gpus, nodes)
     for cards, alike in fleet.installed().equivalence_classes(nodes ^ escaped):
         yield alike, _layout_case(need.gpus, cards.layout)
-    most = min(MAX_DIAGNOSED, need.budget.solutions // 4)  # their rules are judged over again
+    most = min(MAX_DIAGNOSED, need.budget.solutions // 4)  # diagnosis repeats the rules
     diagnosed = fleet.roster.by_name.first(escaped, most)
     for slot in members(diagnosed):
         yield 1 << slot, _node_case(need.gpus, fleet.roster.machines[slot])
@@ -283,7 +289,7 @@ def _block_case(turn: int, block: Block, layout: Layout, gpus: Sequence[Gpu]) ->
     if len(gpus) < block.count:
         return _Case(_Obstacle((turn, -1), COUNT, block.count), gpus)
     reached = list(map(partial(_step_reached, block), layout.kinds, gpus))
-    step = sorted(reached)[-block.count]  # the furthest that enough of them get
+    step = sorted(reached)[-block.count]  # the furthest step that enough GPUs reach
     there = [gpu for gpu, at in zip(gpus, reached, strict=True) if at == step]
     if step != PASSED:
         label, rule = _step(block, step)
@@ -322,7 +328,7 @@ def _largest_model(gpus: Sequence[Gpu]) -> list[Gpu]:
 
 def _nearest(cases: Sequence[_Case], _nodes: int) -> str:
     obstacle = cases[0].obstacle
-    # Look-alike nodes repeat the same few examples.
+    # Equivalent nodes share the same few example GPUs.
     gpus = {id(gpu): gpu for case in cases for gpu in case.gpus}.values()
     most, needs = max(len(case.gpus) for case in cases), counted(obstacle.needed, "GPU")
     passed = max(case.passed for case in cases)

@@ -1,4 +1,4 @@
-"""Whether a job that does not fit now ever could. "Never" is said only when it is certain."""
+"""Decides whether a job that does not fit now ever could. "Never" is said only when certain."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -42,7 +42,7 @@ class Diagnosis(Struct, frozen=True):
 
 
 def diagnose(pending: PendingWork, now: Attempt) -> Diagnosis:
-    """Lifts first the holders, then the cordons and faults, until the job fits."""
+    """Tries the job as if nothing were held, and then as if all hardware were in service too."""
     fleet = now.draft.fleet
     if now.draft.undecided:
         return Diagnosis("capacity", UNDECIDED, now)
@@ -57,7 +57,7 @@ def diagnose(pending: PendingWork, now: Attempt) -> Diagnosis:
 
 
 def _without_holders(fleet: Fleet, pending: PendingWork) -> Diagnosis | str:
-    """Just the headline, where the fleet as it is now is the better evidence."""
+    """Returns only a headline if the attempt on the present fleet is the better evidence."""
     _, idle = _trial(fleet, fleet.idle(), pending)
     if not idle.short:
         return BUSY
@@ -84,13 +84,13 @@ def _trial(fleet: Fleet, view: View, pending: PendingWork) -> tuple[list[GroupRe
 
 
 def _is_too_much(pending: PendingWork, requests: Sequence[GroupRequest], failed: Attempt) -> bool:
-    """Whether no other arrangement could have done better."""
+    """Whether it is certain that no other arrangement would have fitted."""
     fleet, view = failed.draft.fleet, failed.draft.view
     idle = Draft(fleet, view, pending.live)
     nodes = union(usable_nodes(idle, request) for request in requests)
     is_forced = all(request.one_each and not request.need.distinct for request in requests)
     if is_forced or nodes.bit_count() == 1:
-        return True  # there is no choice of node, and the cards of one node are dealt exactly
+        return True  # there is no choice of node, and the search within a node is exact
     alone = (
         failed if len(requests) == 1 else attempt(fleet, view, [request], pending.live)
         for request, _ in failed.short
@@ -102,5 +102,5 @@ def _is_too_much(pending: PendingWork, requests: Sequence[GroupRequest], failed:
 
 
 def _is_placed_exactly(need: Need) -> bool:
-    """With two distinct_property rules, an early pick can bar two later ones."""
+    """Whether greedy placement is exact. With two distinct_property rules, it may not be."""
     return len({rule.attribute for rule in need.distinct if rule.attribute}) < 2

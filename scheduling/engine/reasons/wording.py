@@ -48,7 +48,7 @@ def clipped(text: str, limit: int = MAX_QUOTED) -> str:
 
 
 def size(mib: int, beside: int | None = None) -> str:
-    """In GiB, unless it is small or would then look the same as what it stands `beside`."""
+    """A size in GiB, or in MiB if it is small or would otherwise print the same as `beside`."""
     if mib < 1024 or (beside not in (None, mib) and _gib(mib) == _gib(beside or 0)):
         return f"{mib} MiB"
     return f"{_gib(mib)} GiB"
@@ -59,6 +59,7 @@ def _gib(mib: int) -> str:
 
 
 def of_node_test(fleet: Fleet, test: NodeTest, nodes: int) -> str:
+    """The nearest miss for a node test: the values that the failing nodes have."""
     if test.target is None or _unknown_meta_key(fleet, test):
         return ""
     values = fleet.attributes.columns[test.target].nodes
@@ -66,7 +67,7 @@ def of_node_test(fleet: Fleet, test: NodeTest, nodes: int) -> str:
 
 
 def lacking(fleet: Fleet, test: NodeTest, nodes: int) -> list[str]:
-    """What has to be set up on the nodes."""
+    """Sentences that name a driver or meta key that has to be set up on the nodes."""
     if isinstance(test, HasDriver):
         where = counted(nodes.bit_count(), "node")
         return [f"The driver {clipped(test.driver)} is missing on {where}."]
@@ -79,7 +80,7 @@ def lacking(fleet: Fleet, test: NodeTest, nodes: int) -> list[str]:
 
 
 def of_device_rule(rule: Rule, gpus: Iterable[Gpu]) -> str:
-    """`gpus` have failed the rule."""
+    """The nearest miss for a device rule, among the `gpus` that failed it."""
     if targets_of(rule) != (rule.left,) or not is_known_attribute(rule.left):
         return ""
     values = {device_value(rule.left, gpu) for gpu in gpus}
@@ -146,7 +147,7 @@ def _values(target: str, values: Iterable[str | None]) -> str:
 
 
 def about_pins(fleet: Fleet, need: GpuNeed) -> list[str]:
-    """Holders come first, so that they are the last to be left out."""
+    """Says why each GPU that the job names cannot be used. Held GPUs are listed first."""
     named = sorted({uuid for block in need.blocks for uuid in _named(block)})
     held = [sentence for uuid in named if (sentence := _held(fleet, uuid))]
     sentences = held + [sentence for uuid in named if (sentence := _unusable(fleet, uuid))]
@@ -166,7 +167,7 @@ def about_attributes(need: GpuNeed) -> Iterator[str]:
 
 
 def about_slices(fleet: Fleet, need: GpuNeed) -> Iterator[str]:
-    """For a short job whose model is found only among the slices, which it did not ask for."""
+    """Advice for a short job that asks for whole cards of a model that only MIG slices match."""
     whole = (block.kinds for block in need.blocks if not block.kinds.takes_slices)
     for rule in filter(is_model_words, (rule for kinds in whole for rule in kinds.rules)):
         alikes = fleet.installed().equivalence_classes(fleet.roster.all_nodes)
@@ -178,12 +179,12 @@ def about_slices(fleet: Fleet, need: GpuNeed) -> Iterator[str]:
 
 
 def is_model_words(rule: Rule) -> bool:
-    """What the `model` of a short job becomes."""
+    """Whether this is the rule that the `model` of a short job becomes."""
     return (rule.left, rule.operator) == ("${device.model}", "has_words")
 
 
 def out_of_service(machine: Machine, gpu: Gpu) -> str:
-    """A sentence, or nothing if the GPU is in service."""
+    """A sentence on why the GPU is out of service, or "" if it is in service."""
     if state := _state(machine, gpu.uuid):
         return f"{gpu.uuid} is {state}."
     if gpu.parent and (state := _state(machine, gpu.parent)):

@@ -1,4 +1,4 @@
-"""A placer that tries everything and keeps what the checker passes."""
+"""A placer that tries every placement and keeps those that the checker accepts."""
 
 from itertools import combinations, product
 
@@ -9,7 +9,7 @@ from scheduling.engine.types import Placement
 
 
 def further_placements(world, placements=()):
-    """Every valid way to place one more instance, on top of these."""
+    """Every valid way to place one more instance, on top of the given placements."""
     demand = replace(world.request.demand, all_at_once=False)
     request = replace(world.request, demand=demand)
     waiting = waiting_instances(world, placements)
@@ -22,7 +22,7 @@ def further_placements(world, placements=()):
 
 
 def waiting_instances(world, placements=()):
-    """Of a job that is not a system job, as (group, instance)."""
+    """The (group, instance) pairs that still wait. Not for system jobs."""
     request = world.request
     own = [hold.placement for hold in world.holds if hold.job == request.job]
     done = {(each.group, each.instance) for each in (*own, *request.finished, *placements)}

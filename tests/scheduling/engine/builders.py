@@ -52,7 +52,7 @@ def group(*blocks, name="g", cpu=0, memory=0, driver="", **fields):
 
 
 def demand(*parts, **fields):
-    """Of groups, or of the blocks of one group."""
+    """Takes either groups, or the device blocks of a single group."""
     groups = parts if parts and isinstance(parts[0], Group) else (group(*parts),)
     return Demand(groups, **fields)
 

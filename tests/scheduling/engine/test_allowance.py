@@ -1,4 +1,4 @@
-"""Work that runs out of time leaves the engine's caches right."""
+"""Work that runs out of time leaves the engine's caches correct."""
 
 from contextlib import suppress
 from itertools import count

@@ -1,4 +1,4 @@
-"""Which of the places that fit is taken."""
+"""Which place the engine chooses when several fit."""
 
 from collections import Counter
 from dataclasses import replace

@@ -130,7 +130,7 @@ def test_pools_are_those_that_some_node_is_in():
 
 
 def test_cards_that_no_rule_can_tell_apart_are_of_one_kind():
-    """Or else each node whose agent reads serial numbers would be judged on its own."""
+    """Otherwise each node whose agent reads serial numbers would be in a class of its own."""
 
     def readable(gpu):
         return [each.read(gpu) for each in DEVICE_TARGETS.values()]

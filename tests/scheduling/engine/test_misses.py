@@ -1,4 +1,4 @@
-"""The nearest miss is true of the nodes that it speaks of, and plain to read."""
+"""The nearest miss is true of the nodes that it describes, and is easy to read."""
 
 import pytest
 

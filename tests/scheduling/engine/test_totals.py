@@ -1,4 +1,4 @@
-"""A large job is ruled out by counting, and what is remembered of it never goes out of date."""
+"""A large job is ruled out by counting, and its cached answers never go out of date."""
 
 from random import Random
 
