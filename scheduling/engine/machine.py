@@ -95,7 +95,7 @@ class Layout:
 
 
 class Machine(Struct, frozen=True, eq=False):
-    """A node that changes gets a new Machine, so caches may use a Machine's identity as a key."""
+    """A changed node gets a new Machine, so caches may use a Machine's identity as a key."""
 
     slot: int
     name: str

@@ -153,7 +153,7 @@ def within_quota(group_requests: Sequence[GroupRequest], quota: Quota | None) ->
 
 
 def without_spreads(group_requests: Sequence[GroupRequest]) -> list[GroupRequest]:
-    """Drops spreads, which make placing several times slower and never decide whether a job fits."""
+    """Drops spreads, which slow placing down and never decide whether a job fits."""
     return [replace(each, need=replace(each.need, spreads=())) for each in group_requests]
 
 

@@ -69,7 +69,7 @@ class Rankings:
         )
 
     def rank(self, view: View, need: Need, nodes: int) -> Ranking:
-        """Returns a copy that the caller may change. Its tiers may list more nodes than `served`."""
+        """Returns a copy that the caller may change. Its tiers may list nodes beyond `served`."""
         allowance.check()
         gpus = need.gpus
         escaped = self.escaped_nodes(gpus, nodes)

@@ -1,4 +1,4 @@
-"""Arvados container requests, read into a JobSpec whose digest decides reuse."""
+"""Reads an Arvados container request into a JobSpec, whose digest decides reuse."""
 
 import re
 from collections.abc import Iterator
@@ -22,12 +22,12 @@ _VERSION = re.compile(r"[0-9]{1,9}(\.[0-9]{1,9}){0,3}")
 _ROCM_TARGET = re.compile(r"[\w.:+-]{1,64}", re.ASCII)
 _FIRST_DRIVER_RELEASE = 100  # CUDA versions are far below it, kernel driver releases above
 
-# A Docker digest, or a portable data hash.
+# Matches an image that is named by a Docker digest or a portable data hash.
 _BY_CONTENT = re.compile(r"(.*[@:])?[0-9a-f]{64}|[0-9a-f]{32}\+[0-9]+")
 
 _ONLY_GROUP = _ONLY_TASK = "main"
 _MOUNT_KINDS = ("collection", "file", "git_tree", "json", "keep", "text", "tmp")
-_DEFAULT_PRIORITY = 500  # of Arvados's 1000, as its workflow runner sets it
+_DEFAULT_PRIORITY = 500  # on Arvados's scale of 1000; its workflow runner's default
 
 
 class CudaBlock(Struct, forbid_unknown_fields=True):
@@ -69,7 +69,7 @@ class ContainerRequest(Struct, forbid_unknown_fields=True):
     secret_mounts: dict[str, dict[str, Any]] | None = None
     scheduling_parameters: dict[str, Any] | None = None
 
-    # The rest of an Arvados record bears on neither placement nor reuse.
+    # The remaining fields of an Arvados record affect neither placement nor reuse.
     container_count: Any = None
     container_count_max: Any = None
     container_uuid: Any = None
@@ -108,6 +108,8 @@ class Envelope(Struct, forbid_unknown_fields=True):
 
 
 class GpuNeed(Struct, frozen=True):
+    """The GPUs that a request asks for, whether it uses a `cuda` or a `gpu` block."""
+
     stack: str
     count: int
     version: str
@@ -167,7 +169,7 @@ def _scratch_bytes(mount: dict[str, Any], root: str) -> int:
 
 
 def _identity(request: ContainerRequest, need: GpuNeed | None) -> dict[str, object]:
-    """What can change a result. Name, priority and cache sizes cannot."""
+    """The fields that can change a job's result. Name, priority and cache sizes are left out."""
     constraints = request.runtime_constraints
     return {
         "command": request.command or [],
@@ -186,7 +188,7 @@ def _identity(request: ContainerRequest, need: GpuNeed | None) -> dict[str, obje
 
 
 def _by_content(mounts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """A collection is its content hash, whichever record the request names it by."""
+    """Drops the UUID of each collection that has a content hash, since the hash identifies it."""
     return {
         path: mount | {"uuid": None} if mount.get("portable_data_hash") else mount
         for path, mount in mounts.items()
@@ -194,7 +196,7 @@ def _by_content(mounts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 def _gpu_need(constraints: RuntimeConstraints) -> GpuNeed | None:
-    """None if no GPU is asked for. Errors name a path below runtime_constraints."""
+    """Returns None if no GPU is asked for. Errors name a path below runtime_constraints."""
     old = _of_cuda(constraints.cuda) if constraints.cuda else None
     new = _of_gpu(constraints.gpu) if constraints.gpu else None
     if old and new and old != new:
@@ -226,7 +228,7 @@ def _device_request(need: GpuNeed) -> DeviceRequest:
 
 
 def _vendor(need: GpuNeed) -> str:
-    # A gfx target already says whose card it is, even if a fleet file left its vendor out.
+    # A gfx target implies AMD, and also matches a card whose fleet file left its vendor out.
     if need.targets and all(map(_is_gfx, need.targets)):
         return ""
     return _VENDORS[need.stack]
@@ -260,7 +262,7 @@ def _of_gpu(block: GpuBlock) -> GpuNeed | None:
 
 
 def _version(text: str | None, path: str) -> str:
-    """One spelling for "11", "11.0" and "11.0.0"."""
+    """Normalises a version, so that "11", "11.0" and "11.0.0" are spelled the same."""
     text = (text or "").strip()
     parts = [int(part) for part in text.split(".")] if _VERSION.fullmatch(text) else []
     if not any(parts):
@@ -289,11 +291,11 @@ def _rocm_target(text: str | None, path: str) -> str:
 
 
 def _size(size_in_bytes: int) -> str:
-    """In the largest unit that is exact, since a waiting job's reason quotes it."""
+    """Writes a size in the largest exact unit, because a waiting job's reason quotes it."""
     for unit, factor in (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("MB", 10**6)):
         if size_in_bytes % factor == 0:
             return f"{size_in_bytes // factor} {unit}"
-    return f"{whole_mib(size_in_bytes)} MiB"  # cards have whole MiB, so no match changes
+    return f"{whole_mib(size_in_bytes)} MiB"  # rounding is safe, as cards have whole MiB
 
 
 def _request_warnings(request: ContainerRequest, need: GpuNeed | None) -> Iterator[str]:

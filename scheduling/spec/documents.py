@@ -1,4 +1,4 @@
-"""Reading JSON into typed structs, refusing what could be read two ways, and digests of it."""
+"""Parses JSON into typed structs, refuses JSON that is ambiguous, and computes digests."""
 
 import json
 import math
@@ -34,7 +34,7 @@ _TYPES = {
 
 
 def parse_document(text: str) -> Document:
-    """`text` must start with "{"."""
+    """Parses a JSON object. The caller has chosen this parser because `text` starts with "{"."""
     try:
         document: Document = _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -51,7 +51,11 @@ def parse_document(text: str) -> Document:
 
 
 def shaped(document: object, shape: type[Shape], root: str = "", *, strict: bool = True) -> Shape:
-    """`root` is the path of `document`, for messages. Unless `strict`, "2" and 2.0 are 2."""
+    """Converts a document to the struct `shape`, or raises a SpecError that names the bad field.
+
+    `root` is the path of `document`, for messages. Unless `strict` is set, "2" and 2.0 are read as
+    2.
+    """
     try:
         return msgspec.convert(document, shape, strict=strict)
     except msgspec.ValidationError as error:
@@ -67,7 +71,7 @@ def shaped(document: object, shape: type[Shape], root: str = "", *, strict: bool
 
 
 def digest_of(content: object) -> str:
-    """SHA-256 that does not depend on the order of mapping keys."""
+    """A SHA-256 digest that does not depend on the order of mapping keys."""
     return sha256(_SORTED.encode(content)).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""What a job says to start, for `gpuledger run`. Placement reads none of this."""
+"""Reads what a job says to start, for `gpuledger run`. Placement reads none of this."""
 
 import re
 import shlex
@@ -26,7 +26,7 @@ def check_one_task(demand: Demand) -> None:
 
 
 def read_launch(spec: JobSpec, source: str, variables: Mapping[str, str], group: str) -> Launch:
-    """Of a job that has been accepted. Raises SpecError for what `run` cannot honour."""
+    """Reads an accepted job's text again. Raises SpecError for anything `run` cannot honour."""
     text = job_text(source)
     if spec.form == "arvados":
         raise SpecError(f"`gpuledger run` cannot mount Arvados's collections. {OWN_COMMAND}")

@@ -5,12 +5,12 @@ MAX_NESTING = 64
 MAX_NAME_LENGTH = 200
 
 MAX_HCL_TOKENS = 30_000
-MAX_EXPRESSION_DEPTH = 100  # counts the locals that an expression passes through
+MAX_EXPRESSION_DEPTH = 100  # includes the locals that an expression refers to
 MAX_EXPRESSION_STEPS = 200_000
 
 MAX_ALLOCATIONS = 100_000
-MAX_ALLOCATIONS_WITH_NO_GPU = 5000  # a fleet has room for millions of small ones
-MAX_WEIGHTLESS_ALLOCATIONS = 1000  # those that take nothing, so that no fleet runs out of room
+MAX_ALLOCATIONS_WITH_NO_GPU = 5000  # otherwise a fleet would have room for millions
+MAX_WEIGHTLESS_ALLOCATIONS = 1000  # these take no resources, so no fleet would ever be full
 MAX_GROUPS = 500
 MAX_TASKS_PER_GROUP = 64
 MAX_DEVICE_BLOCKS_PER_GROUP = 64

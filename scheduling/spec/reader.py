@@ -1,4 +1,4 @@
-"""The one way in: text in any form -> JobSpec."""
+"""The way in: reads a job's text, in any form, into a JobSpec."""
 
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -83,6 +83,7 @@ def _check_counts(demand: Demand) -> None:
 
 
 def _bounded(warnings: Iterable[str]) -> tuple[str, ...]:
+    """Drops repeated warnings, and cuts the list off at MAX_WARNINGS."""
     kept: list[str] = []
     for warning in warnings:
         if warning not in kept:

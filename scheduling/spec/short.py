@@ -1,4 +1,4 @@
-"""The short form: a name, and a few words about the GPUs."""
+"""Reads the short form of a job: a JSON object with a name and a few keys about the GPUs."""
 
 import re
 from typing import Annotated
@@ -92,7 +92,7 @@ def _check_consistent(job: ShortJob, gpus: int) -> None:
 
 
 def _device(job: ShortJob, gpus: int) -> DeviceRequest:
-    # Cards to choose from may lie on several nodes; cards that are all needed may not.
+    # If every listed card is needed, all must be on one node. Otherwise they may be on several.
     allow = "set_contains" if len(job.uuids) == gpus else "set_contains_any"
     rules = {
         "model": Rule("${device.model}", "has_words", job.model),
@@ -109,7 +109,7 @@ def _device(job: ShortJob, gpus: int) -> DeviceRequest:
 
 
 def _checked(rule: Rule, key: str) -> Rule:
-    if rule.left == IDS:  # exact ids, which the server refuses unless its fleet has them
+    if rule.left == IDS:  # admission checks these UUIDs against the fleet instead
         return rule
     try:
         return checked_rule(rule, "device")

@@ -1,4 +1,4 @@
-"""A job's text as people paste or type it, and quoting it in the messages that refuse it."""
+"""Cleans and checks the text that people paste or type, and quotes it safely in messages."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ from scheduling.spec.limits import MAX_JOB_BYTES, MAX_NAME_LENGTH
 from scheduling.spec.types import SpecError
 
 _SHOWN_LENGTH = 60
-_MOST_CANDIDATES = 200  # comparing is slow, and a job chooses its variables' names
+_MOST_CANDIDATES = 200  # comparing is slow, and a job may declare very many variables
 
 # Control characters, line and paragraph separators, direction overrides and surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,7 +27,7 @@ _CURLED_QUOTES = "\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb"
 
 
 def job_text(text: str) -> str:
-    """The job alone, with its line numbers unchanged."""
+    """Removes shell prompts, code fences and colour codes, and keeps line numbers unchanged."""
     if len(text) > MAX_JOB_BYTES or len(text.encode(errors="replace")) > MAX_JOB_BYTES:
         raise SpecError(f"The job is larger than {MAX_JOB_BYTES:,} bytes. Split or shorten it.")
     text = text.removeprefix("\ufeff")
@@ -51,7 +51,7 @@ def check_storable(text: str, what: str) -> None:
 
 
 def read_assignment(typed: str) -> tuple[str, str]:
-    """NAME=VALUE keeps its value to the letter. NAME = VALUE is read as in a variables file."""
+    """Splits NAME=VALUE, keeping the value exactly. NAME = VALUE is read as in a variables file."""
     name, equals, value = typed.partition("=")
     if not equals:
         raise SpecError(f"Give the variable {name} a value, as {name}=VALUE.")
@@ -59,7 +59,7 @@ def read_assignment(typed: str) -> tuple[str, str]:
 
 
 def unquoted(text: str) -> str:
-    """Without the space around it, or its quotes if it is one quoted string."""
+    """Removes the white space around the text, and its quotes if it is one quoted string."""
     with suppress(msgspec.DecodeError, UnicodeError):
         return msgspec.json.decode(text, type=str)
     return text.strip()
@@ -82,7 +82,7 @@ def quoted(text: str) -> str:
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
-    """The nearest valid name, or else all of them."""
+    """A sentence that suggests the nearest valid name, or else lists the valid names."""
     short = (each for each in valid if len(each) <= _SHOWN_LENGTH)
     by_lower_case = {each.lower(): each for each in sorted(short)[:_MOST_CANDIDATES]}
     if not by_lower_case:
@@ -93,7 +93,7 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
 
 
 def stray_character_advice(character: str) -> str:
-    """What to do about a character that a parser stopped at, if it is a familiar slip."""
+    """Advice on the character that a parser stopped at, or "" if it is not a common mistake."""
     if character in _CURLED_QUOTES:
         return 'It has curled quotes, as a word processor writes them: use straight ones (").'
     if character == "'":

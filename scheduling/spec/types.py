@@ -1,7 +1,7 @@
-"""One shape for a job, whichever form it was written in.
+"""The JobSpec: one shape for a job, whichever form it was written in.
 
-A JobSpec is stored as JSON with its job, so every field added from now on needs a default.
-It holds only what bears on placement: never a job's environment.
+A JobSpec is stored as JSON with its job, so every new field needs a default. It holds only what
+affects placement, and never a job's environment.
 """
 
 from typing import Literal
@@ -37,7 +37,7 @@ class Affinity(Struct, frozen=True):
 class Spread(Struct, frozen=True):
     attribute: str
     weight: int = 50
-    targets: tuple[tuple[str, int], ...] = ()  # (value, percent); none means evenly
+    targets: tuple[tuple[str, int], ...] = ()  # (value, percent) pairs; empty to spread evenly
 
 
 class DeviceRequest(Struct, frozen=True, omit_defaults=True):
@@ -49,14 +49,14 @@ class DeviceRequest(Struct, frozen=True, omit_defaults=True):
     model: str = ""
     constraints: tuple[Rule, ...] = ()
     affinities: tuple[Affinity, ...] = ()
-    one_model: bool = True  # unless its allow-lists name exactly `count` cards
-    # "named": a MIG slice only if an allow-list on ${device.ids} names it.
+    one_model: bool = True  # ignored if the allow-lists name exactly `count` cards
+    # With "named", a MIG slice is given only if an allow-list on ${device.ids} names it.
     slices: Literal["any", "named", "never"] = "any"
 
 
 class Task(Struct, frozen=True, omit_defaults=True):
     name: str
-    driver: str = ""  # empty needs none
+    driver: str = ""  # empty if the task needs no driver
     cpu_mhz: int = 0
     memory_mib: int = 0
     devices: tuple[DeviceRequest, ...] = ()
@@ -75,12 +75,12 @@ class Group(Struct, frozen=True, omit_defaults=True):
 
 
 class Demand(Struct, frozen=True, omit_defaults=True, cache_hash=True):
-    """All that the engine reads. Jobs with equal demands share its cached work."""
+    """The part of a job that the engine reads. Jobs with equal demands share cached work."""
 
     groups: tuple[Group, ...]
     system: bool = False  # one instance of each group on every node that it suits
     all_at_once: bool = False
-    datacenters: tuple[str, ...] = ()  # patterns with *; none means all
+    datacenters: tuple[str, ...] = ()  # patterns with *; empty for all datacenters
     pool: str = "all"
     constraints: tuple[Rule, ...] = ()
     affinities: tuple[Affinity, ...] = ()
@@ -91,15 +91,15 @@ class JobSpec(Struct, frozen=True):
     form: Form
     name: str
     demand: Demand
-    # SHA-256 of all that the request says, whatever its layout. For an Arvados request, of the
-    # fields that decide reuse.
+    # The SHA-256 of everything that the request says, ignoring its layout. For an Arvados request,
+    # the digest covers only the fields that decide reuse.
     digest: str
     namespace: str = "default"
     priority: float = 50
     team: str = ""
     use_existing: bool = False  # an Arvados request that may reuse a job of the same digest
     warnings: tuple[str, ...] = ()  # what was accepted, but may not do what its author meant
-    named_uuids: tuple[str, ...] = ()  # of the short form, which refuses unknown ones
+    named_uuids: tuple[str, ...] = ()  # the UUIDs in a short job, which must all be known
     start_within: int | None = None  # seconds, from submission
-    time_limit: int | None = None  # seconds, from its first allocation
-    private: bool = False  # a supplied variable, which may be a secret, went into it
+    time_limit: int | None = None  # seconds, from the job's first allocation
+    private: bool = False  # the spec uses a supplied variable, which may be a secret

@@ -1,4 +1,4 @@
-"""Lengths of time as people write them, and the forms' units as the ledger's MHz and MiB."""
+"""Converts cores to MHz, bytes to MiB, and lengths of time such as "1h30m" to seconds."""
 
 import math
 import re
@@ -21,7 +21,10 @@ def whole_mib(size_in_bytes: int) -> int:
 
 
 def seconds_in(value: object, what: str) -> int | None:
-    """None for empty text. A JSON number is seconds; text needs units, as 30 could mean minutes."""
+    """Returns None for empty text. A JSON number is seconds, but text must have units.
+
+    The text "30" is refused because its author could mean minutes.
+    """
     if value == "":
         return None
     text = str(value).strip().lower() + ("s" if type(value) is int else "")

@@ -1,4 +1,4 @@
-"""Evaluates python-hcl2's expression trees."""
+"""Evaluates python-hcl2's expression trees. Operators go by the names of its tokens."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -59,8 +59,10 @@ class SuppliedReads:
 
 @dataclass(frozen=True)
 class Scope:
+    """The names that an expression can refer to, and the budget that its evaluation spends."""
+
     budget: Budget
-    # `var` and `local`. Their members are evaluated on first use, so unused ones are left alone.
+    # `var` and `local`. A member is evaluated on first use, so an unused member cannot fail a job.
     namespaces: Mapping[str, Callable[[str], Value]]
     supplied_reads: SuppliedReads
     names: Mapping[str, Value] = field(default_factory=dict)
@@ -86,7 +88,7 @@ class Scope:
             self.open_nodes.pop()
 
     def loop(self, header: Node) -> Iterator["Scope"]:
-        """One scope for each turn of `for key, item in collection`."""
+        """Yields one scope for each iteration of `for key, item in collection`."""
         *names, collection = branches(header)
         turns = entries(self.evaluate(collection))
         self.budget.spend(len(turns))
@@ -94,6 +96,7 @@ class Scope:
             yield self.with_names(dict(zip(map(word, names), turn[-len(names) :], strict=True)))
 
     def paid(self, value: Value) -> Value:
+        """Charges the value's size to the budget, and returns the value."""
         self.budget.spend_on(value)
         return value
 
@@ -110,7 +113,7 @@ def _number(scope: Scope, node: Node) -> Value:
 
 
 def _reference(scope: Scope, node: Node) -> Value:
-    """A name or a value, followed by any number of .keys and [indexes]."""
+    """Evaluates a name or a value that is followed by any number of .keys and [indexes]."""
     keys: list[Value] = []
     while node.data in _STEPS or node.data == "expr_term":
         scope.budget.spend(1)
@@ -124,7 +127,8 @@ def _reference(scope: Scope, node: Node) -> Value:
     elif name in scope.namespaces and keys:
         value = scope.namespaces[name](as_text(keys.pop(0)))
     else:
-        # Like Nomad, leave what is not defined here, such as meta.rack, for the scheduler.
+        # As in Nomad, an undefined name such as meta.rack stays as text for the scheduler to look
+        # up.
         return "${" + ".".join(as_texts(scope.paid([name, *keys]))) + "}"
     for key in keys:
         value = item_of(value, key)
@@ -257,7 +261,7 @@ def _first_that_works(scope: Scope, arguments: list[Node]) -> tuple[bool, Value]
         except ExpressionError as error:
             if not error.recoverable:
                 raise
-            scope.budget.spend(50)  # wording the error was work too
+            scope.budget.spend(50)  # building the error's message took time too
     return False, None
 
 

@@ -161,7 +161,7 @@ _COLLECTION_FUNCTIONS: Mapping[str, Callable[..., Value]] = {
     "distinct": lambda items: distinct(as_list(items)),
     "element": _element,
     "flatten": _flatten,
-    "index": item_of,  # Nomad's looks an item up; Terraform's, of the same name, finds a position
+    "index": item_of,  # Nomad's index() returns an item; Terraform's returns a position
     "keys": lambda mapping: [key for key, _ in entries(as_map(mapping))],
     "length": lambda value: Decimal(len(value if isinstance(value, str) else entries(value))),
     "lookup": _lookup,
@@ -285,7 +285,7 @@ def _regex_replace(budget: Budget, text: Value, pattern: Value, replacement: Val
     pieces: list[str] = []
     for match in _matches(budget, pattern, source):
         if match.end() == position and pieces:
-            continue  # Go skips an empty match that touches the one before
+            continue  # Go skips an empty match right after the previous match
         pieces += [source[position : match.start()], _expanded(budget, match, as_text(replacement))]
         position = match.end()
     return "".join(pieces) + source[position:]

@@ -1,4 +1,4 @@
-"""A block together with the names in force in it. Only what is asked for is evaluated."""
+"""A Section is a block together with its scope. An attribute is evaluated only when it is read."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ _STEPS_PER_BLOCK = 10
 def located(
     line: int, subject: str = "", passing: tuple[type[Exception], ...] = ()
 ) -> Iterator[None]:
-    """Turns a failed evaluation into a refusal that names its place."""
+    """Turns a failed evaluation into a SpecError that names its line."""
     try:
         yield
     except passing:
@@ -53,18 +53,18 @@ class Section:
         return self.block.labels[0]
 
     def read(self, name: str, convert: Callable[[Value], Read]) -> Read | None:
-        """None if the attribute is absent or null."""
+        """Evaluates and converts an attribute. Returns None if it is absent or null."""
         attribute = self.block.attributes.get(name)
         if attribute is None:
             return None
         with located(attribute.line, name):
             value = self.scope.paid(self.scope.evaluate(attribute.expression))
-            if isinstance(value, str) and "\0" in value:  # decoded by a function
+            if isinstance(value, str) and "\0" in value:  # a function can decode one
                 raise ExpressionError("it holds a NUL character. Remove it.")
             return None if value is None else convert(value)
 
     def children(self, kind: str) -> list["Section"]:
-        """The blocks of one type, with `dynamic` ones expanded."""
+        """The child blocks of one type, with `dynamic` blocks expanded."""
         found: list[Section] = []
         for block in self.block.blocks:
             if generated_type(block) == kind:

@@ -1,4 +1,4 @@
-"""HCL text -> blocks and attributes with their lines. Expressions stay as python-hcl2's trees."""
+"""Parses HCL into blocks and attributes with line numbers. Expressions stay python-hcl2's trees."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from scheduling.spec.types import SpecError
 Node: TypeAlias = Tree[Token]
 
 # python-hcl2 reads all of "$${a.${b}}" as literal text, though ${b} is live. So the two escapes
-# pass through it as marks that no job can hold, and come back in literal().
+# are replaced by marks that no job can contain, and literal() restores them.
 _MARKS = {"$${": "\0$.", "%%{": "\0%."}
 _OPENERS = {"LBRACE", "LSQB", "LPAR", "INTERP_START", "DIRECTIVE_START"}
 _CLOSERS = {"RBRACE", "RSQB", "RPAR"}
@@ -89,7 +89,7 @@ def _unescaped(escape: re.Match[str]) -> str:
 
 
 def _parse(text: str, on_token: Callable[[], None]) -> Node:
-    """Token by token, so as to stop at a limit before the work is done."""
+    """Parses one token at a time, so that a file over a limit is refused before it is all read."""
     session = parser().parse_interactive(text + "\n")
     unclosed: list[Token] = []
     try:
@@ -169,7 +169,7 @@ def _label(node: Node) -> str:
 
 
 def outline(block: Block) -> object:
-    """What a block says, without its comments, spacing or order of attributes."""
+    """A block's content, without its comments, its spacing or the order of its attributes."""
     attributes = {name: _flattened(each.expression) for name, each in block.attributes.items()}
     blocks = [outline(child) for child in sorted(block.blocks, key=lambda child: child.type)]
     return [block.type, block.labels, attributes, blocks]

@@ -1,4 +1,4 @@
-"""Quoted strings and heredocs, with their ${interpolations} and %{directives}."""
+"""Evaluates quoted strings and heredocs, with their ${interpolations} and %{directives}."""
 
 import re
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ def heredoc(scope: "Scope", node: Node) -> Value:
     try:
         return string(scope, branches(parsed(source, scope.budget))[0], in_heredoc=True)
     except ExpressionError as error:
-        error.line = None  # it counted from the start of the heredoc
+        error.line = None  # that line number was counted from the start of the heredoc
         raise
 
 
@@ -59,7 +59,7 @@ def parsed(source: str, budget: Budget) -> Node:
 
 
 def _as_quoted(body: str) -> str:
-    """A heredoc's body as a quoted string, because python-hcl2 does not look inside heredocs."""
+    """Rewrites a heredoc's body as a quoted string, as python-hcl2 does not parse heredocs."""
     pieces, position = [], 0
     while opening := _OPENING.search(body, position):
         end = _end_of_braces(body, opening.start())
@@ -83,7 +83,7 @@ def _end_of_braces(body: str, start: int) -> int:
 
 
 def _stripped(parts: list[Node | Token], in_heredoc: bool) -> list[str | Node]:
-    """Literal text, less the white space that a neighbour's ~ removes: one line's, in a heredoc."""
+    """Removes the white space that a neighbouring ~ strips. In a heredoc, ~ strips one line."""
     pieces: list[str | Node] = []
     for index, part in enumerate(parts):
         if isinstance(part, Token):

@@ -1,4 +1,4 @@
-"""HCL's values, the ways that evaluating them fails, and the budget that bounds it.
+"""HCL's values and their conversions, the errors of evaluation, and the budget that limits it.
 
 Numbers are Decimals, so that 0.1 * 30 is a whole number, as it is in Nomad.
 """
@@ -31,13 +31,13 @@ class ExpressionError(Exception):
 
 
 class Unsupported(ExpressionError):
-    """Nomad might have a value for it, so `try` must not quietly take its fallback."""
+    """An expression that Nomad might evaluate, so `try` must not silently use its fallback."""
 
     recoverable = False
 
 
 class TooMuchWork(Exception):
-    """A limit was passed. Nothing recovers from this."""
+    """A limit was exceeded. `try` and `can` do not recover from this."""
 
 
 def at_line(line: int, message: object) -> SpecError:
@@ -45,7 +45,7 @@ def at_line(line: int, message: object) -> SpecError:
 
 
 class Budget:
-    """Every value is paid for by its full size when it is built, so none can outgrow this."""
+    """Limits evaluation. Each value is charged its full size, which limits memory too."""
 
     def __init__(self) -> None:
         self._steps_left = MAX_EXPRESSION_STEPS
@@ -73,7 +73,7 @@ class Budget:
 
 
 class ValueSet(list["Value"]):
-    """A set: sorted and distinct. In a loop, each item is its own key."""
+    """An HCL set, whose items are sorted and distinct. In a loop, each item is its own key."""
 
 
 def described(value: Value) -> str:
@@ -157,7 +157,7 @@ def distinct(items: list[Value]) -> list[Value]:
 
 
 def identity(value: Value) -> object:
-    """Hashable, and equal only for equal values: Python's own == takes true for 1."""
+    """A hashable key that is equal only for equal HCL values. In Python, True == 1."""
     if isinstance(value, list):
         return tuple(identity(item) for item in value)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The `type` of a variable, as a function that converts a value to it."""
+"""Turns the `type` of a variable into a function that converts a value to that type."""
 
 from collections.abc import Callable
 

@@ -42,12 +42,12 @@ def file_scope(file: Block, supplied: Mapping[str, str]) -> Scope:
             raise SpecError(f"The job declares no variable {quoted(name)}. {advice}")
     for name, block in variables.declared.items():
         _check_variable(block, variables, name in supplied, scope)
-    reads.count = 0  # checking a value is not using it
+    reads.count = 0  # the reads made by the checks above do not count
     return scope
 
 
 class _Namespace:
-    """Members are evaluated once, on first use, so they may refer to each other in any order."""
+    """`var` or `local`. Members are evaluated on first use, so their order does not matter."""
 
     def __init__(
         self, prefix: str, evaluate: Callable[[Block], Value], reads: SuppliedReads
@@ -110,7 +110,7 @@ def _variable(block: Block, supplied: Mapping[str, str], scope: Scope) -> Value:
 def _read_supplied(
     text: str, declared_type: Attribute | None, default: Attribute | None, scope: Scope
 ) -> Value:
-    """Text stands for itself, unless the variable's type or default shows that it is not text."""
+    """Reads a supplied value as text, unless the variable's type or default is of another type."""
     like = scope.evaluate(default.expression) if default and not declared_type else None
     if isinstance(like, list | dict) or (
         declared_type and variable_types.is_collection(declared_type.expression)
@@ -124,7 +124,7 @@ def _read_supplied(
 
 
 def _check_variable(block: Block, variables: _Namespace, is_supplied: bool, scope: Scope) -> None:
-    """A value must suit its type and validation. One that cannot be had waits until it is used."""
+    """Checks a variable's type and validation. A missing value is an error only when it is used."""
     try:
         with located(block.line, passing=() if is_supplied else (Unsupported,)):
             if is_supplied or "type" in block.attributes or block.blocks:

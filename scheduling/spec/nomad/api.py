@@ -1,4 +1,7 @@
-"""A job as Nomad's API shapes it. None means "not said"; fields typed Any are kept, not read."""
+"""A job in the shape of Nomad's API, and the checks that refuse one of its fields.
+
+None means that a field was not given. Fields typed Any are accepted without being checked.
+"""
 
 from typing import Any
 
@@ -83,7 +86,7 @@ class Resources(Part):
     devices: list[Device] | None = None
     networks: list[Network] | None = None
     numa: Numa | None = None
-    disk_mb: Any = None  # Nomad no longer reads these two either
+    disk_mb: Any = None  # Nomad itself ignores this field and the next
     iops: Any = None
 
 
@@ -214,8 +217,10 @@ class Job(Part):
 
 
 class Refusal(SpecError):
+    """A SpecError about one part of a job. The reader adds the part's line or JSON path."""
+
     def __init__(self, part: Part, field: str, message: object) -> None:
-        """`field` is a field of `part`, or empty for the whole of it."""
+        """`field` names a field of `part`, or is empty if the whole part is refused."""
         super().__init__(str(message))
         self.part, self.field = part, field
 

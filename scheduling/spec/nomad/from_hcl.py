@@ -1,4 +1,4 @@
-"""A Nomad job file -> the api.Job that its JSON would give, and so to the one validator."""
+"""Reads a Nomad job file into the same api.Job that its JSON would give, for job.py to validate."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -22,7 +22,7 @@ from scheduling.spec.types import JobSpec, SpecError
 
 Built = TypeVar("Built", bound=api.Part)
 
-# Where a rule has several, the last of these wins, and over `operator` too.
+# If a rule has several of these shorthands, the last one listed here wins, even over `operator`.
 _SHORTHANDS = (
     "version",
     "semver",
@@ -57,7 +57,7 @@ def read_nomad_hcl(text: str, variables: Mapping[str, str]) -> JobSpec:
 
 
 def parse_job(text: str, variables: Mapping[str, str]) -> tuple[Block, Section]:
-    """The file, and its one job."""
+    """Returns the parsed file and its only job."""
     _check_supplied(variables)
     file = parse_file(text)
     check_structure(file)
@@ -90,7 +90,7 @@ def _fields(section: Section, convert: Callable[[Any], object], *names: str) -> 
 def _rule_fields(section: Section) -> dict[str, Any]:
     left, operand, right = (section.read(n, as_text) for n in ("attribute", "operator", "value"))
     for name in _SHORTHANDS:
-        if value := section.read(name, as_text):  # an empty one counts as absent
+        if value := section.read(name, as_text):  # an empty shorthand counts as absent
             operand, right = name, value
     if (apart := section.read("distinct_hosts", as_bool)) is not None:
         operand, right = "distinct_hosts", as_text(apart)
@@ -100,7 +100,7 @@ def _rule_fields(section: Section) -> dict[str, Any]:
 
 
 class Builder:
-    """Builds each part, and remembers its block so that a refusal can name a line."""
+    """Builds each part of an api.Job, and records its block so that a refusal can name a line."""
 
     def __init__(self) -> None:
         self.sources: dict[int, Block] = {}
@@ -190,7 +190,8 @@ class Builder:
         return self._built(section, build) if section else None
 
     def _built(self, section: Section, build: Callable[[Section], Built]) -> Built:
-        check_labels(section.block, kind_of(section.block.type))  # a dynamic block's are new
+        # Dynamic labels are known only now.
+        check_labels(section.block, kind_of(section.block.type))
         part = build(section)
         self.sources[id(part)] = section.block
         return part
@@ -229,7 +230,7 @@ def _volume(section: Section) -> api.Volume:
 def _region(job: Section) -> str | None:
     try:
         return job.read("region", as_text)
-    except SpecError:  # it does not bear on placement, so it need not have a value
+    except SpecError:  # the region does not affect placement, so it need not have a value
         return None
 
 
@@ -238,12 +239,12 @@ def _logs(task: Section) -> api.Logs | None:
         if (logs := task.child("logs")) is None:
             return None
         return api.Logs(logs.read("max_files", as_whole), logs.read("max_file_size", as_whole))
-    except SpecError:  # likewise, so assume the smallest
+    except SpecError:  # log settings need not have a value, so assume the smallest
         return api.Logs(1, 1)
 
 
 def _add_ways_to_gpus(task: api.Task, section: Section) -> None:
-    """Only for a warning, so what has no value is no reason to refuse the job."""
+    """Reads the settings that unasked_gpus.py warns of, and never refuses the job."""
     task.env = _some_of(section, "env", unasked_gpus.VARIABLES)
     task.config, task.templates = _some_of(section, "config", unasked_gpus.CONFIG), []
     with suppress(SpecError):
@@ -255,7 +256,7 @@ def _add_ways_to_gpus(task: api.Task, section: Section) -> None:
 
 
 def _some_of(task: Section, name: str, keys: Iterable[str]) -> dict[str, Value]:
-    """Of a map that is written as an attribute or as blocks. A key with no value gets "?"."""
+    """Reads `keys` of a map written as an attribute or as blocks. A key with no value gets "?"."""
     found: dict[str, Value] = {}
     with suppress(SpecError):
         found |= task.read(name, as_map) or {}

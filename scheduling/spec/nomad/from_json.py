@@ -1,4 +1,4 @@
-"""Nomad API JSON, bare or in its {"Job": ...} envelope."""
+"""Reads Nomad API JSON, either bare or in its {"Job": ...} envelope."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from scheduling.spec.nomad.job import job_spec
 from scheduling.spec.text import quoted
 from scheduling.spec.types import JobSpec, SpecError
 
-# Credentials, and what a Nomad server notes on a job. Neither is part of what the job says.
+# Credentials, and fields that a Nomad server adds to a job. Both are dropped before reading.
 _BOOKKEEPING = frozenset(
     {
         "ConsulToken",
@@ -46,7 +46,7 @@ class Envelope(api.Part):
 
 
 def api_job(document: Document) -> tuple[api.Job, str]:
-    """The job, and its path in the document."""
+    """Returns the job and its path in the document."""
     root = "Job" if "Job" in document else ""
     envelope = shaped(document, Envelope) if root else Envelope(job=document)
     content = {key: value for key, value in envelope.job.items() if key not in _BOOKKEEPING}

@@ -1,4 +1,4 @@
-"""Which attributes and blocks a job file may hold, checked before anything is evaluated."""
+"""Checks which attributes and blocks a job file holds, before anything is evaluated."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,10 @@ from scheduling.spec.hcl.syntax import Block
 from scheduling.spec.hcl.values import at_line
 from scheduling.spec.text import quoted, suggestion
 
-# Blocks that would be ignored without a word if they strayed into a free one.
+# These blocks are refused inside a free block, where they would otherwise be silently ignored.
 _PLACEMENT_BLOCKS = frozenset({"constraint", "affinity", "spread", "resources", "group", "task"})
 
-# Ignored blocks that a parent holds at most one of. The others are counted as they are read.
+# Ignored blocks that may appear only once in a parent. Other blocks are counted as they are read.
 _SINGLE_BLOCKS = frozenset(
     {
         "config",
@@ -33,10 +33,12 @@ _NOT_DYNAMIC_WITHIN = ("file", "variable")
 
 @dataclass(frozen=True)
 class Kind:
+    """What one type of block may contain."""
+
     attributes: frozenset[str]
     blocks: frozenset[str]
     labelled: bool
-    free: bool  # holds names of the user's or a driver's choosing
+    free: bool  # the user or a driver chooses the names inside, so they are not checked
 
 
 def _kind(attributes: str = "", blocks: str = "", *, labelled: bool = False) -> Kind:
@@ -46,7 +48,7 @@ def _kind(attributes: str = "", blocks: str = "", *, labelled: bool = False) -> 
 _FREE = Kind(frozenset(), frozenset(), labelled=False, free=True)
 _PORT = _kind("static to host_network ignore_collision", labelled=True)
 
-# By "parent.type" where a type differs with its place, else by type. Any other is FREE.
+# Keyed by type, or by "parent.type" if the type depends on its parent. Any other type is _FREE.
 _KINDS = {
     "file": _kind(blocks="job variable variables locals"),
     "variable": _kind("type default description sensitive", "validation", labelled=True),

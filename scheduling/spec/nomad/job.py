@@ -1,4 +1,4 @@
-"""The one validator of Nomad jobs, however they were written: api.Job -> JobSpec."""
+"""Validates an api.Job and turns it into a JobSpec, whether it was written as HCL or as JSON."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -51,7 +51,7 @@ def job_spec(job: api.Job, digest: str) -> JobSpec:
         demand=_demand(job),
         digest=digest,
         namespace=name_in(job, "namespace", "The namespace", default="default"),
-        # Nomad reads a priority of 0 as "not said".
+        # Nomad treats a priority of 0 as not given.
         priority=number_in(job, "priority", "The priority", 1, 100, 50) if job.priority else 50,
         warnings=tuple(_job_warnings(job)),
     )
@@ -67,7 +67,7 @@ def _demand(job: api.Job) -> Demand:
     system = kind in ("system", "sysbatch")
     if system:
         _check_one_per_node(job, groups)
-    if kind == "system":  # Nomad lets a sysbatch job keep its idle preferences
+    if kind == "system":  # Nomad accepts preferences in a sysbatch job, to no effect
         _check_no_preferences(job)
     return Demand(
         groups=groups,
@@ -106,7 +106,7 @@ def _check_no_preferences(job: api.Job) -> None:
 
 
 def _check_size(job: api.Job) -> None:
-    """Before any rule is compiled, so that an oversized job is refused quickly."""
+    """Runs before any rule is compiled, so that an oversized job is refused quickly."""
     if len(job.task_groups or ()) > limits.MAX_GROUPS:
         message = f"The job has more than {limits.MAX_GROUPS} groups. Split it, or use count."
         raise Refusal(job, "task_groups", message)
@@ -285,7 +285,7 @@ def _device(device: api.Device) -> DeviceRequest:
 
 
 def _at_peak(tasks: list[Task], lifecycles: list[api.Lifecycle | None]) -> tuple[Task, ...]:
-    """The tasks, with CPU and memory that add up to the most that they use at once."""
+    """Zeroes the CPU and memory of tasks outside the busiest phase, so the sums are the peaks."""
     if not any(lifecycles):
         return tuple(tasks)
     phases = [_phase(lifecycle) for lifecycle in lifecycles]
@@ -319,7 +319,7 @@ def _in_busiest_phase(amounts: list[int], phases: list[str]) -> list[int]:
 
 
 def _job_warnings(job: api.Job) -> Iterator[str]:
-    """Expects a job that has passed validation."""
+    """Warns of the parts of a validated job that are ignored or may not work as meant."""
     yield from _when_and_where(job)
     yield from port_warnings(job)
     for group in job.task_groups or ():

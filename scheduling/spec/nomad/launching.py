@@ -1,4 +1,4 @@
-"""One task of a Nomad job as a Launch. Whatever would run differently from in Nomad is refused."""
+"""Turns one task of a Nomad job into a Launch. Refuses what would not run as it does in Nomad."""
 
 import re
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from scheduling.spec.types import SpecError
 _PATH = r"/[^:]*"
 _VOLUME = rf"{_PATH}:{_PATH}(?::(?:ro|rw|z|Z)(?:,(?:ro|rw|z|Z))*)?"
 _WORD = r"\w[\w.-]*"
-# A driver's key -> the runtime's option, its values, and those in words. Nothing here can add
-# a device or a privilege.
+# For each key of a driver's config: the runtime's option, a pattern for its values, and advice.
+# None of these options can add a device or a privilege.
 _VALUES = {
     "volumes": ("volume", _VOLUME, "/HOST/PATH:/PATH, then perhaps :ro"),
     "tmpfs": ("tmpfs", _PATH, "an absolute path"),
@@ -40,7 +40,7 @@ _REFERENCE = re.compile(r"\$\{([\w.-]+)\}")
 _NOMADS_OWN = ("NOMAD_", "attr.", "meta.", "node.", "env.", "secret.")
 
 NANOSECONDS = 10**9
-# A field of the API -> its block in HCL. Each needs a Nomad client, Consul or Vault.
+# The API fields that need a Nomad client, Consul or Vault, with the name of each block in HCL.
 UNHONOURED = {
     "artifacts": "artifact",
     "cni": "cni",
@@ -59,7 +59,7 @@ _VARIABLE = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
 
 
 class _Config:
-    """Hands out each key once, so that what is left over can be refused."""
+    """A task's `config`. Each key is removed when read, so that unread keys can be refused."""
 
     def __init__(self, written: Any, names: dict[str, str]) -> None:
         self._left, self.names = _merged(written, "config"), names
@@ -91,7 +91,7 @@ class _Config:
         return settings
 
     def filled(self, value: str, what: str) -> str:
-        """As in Nomad, an unknown ${NAME} stays, for the container's own shell."""
+        """Substitutes ${NAME}. As in Nomad, an unknown name is left for the container's shell."""
 
         def known(reference: re.Match[str]) -> str:
             if reference[1].startswith(_NOMADS_OWN) and reference[1] not in self.names:
@@ -120,7 +120,7 @@ class _Config:
 
 
 def nomad_launch(job: api.Job, group_name: str) -> Launch:
-    """With no name, of the one group that has an instance."""
+    """Launches the named group, or else the first group that has an instance."""
     groups = [each for each in job.task_groups or () if each.count != 0]
     group = next((each for each in groups if each.name == group_name), groups[0])
     task, *others = group.tasks or []
@@ -150,7 +150,7 @@ def nomad_launch(job: api.Job, group_name: str) -> Launch:
 
 
 def _names(job: api.Job, group: api.Group, task: api.Task) -> dict[str, str]:
-    """What ${...} can name, besides the task's own variables."""
+    """The names that ${...} can refer to, besides the task's own variables."""
     return {
         "NOMAD_JOB_ID": job.id or job.name or "",
         "NOMAD_JOB_NAME": job.name or job.id or "",
@@ -228,7 +228,7 @@ def _pairs(value: Any, what: str) -> list[tuple[str, str]]:
 
 
 def _merged(value: Any, what: str) -> dict[str, Any]:
-    """Nomad's JSON has a block as a list of maps."""
+    """Merges a block into one map. Nomad's JSON writes a block as a list of maps."""
     maps = value if isinstance(value, list) else [value or {}]
     if not all(isinstance(each, dict) for each in maps):
         raise SpecError(f"{what}: found something else than a map. Write {{ name = value }}.")

@@ -1,4 +1,8 @@
-"""What a Nomad job asks of its nodes: constraints, preferences, ports, volumes and networks."""
+"""Turns what a Nomad job asks of its nodes into rules.
+
+Constraints, affinities and spreads are checked and normalised. A static port becomes
+distinct_hosts. A facility, which is a volume or a host network, becomes a rule on node meta.
+"""
 
 import re
 from collections import Counter
@@ -20,7 +24,7 @@ _DEFAULT_WEIGHT = 50
 
 _APART = Rule("", "distinct_hosts", "true")
 
-# } would end a target, and = would end the key in the agent's --meta KEY=VALUE.
+# A key cannot hold }, which would end a target, or =, which would end it in --meta KEY=VALUE.
 _NOT_IN_A_KEY = re.compile("[}=]")
 
 
@@ -104,7 +108,7 @@ def ports_of(group: api.Group) -> list[api.Port]:
 
 
 def host_network_of(port: api.Port) -> str:
-    """Empty for the network that every node has."""
+    """The port's host network, or "" for the default network that every node has."""
     return "" if port.host_network == "default" else port.host_network or ""
 
 
@@ -113,7 +117,7 @@ def _is_apart(job: api.Job) -> bool:
 
 
 def _sharing(job: api.Job) -> int:
-    """The most groups that want any one port."""
+    """The largest number of groups that use the same static port."""
     users = Counter(number for group in job.task_groups or () for number in _static_ports(group))
     return max(users.values(), default=0)
 
@@ -126,7 +130,7 @@ def _static_ports(group: api.Group) -> set[int]:
             if (host_network_of(port), number) in taken:
                 raise Refusal(port, "value", f"Static port {number} is used twice. Change one.")
             taken.add((host_network_of(port), number))
-    return {number for _, number in taken}  # two networks' names may stand for one address
+    return {number for _, number in taken}  # two networks may have the same address
 
 
 def facility_count(group: api.Group) -> int:

@@ -1,4 +1,4 @@
-"""Tasks that get at GPUs through their driver or environment, with no device block."""
+"""Warns of tasks that reach GPUs through their driver or environment, with no device block."""
 
 import re
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ VARIABLES = (
     "ROCR_VISIBLE_DEVICES",
 )
 _DEVICE = re.compile(r"/dev/nvidia|/dev/kfd|(?:nvidia|amd)\.com/gpu")
-# A key of `config` -> what its value has if it hands GPUs over.
+# For each key of `config`, a pattern that its value matches if it gives the task GPUs.
 CONFIG = {
     "runtime": re.compile("nvidia"),
     **dict.fromkeys(("devices", "volumes", "mount", "mounts"), _DEVICE),
@@ -24,7 +24,7 @@ CONFIG = {
         rf"\A(?=.*\brun[ '\"]).*(?:--(?:gpus|runtime\W{{1,5}}nvidia)\b|{_DEVICE.pattern})"
     ),
 }
-# Of those that HCL may have as blocks, the attribute with the path on the host.
+# For the keys that HCL may write as blocks, the attribute that holds the path on the host.
 HOST_PATHS = {"devices": "host_path", "mount": "source", "mounts": "source"}
 _NONE = ("", "void", "none", "-1")
 _ASSIGNMENT = re.compile(rf"^[ \t]*(?:export )?({'|'.join(VARIABLES)})[ \t]*=(.*)", re.MULTILINE)
@@ -32,13 +32,13 @@ _MAX_SEARCHED = 10_000
 
 
 def unasked_gpu_warnings(task: api.Task) -> Iterator[str]:
-    """They name settings, never their values."""
+    """The warnings name settings but never their values, which may be secret."""
     if task.resources and task.resources.devices:
         return
     env, config = _environment(task), _map(task.config)
     settings = [name for name in VARIABLES if env.get(name, "") not in _NONE]
     if env.get(VISIBLE_VARIABLE) in _NONE:
-        config.pop("runtime", None)  # NVIDIA's runtime then hands over nothing
+        config.pop("runtime", None)  # NVIDIA's runtime then gives the task no GPU
     settings += [
         f"config.{key}"
         for key, pattern in CONFIG.items()
@@ -61,5 +61,5 @@ def _environment(task: api.Task) -> dict[str, str]:
 
 
 def _map(value: Any) -> dict[str, Any]:
-    """Nothing has checked these parts of a job, so they may be of any shape."""
+    """Returns {} for anything but a map, because these parts of a job have not been validated."""
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}

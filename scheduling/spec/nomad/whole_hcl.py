@@ -1,4 +1,4 @@
-"""A job file, with the parts that placement leaves alone filled in as Nomad's JSON has them."""
+"""Reads a job file into an api.Job with the parts that only `gpuledger run` needs filled in."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +20,7 @@ class _WholeBuilder(Builder):
         job = super().job(section)
         job.meta = _map(section, "meta")
         for group in job.task_groups or ():
-            _mark(section, group)  # Nomad hands a job's vault and secret blocks down too
+            _mark(section, group)  # groups inherit a job's vault and secret blocks
             for task in group.tasks or ():
                 _mark(section, task)
         return job
@@ -53,7 +53,7 @@ class _WholeBuilder(Builder):
 
 
 def _mark(section: Section, part: api.Part) -> None:
-    """Notes which blocks are there, without evaluating them."""
+    """Records which UNHONOURED blocks are present, without evaluating them."""
     present = {generated_type(block) for block in section.block.blocks}
     for field, block in UNHONOURED.items():
         if block in present and field in part.__struct_fields__:
@@ -66,7 +66,7 @@ def _restart(section: Section) -> dict[str, int | None] | None:
 
 
 def _map(section: Section, name: str) -> dict[str, Any]:
-    """Written as `name = {...}`, as blocks, or both."""
+    """Reads a map that is written as `name = {...}`, as blocks, or as both."""
     merged: dict[str, Any] = section.read(name, lambda value: _plain(as_map(value))) or {}
     for child in section.children(name):
         merged |= _body(child)

@@ -1,4 +1,4 @@
-"""Judges a rule against one node, or against one GPU and never the group that it belongs to."""
+"""Judges a rule against one node or one GPU. A GPU is judged alone, not by its device group."""
 
 from collections.abc import Callable, Mapping
 from uuid import NAMESPACE_OID, uuid5
@@ -43,7 +43,7 @@ _ALLOWING = (*_REQUIRING, "set_contains_any", "=")
 
 
 def node_value(target: str, node: NodeDescription) -> str | None:
-    """None if the node lacks it. A literal is its own value."""
+    """The target's value on a node, or None if the node lacks it. A literal is its own value."""
     if not is_target(target):
         return target
     if read := NODE_TARGETS.get(target):
@@ -56,7 +56,7 @@ def node_value(target: str, node: NodeDescription) -> str | None:
 
 
 def node_satisfies(rule: Rule, node: NodeDescription) -> bool:
-    """For every operator but distinct_*, which depend on the job's other instances."""
+    """Handles every operator except distinct_*, which depend on the job's other instances."""
     left, right = node_value(rule.left, node), node_value(rule.right, node)
     if rule.operator in PRESENCE:
         return (left is not None) == (rule.operator == "is_set")
@@ -72,7 +72,7 @@ def node_satisfies(rule: Rule, node: NodeDescription) -> bool:
 
 
 def _orderable(left: str, right: str) -> tuple[object, object]:
-    """As integers if both are, else as floats, else as text."""
+    """Both sides as integers if possible, or else as floats, or else as text."""
     for parse in (parse_integer, parse_float):
         numbers = parse(left), parse(right)
         if None not in numbers:
@@ -81,12 +81,15 @@ def _orderable(left: str, right: str) -> tuple[object, object]:
 
 
 def is_known_attribute(target: str) -> bool:
-    """Whether any GPU can have it. Other ${device.attr.*} names are missing on every GPU."""
+    """Whether a GPU can have this target. No GPU has any other ${device.attr.*} name."""
     return target in DEVICE_TARGETS
 
 
 def device_value(target: str, gpu: Gpu) -> str | None:
-    """With its unit, such as `81559 MiB`; None if the GPU lacks it. A literal is its own value."""
+    """The target's value on a GPU, with its unit, such as `81559 MiB`.
+
+    Returns None if the GPU lacks the target. A literal is its own value.
+    """
     if not is_target(target):
         return target
     known = DEVICE_TARGETS.get(target)
@@ -96,14 +99,14 @@ def device_value(target: str, gpu: Gpu) -> str | None:
 
 
 def listed_uuids(rule: Rule) -> frozenset[str] | None:
-    """The only GPUs that the rule allows, if it is a list of them."""
+    """The only GPUs that the rule allows, or None if the rule is not a list of UUIDs."""
     if rule.left == IDS and rule.operator in _ALLOWING and not is_target(rule.right):
         return items_of(rule.right)
     return None
 
 
 def required_uuids(rule: Rule) -> frozenset[str]:
-    """The GPUs that must all exist on the node, whichever of them are taken."""
+    """The GPUs that the rule requires to exist on the node, whichever of them the job takes."""
     listed = listed_uuids(rule)
     return listed if listed and rule.operator in _REQUIRING else frozenset()
 
@@ -133,7 +136,7 @@ def _compares(rule: Rule, left: str, right: str) -> bool:
 
 
 def _typed(side: str, value: str) -> tuple[str, object]:
-    """A kind and a value. Values of different kinds are neither equal nor unequal."""
+    """A value's kind and parsed form. Values of different kinds fail every comparison."""
     if is_target(side) and side not in UNIT_OF:
         return "text", value
     if quantity := parse_quantity(value):
@@ -144,7 +147,7 @@ def _typed(side: str, value: str) -> tuple[str, object]:
 
 
 def _versions_compare(left: str, operator: str, right: str) -> bool:
-    """What is not a version, such as the ROCm target gfx1100, is equal or not but has no order."""
+    """A value that is no version, such as the ROCm target gfx1100, supports only = and !=."""
     ours, theirs = parse_version(left), parse_version(right)
     if ours and theirs:
         return COMPARISONS[operator](compare_versions(ours, theirs), 0)

@@ -1,4 +1,4 @@
-"""The names in a rule: its operators, its ${...} targets, and what it can read of a GPU."""
+"""The vocabulary of rules: the operators, the ${...} targets, and the attributes of a GPU."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ def is_target(side: str) -> bool:
 
 
 def targets_of(rule: Rule) -> tuple[str, ...]:
-    """All that the rule reads: its answer is the same wherever these have the same values."""
+    """The targets that the rule reads. Their values alone decide its answer."""
     return tuple(side for side in dict.fromkeys((rule.left, rule.right)) if is_target(side))
 
 
@@ -44,7 +44,7 @@ def is_about_ids(rule: Rule) -> bool:
 
 
 def key_in(family: str, target: str) -> str | None:
-    """The `rack` of `${meta.rack}`, if the family is `meta`."""
+    """The key of a target in a family: `rack` for `${meta.rack}` in `meta`. Otherwise None."""
     prefix = f"${{{family}."
     if target.startswith(prefix) and target.endswith("}"):
         return target[len(prefix) : -1]

@@ -1,7 +1,7 @@
-"""Turns a rule as it was written into its normal form, refuses it, or warns of it.
+"""Turns a rule as it was written into its normal form, refuses it, or warns about it.
 
 In normal form an operator has one name, a comparison has its target on the left, and a list on
-${device.ids} is comma-separated canonical UUIDs. The normal form of a normal form is itself.
+${device.ids} is comma-separated canonical UUIDs. Normalising a rule twice changes nothing.
 """
 
 import re
@@ -50,7 +50,7 @@ _WITHIN = re.compile(rf"\$\{{{_NAME}", re.IGNORECASE)
 _ANY_NODE = NodeDescription("", Labels(), Fingerprint(Host(0, 0, 0)))
 _ANY_GPU = Gpu("", "")
 
-# Usual guesses whose spelling is nearer to some other target.
+# Common wrong guesses, for which the nearest spelling would suggest the wrong target.
 _TARGET_MEANT = {
     "${device.uuid}": IDS,
     "${device.uuids}": IDS,
@@ -66,9 +66,9 @@ _DEVICE_CHOICES = (
     "${device.ids}, ${device.vendor}, ${device.type}, ${device.model} or ${device.attr.NAME}"
 )
 
-# Quotes and brackets are what is left of a list that was pasted into a string.
+# Quotes and brackets separate items too, because people paste whole lists into a string.
 _LIST_ITEM = re.compile(r"""[^\s,;"'\[\]]+""")
-# Not every GPU- is NVIDIA's: ROCm names a card GPU- and 16 hexadecimal digits.
+# Matches a mistyped NVIDIA UUID, but not a ROCm one, which is GPU- and 16 hexadecimal digits.
 _BROKEN_UUID = re.compile(
     r"""[0-9]{1,2}                              # an index
     | MIG-.*
@@ -85,7 +85,7 @@ _USUAL_UNITS = {
     "power": ("W", "kW"),
 }
 
-MAX_VALUE_LENGTH = 65_536  # some 1,500 UUIDs
+MAX_VALUE_LENGTH = 65_536  # enough for about 1,500 UUIDs
 MAX_NAME_LENGTH = 512  # of a target or an operator
 _QUOTED_LENGTH = 200
 _TOO_LARGE = ("it is longer", "it is too large", "pattern too large", "invalid repetition size")
@@ -128,7 +128,7 @@ def checked_spread_attribute(attribute: str) -> str:
 
 
 def rule_warnings(demand: Demand) -> Iterator[str]:
-    """They quote only targets, never a rule's value."""
+    """The warnings quote only targets, and never a rule's value, which may be secret."""
     rules = dict.fromkeys(_rules(demand))
     for target in dict.fromkeys(target for rule in rules for target in targets_of(rule)):
         if target not in DEVICE_TARGETS and (name := key_in("device.attr", target)):
@@ -250,7 +250,10 @@ def _fix(cause: str) -> str:
 
 
 def _meant_targets(rule: Rule) -> list[str]:
-    """What its literals look like. Beside a real target, text such as node.js is only a value."""
+    """The targets that the rule's literals look like, and that its author probably meant.
+
+    If the rule also has a real target, text such as node.js is taken to be a plain value.
+    """
     literals = [side for side in (rule.left, rule.right) if not is_target(side)]
     found = [_WITHIN.search(side) for side in literals]
     if not targets_of(rule):
@@ -259,7 +262,10 @@ def _meant_targets(rule: Rule) -> list[str]:
 
 
 def _check_literals(rule: Rule, level: Level) -> None:
-    """One that never holds makes its job wait and say why. This one nobody would notice."""
+    """Refuses a rule with a mistyped target that always holds, since nobody would notice it.
+
+    A rule that never holds is accepted, because its job waits and the reason shows the rule.
+    """
     if targets_of(rule) or not (meant := _meant_targets(rule)):
         return
     if gpu_satisfies(rule, _ANY_GPU) if level == "device" else node_satisfies(rule, _ANY_NODE):
@@ -270,7 +276,7 @@ def _check_literals(rule: Rule, level: Level) -> None:
 
 
 def _check_attribute(attribute: str, level: Level) -> None:
-    """The left side, where text that starts with $ is taken for a broken target."""
+    """Checks the left side, where text that starts with $ is taken to be a mistyped target."""
     if attribute.startswith("$") and not is_target(attribute):
         raise SpecError("a target starts with ${ and ends with }, as in ${meta.rack}")
     _check_target(attribute, level)
@@ -316,7 +322,7 @@ def _nearest(side: str) -> str | None:
 
 
 def _checked_device_rule(rule: Rule) -> Rule:
-    """Expects a comparison to have its target on the left already."""
+    """Normalises a device rule's value. `_normal_form` has put its target on the left."""
     if is_about_ids(rule) and len(targets_of(rule)) == 1 and rule.left != rule.right:
         return _with_canonical_uuids(rule)
     if rule.operator not in COMPARISONS:
@@ -333,7 +339,7 @@ def _checked_device_rule(rule: Rule) -> Rule:
 def _with_canonical_uuids(rule: Rule) -> Rule:
     if rule.operator not in (*SETS, "=", "!="):
         return rule
-    if rule.right == IDS:  # "this list contains the GPU" asks nothing of the list's other items
+    if rule.right == IDS:  # a list on the left allows any of its GPUs
         rule = Rule(IDS, "set_contains_any", rule.left)
     items = _LIST_ITEM.findall(rule.right)
     uuids = dict.fromkeys(map(_canonical, items))
@@ -347,7 +353,7 @@ def _with_canonical_uuids(rule: Rule) -> Rule:
 
 
 def _check_exclusions(items: Iterable[str]) -> None:
-    """A wrong item in an allow-list makes a job wait and say why. Here nobody would notice it."""
+    """Refuses a mistyped UUID in an exclusion, which would silently exclude nothing."""
     for item in items:
         if normalise_uuid(item) is None and _BROKEN_UUID.fullmatch(item):
             raise SpecError(
@@ -356,7 +362,7 @@ def _check_exclusions(items: Iterable[str]) -> None:
 
 
 def _canonical(item: str) -> str:
-    """An item that is no UUID stays as it is, so that the job's reason can name it."""
+    """An item that is not a UUID stays as it is, so that the job's reason can name it."""
     return normalise_uuid(item) or normalise_uuid(f"GPU-{item}") or item
 
 

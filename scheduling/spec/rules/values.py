@@ -1,4 +1,4 @@
-"""Reading and comparing a rule's values: numbers, quantities, versions, patterns and sets."""
+"""Parses and compares a rule's values: numbers, quantities, versions, patterns and sets."""
 
 import math
 import re
@@ -24,7 +24,7 @@ _BOOLEANS = {
     **dict.fromkeys(("0", "f", "F", "false", "False", "FALSE"), False),
 }
 
-# Far beyond any hardware. An exact 1e-999999999 would take minutes to build.
+# This is far beyond any hardware. Without a limit, an exact 1e-999999999 would take minutes.
 MAX_DIGITS = 100
 
 _SIZES = {
@@ -62,7 +62,7 @@ _WORD = re.compile(r"[^\W_]+")
 
 
 def parse_integer(text: str) -> int | None:
-    """A decimal integer that fits 64 bits."""
+    """Parses a decimal integer that fits in 64 bits."""
     if not (match := _INTEGER.fullmatch(text)):
         return None
     value = int(match[1] + match[2])
@@ -99,7 +99,7 @@ UNITS = {
 
 
 def units_like(written: str, kind: str) -> list[str]:
-    """Those of a kind that it may stand for, in another case or as Kubernetes has them: Gi."""
+    """The units of a kind that `written` may mean, ignoring case and allowing Kubernetes's Gi."""
     spellings = (written.lower(), f"{written.lower()}b" if written[-1:] in ("i", "I") else "")
     alike = (unit for unit in UNITS if unit.lower() in spellings and UNITS[unit].kind == kind)
     by_scale: dict[Quantity, str] = {}
@@ -109,14 +109,14 @@ def units_like(written: str, kind: str) -> list[str]:
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """`40 GiB` as `40` and `GiB`, whether or not that unit exists."""
+    """Splits `40 GiB` into `40` and `GiB`, whether or not that unit exists."""
     number = text.rstrip(ascii_letters + "/")
     return number.strip(), text[len(number) :]
 
 
 @cached(8)
 def parse_quantity(text: str) -> Quantity | None:
-    """A number with a known unit, or with none."""
+    """Parses a number that has a known unit or no unit."""
     number, unit = split_unit(text)
     if unit not in UNITS:
         amount = _exact(text)
@@ -142,7 +142,7 @@ class Version(NamedTuple):
 
     @property
     def release(self) -> tuple[int, ...]:
-        """At least major, minor and patch."""
+        """The numbers, padded with zeros to at least major, minor and patch."""
         return self.numbers + (0,) * (3 - len(self.numbers))
 
 
@@ -165,7 +165,7 @@ def parse_version(text: str, *, needs_dash: bool = False) -> Version | None:
 
 @cached(8)
 def parse_range(text: str, operator: str) -> tuple[Bound, ...] | None:
-    """Bounds that must all hold, from text such as `>= 12.0, < 13`."""
+    """Parses text such as `>= 12.0, < 13` into bounds that must all hold."""
     if text.count(",") >= MAX_BOUNDS:
         return None
     bounds = []
@@ -189,7 +189,7 @@ def _in_range(text: str, operator: str, range_text: str) -> bool:
 
 
 def compare_versions(left: Version, right: Version) -> int:
-    """Negative, zero or positive. 11 equals 11.0, and a pre-release precedes its release."""
+    """Returns <0, 0 or >0. Version 11 equals 11.0, and a pre-release precedes its release."""
     for ours, theirs in zip_longest(left.numbers, right.numbers, fillvalue=0):
         if ours != theirs:
             return ours - theirs
@@ -216,7 +216,7 @@ def _precedes(label: str, other: str) -> bool:
 
 
 def _is_comparable(version: Version, bound: Bound) -> bool:
-    """`version` orders a pre-release only against another of the same release."""
+    """The `version` operator orders a pre-release only against another of the same release."""
     if bound.relation in ("=", "!="):
         return True
     if version.prerelease:
@@ -243,7 +243,7 @@ def check_pattern(pattern: str) -> None:
 
 
 def _pattern_matches(pattern: str, text: str) -> bool:
-    """A pattern read from a node's own attributes was never checked: a bad one matches nothing."""
+    """An invalid pattern, which can come from a node's own attributes, matches nothing."""
     search = _compiled(pattern)
     return not isinstance(search, str) and search(_utf8(text)) is not None
 
