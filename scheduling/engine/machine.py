@@ -66,7 +66,7 @@ class Topology:
         return sum(s & free == s and s & cards not in (0, s) for s in self.linked_sets)
 
     def ties_cut(self, cards: int, free: int) -> tuple[int, int]:
-        """The number of NVLinks, and the PCIe closeness, between `cards` and the cards left free."""
+        """The NVLinks, and the PCIe closeness, between `cards` and the cards left free."""
         taken, left = members(cards), free & ~cards
         links = sum((self.links[one] & left).bit_count() for one in taken)
         if not self.distances:

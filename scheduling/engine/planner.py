@@ -121,9 +121,8 @@ def _nodes_suited(fleet: Fleet, pending: PendingWork, need: Need, nodes: int) ->
     suited = (ranking.served | ranking.undecided).bit_count() + group_request.truncated
     if not any(rule.attribute for rule in need.distinct):
         return suited
-    return fill(
-        Draft(fleet, idle, pending.live), replace(group_request, instances=[0] * suited), suited
-    )
+    draft = Draft(fleet, idle, pending.live)
+    return fill(draft, replace(group_request, instances=[0] * suited), suited)
 
 
 def is_ruled_out(
@@ -139,9 +138,9 @@ def is_ruled_out(
         return not any(each.nodes and each.need.gpus.count <= left for each in group_requests)
     if not all(each.nodes for each in group_requests) or not within_quota(group_requests, quota):
         return True
-    return is_large(group_requests) and bool(
-        count_places(Draft(fleet, view, pending.live), group_requests).short
-    )
+    if not is_large(group_requests):
+        return False
+    return bool(count_places(Draft(fleet, view, pending.live), group_requests).short)
 
 
 def gpus_wanted(group_requests: Sequence[GroupRequest]) -> int:

@@ -84,11 +84,9 @@ class Reservation(Struct, frozen=True):
 
 
 class FunnelStep(Struct, frozen=True):
-    """How many nodes one rule ruled out for one group."""
-
     group: str
     rule: str
-    removed: int  # nodes
+    removed: int  # how many nodes the rule excluded
 
 
 class Explanation(Struct, frozen=True):
