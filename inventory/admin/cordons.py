@@ -10,7 +10,7 @@ from accounts.admin_base import ServiceAdmin
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor
 from gpuledger_common.errors import Refusal
-from inventory.admin.actions import CORDON_EFFECT
+from inventory.actions import CORDON_EFFECT
 from inventory.models import Gpu, Node
 from inventory.readers.text import ReadError
 

@@ -7,7 +7,7 @@ from accounts.admin_base import admin_action
 from accounts.roles import Actor
 from gpuledger_common.admin import ReadOnlyAdmin, by_presence, by_value
 from inventory import assets
-from inventory.admin.actions import ClearFault, CordonGpu, UncordonGpu
+from inventory.actions import ClearFault, CordonGpu, UncordonGpu
 from inventory.admin.cordons import CORDON_FIELDS, CordonAdmin, CordonForm
 from inventory.health import cordons
 from inventory.models import Gpu, GpuGroup, Node

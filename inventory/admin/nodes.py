@@ -15,7 +15,7 @@ from accounts.admin_base import actor_of, admin_action
 from accounts.roles import Actor
 from gpuledger_common.admin import by_presence
 from inventory import nodes, watched_nodes
-from inventory.admin.actions import (
+from inventory.actions import (
     CordonNode,
     EndMaintenance,
     PollNow,

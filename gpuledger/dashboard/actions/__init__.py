@@ -2,7 +2,7 @@
 
 from accounts.actions import Action
 from gpuledger.dashboard.actions.findings import AcknowledgeAll
-from inventory.admin import actions as inventory
+from inventory import actions as inventory
 from scheduling import actions as scheduling
 
 ACTIONS: dict[str, type[Action]] = {

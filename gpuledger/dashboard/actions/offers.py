@@ -8,7 +8,7 @@ from accounts.actions import Action
 from accounts.roles import Actor, Role
 from gpuledger.dashboard.selectors.gpus import GpuRow
 from gpuledger_agent.observation import Workload
-from inventory.admin import actions as inventory
+from inventory import actions as inventory
 from inventory.models import Gpu, Node
 from scheduling import actions as scheduling
 from scheduling.models import Allocation, Finding, Job
