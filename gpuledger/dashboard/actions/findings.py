@@ -9,9 +9,9 @@ from accounts.actions import Action, ReasonField
 from accounts.roles import Actor
 from audit import trail
 from gpuledger.dashboard.lists.findings import FINDINGS
-from gpuledger.dashboard.selectors.findings import UNSEEN
 from gpuledger_common import bulk
 from scheduling.models import Finding
+from scheduling.status import UNACKNOWLEDGED
 from scheduling.verification import triage
 
 # Findings per transaction: few enough that polls and submissions do not wait long for the lock.
@@ -35,7 +35,9 @@ class AcknowledgeAll(Action):
         for chunk in bulk.chunks(list(matches.values_list("pk", flat=True)), ACKNOWLEDGED_AT_ONCE):
             with trail.write_transaction():
                 ids = list(
-                    Finding.objects.filter(UNSEEN, pk__in=chunk).values_list("pk", flat=True)
+                    Finding.objects.filter(UNACKNOWLEDGED, pk__in=chunk).values_list(
+                        "pk", flat=True
+                    )
                 )
                 for id in ids:
                     triage.acknowledge(id=str(id), note=self.cleaned_data["note"], actor=actor)

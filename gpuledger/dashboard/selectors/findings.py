@@ -9,8 +9,6 @@ from scheduling.models import Finding
 from scheduling.status import ON_NODE_IN_MAINTENANCE, OPEN, UNACKNOWLEDGED
 from scheduling.verification.rules.types import Kind, Severity
 
-UNSEEN = UNACKNOWLEDGED
-
 
 class Summary(NamedTuple):
     """Counts of the open findings."""
