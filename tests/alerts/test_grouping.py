@@ -13,7 +13,7 @@ from tests.polled import PolledNode, container
 
 @pytest.fixture
 def node(db, monkeypatch):
-    monkeypatch.setattr(maintenance.polling, "poll_nodes", lambda *_, **__: None)
+    monkeypatch.setattr(maintenance.poller, "poll_nodes", lambda *_, **__: None)
     return PolledNode()
 
 

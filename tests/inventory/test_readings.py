@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from audit import trail
 from gpuledger_agent.wire import Reading
 from inventory import tasks
 from inventory.health.readings import Point, gpu_series, store
@@ -74,7 +75,8 @@ def test_history_is_thinned_to_hours_after_a_day_and_dropped_after_four_weeks(cl
 
     ago = {3000: 5, 2990: 15, 55: 20, 50: 60}
     past = {midnight - timedelta(minutes=m): (load, None, None, None) for m, load in ago.items()}
-    store(FINE, [Point("n1", at, {A.uuid: means}) for at, means in past.items()])
+    with trail.write_transaction():
+        store(FINE, [Point("n1", at, {A.uuid: means}) for at, means in past.items()])
     tasks.thin_history()
     assert series() == [(3600, 10), (300, 20), (300, 60)]
     clock(days=1)
