@@ -1,5 +1,18 @@
-"""Plain SQL for the busiest paths, where the ORM would spend longer compiling than the
-database does running."""
+"""Chunked IN queries for any caller, and plain SQL for the few paths that need its speed.
+
+Use `chunks` and `filter_in` wherever a list may be longer than a statement can hold.
+
+The other functions bypass the ORM, so `save()` is not called and no signal is sent. Use them only
+where a measurement shows that polling, placing, appending to the trail or declaring a large fleet
+needs them. These are milliseconds of CPU time on SQLite:
+
+                                      Plain SQL    ORM
+    Apply 50 routine polls            7.5          60
+    Declare 300 nodes of 8 GPUs       180          340
+    Append 50 events                  0.7          1.7
+    Look up a token                   0.02         0.25
+    Update 6 fields of 1,000 rows     5            110 with save(), 500 with bulk_update()
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -10,7 +23,6 @@ from typing import Any, TypeVar
 from django.core.exceptions import FieldDoesNotExist
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import (
-    Aggregate,
     BooleanField,
     CharField,
     Field,
@@ -27,7 +39,7 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Model)
 # Below SQLite's limit on the parameters of a statement.
 MAX_PARAMETERS = 900
-_AS_THEY_ARE = (BooleanField, CharField, FloatField, ForeignKey, IntegerField, TextField)
+_PLAIN_TYPES = (BooleanField, CharField, FloatField, ForeignKey, IntegerField, TextField)
 _UNSEEN = object()
 
 
@@ -36,7 +48,7 @@ def chunks(items: Sequence[T], size: int = MAX_PARAMETERS) -> Iterator[Sequence[
 
 
 def filter_in(rows: QuerySet[M, T], column: str, values: Iterable[object]) -> Iterator[T]:
-    """The rows whose column has one of these values, however many. Order holds within a value."""
+    """The rows whose column has one of these values. Rows with the same value keep their order."""
     for chunk in chunks(list(values)):
         yield from rows.filter(**{f"{column}__in": chunk})
 
@@ -52,36 +64,10 @@ def fetch(statement: str, *parameters: object) -> list[tuple[Any, ...]]:
 
 
 def run(statement: str, rows: Iterable[Sequence[Any]]) -> None:
-    """Once for each row of parameters."""
+    """Runs the statement once for each row of parameters."""
     if listed := list(rows):
         with connections[DEFAULT_DB_ALIAS].cursor() as cursor:
             cursor.executemany(statement, listed)
-
-
-def plain(rows: QuerySet[Any, Any]) -> list[tuple[Any, ...]]:
-    """As the database gives them: converting each value would take as long as the query."""
-    statement, parameters = rows.query.sql_with_params()
-    return fetch(statement, *parameters)
-
-
-class Words(Aggregate):
-    """Values with no spaces in them as one text, which is several times quicker to fetch than rows.
-
-    Those of one query take their rows in the same order.
-    """
-
-    function = "GROUP_CONCAT"
-    template = "%(function)s(%(expressions)s, ' ')"
-    output_field = TextField()
-
-    def as_postgresql(self, compiler: Any, connection: Any) -> tuple[str, Any]:
-        return self.as_sql(compiler, connection, function="STRING_AGG")
-
-
-def word_lists(rows: QuerySet[Any, Any], *names: str) -> list[list[str]]:
-    """Of `Words`, in step with each other."""
-    texts = rows.aggregate(**{f"words_{at}": Words(name) for at, name in enumerate(names)})
-    return [text.split(" ") if text else [] for text in texts.values()]
 
 
 def insert(rows: Sequence[Model]) -> None:
@@ -92,14 +78,14 @@ def insert(rows: Sequence[Model]) -> None:
 
 
 def put(rows: Sequence[Model]) -> None:
-    """Inserts rows of one model, each in place of any that has its key."""
+    """Upserts rows of one model: each replaces any stored row that has the same key."""
     if rows:
         _write(_insertion(rows[0]._meta, replaces=True), rows)
         _mark_saved(rows)
 
 
 def update(rows: Sequence[Model], names: Sequence[str]) -> None:
-    """Saves the named fields. Raises FieldDoesNotExist for a name that is not one of them."""
+    """Saves the named fields. A name that is not a field raises FieldDoesNotExist."""
     if rows:
         _write(_change(rows[0]._meta, tuple(names)), rows)
 
@@ -113,7 +99,7 @@ class _Write:
     def __init__(self, statement: str, fields: Sequence["Field[Any, Any]"]) -> None:
         self.statement = statement
         self.values_of = attrgetter(*(field.attname for field in fields))
-        self.to_adapt = [(at, e) for at, e in enumerate(fields) if not isinstance(e, _AS_THEY_ARE)]
+        self.to_adapt = [(at, e) for at, e in enumerate(fields) if not isinstance(e, _PLAIN_TYPES)]
 
 
 @cache
@@ -143,7 +129,7 @@ def _write(write: _Write, rows: Sequence[Model]) -> None:
     for at, field in write.to_adapt:
         last = adapted = _UNSEEN
         for values in table:
-            # Rows that are written together mostly have the very same time.
+            # Rows that are written together mostly share one datetime, which is adapted once.
             if values[at] is not last:
                 last, adapted = values[at], field.get_db_prep_save(values[at], connection)
             values[at] = adapted
