@@ -1,6 +1,6 @@
 """A fleet that nothing was tuned to: uneven nodes, 90% full, with findings and a queue.
 
-No agent runs. Polled nodes are booked far ahead and count as just heard from, so that they stay
+No agent runs. The agents' nodes are never polled and count as just heard from, so that they stay
 ready and verified. `benchmarks.polling` measures what polls add.
 """
 
@@ -68,6 +68,8 @@ def build(size):
         rollup.roll_up()
     later = ledger_time.now() + AHEAD
     Node.objects.filter(source=Node.Source.AGENT).update(observed_at=later, fresh_until=later)
+    # The server would bring a distant poll forward, fail to connect, and mark the node stale.
+    Agent.objects.update(revoked_at=ledger_time.now())
     _add_settings(later)
     if connection.vendor == "postgresql":  # as autovacuum would have, in a year
         connection.cursor().execute("VACUUM ANALYZE")
