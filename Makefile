@@ -12,10 +12,10 @@ run: $(READY)
 demo: $(READY)
 	@exec $(BIN)/python manage.py demo $(ARGS)
 
-# The everyday tests, with the whole story across real processes among them.
+# The everyday tests, with the whole story across real processes among them. On two cores, the
+# third worker uses the time in which another waits.
 test: $(DEV_READY)
-	$(BIN)/python -m pytest -m "not system" \
-		--numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -m "not system" --numprocesses 3 --dist worksteal $(ARGS)
 
 # All the other tests. They mostly wait for real servers, so more workers than cores still pay.
 test-system: $(DEV_READY)

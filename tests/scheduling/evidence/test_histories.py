@@ -195,7 +195,9 @@ def check_all_ends_once_everything_has_left(history, offered):
     assert all(map(offered, history.node.uuids))
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.system) for seed in range(1, SEEDS))]
+)
 def test_the_ledger_stays_true_whatever_happens(api, node, clock, offered, seed):
     history = History(api, node, clock, seed)
     for step in range(STEPS):
