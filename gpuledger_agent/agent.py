@@ -17,13 +17,13 @@ from typing import Callable
 
 from gpuledger_agent.errors import AgentError, RefusedError, UnreachableError
 from gpuledger_agent.host import machine_id
-from gpuledger_agent.membership import CheckIn, Enrol, Join, Standing
 from gpuledger_agent.options import DEFAULT_PORT, Options
 from gpuledger_agent.poll_server import PollServer, Reply, listen, serving_context
 from gpuledger_agent.state import State, StateFolder
 from gpuledger_agent.transport import Endpoint, PinnedServer
 from gpuledger_agent.trust import pin_of_certificate, pin_of_token, pinned_certificate
 from gpuledger_agent.wire import Credentials, Labels, PollReply
+from gpuledger_agent.wire_enrolment import CheckIn, Enrol, Join, Standing
 
 CHECK_IN_SECONDS = 6 * 3600.0
 MISSED_POLLS = 3

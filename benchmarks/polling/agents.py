@@ -17,9 +17,9 @@ from cryptography import x509
 from benchmarks.client import Client
 from benchmarks.polling.machines import Machine
 from gpuledger_agent.agent import ENROL_PATH, JOIN_PATH
-from gpuledger_agent.membership import Enrol, Join
 from gpuledger_agent.poll_server import listen, serving_context
 from gpuledger_agent.wire import Credentials
+from gpuledger_agent.wire_enrolment import Enrol, Join
 
 JOINING_AT_ONCE = 4
 HEAD = b"HTTP/1.1 %d OK\r\nContent-Length: %d\r\n\r\n"

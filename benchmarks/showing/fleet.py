@@ -17,7 +17,7 @@ from audit import trail
 from benchmarks.showing import past, work
 from gpuledger.demo import hardware
 from gpuledger.demo.machine import computing
-from gpuledger.demo.past import set_back
+from gpuledger.demo.replay import set_back
 from gpuledger.integrations.alerts.models import Route
 from gpuledger.integrations.nomad.models import Mirror
 from gpuledger.usage import rollup

@@ -17,8 +17,8 @@ from gpuledger.api.http import (
     reply,
 )
 from gpuledger.security.addresses import caller_address
-from gpuledger_agent.membership import CheckIn, Enrol, Join, Standing
 from gpuledger_agent.wire import Credentials
+from gpuledger_agent.wire_enrolment import CheckIn, Enrol, Join, Standing
 from inventory.enrolment import joining, renewal
 from inventory.models import Agent
 

@@ -26,7 +26,7 @@ from gpuledger.api.http import (
 from gpuledger.api.report_urls import add_report_urls, reporter
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.allocations import ALLOCATIONS
-from gpuledger_agent.client.terms import Launch, Standing, difference
+from gpuledger_agent.client.wire import Launch, Standing, difference
 from gpuledger_common.errors import Invalid
 from inventory.readers.report import MAX_REPORT_BYTES
 from scheduling.lifecycle import jobs, renewals

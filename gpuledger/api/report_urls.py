@@ -13,7 +13,7 @@ from django.utils.crypto import constant_time_compare, salted_hmac
 
 from accounts.roles import Actor, Role
 from gpuledger.api import shapes
-from gpuledger_agent.client.terms import CA_VARIABLE, REPORT_URL_VARIABLE
+from gpuledger_agent.client.wire import CA_VARIABLE, REPORT_URL_VARIABLE
 from gpuledger_common.errors import Forbidden
 from inventory.enrolment.authority import authority
 

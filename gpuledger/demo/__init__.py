@@ -1,5 +1,5 @@
 """`gpuledger demo`: the real server and real agents, with simulated hardware behind the agents.
 
 command.py and session.py start it. world.py is the simulation, scenario.py says which scripts run
-on which nodes, and past.py replays their first week.
+on which nodes, and replay.py simulates their first week.
 """

@@ -9,7 +9,7 @@ import time
 from django.conf import settings
 
 from accounts.roles import Role
-from gpuledger.demo import past
+from gpuledger.demo import replay
 from gpuledger.demo.agents import Agents
 from gpuledger.demo.world import World
 from gpuledger.up import background, first_admin, site
@@ -25,12 +25,12 @@ def serve(address: Address, holder: socket.socket, agents: Agents, nodes: int) -
     print(f"Simulating {nodes:,} node{'s' * (nodes > 1)}...", file=sys.stderr, flush=True)
     url = f"http://{address.host}:{address.port}"
     with site.prepared(), site.serving(address, holder) as server:
-        with past.set_back() as clock:
+        with replay.set_back() as clock:
             password = first_admin.create_first_admin()
             with brief_token("simulated-nodes", Role.AGENT) as token:
                 agents.join(url, token)
             world = World(nodes, clock.end)
-            past.Replay(world, agents, clock).run()
+            replay.Replay(world, agents, clock).run()
         # The replay did not move the poll schedule, so pages would say that polling had stopped.
         Agent.objects.update(next_poll_at=ledger_time.now())
         background.start_threads()

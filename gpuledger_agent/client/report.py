@@ -11,7 +11,7 @@ import sys
 from gpuledger_agent.client import console
 from gpuledger_agent.client.exit_status import NO, YES
 from gpuledger_agent.client.server import API, Json, Server, configured_server, path_of
-from gpuledger_agent.client.terms import CA_VARIABLE, REPORT_URL_VARIABLE, difference
+from gpuledger_agent.client.wire import CA_VARIABLE, REPORT_URL_VARIABLE, difference
 from gpuledger_agent.errors import AgentError, RefusedError
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 

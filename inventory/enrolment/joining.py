@@ -9,7 +9,7 @@ from accounts.roles import Actor, Role
 from audit import trail
 from audit.models import Event
 from gpuledger_agent import wire
-from gpuledger_agent.membership import Enrol, Join
+from gpuledger_agent.wire_enrolment import Enrol, Join
 from gpuledger_common.errors import Conflict, Gone
 from inventory.enrolment import addresses, certificates
 from inventory.enrolment.authority import authority

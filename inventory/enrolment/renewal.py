@@ -8,7 +8,7 @@ from django.conf import settings
 
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger_agent.membership import CheckIn, Standing
+from gpuledger_agent.wire_enrolment import CheckIn, Standing
 from gpuledger_common.errors import Conflict
 from inventory.enrolment import addresses, certificates
 from inventory.enrolment.authority import authority

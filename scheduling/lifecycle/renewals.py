@@ -6,7 +6,7 @@ from django.db.models import QuerySet
 
 from accounts.roles import Actor
 from audit.models import Event
-from gpuledger_agent.client.terms import Launch, Standing
+from gpuledger_agent.client.wire import Launch, Standing
 from gpuledger_common.errors import Conflict
 from inventory.polling.poller import poll_node_now
 from scheduling.events import AllocationEvent, JobEvent

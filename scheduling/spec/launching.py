@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Mapping
 
-from gpuledger_agent.client.terms import Launch
+from gpuledger_agent.client.wire import Launch
 from scheduling.spec.documents import parse_document
 from scheduling.spec.nomad.from_json import api_job
 from scheduling.spec.nomad.launching import nomad_launch

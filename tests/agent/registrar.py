@@ -12,8 +12,8 @@ from socketserver import TCPServer
 
 import msgspec
 
-from gpuledger_agent.membership import Enrol
 from gpuledger_agent.wire import POLL_PATH, Credentials, PollReply
+from gpuledger_agent.wire_enrolment import Enrol
 
 
 def connect(context, identity, port):

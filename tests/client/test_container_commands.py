@@ -15,7 +15,7 @@ from gpuledger_agent.client.run.containers import (
 )
 from gpuledger_agent.client.run.gpus import Cards
 from gpuledger_agent.client.run.launch import Work, prepare
-from gpuledger_agent.client.terms import Launch
+from gpuledger_agent.client.wire import Launch
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.wire import Gpu
 from tests.api_client import gpu_uuid

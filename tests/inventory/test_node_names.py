@@ -3,7 +3,7 @@
 from django.utils import timezone
 
 from accounts.roles import COMMAND_LINE
-from gpuledger_agent.membership import Join
+from gpuledger_agent.wire_enrolment import Join
 from inventory.enrolment import joining
 from inventory.models import Node
 from tests.api_client import Api, gpu_uuid, listing, node

@@ -5,8 +5,8 @@ from django.utils import timezone
 
 from accounts.roles import COMMAND_LINE
 from gpuledger_agent import wire
-from gpuledger_agent.membership import Enrol
 from gpuledger_agent.observation import Watch
+from gpuledger_agent.wire_enrolment import Enrol
 from inventory.enrolment import joining
 from inventory.models import Agent, Gpu, Node
 from tests.api_client import gpu_uuid, listing

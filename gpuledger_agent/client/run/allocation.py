@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from gpuledger_agent.client.server import Json, Server, path_of
-from gpuledger_agent.client.terms import Standing
+from gpuledger_agent.client.wire import Standing
 from gpuledger_agent.errors import AgentError, RefusedError, UnreachableError
 from gpuledger_agent.wire import Gpu
 

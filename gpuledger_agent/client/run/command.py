@@ -33,7 +33,7 @@ from gpuledger_agent.client.server import (
     this_node,
     unix_user,
 )
-from gpuledger_agent.client.terms import Launch
+from gpuledger_agent.client.wire import Launch
 from gpuledger_agent.errors import AgentError, RefusedError
 
 _USAGE = """\

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from gpuledger_agent.client.run.gpus import Cards
 from gpuledger_agent.client.server import Json
-from gpuledger_agent.client.terms import VISIBLE_VARIABLE, Launch
+from gpuledger_agent.client.wire import VISIBLE_VARIABLE, Launch
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 

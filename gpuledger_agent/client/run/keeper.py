@@ -30,7 +30,7 @@ from gpuledger_agent.client.run.allocation import FAILED, AllocationClient, Note
 from gpuledger_agent.client.run.containers import Container
 from gpuledger_agent.client.run.gpus import Cards, pids_on
 from gpuledger_agent.client.run.launch import CannotExecuteError, PreparedCommand
-from gpuledger_agent.client.terms import Standing, difference
+from gpuledger_agent.client.wire import Standing, difference
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.observation import ALLOCATION_VARIABLE
 from gpuledger_agent.workloads.allocation_fd import open_allocation_fd, read_allocation_fd

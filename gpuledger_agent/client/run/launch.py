@@ -23,7 +23,7 @@ from gpuledger_agent.client.run.containers import (
 )
 from gpuledger_agent.client.run.gpus import Cards
 from gpuledger_agent.client.server import TOKEN_VARIABLE, Json
-from gpuledger_agent.client.terms import CA_VARIABLE, REPORT_URL_VARIABLE, VISIBLE_VARIABLE, Launch
+from gpuledger_agent.client.wire import CA_VARIABLE, REPORT_URL_VARIABLE, VISIBLE_VARIABLE, Launch
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gpuledger_agent.client.terms import VISIBLE_VARIABLE, Launch
+from gpuledger_agent.client.wire import VISIBLE_VARIABLE, Launch
 from scheduling.spec.limits import MAX_JOB_BYTES
 from scheduling.spec.nomad import api
 from scheduling.spec.nomad.placement_rules import host_network_of, networks_of, ports_of

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gpuledger_agent.client.terms import VISIBLE_VARIABLE
+from gpuledger_agent.client.wire import VISIBLE_VARIABLE
 from scheduling.spec.nomad import api
 from scheduling.spec.text import quoted
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gpuledger_agent.client.run.containers import command_of_job
-from gpuledger_agent.client.terms import Launch
+from gpuledger_agent.client.wire import Launch
 from scheduling.spec.launching import read_launch
 from scheduling.spec.reader import read_job
 from scheduling.spec.types import SpecError
