@@ -15,7 +15,7 @@ from audit import trail
 from gpuledger.integrations.alerts.models import Route
 from gpuledger_common.errors import NotFound
 from scheduling.external.team_rules import move_team_rules
-from scheduling.lifecycle import jobs
+from scheduling.lifecycle import editing
 from scheduling.models import Allocation, Job
 from scheduling.placement import queue
 
@@ -73,7 +73,9 @@ def _replace(
     # A job that was stopped may hold its GPUs for a while yet.
     holding = Allocation.objects.filter(ended_at=None).values("job")
     live = Job.objects.filter(Q(ended_at=None) | Q(id__in=holding), team=old.name)
-    jobs.change_team(list(live.only("name", "team")), new.name, actor=actor, reason=f"{summary}.")
+    editing.change_team(
+        list(live.only("name", "team")), new.name, actor=actor, reason=f"{summary}."
+    )
     old.former_names.update(team=new)
     FormerTeam.objects.create(name=old.name, team=new)
     old.delete()

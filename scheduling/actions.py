@@ -12,7 +12,7 @@ from gpuledger_agent.observation import Workload
 from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict, Invalid
 from scheduling.external import team_rules
-from scheduling.lifecycle import jobs
+from scheduling.lifecycle import editing, stopping
 from scheduling.models import AllowRule, Finding
 from scheduling.selectors import get_finding, get_job
 from scheduling.verification import adoption, triage
@@ -31,7 +31,7 @@ class StopJob(Action):
     reason = ReasonField()
 
     def run(self, target: str, actor: Actor) -> str:
-        job = jobs.stop_job(id=target, **self.values, actor=actor)
+        job = stopping.stop_job(id=target, **self.values, actor=actor)
         return f"Job {job.name} is {job.state}."
 
 
@@ -42,7 +42,7 @@ class _Revise(Action):
         with trail.write_transaction():
             job = get_job(target)
             settings = {"priority": job.priority, "team": job.team, **self.values}
-            jobs.revise_job(id=target, **settings, actor=actor)
+            editing.revise_job(id=target, **settings, actor=actor)
         return "The job was changed."
 
 
@@ -76,7 +76,7 @@ class ForceRelease(Action):
     reason = ReasonField(required=True)
 
     def run(self, target: str, actor: Actor) -> str:
-        jobs.force_release(id=target, **self.values, actor=actor)
+        stopping.force_release(id=target, **self.values, actor=actor)
         return f"Allocation {target} was released."
 
 

@@ -1,6 +1,6 @@
 from celery import shared_task
 
-from scheduling.lifecycle import deadlines, jobs
+from scheduling.lifecycle import deadlines, stopping
 from scheduling.placement import deferred, queue
 from scheduling.verification import triggers
 
@@ -12,7 +12,7 @@ def enforce_deadlines() -> None:
 
 @shared_task
 def serve_queue() -> None:
-    jobs.finish_stops()
+    stopping.finish_stops()
     queue.serve_wholly()
 
 

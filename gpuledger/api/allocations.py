@@ -29,7 +29,7 @@ from gpuledger.dashboard.lists.allocations import ALLOCATIONS
 from gpuledger_agent.client.wire import Launch, Standing, difference
 from gpuledger_common.errors import Invalid
 from inventory.readers.report import MAX_REPORT_BYTES
-from scheduling.lifecycle import jobs, renewals
+from scheduling.lifecycle import editing, ownership, renewals, stopping
 from scheduling.lifecycle.tenures import During
 from scheduling.models import Allocation
 from scheduling.selectors import allocations_to_show, get_allocation, verdicts_at
@@ -112,7 +112,7 @@ def launch(request: Request, id: str) -> Reply[Launch]:
 
     409 if it has ended, or is another scheduler's.
     """
-    allocation = jobs.live_allocation(id, request.auth)
+    allocation = ownership.live_allocation(id, request.auth)
     return reply(renewals.launch_of(allocation.job, allocation.placement.group))
 
 
@@ -127,7 +127,7 @@ def renew(request: Request, id: str, poll: bool = False) -> Reply[Standing]:
 @about(needs=Role.OPERATOR)
 def release(request: Posted[Reason], id: str) -> Reply[shapes.Allocation]:
     """End an allocation now, even if its container is still there."""
-    jobs.force_release(id=id, reason=read_json(request, Reason).reason, actor=request.auth)
+    stopping.force_release(id=id, reason=read_json(request, Reason).reason, actor=request.auth)
     return _reply(request, get_allocation(id))
 
 
@@ -139,7 +139,9 @@ def finish(request: Posted[Finish], id: str) -> Reply[shapes.Allocation]:
     Sending the same again is harmless.
     """
     exit_code = read_json(request, Finish).exit_code
-    return _reply(request, jobs.finish_allocation(id=id, exit_code=exit_code, actor=request.auth))
+    return _reply(
+        request, stopping.finish_allocation(id=id, exit_code=exit_code, actor=request.auth)
+    )
 
 
 @router.post("/allocations/{id}/progress")
@@ -150,7 +152,7 @@ def note_progress(request: Posted[Progress], id: str) -> Reply[shapes.Allocation
     It decides only which run Arvados requests reuse.
     """
     progress = read_json(request, Progress).progress
-    return _reply(request, jobs.note_progress(id=id, progress=progress, actor=request.auth))
+    return _reply(request, editing.note_progress(id=id, progress=progress, actor=request.auth))
 
 
 def _reply(

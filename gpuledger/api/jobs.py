@@ -18,7 +18,7 @@ from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.selectors.jobs import without_text
 from gpuledger_common.errors import Invalid
-from scheduling.lifecycle import jobs, renewals
+from scheduling.lifecycle import renewals, stopping
 from scheduling.lifecycle.leases import renewal_seconds
 from scheduling.models import Allocation, Job
 from scheduling.placement import submission
@@ -148,7 +148,7 @@ def stop(request: Request, id: str, reason: str = "") -> Reply[shapes.Job]:
 
     Where an agent has seen its container, the GPUs stay held until a poll shows that gone.
     """
-    job = jobs.stop_job(id=id, reason=reason, actor=request.auth)
+    job = stopping.stop_job(id=id, reason=reason, actor=request.auth)
     return reply(_whole(job, request))
 
 

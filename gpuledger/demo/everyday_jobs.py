@@ -11,7 +11,7 @@ from gpuledger.demo.load import EXPLORING, HOUR, SERVING, TRAINING, TUNING, Load
 from gpuledger.demo.world import Script, World, member
 from gpuledger_common import ledger_time
 from gpuledger_common.errors import Refusal
-from scheduling.lifecycle.jobs import finish_allocation, stop_job
+from scheduling.lifecycle.stopping import finish_allocation, stop_job
 from scheduling.models import Job
 
 

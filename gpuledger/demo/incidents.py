@@ -10,7 +10,7 @@ from gpuledger.demo.machine import computing
 from gpuledger.demo.world import OPERATOR, Script, World, container_id, member
 from gpuledger_agent.observation import GRAPHICS, HOST, Process, Workload
 from gpuledger_common import ledger_time
-from scheduling.lifecycle.jobs import finish_allocation, force_release
+from scheduling.lifecycle.stopping import finish_allocation, force_release
 from scheduling.models import Allocation, Finding
 from scheduling.placement.submission import submit_job
 from scheduling.verification import triage

@@ -12,7 +12,7 @@ from accounts.selectors import team_names_ever
 from gpuledger_agent.observation import SCHEDULERS
 from gpuledger_common.admin import by_value
 from scheduling.actions import ChangePriority, ChangeTeam, StopJob
-from scheduling.lifecycle import jobs
+from scheduling.lifecycle import editing
 from scheduling.models import Job
 from scheduling.spec.types import Form
 
@@ -63,7 +63,7 @@ class JobAdmin(ServiceAdmin[Job]):
         return f"{row} of {row.team or row.submitter} ({row.state})"
 
     def save_through_services(self, row: Job, form: forms.BaseForm, actor: Actor) -> None:
-        jobs.revise_job(id=row.id, priority=row.priority, team=row.team, actor=actor)
+        editing.revise_job(id=row.id, priority=row.priority, team=row.team, actor=actor)
 
     def actions_for(self, row: Job) -> list[str]:
         return [] if row.ended_at or row.is_run_externally else ["stop"]

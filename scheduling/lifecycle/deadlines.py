@@ -8,7 +8,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from accounts.roles import Actor, Role
 from audit import trail
 from gpuledger_common import ledger_time
-from scheduling.lifecycle import jobs, leases
+from scheduling.lifecycle import leases, stopping
 from scheduling.models import Allocation, Job
 from scheduling.placement import queue
 from scheduling.selectors import past_time_limit
@@ -93,5 +93,5 @@ def _end(due: Callable[[], QuerySet[Job]], state: Job.State, reason: str) -> Non
     for id in list(due().order_by("number").values_list("pk", flat=True)):
         with trail.write_transaction():
             if job := due().defer("source", "spec_json").filter(pk=id).first():
-                jobs.end_job(job, reason=reason, actor=SERVER, state=state, await_poll=True)
+                stopping.end_job(job, reason=reason, actor=SERVER, state=state, await_poll=True)
         queue.let_others_write()

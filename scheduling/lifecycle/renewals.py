@@ -12,7 +12,7 @@ from inventory.polling.poller import poll_node_now
 from scheduling.events import AllocationEvent, JobEvent
 from scheduling.external import policy
 from scheduling.lifecycle import deadlines, leases
-from scheduling.lifecycle.jobs import require_owner
+from scheduling.lifecycle.ownership import require_owner
 from scheduling.models import Allocation, Job
 from scheduling.selectors import get_allocation, get_job
 from scheduling.spec.launching import read_launch

@@ -11,7 +11,7 @@ from audit import trail
 from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict, Refusal
 from scheduling.events import JobEvent
-from scheduling.lifecycle import jobs, records
+from scheduling.lifecycle import editing, records, stopping
 from scheduling.models import Allocation, Finding, Job
 from scheduling.selectors import past_time_limit
 from scheduling.verification.rules.types import Kind
@@ -128,7 +128,9 @@ class Deduplicator:
                     f"You have a live job named {job.name} ({earlier.id}) {trouble}. "
                     "Rename this one, or replace that one (in the API, with ?replace=true)."
                 )
-            if not jobs.end_job(earlier, reason=f"Replaced by {job.id}", actor=submission.actor):
+            if not stopping.end_job(
+                earlier, reason=f"Replaced by {job.id}", actor=submission.actor
+            ):
                 self.stopping.append(earlier)
         self._by_name[_name_key(job)] = job
         return None
@@ -151,7 +153,7 @@ class Deduplicator:
             )
             # A shared job waits no longer than its most urgent request would have.
             if earlier.in_queue and job.priority > earlier.priority:
-                jobs.change_priority(earlier, job.priority, actor=submission.actor)
+                editing.change_priority(earlier, job.priority, actor=submission.actor)
             return earlier
         for twin in self.new:
             if all(getattr(twin, name) == value for name, value in criteria.items()):

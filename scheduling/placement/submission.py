@@ -20,7 +20,7 @@ from scheduling.caching import MIB
 from scheduling.engine.admission import check_against, check_effort
 from scheduling.engine.allowance import OutOfTime
 from scheduling.engine.types import Explanation, Plan
-from scheduling.lifecycle import jobs, records
+from scheduling.lifecycle import records, stopping
 from scheduling.lifecycle.deadlines import set_deadlines
 from scheduling.lifecycle.renewals import launch_of
 from scheduling.models import Allocation, Job
@@ -88,7 +88,7 @@ def _submit(submission: Submission) -> Submitted:
     if isinstance(outcome, Refusal):
         raise outcome
     for replaced in outcome.stopping:
-        jobs.finish_stops(job=replaced)
+        stopping.finish_stops(job=replaced)
     if outcome.is_complete:
         return outcome.submitted
     with _lock_for(submission.actor):

@@ -9,7 +9,7 @@ from gpuledger_agent.uuids import is_slice
 from gpuledger_common.errors import Invalid
 from inventory.readers.report import Report, read_report
 from scheduling.events import AllocationEvent
-from scheduling.lifecycle.jobs import live_allocation
+from scheduling.lifecycle.ownership import live_allocation
 from scheduling.models import Allocation
 from scheduling.verification import review, verdicts
 from scheduling.verification.rules import compare

@@ -5,7 +5,7 @@ import pytest
 from accounts.models import Team, User
 from accounts.roles import Actor, Role
 from gpuledger_common.errors import Forbidden
-from scheduling.lifecycle.jobs import revise_job
+from scheduling.lifecycle.editing import revise_job
 from scheduling.models import AllowRule, Finding, Job
 from tests.admin.actions import act
 from tests.dashboard.browser import last_event, send, sign_in, text_of

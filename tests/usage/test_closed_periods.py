@@ -14,7 +14,7 @@ from gpuledger.usage.selectors import daily_usage
 from gpuledger_agent import wire
 from scheduling.engine.types import Placement
 from scheduling.external import allocations as external_allocations
-from scheduling.lifecycle import jobs
+from scheduling.lifecycle import editing
 from scheduling.models import Allocation
 from tests.api_client import gpu_uuid, listing
 from tests.polled import PolledNode, container, process
@@ -28,7 +28,7 @@ def stamp(moment):
 
 
 def move(job, team):
-    jobs.revise_job(id=job["id"], priority=job["priority"], team=team, actor=COMMAND_LINE)
+    editing.revise_job(id=job["id"], priority=job["priority"], team=team, actor=COMMAND_LINE)
 
 
 @pytest.fixture

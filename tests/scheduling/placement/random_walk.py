@@ -12,7 +12,7 @@ from gpuledger_agent import wire
 from gpuledger_agent.observation import Assignment, Watch
 from gpuledger_common.errors import Refusal
 from inventory.models import Agent, Gpu, Node
-from scheduling.lifecycle import jobs
+from scheduling.lifecycle import editing
 from scheduling.models import Allocation, Finding, Job
 from scheduling.placement import snapshot
 from tests import snapshots
@@ -83,7 +83,7 @@ class Walk:
         if job := self.pick(Job.objects.filter(ended_at=None), "number"):
             terms = {"priority": self.dice.choice([50, 90]), "team": self.dice.choice(TEAMS)}
             with suppress(Refusal):
-                jobs.revise_job(id=job.id, **terms, actor=COMMAND_LINE)
+                editing.revise_job(id=job.id, **terms, actor=COMMAND_LINE)
 
     def do_set_quota(self):
         set_quota(team="a", gpus=self.dice.choice([None, 3, 5]), actor=COMMAND_LINE)

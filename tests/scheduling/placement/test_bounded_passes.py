@@ -14,7 +14,7 @@ from accounts.services import set_quota
 from audit import trail
 from audit.models import Event as TrailEvent
 from scheduling.engine import allowance
-from scheduling.lifecycle import jobs, records
+from scheduling.lifecycle import records, stopping
 from scheduling.models import Allocation, Job, UnfinishedStop
 from scheduling.placement import deferred, queue, submission
 from scheduling.placement.group_commit import GroupCommit
@@ -162,7 +162,7 @@ def test_a_plan_made_without_the_lock_is_checked_under_it(api, heavy, judged, mo
 def writes(monkeypatch):
     """With small parts: how many allocations each write starts."""
     monkeypatch.setattr(queue, "ALLOCATIONS_A_PASS", 3)
-    monkeypatch.setattr(jobs, "RELEASED_AT_ONCE", 3)
+    monkeypatch.setattr(stopping, "RELEASED_AT_ONCE", 3)
 
     def sizes(kind):
         times = list(TrailEvent.objects.filter(kind=kind).values_list("at", flat=True))
@@ -188,7 +188,7 @@ def test_a_stop_that_was_cut_off_is_finished_by_the_worker(api, writes, monkeypa
     api.add_node(gpus=8)
     job = api.submit("large", count=8)
     with monkeypatch.context() as killed:
-        killed.setattr(jobs, "finish_stops", lambda **which: None)
+        killed.setattr(stopping, "finish_stops", lambda **which: None)
         api.stop(job)
     assert Allocation.objects.filter(ended_at=None).count() == 5
     api.tick()
