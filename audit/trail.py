@@ -52,7 +52,7 @@ class _Current(threading.local):
 
 _current = _Current()
 # Threads queue here rather than in SQLite's busy handler, which sleeps between tries.
-_turn = FairLock()
+_write_queue = FairLock()
 
 
 @contextmanager
@@ -79,11 +79,11 @@ def _queued_transaction() -> Iterator[None]:
         # queue behind a thread that is waiting for that lock.
         # thread that is waiting for us.
         if not connection.in_atomic_block:
-            if not _turn.acquire(timeout=settings.STALL_SECONDS):
+            if not _write_queue.acquire(timeout=settings.STALL_SECONDS):
                 raise OperationalError(
                     f"Other writes took over {settings.STALL_SECONDS:g} seconds."
                 )
-            held.callback(_turn.release)
+            held.callback(_write_queue.release)
         with transaction.atomic():
             transaction.on_commit(held.close)  # Release first: later hooks may wait for the broker.
             yield

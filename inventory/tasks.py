@@ -7,7 +7,7 @@ from inventory.polling import schedule
 @shared_task
 def dispatch_polls() -> None:
     maintenance.expire_maintenance()
-    schedule.recall_distant_turns()
+    schedule.reset_distant_polls()
     for _ in range(schedule.workers_wanted()):
         # A task that waits this long can be dropped, because a later tick has queued another.
         poll_due_nodes.apply_async(expires=5)

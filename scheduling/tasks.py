@@ -13,7 +13,7 @@ def enforce_deadlines() -> None:
 @shared_task
 def serve_queue() -> None:
     stopping.finish_stops()
-    queue.serve_wholly()
+    queue.serve_until_done()
 
 
 @shared_task

@@ -71,7 +71,7 @@ def submit(request: Posted[JobText], replace: bool = False, team: str = "") -> R
         variables=read_variables(request.GET.getlist("var")),
         team=team,
         replace=replace,
-        terms=_submit_options(request),
+        options=_submit_options(request),
         actor=request.auth,
     )
     shown = shapes.job(job, allocations, why, job.spec.warnings, request.auth, reused)

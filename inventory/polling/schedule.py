@@ -39,7 +39,7 @@ def poll_soon(names: Iterable[str]) -> None:
         Agent.objects.filter(node__in=chunk, revoked_at=None).update(next_poll_at=trail.now())
 
 
-def recall_distant_turns() -> None:
+def reset_distant_polls() -> None:
     """Makes due any poll that is scheduled further ahead than a correct clock would put it."""
     if _distant().exists():
         with trail.write_transaction():

@@ -45,7 +45,7 @@ def finish_stops(**which: Job) -> None:
             for stop in unfinished.order_by("pk")[:1]:
                 if _release_a_part(stop.job_id, stop.actor, await_poll=stop.await_poll):
                     stop.delete()
-    queue.serve_wholly()
+    queue.serve_until_done()
 
 
 @trail.requires_write

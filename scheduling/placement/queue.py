@@ -1,6 +1,6 @@
 """Passes over the queue, which place waiting jobs in order of priority and then age.
 
-A pass holds the write lock, so it has two limits. After ALLOCATIONS_A_PASS allocations it leaves
+A pass holds the write lock, so it has two limits. After ALLOCATIONS_PER_PASS allocations it leaves
 the remaining jobs to the next pass. Each submitter also has a budget of planning time, and a job
 that exceeds the budget is left to `deferred`, which plans without the lock.
 
@@ -30,7 +30,7 @@ from scheduling.placement import snapshot as snapshots
 from scheduling.placement.snapshot import Guard, Guards, Snapshot, Waiting
 
 T = TypeVar("T")
-ALLOCATIONS_A_PASS = 250
+ALLOCATIONS_PER_PASS = 250
 ALLOWANCES_PER_PASS = 3  # planning time, in units of one job's; a submitter may use one unit
 PAUSE_SECONDS = 0.002
 
@@ -42,7 +42,7 @@ def serve_queue() -> None:
             serve(snapshots.current())
 
 
-def serve_wholly() -> None:
+def serve_until_done() -> None:
     """Runs passes until none is due, and lets other writers take the lock between them."""
     while Job.objects.filter(in_queue=True).exists():
         with trail.write_transaction():
@@ -172,7 +172,7 @@ class _Limits:
             # A large job is placed in parts, except that an all-at-once job is placed whole.
             takes_large_jobs
         )
-        self.room = ALLOCATIONS_A_PASS
+        self.room = ALLOCATIONS_PER_PASS
         self.served: Counter[str] = Counter()  # allocations, by submitter
 
 
@@ -259,7 +259,7 @@ class _Pass:
             found = limits.budget.spend(job, lambda: plan(fleet, request, reservation))
             if len(found.placements) <= limits.room:
                 return self._apply(job, found, limits)
-            if len(found.placements) <= ALLOCATIONS_A_PASS and not limits.takes_large_jobs:
+            if len(found.placements) <= ALLOCATIONS_PER_PASS and not limits.takes_large_jobs:
                 raise _PassIsFull  # the plan fits in the next pass
             job.proposal = proposal_of(fleet, request, found)
         return self._place_as_proposed(job, limits)
@@ -317,7 +317,7 @@ class _Pass:
 def _is_still_valid(snapshot: Snapshot, job: Waiting, proposal: Proposal) -> bool:
     """Whether the proposal can still be applied. Another process may have placed the job."""
     is_whole = job.shape.demand.all_at_once
-    most = len(proposal.plan.placements) if is_whole else ALLOCATIONS_A_PASS
+    most = len(proposal.plan.placements) if is_whole else ALLOCATIONS_PER_PASS
     question = snapshot.request(job), snapshot.reservation_against(job)
     valid = still_valid(snapshot.fleet, *question, proposal, most) or ()
     return len(valid) == most if is_whole else bool(valid)

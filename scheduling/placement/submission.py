@@ -67,14 +67,14 @@ def submit_job(
     variables: Mapping[str, str] | None = None,
     team: str = "",
     replace: bool = False,
-    terms: SubmitOptions = NO_OPTIONS,
+    options: SubmitOptions = NO_OPTIONS,
     actor: Actor,
 ) -> Submitted:
     """Returns once the job is placed or queued and the transaction is on disk."""
     actor.require(Role.SUBMITTER)
     with _lock_for(actor):
-        job = _draft(source, variables, team, actor, terms)
-        if terms.launch:
+        job = _draft(source, variables, team, actor, options)
+        if options.launch:
             launch_of(job)
         if len(job.spec_json) > LARGE_JOB:
             return _submit(Submission(job, actor, replace))

@@ -446,7 +446,7 @@ def test_a_step_is_followed_though_the_write_that_noticed_it_was_refused(machine
 def test_a_turn_that_an_unnoticed_step_left_far_off_is_recalled(db):
     PolledNode()
     Agent.objects.update(next_poll_at=timezone.now() + timedelta(hours=1))
-    schedule.recall_distant_turns()
+    schedule.reset_distant_polls()
     assert schedule.workers_wanted() == 1
 
 

@@ -46,7 +46,7 @@ def test_a_page_says_so_too(db):
 
 def test_a_write_that_waits_too_long_for_its_turn_is_refused(api, live_server, settings):
     settings.STALL_SECONDS = 0.2
-    with trail._turn, pytest.raises(UnreachableError, match="The database does not answer"):
+    with trail._write_queue, pytest.raises(UnreachableError, match="The database does not answer"):
         Server(live_server.url, api.token).call("POST", "/jobs", {"name": "train"})
 
 

@@ -161,7 +161,7 @@ def test_a_plan_made_without_the_lock_is_checked_under_it(api, heavy, judged, mo
 @pytest.fixture
 def writes(monkeypatch):
     """With small parts: how many allocations each write starts."""
-    monkeypatch.setattr(queue, "ALLOCATIONS_A_PASS", 3)
+    monkeypatch.setattr(queue, "ALLOCATIONS_PER_PASS", 3)
     monkeypatch.setattr(stopping, "RELEASED_AT_ONCE", 3)
 
     def sizes(kind):

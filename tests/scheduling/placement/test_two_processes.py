@@ -13,7 +13,7 @@ GANG = "all_at_once = true"
 
 @pytest.fixture
 def in_worker(monkeypatch):
-    monkeypatch.setattr(queue, "ALLOCATIONS_A_PASS", 2)
+    monkeypatch.setattr(queue, "ALLOCATIONS_PER_PASS", 2)
     own = snapshot.Snapshot()
 
     @contextmanager
@@ -72,7 +72,7 @@ def test_a_worker_hears_of_room_that_a_reservation_has_left(api, in_worker, cloc
     with in_worker():
         api.tick()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(queue, "ALLOCATIONS_A_PASS", 1)
+        patch.setattr(queue, "ALLOCATIONS_PER_PASS", 1)
         api.submit("urgent", uuids=first[1:3], priority=90)
     with in_worker():
         api.tick()
