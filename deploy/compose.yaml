@@ -1,4 +1,4 @@
-# Two web servers, two workers, beat, PostgreSQL and Redis on one machine: see docs/production.md.
+# Two web servers, two workers, beat, PostgreSQL and Redis on one machine: see docs/reference/production.md.
 name: gpuledger
 
 x-gpuledger: &gpuledger

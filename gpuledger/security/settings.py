@@ -1,4 +1,4 @@
-"""The settings that bear on security. docs/access.md gives the reasons."""
+"""The settings that bear on security. docs/reference/access.md gives the reasons."""
 
 from datetime import timedelta
 

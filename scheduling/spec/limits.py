@@ -1,4 +1,4 @@
-"""How large a job may be. Each limit is far above real jobs, and docs/jobs.md lists them."""
+"""How large a job may be. Each limit is far above real jobs. See docs/reference/jobs.md."""
 
 MAX_JOB_BYTES = 1024 * 1024
 MAX_NESTING = 64

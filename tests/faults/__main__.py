@@ -1,4 +1,4 @@
-"""The long form: python -m tests.faults --mode scaled_out --seed 1. See docs/faults.md."""
+"""The long form: python -m tests.faults --mode scaled_out --seed 1. See docs/contributing.md."""
 
 import argparse
 import logging

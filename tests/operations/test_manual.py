@@ -1,4 +1,4 @@
-"""docs/production.md and deploy/ do what they say."""
+"""docs/reference/production.md and deploy/ do what they say."""
 
 import json
 import os

@@ -164,7 +164,9 @@ def _parse(url: str) -> dict[str, Any]:
     # Apprise knows the https:// webhook addresses of some services.
     options = _apprise().plugins.url_to_dict(url) if scheme in {*SERVICES, "https"} else None
     if not options and scheme in SERVICES:
-        raise Invalid(f"The URL is not a whole {scheme}:// URL. docs/alerts.md has examples.")
+        raise Invalid(
+            f"The URL is not a whole {scheme}:// URL. docs/reference/alerts.md has examples."
+        )
     if not options or options["schema"] not in SERVICES:
         schemes = ", ".join(f"{each}://" for each in sorted(SERVICES))
         raise Invalid(
@@ -183,7 +185,7 @@ def _instantiate(options: dict[str, Any]) -> Any:
     if plugin is None or (SERVICES[options["schema"]] == MAIL and not plugin.targets):
         raise Invalid(
             f"The {SERVICES[options['schema']]} URL lacks a token or an address, or has one that "
-            "is not valid. docs/alerts.md has examples."
+            "is not valid. docs/reference/alerts.md has examples."
         )
     return plugin
 

@@ -1,1 +1,1 @@
-"""What happens when the server's clock is stepped. docs/faults.md says what users see."""
+"""What happens when the server's clock is stepped. See docs/reference/failures.md."""
