@@ -114,7 +114,7 @@ def test_polls_that_stop_or_fail_and_a_renewal_that_is_overdue(api, clock, setti
     assert "No poll has been made lately of n1" in said("polls")
     assert "The certificate of n1 is overdue" in said("agents' certificates")
     Agent.objects.update(error=f"It said \x1b[2J {settings.SECRET_KEY}")
-    assert said("polls") == "The last poll of n1 failed. It said  [2J [hidden]"
+    assert said("polls") == r"The last poll of n1 failed. It said \u001b[2J [hidden]"
 
 
 def test_a_first_certificate_that_was_never_renewed(db, clock):
