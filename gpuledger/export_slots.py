@@ -9,8 +9,8 @@ from typing import cast
 
 from django.http import HttpRequest, HttpResponseBase, StreamingHttpResponse
 
+from gpuledger.caller_limits import Shares
 from gpuledger.outages import try_again
-from gpuledger.shares import Shares
 
 MAX_AT_ONCE = 8
 View = Callable[[HttpRequest], HttpResponseBase]

@@ -25,8 +25,8 @@ from granian.rsgi import RSGIProtocolClosed, Scope
 
 from audit.trail import OUTAGES
 from gpuledger.api.http import Error, reply
+from gpuledger.caller_limits import Crowded, Turns
 from gpuledger.outages import RETRY_SECONDS
-from gpuledger.shares import Crowded, Turns
 from gpuledger.up import callers, transfers
 from gpuledger.up.callers import Environ
 from gpuledger.up.transfers import Protocol

@@ -11,7 +11,7 @@ from django.core.exceptions import RequestDataTooBig
 from django.http import HttpResponseBase
 from granian.rsgi import RSGIReadError
 
-from gpuledger.shares import Turns
+from gpuledger.caller_limits import Turns
 from gpuledger_common.errors import Invalid
 from inventory.readers.fleet import MAX_FLEET_BYTES
 from inventory.readers.report import MAX_REPORT_BYTES

@@ -15,7 +15,7 @@ The engine only proposes, so a preview runs the same code as a placement. A call
        |             and device_blocks.py for the GPUs.
     feasibility.py   The nodes that pass the rules and have enough room.
        |
-    ranking.py       How well the GPUs of each of those nodes serve the need.
+    card_fit.py       How well the GPUs of each of those nodes serve the need.
        |             card_choice.py chooses the GPUs on one node.
     scoring.py       The best node: by affinity and spread, then by the fewest instances of the
        |             group, then by GPU topology, then by bin packing.

@@ -9,9 +9,9 @@ from msgspec import Struct
 from scheduling.engine.bitsets import bitset, union, without
 from scheduling.engine.capacity import NOTHING, Cards, Room, Usage, View
 from scheduling.engine.card_choice import Choice, Miss, Offer
+from scheduling.engine.card_fit import choose_from, offer_of
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Distinct, Need
-from scheduling.engine.ranking import choose_from, offer_of
 from scheduling.engine.types import Placement
 
 

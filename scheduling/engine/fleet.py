@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 from scheduling.caching import MIB, size_of
 from scheduling.engine.capacity import NOTHING, Cards, Holdings, Room, Usage, View
+from scheduling.engine.card_fit import Rankings
 from scheduling.engine.machine import Machine
 from scheduling.engine.memo import Memo
 from scheduling.engine.node_tests import Attributes
-from scheduling.engine.ranking import Rankings
 from scheduling.engine.roster import Roster
 from scheduling.engine.types import Hold, Node, Reservation
 

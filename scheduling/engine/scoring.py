@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from scheduling.engine import allowance
 from scheduling.engine.bitsets import NodeCounters, union, without
+from scheduling.engine.card_fit import Ranking
 from scheduling.engine.device_blocks import PER_WEIGHT, penalty_of
 from scheduling.engine.draft import Draft
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Need
 from scheduling.engine.node_tests import MeetsRule
-from scheduling.engine.ranking import Ranking
 from scheduling.spec.types import Spread
 
 OTHERS = "*"

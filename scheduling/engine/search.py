@@ -15,11 +15,11 @@ from scheduling.engine import allowance
 from scheduling.engine.bitsets import bitset, members, union, without
 from scheduling.engine.capacity import Room, View
 from scheduling.engine.card_choice import Choice, Miss, Offer
+from scheduling.engine.card_fit import Ranking, offer_of
 from scheduling.engine.draft import Draft
 from scheduling.engine.feasibility import has_amounts
 from scheduling.engine.fleet import Fleet
 from scheduling.engine.needs import Distinct, Need
-from scheduling.engine.ranking import Ranking, offer_of
 from scheduling.engine.scoring import NodeScores
 from scheduling.engine.types import Placement, Quota
 

@@ -12,7 +12,7 @@ from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Evidence
 from scheduling.selectors import holders_of, polls_run_out_before
 from scheduling.verification.node_state import NodeState
-from scheduling.verification.rules import compare, problems
+from scheduling.verification.rules import allocation_problems, compare
 from scheduling.verification.rules.readings import Poll, after_poll
 from scheduling.verification.rules.types import Judgement, Kind, Problem, Reading, Verdict, key_of
 
@@ -116,13 +116,15 @@ class AllocationReview:
         allocated, judgement = self._allocated, self.judgement
         if not (judgement.missing or judgement.unexpected or judgement.failure):
             return
-        evidence = problems.evidence_of(self._workloads, self._readings)
+        evidence = allocation_problems.evidence_of(self._workloads, self._readings)
         holders = {uuid: each.job_name for uuid, each in holders_of(judgement.unexpected).items()}
-        if mismatch := problems.mismatch(allocated, judgement, self._workloads, holders, evidence):
+        if mismatch := allocation_problems.mismatch(
+            allocated, judgement, self._workloads, holders, evidence
+        ):
             yield mismatch
         is_ready = self._state.node.current_state == Node.State.READY
         if judgement.lost or (self._only_container_fails() and is_ready):
-            yield problems.access_lost(allocated, judgement, evidence)
+            yield allocation_problems.access_lost(allocated, judgement, evidence)
         elif self._only_container_fails():
             self.undecided.add(key_of(Kind.ACCESS_LOST, allocated.id))
 
@@ -147,7 +149,7 @@ class AllocationReview:
             and not (each.stopping_since or own.stopping_since or (each.shared and own.shared))
         }
         if own.violations or twice:
-            yield problems.constraint(self._allocated, own.violations, twice)
+            yield allocation_problems.constraint(self._allocated, own.violations, twice)
 
     def _waste(self) -> Iterator[Problem]:
         allocation, at, observation = self._allocation, self._observed_at, self._state.observation
@@ -158,7 +160,7 @@ class AllocationReview:
             if at - allocation.timers_start < patience:
                 self._due.append(allocation.timers_start + patience)
             elif observation.complete:
-                yield problems.never_started(self._allocated, patience)
+                yield allocation_problems.never_started(self._allocated, patience)
             elif self._allocated.uuids.isdisjoint(self._state.computing):
                 self.undecided.add(key_of(Kind.NEVER_STARTED, allocation.id))
         window = timedelta(seconds=settings.IDLE_SECONDS)
@@ -168,7 +170,7 @@ class AllocationReview:
         }
         self._due += [at + window - (at - each) % window for each in since.values()]
         if idle := {uuid: at - each for uuid, each in since.items() if at - each >= window}:
-            yield problems.idle(self._allocated, idle)
+            yield allocation_problems.idle(self._allocated, idle)
 
     def _next_review(self) -> datetime | None:
         allocation = self._allocation

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from gpuledger import shares
-from gpuledger.shares import Crowded, Shares, Turns
+from gpuledger import caller_limits
+from gpuledger.caller_limits import Crowded, Shares, Turns
 
 
 def test_each_greedy_caller_leaves_room_for_the_next():
@@ -30,8 +30,8 @@ def test_a_newcomer_does_not_wait_behind_anothers_backlog():
 
 
 def test_waiting_is_bounded_in_number_and_time_and_loses_no_share(monkeypatch):
-    monkeypatch.setattr(shares, "MAX_WAITING", 2)
-    monkeypatch.setattr(shares, "WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(caller_limits, "MAX_WAITING", 2)
+    monkeypatch.setattr(caller_limits, "WAIT_SECONDS", 0.01)
 
     async def crowd():
         turns = Turns(2)
