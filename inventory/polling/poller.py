@@ -14,6 +14,7 @@ from gpuledger_common.errors import Conflict
 from inventory.events import NodeEvent
 from inventory.health import readings
 from inventory.models import Agent, Node
+from inventory.models.nodes import overdue_names
 from inventory.polling import replies, transport
 from inventory.readers import reply
 from inventory.readers.text import ReadError
@@ -177,10 +178,11 @@ def _set_state(node: Node, fresh_until: datetime | None, reason: str) -> None:
 @trail.requires_write
 def expire_overdue_nodes() -> None:
     """Marks stale the nodes whose last poll or sync is too old."""
-    nodes = list(Node.objects.filter(fresh_until__lte=trail.now()).only("state"))
-    for node in nodes:
-        _set_state(node, None, "Nothing has been heard of it for too long.")
-    if names := [node.name for node in nodes]:
-        for chunk in bulk.chunks(names):
-            Node.objects.filter(name__in=chunk).update(state=Node.State.STALE, fresh_until=None)
+    names = sorted(overdue_names())
+    for chunk in bulk.chunks(names):
+        nodes = Node.objects.filter(name__in=chunk)
+        for node in nodes.only("state").order_by("name"):
+            _set_state(node, None, "Nothing has been heard of it for too long.")
+        nodes.update(state=Node.State.STALE, fresh_until=None)
+    if names:
         nodes_changed.send(Node, names=names)

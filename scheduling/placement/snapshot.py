@@ -25,7 +25,7 @@ from gpuledger_common import bulk
 from gpuledger_common.locks import FairLock
 from gpuledger_common.transactions import consistent_read
 from inventory.models import Gpu, Node
-from inventory.models.nodes import Nodes, cordon_text, overdue
+from inventory.models.nodes import Nodes, cordon_text, overdue_names
 from inventory.polling.poller import expire_overdue_nodes
 from scheduling.engine import allowance
 from scheduling.engine import types as engine
@@ -421,7 +421,7 @@ class ReadersSnapshot(Snapshot):
     def catch_up(self) -> None:
         # This is read before taking the lock, so that readers do not queue up behind a frozen
         # database.
-        if (revisions.latest(), _overdue_nodes()) != self.state:
+        if (revisions.latest(), overdue_names()) != self.state:
             with self._lock:
                 self._catch_up()
 
@@ -434,7 +434,7 @@ class ReadersSnapshot(Snapshot):
 
     def _catch_up(self) -> None:
         with consistent_read():
-            before, self._overdue = self._overdue, _overdue_nodes()
+            before, self._overdue = self._overdue, overdue_names()
             try:
                 self.advance(revisions.latest())
                 self.reload_nodes(before ^ self._overdue)
@@ -446,10 +446,6 @@ class ReadersSnapshot(Snapshot):
         if node.name in self._overdue:
             node.state = Node.State.STALE
         return node.unavailable
-
-
-def _overdue_nodes() -> frozenset[str]:
-    return frozenset(Node.objects.filter(overdue()).values_list("name", flat=True))
 
 
 # The latest description of each node. Descriptions take most of a snapshot's memory, so all

@@ -151,8 +151,9 @@ def _apply(route: Route, changes: Sequence[Change]) -> None:
             )
             repeats = loops[change.kind, change.node, change.severity]
             _open(alert, change, is_wanted=is_wanted, is_looping=repeats >= timing.LOOP_AFTER)
-    bulk.update([each for each in alerts.values() if each.pk], CHANGING)
-    bulk.insert([each for each in alerts.values() if not each.pk])
+    for alert in (each for each in alerts.values() if each.pk):
+        alert.save(update_fields=CHANGING)
+    Alert.objects.bulk_create([each for each in alerts.values() if not each.pk])
 
 
 def _recently_closed(route: Route, nodes: set[str]) -> Counter[tuple[str, str, str]]:

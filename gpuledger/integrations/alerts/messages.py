@@ -13,7 +13,7 @@ from audit import trail
 from gpuledger.integrations.alerts import timing
 from gpuledger.integrations.alerts.models import SEVERITIES, Alert, Message, Route
 from gpuledger.integrations.alerts.transport import PAGERDUTY
-from gpuledger_common import bulk, ledger_time
+from gpuledger_common import ledger_time
 from inventory.readers.reply import printable
 
 DETAILED, NAMED = 5, 40
@@ -155,7 +155,7 @@ def _compose(route: Route, ready: QuerySet[Alert], is_open: bool) -> None:
         if not place.exists() or ready.count() != len(alerts):
             return
         ready.update(told=F("severity") if is_open else "", incident=incident, ready_at=None)
-        bulk.insert(list(_messages(route, alerts, content, incident)))
+        Message.objects.bulk_create(_messages(route, alerts, content, incident))
         route.alerts.filter(is_over=True, ready_at=None).update(
             is_open=False,
             is_over=False,

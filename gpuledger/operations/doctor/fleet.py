@@ -14,6 +14,7 @@ from gpuledger_common import ledger_time
 from inventory.enrolment.certificates import NODE_LIFE
 from inventory.events import NodeEvent
 from inventory.models import Agent, Node
+from inventory.models.nodes import in_state
 
 
 def polls() -> Iterator[Problem]:
@@ -26,9 +27,8 @@ def polls() -> Iterator[Problem]:
         )
     if others := [name for name, _ in failing[SHOWN:]]:
         yield Problem(f"Polls of {some(others)} fail too.", "Each node's page gives the cause.")
-    overdue = agents.filter(error="", node__fresh_until__lte=ledger_time.now()) | agents.filter(
-        error="", node__state=Node.State.STALE, read_at__isnull=False
-    )
+    stale = Node.objects.filter(in_state(Node.State.STALE))
+    overdue = agents.filter(error="", node__in=stale, read_at__isnull=False)
     if names := list(overdue.values_list("node", flat=True)):
         yield Problem(
             f"No poll has been made lately of {some(names)}.",
