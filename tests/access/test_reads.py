@@ -5,7 +5,7 @@ from django.test.utils import CaptureQueriesContext
 
 from audit import trail
 from tests.access import table
-from tests.access.walker import Walker, undone
+from tests.access.walker import Walker
 from tests.api import peers
 
 WRITES = ("INSERT", "UPDATE", "DELETE")
@@ -21,15 +21,14 @@ def test_no_read_takes_the_write_lock_while_a_job_waits(db, tmp_path, monkeypatc
     with peers.listening(tmp_path) as ours:
         walker = Walker(ours, monkeypatch)
         walker.admin.submit("waiting", gpus=64)
+        world = walker.world()
         for row in reads:
-            with undone():
-                world = walker.world()
-                url, body = world.fill(row.url), world.fill(row.body)
-                way = "token" if url.startswith(("/api/v1/", "/metrics")) else "session"
-                locked.clear()
-                with CaptureQueriesContext(connection) as queries:
-                    walker.send(row.method, url, body, **{way: "admin"})
-                if locked or any(each["sql"].startswith(WRITES) for each in queries):
-                    wrong.append(row.request)
+            url, body = world.fill(row.url), world.fill(row.body)
+            way = "token" if url.startswith(("/api/v1/", "/metrics")) else "session"
+            locked.clear()
+            with CaptureQueriesContext(connection) as queries:
+                walker.send(row.method, url, body, **{way: "admin"})
+            if locked or any(each["sql"].startswith(WRITES) for each in queries):
+                wrong.append(row.request)
     assert len(reads) > 50
     assert wrong == []

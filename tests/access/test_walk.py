@@ -1,6 +1,7 @@
 """Every route, for every role: API, pages and admin, against table.py."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 from django.contrib import admin
@@ -41,8 +42,10 @@ def test_each_role_can_do_what_the_table_says_and_sees_only_its_own_secrets(walk
     listed.fill("<mismatch> <unmanaged>")
     wrong, shown = [], {name: set() for name in table.ANYONE}
     for row in ROWS:
-        with undone():
-            world = walker.world()
+        # Reads change nothing, so they share one world, which is much quicker.
+        is_read = row.method == "GET"
+        with nullcontext() if is_read else undone():
+            world = listed if is_read else walker.world()
             url, body = world.fill(row.url), world.fill(row.body)
             secrets = {ENVIRONMENT: "environment", SOURCE: "source", listed.key: "report URL"}
             secrets |= {world.key: "report URL"} if world.has_job and "key=" not in url else {}

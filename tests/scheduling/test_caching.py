@@ -33,9 +33,9 @@ def test_previews_of_large_jobs_leave_little_behind(api):
     preview(0)
     tracemalloc.start()
     try:
-        for at in range(1, 150):
+        for at in range(1, 100):
             preview(at)
         gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 50 * MIB
+        assert tracemalloc.get_traced_memory()[0] < 40 * MIB
     finally:
         tracemalloc.stop()

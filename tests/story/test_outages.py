@@ -63,8 +63,9 @@ def test_the_api_outlives_its_broker_and_the_workers_catch_up(install, tmp_path)
 
     job = api.submit("early")
     [uuid] = api.add_node(gpus=1)
-    assert api.items("/allocations") == []
+    assert gpus_of(api.job(job)) == [uuid]
+    late = api.post("/jobs?start_within=1s", {"name": "late"})
+    assert late["state"] == "queued"
 
     with services.redis(tmp_path, port):
-        [allocation] = until(lambda: api.items("/allocations"), lambda: worker.output)
-    assert (allocation["job"], allocation["gpus"]) == (job["id"], [uuid])
+        until(lambda: api.job(late)["state"] == "failed", lambda: worker.output)
