@@ -199,7 +199,8 @@ def gpu_rows(gpus: QuerySet[inventory.Gpu]) -> QuerySet[inventory.Gpu, Any]:
     annotated = gpus.annotate(
         healthy=Q(present=True, fault=""),
         node_state=Subquery(state.values("now")),
-        allocation=Subquery(live.values("allocation")),
+        # Another scheduler may have given one GPU to several.
+        allocation=Subquery(live.order_by("allocation").values("allocation")[:1]),
     )
     return annotated.values_list(*Gpu.__struct_fields__, named=True)
 

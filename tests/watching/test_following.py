@@ -115,3 +115,13 @@ def test_a_finished_init_container_does_not_keep_its_pod_unverified(api, node):
     assert verdict_with(warm=[a]) == "verified"
     assert verdict_with(main=[a]) == "verified"
     assert (verdict_with(), api.items("/findings")) == ("unverified", [])
+
+
+def test_a_card_with_two_holders_is_listed_and_exported(api, node):
+    a = node.uuids[0]
+    given = tuple(Assignment("slurm", id, f"train-{id}", {"": (a,)}) for id in "78")
+    node.poll(watches=(Watch("slurm", given),))
+    holders = [each["id"] for each in live(api)]
+    assert len(holders) == 2
+    assert api.get(f"/gpus/{a}")["allocation"] == min(holders)
+    assert len(api.items("/gpus")) == len(api.export("gpus.csv")) == 4
