@@ -12,6 +12,7 @@ from audit import trail
 from gpuledger_common import ledger_time
 from scheduling.engine import allowance
 from scheduling.engine.planner import Proposal, plan, proposal_of
+from scheduling.models import Allocation
 from scheduling.placement import queue
 from scheduling.placement import snapshot as snapshots
 from scheduling.placement.snapshot import Guard, Snapshot, Waiting
@@ -38,19 +39,22 @@ def serve_deferred() -> None:
             if not (job := waiting.next_deferred()):
                 return
             deferral = waiting.deferral_of(job)
-        _plan_and_place(job.id, deferral)
+        _plan_and_place(job.id, deferral, [])
 
 
-def finish_placing(id: str) -> None:
-    """Places a new job that its first pass could not finish, while its submitter waits."""
+def finish_placing(id: str, made: list[Allocation]) -> None:
+    """Places a new job that its first pass could not finish, while its submitter waits.
+
+    The allocations that this makes are added to `made`.
+    """
     for _ in range(TRIES):
-        if not (deferral := _place_in_parts(id)):
+        if not (deferral := _place_in_parts(id, made)):
             return
-        if not _plan_and_place(id, deferral):
+        if not _plan_and_place(id, deferral, made):
             return
 
 
-def _plan_and_place(id: str, deferral: Hashable) -> bool:
+def _plan_and_place(id: str, deferral: Hashable, made: list[Allocation]) -> bool:
     """Returns whether the job is still deferred."""
     found = _plan(id)
     with trail.write_transaction():
@@ -68,16 +72,16 @@ def _plan_and_place(id: str, deferral: Hashable) -> bool:
                 snapshot.waiting.undefer(job)
             return False
         job.proposal = found.proposal
-    return bool(_place_in_parts(id))
+    return bool(_place_in_parts(id, made))
 
 
-def _place_in_parts(id: str) -> Hashable:
+def _place_in_parts(id: str, made: list[Allocation]) -> Hashable:
     """Runs passes until the job's proposal is used up. Returns the job's deferral, if any."""
     while True:
         with trail.write_transaction():
             snapshot = snapshots.current()
             if id in snapshot.waiting:
-                queue.serve(snapshot, own=[snapshot.waiting[id]])
+                made += queue.serve(snapshot, own=[snapshot.waiting[id]]).allocations[id]
             if not (job := snapshot.waiting.get(id)):
                 return None
             if not job.proposal:

@@ -97,15 +97,18 @@ def _submit(submission: Submission) -> Submitted:
 
 def _finish(submitted: Submitted) -> Submitted:
     """Finishes placing the job and finds why it waits, if the transaction had no time to."""
-    job = submitted.job
+    job, allocations = submitted.job, list(submitted.allocations)
     if not submitted.reused:
-        deferred.finish_placing(job.id)
+        deferred.finish_placing(job.id, allocations)
     job.refresh_from_db(fields=Changes.JOB_FIELDS)
     why = reasons.explanations([job]).get(job.id)
     if why and not submitted.reused:
         with trail.write_transaction():
             records.note_waiting(job, why)
-    return Submitted(job, submitted.reused, allocations_of([job.id])[job.id], why)
+    # Reading thousands back is slow, and needless unless another writer has made or ended some.
+    if submitted.reused or job.ended_at or job.allocations.count() != len(allocations):
+        allocations = allocations_of([job.id])[job.id]
+    return Submitted(job, submitted.reused, allocations, why)
 
 
 def _lock_for(actor: Actor) -> AbstractContextManager[object]:
