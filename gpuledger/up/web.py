@@ -101,6 +101,7 @@ def _django() -> WSGIHandler:
     # Nearly all garbage is freed at once by reference counts. At the default threshold, a large
     # reply sets off full collections, and each walks the whole snapshot of the fleet.
     gc.set_threshold(20_000)
+    gc.freeze()  # the imported modules live until the end, so no collection need walk them
     # A write gives up the GIL at every query and row. While another thread computes, it waits
     # this long each time to get it back, and all other writers wait with it.
     sys.setswitchinterval(0.0002)
