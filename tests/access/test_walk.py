@@ -37,6 +37,7 @@ def callers(row):
     yield counts_as, {"session" if takes_tokens else "token": "admin"}, counts_as in row.allowed
 
 
+@pytest.mark.system  # over 2,000 requests
 def test_each_role_can_do_what_the_table_says_and_sees_only_its_own_secrets(walker):
     listed = walker.world()
     listed.fill("<mismatch> <unmanaged>")

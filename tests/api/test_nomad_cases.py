@@ -3,6 +3,9 @@ import pytest
 from tests.nomad import cases
 from tests.nomad.cases import CASES, FLEETS, Placed, RefusedError
 
+# Slow, through the API. The everyday tests put the same cases to the reader and the engine.
+pytestmark = pytest.mark.system
+
 PLACING = [case for case in CASES if case["check"] == "place" or case.get("given")]
 # These change nothing, so all that have one fleet can share it.
 READ_ONLY = [case for case in CASES if case not in PLACING]

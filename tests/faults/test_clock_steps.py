@@ -34,6 +34,8 @@ from scheduling.verification import triggers
 from tests.api_client import Api, listing
 from tests.polled import PolledNode, allocation_id, container
 
+pytestmark = pytest.mark.system
+
 HOUR, DAY = 3600, 86400
 ONE_WAY = [20, -20, HOUR, -HOUR, 3 * DAY, -3 * DAY]
 THERE_AND_BACK = [(HOUR, -HOUR), (-HOUR, HOUR), (3 * DAY, -3 * DAY), (-3 * DAY, 3 * DAY)]
