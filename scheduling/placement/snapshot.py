@@ -273,8 +273,9 @@ class Snapshot:
     def _follow(self, touched: revisions.Touched) -> None:
         allocations = touched[Touches.ALLOCATION]
         withholding = WITHHOLDING.values_list("gpu__node", flat=True)
+        unsure = filter(self._may_withhold, allocations)
         self.reload_nodes(
-            touched[Touches.NODE].union(bulk.filter_in(withholding, "allocation", allocations))
+            touched[Touches.NODE].union(bulk.filter_in(withholding, "allocation", unsure))
         )
         self._reload_jobs(touched[Touches.JOB], allocations)
         self._load_allocations(bulk.filter_in(ALLOCATIONS, "pk", allocations))
@@ -283,6 +284,13 @@ class Snapshot:
         if touched[Touches.GUARDS]:
             self._load_guards()
         self.is_due |= bool(touched[Touches.QUEUE] or touched[Touches.TEAM])
+
+    def _may_withhold(self, allocation: str) -> bool:
+        """False for our own holds on GPUs that are present, which saves most stops a query."""
+        if allocation not in self.holds:
+            return True
+        uuids = self.holds[allocation][0].placement.uuids
+        return any(self.fleet.roster.home_of(uuid) is None for uuid in uuids)
 
     def _load_quotas(self) -> None:
         self.quotas = dict(Team.objects.exclude(gpu_quota=None).values_list("name", "gpu_quota"))
