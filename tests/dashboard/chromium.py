@@ -67,6 +67,7 @@ def type_password(page, then="/", name="ops"):
 
 def refresh(page):
     """Lets the page's own timer run out."""
+    page.wait_for_load_state()  # A page shows its text before its scripts have run.
     page.clock.fast_forward(31_000)
 
 
@@ -77,6 +78,7 @@ def return_to_tab(page):
 
 def refreshed(page, by=refresh):
     """Refreshes the page, and waits until it has taken in the answer."""
+    page.wait_for_load_state()
     page.wait_for_function("() => !document.querySelector('#page.htmx-request')")
     page.evaluate("""() => {
         window.isRefreshed = false;

@@ -232,6 +232,7 @@ def test_a_job_survives_the_other_tab_and_an_ended_session_and_is_submitted_once
     source.fill(request)
     page.get_by_role("link", name="Fill in a form").click()
     page.get_by_role("link", name="Paste HCL").click()
+    page.wait_for_load_state()
     expect(source).to_have_value(request)
     page.context.clear_cookies()
     page.get_by_role("button", name="Submit").click()
@@ -369,6 +370,7 @@ def test_a_routes_url_outlasts_a_refusal_unstored_and_must_be_saved_to_be_tested
     page.get_by_label("Name").fill("no good")
     page.get_by_label("URL").fill(url)
     page.get_by_role("button", name="Save and continue").click()
+    page.wait_for_load_state()
     expect(page.locator("[aria-invalid=true]")).to_have_value("no good")
     expect(page.locator(".errorlist")).to_be_in_viewport()
     expect(page.get_by_label("URL")).to_have_value(url)
@@ -376,6 +378,7 @@ def test_a_routes_url_outlasts_a_refusal_unstored_and_must_be_saved_to_be_tested
     page.get_by_role("button", name="Save and continue").click()
     expect(page.get_by_role("status")).to_contain_text("was added")
 
+    page.wait_for_load_state()
     page.get_by_label("URL").fill(f"{url}/other")
     page.get_by_role("button", name="Send a test").click()
     expect(page.get_by_text("Save your changes first")).to_be_in_viewport()

@@ -46,6 +46,7 @@ def test_from_a_report_to_its_cause_and_a_cordon(api, page):
     assert api.get(f"/gpus/{stray}")["cordon_reason"] == MARKUP
     assert not api.get(f"/gpus/{b}")["cordoned"]
 
+    page.wait_for_load_state()
     page.keyboard.press("/")
     page.keyboard.type(stray[4:12])
     expect(page.locator("#hits a")).to_contain_text("cordoned")

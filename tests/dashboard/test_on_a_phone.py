@@ -79,10 +79,11 @@ def test_the_api_docs_show_the_token_field_and_try_only_the_token(api, page, err
     page.get_by_role("button", name="Try it out").click()
     answer = page.locator(".live-responses-table")
     page.get_by_role("button", name="Execute").click()
-    expect(answer).to_contain_text("The token is missing", timeout=15_000)
+    expect(answer).to_contain_text("The token is missing")
 
     page.get_by_role("button", name="Authorize", exact=True).click()
-    expect(page.locator(".auth-container input")).to_be_in_viewport(ratio=1, timeout=15_000)
+    expect(page.locator(".auth-container input")).to_be_in_viewport(ratio=1)
+    expect(page.locator(".auth-container input")).to_be_focused()
     page.keyboard.type(api.token)
     page.keyboard.press("Enter")
     page.get_by_role("button", name="Close", exact=True).click()
