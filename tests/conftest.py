@@ -16,6 +16,7 @@ os.environ.update(DOCKER_HOST="unix:///dev/null", CONTAINER_HOST="unix:///dev/nu
 SYSTEM_FIXTURES = {
     *("install", "site", "saved", "demo", "lab"),
     *("postgresql_server", "redis_url", "rig", "shared_rig", "nomad"),
+    *("shared_kubernetes_api", "shared_cluster"),
 }
 
 
