@@ -40,7 +40,7 @@ app.conf.update(
     beat_schedule={
         "polls": _every(settings.TICK_SECONDS, "inventory.tasks.dispatch_polls"),
         "history": _every(300, "inventory.tasks.thin_history"),
-        "mirrors": _every(1, "gpuledger.integrations.nomad.tasks.dispatch_mirrors"),
+        "mirrors": _every(1, "gpuledger.integrations.mirrors.tasks.dispatch_mirrors"),
         "alerts": _every(
             settings.TICK_SECONDS, "gpuledger.integrations.alerts.tasks.dispatch_alerts"
         ),
@@ -86,7 +86,7 @@ app.autodiscover_tasks(
         "scheduling.starting",
         "gpuledger.usage",
         "gpuledger.operations",
-        "gpuledger.integrations.nomad",
+        "gpuledger.integrations.mirrors",
         "gpuledger.integrations.alerts",
         "gpuledger.integrations.mail",
     ]

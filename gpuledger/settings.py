@@ -55,7 +55,7 @@ INSTALLED_APPS = [
     "gpuledger",
     "gpuledger.operations",
     "gpuledger.dashboard",
-    "gpuledger.integrations.nomad",
+    "gpuledger.integrations.mirrors",
     "gpuledger.integrations.alerts",
     "gpuledger.integrations.mail",
 ]

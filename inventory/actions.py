@@ -263,8 +263,9 @@ class Relabel(Action):
     def run(self, target: str, actor: Actor) -> None:
         with trail.write_transaction():
             node = get_node(target)
-            if node.source == Node.Source.NOMAD:
-                raise Conflict(f"{node} has the labels that Nomad gives it. Change them there.")
+            if node.is_only_mirrored:
+                giver = node.get_source_display()
+                raise Conflict(f"{node} has the labels that {giver} gives it. Change them there.")
             nodes.label_node(name=target, labels=replace(node.labels, **self.values), actor=actor)
 
 

@@ -226,8 +226,9 @@ def retire_node(*, name: str, reason: str = "", actor: Actor) -> Node:
         reason=trail.checked_reason(reason),
     )
     local_users.distrust(node, "It was retired.", actor.name)
-    node.state, node.fresh_until, node.mirror = Node.State.RETIRED, None, ""
-    node.save(update_fields=["state", "fresh_until", "mirror"])
+    node.state, node.fresh_until = Node.State.RETIRED, None
+    node.mirror = node.mirror_kind = ""
+    node.save(update_fields=["state", "fresh_until", "mirror", "mirror_kind"])
     if node.fingerprint:
         emptied = replace(node.fingerprint, gpus=(), unreadable=())
         ingest.apply_fingerprints({node: emptied}, actor=actor.name)

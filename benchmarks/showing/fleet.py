@@ -19,7 +19,7 @@ from gpuledger.demo import hardware
 from gpuledger.demo.machine import computing
 from gpuledger.demo.replay import set_back
 from gpuledger.integrations.alerts.models import Route
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.usage import rollup
 from gpuledger.usage.models import Progress, Watch
 from gpuledger_agent.observation import Observation, Workload

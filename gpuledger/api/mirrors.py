@@ -7,9 +7,9 @@ from ninja import Router
 from accounts.roles import Role
 from gpuledger.api.annotations import Time, about, one_of
 from gpuledger.api.http import Page, Posted, Reply, Request, page, read_json, reply
-from gpuledger.integrations.nomad import mirrors, sync
-from gpuledger.integrations.nomad.models import Mirror
-from gpuledger.integrations.nomad.selectors import get_mirror
+from gpuledger.integrations.mirrors import mirrors, sync
+from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.mirrors.selectors import get_mirror
 
 router = Router(tags=["Mirrors"])
 

@@ -196,7 +196,7 @@ class NodeAdmin(CordonAdmin[Node]):
         return f"{row.name}, in maintenance until {until:%Y-%m-%d %H:%M} UTC{reason}"
 
     def get_readonly_fields(self, request: HttpRequest, obj: Node | None = None) -> list[Any]:
-        is_mirrored = obj and obj.source == Node.Source.NOMAD  # Each sync sets such labels.
+        is_mirrored = obj and obj.is_only_mirrored  # Each sync sets such labels.
         return [*self.readonly_fields, *(nodes.LABEL_FIELDS if is_mirrored else ())]
 
     def get_fieldsets(self, request: HttpRequest, obj: Node | None = None) -> Any:

@@ -9,7 +9,6 @@ from django.db import models
 from django.db.models import Case, Q, Value, When
 
 from gpuledger_agent import wire
-from gpuledger_agent.observation import NOMAD
 from gpuledger_common import bulk, ledger_time
 from gpuledger_common.name_order import name_key
 from inventory.readers.assumed import assumed_of
@@ -30,11 +29,11 @@ def cordon_text(reason: str) -> str:
     return f"cordoned ({reason})" if reason else "cordoned"
 
 
-def watcher_of(override: str, mirror: str, scheduler: str) -> str:
+def watcher_of(override: str, mirror_kind: str, scheduler: str) -> str:
     """`Node.watched_by`, for callers that have the columns and no model instance."""
     if override:
         return "" if override == NOT_WATCHED else override
-    return NOMAD if mirror else scheduler
+    return mirror_kind or scheduler
 
 
 def overdue() -> Q:
@@ -83,6 +82,9 @@ class Node(models.Model):
         AGENT = "agent"
         DECLARED = "declared"
         NOMAD = "nomad"
+        KUBERNETES = "kubernetes"
+
+    MIRROR_SOURCES = (Source.NOMAD, Source.KUBERNETES)
 
     class State(models.TextChoices):
         READY = "ready"
@@ -106,6 +108,7 @@ class Node(models.Model):
         max_length=20, blank=True, help_text="The one that its agent found handing out its GPUs"
     )
     mirror = models.CharField(max_length=200, blank=True, help_text="The mirror that has it")
+    mirror_kind = models.CharField(max_length=20, blank=True, default="")
     watch_override = models.CharField(
         max_length=20, blank=True, help_text="An operator's word: a scheduler, or none"
     )
@@ -181,9 +184,13 @@ class Node(models.Model):
         return [gpu.uuid for gpu in gpus if gpu.has_unnamed_slices]
 
     @property
+    def is_only_mirrored(self) -> bool:
+        return self.source in Node.MIRROR_SOURCES
+
+    @property
     def watched_by(self) -> str:
         """The other scheduler that hands out this node's GPUs, or an empty string."""
-        return watcher_of(self.watch_override, self.mirror, self.scheduler)
+        return watcher_of(self.watch_override, self.mirror_kind, self.scheduler)
 
     @property
     def unavailable(self) -> str:

@@ -93,7 +93,8 @@ def absorb_mirrored(
     GPUs.
     """
     merged = set()
-    for other in Node.objects.filter(name__in=set(owners.values()), source=Node.Source.NOMAD):
+    others = Node.objects.filter(name__in=set(owners.values()), source__in=Node.MIRROR_SOURCES)
+    for other in others:
         is_same = is_same_machine(uuids_of(fingerprint), uuids_of(other.fingerprint))
         if is_same and node.mirror in ("", other.mirror):
             _merge(other, node, owners)
@@ -107,11 +108,12 @@ def _merge(old: Node, new: Node, reported: Mapping[str, str]) -> None:
     for node in old, new:
         trail.record(NodeEvent.MERGED, summary, actor=actor, node=node.name)
     new.mirror, old.mirror = old.mirror, ""
+    new.mirror_kind, old.mirror_kind = old.mirror_kind, ""
     old.state, old.fresh_until = Node.State.RETIRED, None
-    new.save(update_fields=["mirror"])
+    new.save(update_fields=["mirror", "mirror_kind"])
     if old.fingerprint:
         # Only the cards that the agent does not have go missing.
         old.fingerprint = ingest.without(old.fingerprint, reported)
         ingest.apply_fingerprints({old: replace(old.fingerprint, gpus=())}, actor=actor)
-    old.save(update_fields=["mirror", "state", "fresh_until"])
+    old.save(update_fields=["mirror", "mirror_kind", "state", "fresh_until"])
     nodes_merged.send(Node, old=old.name, new=new.name)

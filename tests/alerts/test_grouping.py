@@ -4,8 +4,8 @@ import pytest
 
 from audit import trail
 from gpuledger.integrations.alerts import collecting
-from gpuledger.integrations.nomad import sync
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors import sync
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger_agent.news import Cursor, News, Sighting
 from inventory.health import maintenance
 from tests.api_client import listing

@@ -15,8 +15,8 @@ from gpuledger.beat import Scheduler
 from gpuledger.celery import app
 from gpuledger.integrations.alerts import outbox
 from gpuledger.integrations.alerts import tasks as alerts
-from gpuledger.integrations.nomad import sync
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors import sync
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.operations.clock import steps, times
 from gpuledger.operations.doctor import storage
 from gpuledger.operations.models import Clock

@@ -5,7 +5,7 @@ import pytest
 from django.core import serializers
 
 from audit.models import Event
-from gpuledger.integrations.nomad.models import Mirror, MirroredNode
+from gpuledger.integrations.mirrors.models import Mirror, MirroredNode
 from scheduling.models import Job
 from tests.admin.actions import act, choose
 from tests.api_client import Api, node

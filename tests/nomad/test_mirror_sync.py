@@ -9,10 +9,10 @@ from django.utils import timezone
 
 from audit import trail
 from audit.models import Event
-from gpuledger.integrations.nomad import sync, sync_lease
-from gpuledger.integrations.nomad.models import Mirror, MirroredNode
-from gpuledger.integrations.nomad.nodes import forget
-from gpuledger.integrations.nomad.selectors import troubled_mirrors
+from gpuledger.integrations.mirrors import sync, sync_lease
+from gpuledger.integrations.mirrors.models import Mirror, MirroredNode
+from gpuledger.integrations.mirrors.nodes import forget
+from gpuledger.integrations.mirrors.selectors import troubled_mirrors
 from inventory.models import Node
 from tests.api_client import gpu_uuid, node
 from tests.api_client import node as declared
@@ -286,9 +286,9 @@ def test_letting_nodes_go_makes_no_query_for_each(api, django_assert_max_num_que
     api.post("/nodes", {"nodes": [declared(f"n{at}", 1) for at in range(100)]})
     times = ("edited_at", "synced_at", "reread_at", "next_turn_at")
     mirror = Mirror.objects.create(name="east", **dict.fromkeys(times, timezone.now()))
-    Node.objects.update(source="nomad", mirror="east")
+    Node.objects.update(source="nomad", mirror="east", mirror_kind="nomad")
     rows = MirroredNode.objects.bulk_create(
-        MirroredNode(mirror=mirror, nomad_id=node.name, node=node, modify_index=1, is_up=True)
+        MirroredNode(mirror=mirror, remote_id=node.name, node=node, modify_index=1, is_up=True)
         for node in Node.objects.all()
     )
     with django_assert_max_num_queries(80), trail.write_transaction():

@@ -14,7 +14,7 @@ from django.utils import timezone
 from audit import trail, triggers
 from audit.models import Head
 from gpuledger.integrations.alerts.models import Route
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.operations import keys
 from gpuledger.operations.doctor import background, examination, machine
 from gpuledger.operations.models import Installation

@@ -91,7 +91,7 @@ def test_a_node_cannot_hold_the_gpu_of_another(api, node):
 
 
 def test_nomads_allocations_are_left_to_a_mirror(api, node):
-    Node.objects.update(mirror="site")
+    Node.objects.update(mirror="site", mirror_kind="nomad")
     given = Assignment("nomad", "a1", "train", {"main": (node.uuids[0],)})
     node.poll(watches=(Watch("nomad", (given,), error="Partly unread."),))
     assert (live(api), api.get("/nodes/n1")["watch_error"]) == ([], None)

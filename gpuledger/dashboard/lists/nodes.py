@@ -66,7 +66,7 @@ class NodeRow(NamedTuple):
 def _rows(names: Sequence[str]) -> list[NodeRow]:
     columns = Node.objects.values_list(
         *("name", displayed_state(), "cordoned", "datacenter", "pool", "source", "agent__read_at"),
-        *("watch_override", "mirror", "scheduler"),
+        *("watch_override", "mirror_kind", "scheduler"),
     )
     rows = bulk.filter_in(columns, "pk", names)
     counts = Finding.objects.filter(NEEDS_ATTENTION).values_list("node").annotate(Count("pk"))

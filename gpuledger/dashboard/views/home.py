@@ -6,7 +6,7 @@ from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.pictures import fleet_map, map_colours
 from gpuledger.dashboard.selectors import comparisons, findings, fleet, jobs
 from gpuledger.integrations.alerts.selectors import failing_routes
-from gpuledger.integrations.nomad.selectors import troubled_mirrors
+from gpuledger.integrations.mirrors.selectors import troubled_mirrors
 from gpuledger_common.transactions import consistent_read
 from inventory.models import Node
 from scheduling.status import NEEDS_ATTENTION, fleet_verdicts

@@ -14,7 +14,7 @@ from audit import trail
 from audit.models import Event, Head
 from gpuledger.integrations.alerts import timing
 from gpuledger.integrations.alerts.models import BOOKING, MIRROR, Alert, Route, is_worse
-from gpuledger.integrations.nomad.events import MirrorEvent
+from gpuledger.integrations.mirrors.events import MirrorEvent
 from gpuledger_common import bulk, ledger_time
 from inventory.events import NodeEvent
 from inventory.models import Node

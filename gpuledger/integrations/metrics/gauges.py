@@ -13,7 +13,7 @@ from django.db.models.functions import Coalesce, Greatest
 from gpuledger.integrations.alerts.models import Route
 from gpuledger.integrations.alerts.selectors import backlogs
 from gpuledger.integrations.metrics import bookings, dcgm
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger_common import ledger_time
 from gpuledger_common.transactions import consistent_read
 from inventory.models import Agent, Gpu, Node

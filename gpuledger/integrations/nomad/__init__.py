@@ -1,1 +1,1 @@
-"""Follows a Nomad cluster, read-only, and checks the GPUs that it hands out."""
+"""The mirror of a Nomad cluster, which checks the GPUs that Nomad hands out."""

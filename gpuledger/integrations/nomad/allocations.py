@@ -10,10 +10,10 @@ from typing import NamedTuple
 from django.db.models import QuerySet
 
 from audit import trail
+from gpuledger.integrations.mirrors.models import Mirror, MirroredNode
+from gpuledger.integrations.mirrors.sync_lease import Lease
 from gpuledger.integrations.nomad import constraints, reading, replies
 from gpuledger.integrations.nomad.client import Client
-from gpuledger.integrations.nomad.models import Mirror, MirroredNode
-from gpuledger.integrations.nomad.sync_lease import Lease
 from gpuledger_agent.observation import NOMAD
 from gpuledger_agent.wire import Gpu as Card
 from gpuledger_common import bulk, ledger_time
@@ -46,12 +46,12 @@ class _Fetched(NamedTuple):
 def sync_allocations(lease: Lease, client: Client, listing: Listing, index: int) -> list[str]:
     """Returns the warnings. `index` is the Raft index up to which the listing is complete."""
     mirror = lease.mirror
-    homes = dict(_linked_rows(mirror).values_list("nomad_id", "node"))
+    homes = dict(_linked_rows(mirror).values_list("remote_id", "node"))
     outdated, recorded = _compare(mirror, listing, homes)
     new = _new_by_node(mirror, listing, homes, recorded, index)
-    nomad_ids = defaultdict(list)
-    for nomad_id, name in homes.items():
-        nomad_ids[name].append(nomad_id)
+    remote_ids = defaultdict(list)
+    for remote_id, name in homes.items():
+        remote_ids[name].append(remote_id)
     warnings = [f"The allocation {id} cannot be read: {why}" for id, why in listing.odd.items()]
     for names in bulk.chunks(sorted({*outdated, *new}), NODES_PER_WRITE):
         starting = [each for name in names for each in new.get(name, ())]
@@ -59,7 +59,7 @@ def sync_allocations(lease: Lease, client: Client, listing: Listing, index: int)
         specs = reading.jobs_of(client, starting)
         fetched = _Fetched(listing, starting, specs, reading.exit_codes(client, involved))
         with lease.write_transaction():
-            _record(mirror, [id for name in names for id in nomad_ids[name]], fetched)
+            _record(mirror, [id for name in names for id in remote_ids[name]], fetched)
         for each in (each for each in starting if each.id not in specs):
             warnings.append(f"Nomad did not give the job of the allocation {each.id}.")
             mirror.reread_at = min(mirror.reread_at, ledger_time.now() + RETRY_AFTER)
@@ -144,10 +144,10 @@ def _began_and_ended(allocations: Iterable[replies.Allocation], since: int) -> s
     return ids - {key.removeprefix(PREFIX) for key in known}
 
 
-def _record(mirror: Mirror, nomad_ids: Sequence[str], fetched: _Fetched) -> None:
+def _record(mirror: Mirror, remote_ids: Sequence[str], fetched: _Fetched) -> None:
     # Read again under the lock: an agent may have taken over a node since.
     rows = {
-        row.nomad_id: row for row in bulk.filter_in(_linked_rows(mirror), "nomad_id", nomad_ids)
+        row.remote_id: row for row in bulk.filter_in(_linked_rows(mirror), "remote_id", remote_ids)
     }
     names = sorted({str(row.node_id) for row in rows.values()})
     current, over = {}, {}

@@ -1,41 +1,51 @@
-"""Reading Nomad's HTTP API. It sends GETs only, to one address, and follows no redirect."""
+"""Nomad's HTTP API. The client talks to one address, and follows no redirect.
+
+Only `Client.write` sends anything but a GET, and only what a right of the mirror covers.
+"""
 
 import asyncio
 import os
-import ssl
-import tempfile
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
+from yarl import URL
 
+from gpuledger.integrations.mirrors.endpoints import TIMEOUT_SECONDS, Endpoint, tls_context
+from gpuledger.integrations.mirrors.errors import MirrorError
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger_common import bulk
 
-TIMEOUT_SECONDS = 20
 PAGE_SIZE = 1000
 AT_ONCE = 8
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_DETAIL_BYTES = 16 * 2**20
 MAX_ITEMS = 1_000_000
-MAX_QUOTED = 200
+MAX_QUOTED = 500
 TOO_LARGE = 413
 POLICY = 'node { policy = "read" } and namespace "*" { capabilities = ["read-job"] }'
+# By right: the requests that it covers, and what they need in the token's policy.
+WRITES: dict[str, str] = {
+    Mirror.Right.PLACE: (
+        r"POST /v1/(jobs|jobs/parse|validate/job|job/[^/]+/plan)|DELETE /v1/job/[^/]+"
+    ),
+    Mirror.Right.CORDON: r"POST /v1/node/[^/]+/eligibility",
+    Mirror.Right.STOP: r"POST /v1/(allocation/[^/]+/stop|client/allocation/[^/]+/restart)",
+}
+NEEDS: dict[str, str] = {
+    Mirror.Right.PLACE: 'the capability "submit-job" in the job\'s namespace',
+    Mirror.Right.CORDON: 'node { policy = "write" }',
+    Mirror.Right.STOP: 'the capability "alloc-lifecycle" in the job\'s namespace',
+}
 
 
-class NomadError(Exception):
-    """Nomad could not be read. The message gives the cause and the fix."""
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    url: str
-    token: str = field(default="", repr=False)
-    ca_certificate: str = ""
-    client_certificate: str = field(default="", repr=False)  # with its key
-    tls_server_name: str = ""
+class NomadError(MirrorError):
+    pass
 
 
 class Response(NamedTuple):
@@ -45,18 +55,9 @@ class Response(NamedTuple):
     next_token: str
 
 
-def tls_context(ca_certificate: str, client_certificate: str) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if ca_certificate:
-        context.load_verify_locations(cadata=ca_certificate)
-    else:
-        context.load_default_certs()
-    if client_certificate:
-        with tempfile.NamedTemporaryFile("w", encoding="ascii") as file:  # ssl takes only a path
-            file.write(client_certificate)
-            file.flush()
-            context.load_cert_chain(file.name, password="")  # or OpenSSL would prompt for one
-    return context
+def segment(name: str) -> str:
+    """An id as one part of a path."""
+    return quote(name, safe="")
 
 
 @contextmanager
@@ -87,6 +88,21 @@ class Client:
     def get(self, path: str, **query: str) -> Response:
         self.keepalive()
         return self.runner.run(self._get(path, query, MAX_REPLY_BYTES))
+
+    def write(
+        self, right: str, method: str, path: str, body: object = None, **query: str
+    ) -> Response:
+        """Sends `body` as JSON, or as it is if it is bytes.
+
+        After a NomadError, the write may or may not have happened.
+        """
+        self.endpoint.require(right)
+        is_covered = re.fullmatch(WRITES[right], f"{method} {path}")
+        if not is_covered or {".", ".."} & set(path.split("/")):
+            raise ValueError(f"The right to {right} does not cover {method} {path}.")
+        data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
+        self.keepalive()
+        return self.runner.run(self._send(method, path, query, MAX_DETAIL_BYTES, data))
 
     def get_each(self, paths: Sequence[str]) -> Iterator[Response]:
         async def get_all(some: Sequence[str]) -> list[Response]:
@@ -152,29 +168,48 @@ class Client:
         if response.status in (401, 403):
             what = "refused the token" if self.endpoint.token else "needs a token"
             raise self.error(f"{what}. Give the mirror a valid one whose policy has {POLICY}")
+        self._check_status(response)
+        if not (response.raft_index.isdecimal() and len(response.raft_index) <= 18):
+            raise self.error("did not answer as Nomad's API does. Check the URL")
+        return response
+
+    def accepted(self, response: Response, right: str) -> Response:
+        """Returns the response to a write, or raises NomadError if Nomad refused the write."""
+        if response.status in (401, 403):
+            raise self.error(
+                f"does not let the mirror {right}. Give it a valid token whose policy has "
+                f"{NEEDS[right]}"
+            )
+        self._check_status(response)
+        return response
+
+    def _check_status(self, response: Response) -> None:
         if 300 <= response.status < 400:
             raise self.error("answered with a redirect, which is not followed. Give the final URL")
         if response.status == TOO_LARGE:
             raise self.error(f"sent a reply over the limit of {MAX_REPLY_BYTES >> 20} MiB")
         if response.status != 200:
-            raise self.error(f"answered with HTTP status {response.status}{self._said(response)}")
-        if not (response.raft_index.isdecimal() and len(response.raft_index) <= 18):
-            raise self.error("did not answer as Nomad's API does. Check the URL")
-        return response
+            quoted = f": {said}" if (said := self.said(response)) else ""
+            raise self.error(f"answered with HTTP status {response.status}{quoted}")
 
     def error(self, cause: str) -> NomadError:
         return NomadError(f"Nomad at {self.endpoint.url} {cause}.")
 
-    def _said(self, response: Response) -> str:
-        """Quotes Nomad's one-line error, but not a proxy's page that may repeat the token."""
-        text = response.body[:MAX_QUOTED].decode(errors="replace").strip().rstrip(".")
+    def said(self, response: Response) -> str:
+        """The start of Nomad's error, but not of a proxy's page that repeats the token."""
+        text = " ".join(response.body[:MAX_QUOTED].decode(errors="replace").split()).rstrip(".")
         has_token = self.endpoint.token and self.endpoint.token.encode() in response.body
-        return f": {text}" if text and text.isprintable() and not has_token else ""
+        return text if text.isprintable() and not (has_token or text.startswith("<")) else ""
 
     async def _get(self, path: str, query: dict[str, str], max_bytes: int) -> Response:
+        return await self._send("GET", path, query, max_bytes, None)
+
+    async def _send(
+        self, method: str, path: str, query: dict[str, str], max_bytes: int, body: bytes | None
+    ) -> Response:
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                return await self._fetch(path, query, max_bytes)
+                return await self._fetch(method, path, query, max_bytes, body)
         except TimeoutError:
             cause = f"did not answer within {TIMEOUT_SECONDS} seconds"
         except aiohttp.ClientConnectorCertificateError as error:
@@ -193,10 +228,15 @@ class Client:
                 cause += ". If it verifies HTTPS clients, check the mirror's client certificate"
         raise self.error(cause)
 
-    async def _fetch(self, path: str, query: dict[str, str], max_bytes: int) -> Response:
-        async with self.session.get(
-            self.endpoint.url + path,
+    async def _fetch(
+        self, method: str, path: str, query: dict[str, str], max_bytes: int, data: bytes | None
+    ) -> Response:
+        async with self.session.request(
+            method,
+            URL(self.endpoint.url + path, encoded=True),
             params=query,
+            data=data,
+            headers={"Content-Type": "application/json"} if data else None,
             allow_redirects=False,
             server_hostname=self.endpoint.tls_server_name or None,
         ) as reply:

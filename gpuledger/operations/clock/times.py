@@ -19,7 +19,7 @@ from audit import trail
 from audit.kinds import Touches
 from gpuledger.integrations.alerts.models import Alert, Message, Route
 from gpuledger.integrations.mail.models import Notice, Subscription
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.operations.models import ClockStep
 from gpuledger.usage.models import Census, FormerCard, FormerShare, Level, Price, Progress, Watch
 from gpuledger_common import bulk, ledger_time

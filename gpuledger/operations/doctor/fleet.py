@@ -7,7 +7,7 @@ from django.db.models.functions import Coalesce
 
 from audit.models import Event
 from gpuledger.integrations.alerts.selectors import failing_routes
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.operations.doctor.machine import CERTIFICATE_NOTICE
 from gpuledger.operations.doctor.problems import SHOWN, Problem, some
 from gpuledger_common import ledger_time

@@ -232,7 +232,7 @@ def test_a_poll_that_was_sent_before_the_allocation_began_loses_no_sighting(
 
 def test_sightings_that_no_mirror_claims_are_bounded_and_counted(node, lookout, monkeypatch):
     monkeypatch.setattr(early_sightings, "MAX_KEPT", 3)
-    Node.objects.update(mirror="site")
+    Node.objects.update(mirror="site", mirror_kind="nomad")
     tasks = [
         container(id, access=node.uuids[:1], scheduler=NOMAD, scheduler_id=id) for id in "abcde"
     ]

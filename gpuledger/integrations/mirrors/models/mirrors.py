@@ -4,6 +4,7 @@ from functools import cached_property
 import msgspec
 from django.db import models
 
+from gpuledger.integrations.mirrors.errors import NotAllowed
 from gpuledger_agent.wire import NodeDescription
 from gpuledger_common import ledger_time
 from inventory.models import Node
@@ -12,10 +13,42 @@ from inventory.polling.uuid_conflicts import uuids_of
 # How long a sync's result counts as current if no worker syncs again.
 FRESH_FOR = timedelta(minutes=2)
 OVERDUE = "It has not been read for minutes. Check that the server's worker is running."
+EVERY_TEAM = "*"
+
+
+def default_namespaces() -> dict[str, list[str]]:
+    return {EVERY_TEAM: ["default"]}
+
+
+def default_drivers() -> list[str]:
+    return ["docker", "podman"]
 
 
 class Mirror(models.Model):
-    """A Nomad cluster that the ledger follows, and the state of its syncing."""
+    """A cluster that the ledger follows, what it may do there, and the state of its syncing."""
+
+    class Kind(models.TextChoices):
+        NOMAD = "nomad"
+        KUBERNETES = "kubernetes"
+
+    class Right(models.TextChoices):
+        PLACE = "place", "place: hand jobs over to Nomad, and stop those jobs"
+        CORDON = "cordon", "cordon: take faulty and cordoned GPUs out of service, and return them"
+        STOP = "stop", "stop: let operators stop or restart an allocation from its finding"
+
+    class Allowance(models.TextChoices):
+        """What a job that is handed over is refused unless the mirror allows it."""
+
+        PRIVILEGED = "privileged", "privileged"
+        HOST_MOUNTS = "host_mounts", "host_mounts"
+        HOST_NAMESPACES = "host_namespaces", "host_namespaces"
+        CAP_ADD = "cap_add", "cap_add"
+        DEVICES = "devices", "devices"
+        VAULT = "vault", "vault"
+        IDENTITY = "identity", "identity"
+        VARIABLES = "variables", "variables"
+        CONSUL = "consul", "consul"
+        DRIVER_OPTIONS = "driver_options", "driver_options"
 
     class State(models.TextChoices):
         WAITING = "waiting"  # for its first sync since it was added or edited
@@ -23,6 +56,7 @@ class Mirror(models.Model):
         FAILING = "failing"
 
     name = models.CharField(primary_key=True, max_length=200)
+    kind = models.CharField(max_length=20, choices=Kind.choices, default=Kind.NOMAD)
     url = models.CharField(
         "URL", max_length=500, help_text="Such as https://nomad.example.org:4646"
     )
@@ -36,6 +70,25 @@ class Mirror(models.Model):
         max_length=253,
         blank=True,
         help_text="If its certificate does not name the URL's host. Often server.global.nomad.",
+    )
+    may = models.JSONField(default=list, blank=True)
+    dry_run = models.BooleanField(
+        default=False, help_text="Record what cordon and stop would do, and send none of it."
+    )
+    max_removals = models.PositiveIntegerField(
+        null=True,
+        blank=True,
+        help_text="The most nodes that faults may take out of service at once. If empty, it is "
+        "a tenth of the nodes, and at least one.",
+    )
+    namespaces = models.JSONField(default=default_namespaces, blank=True)
+    drivers = models.JSONField(default=default_drivers, blank=True)
+    allow = models.JSONField(default=list, blank=True)
+    join_account = models.CharField(
+        max_length=320,
+        blank=True,
+        default="",
+        help_text="The service account, as NAMESPACE/NAME, whose pods may join as their own node",
     )
     edited_at = models.DateTimeField()
     synced_at = models.DateTimeField("last up to date", null=True)
@@ -58,6 +111,27 @@ class Mirror(models.Model):
         return f"mirror:{self.name}"
 
     @property
+    def title(self) -> str:
+        return Mirror.Kind(self.kind).label
+
+    def can(self, right: str) -> bool:
+        return right in self.may
+
+    def require(self, right: str) -> None:
+        if not self.can(right):
+            raise NotAllowed(
+                f"The mirror {self} does not have the right to {right}. An admin can add "
+                f'"{right}" to its `may`.'
+            )
+
+    def removal_cap(self, node_count: int) -> int:
+        return max(1, node_count // 10) if self.max_removals is None else self.max_removals
+
+    def namespaces_for(self, team: str | None) -> list[str]:
+        """The namespaces that this team's jobs may be handed over to."""
+        return sorted({*self.namespaces.get(EVERY_TEAM, ()), *self.namespaces.get(team, ())})
+
+    @property
     def problem(self) -> str:
         """Why the ledger's copy of this cluster may be out of date, or empty if it is current."""
         heard_at = max(self.synced_at or self.edited_at, self.edited_at)
@@ -76,10 +150,10 @@ class Mirror(models.Model):
 
 
 class MirroredNode(models.Model):
-    """What Nomad last said of a node with GPUs, and which of the ledger's nodes that is."""
+    """What the cluster last said of a node with GPUs, and which of the ledger's nodes that is."""
 
     mirror = models.ForeignKey(Mirror, related_name="nodes", on_delete=models.CASCADE)
-    nomad_id = models.CharField(max_length=64)
+    remote_id = models.CharField(max_length=64, db_column="nomad_id")
     node = models.ForeignKey(Node, null=True, related_name="+", on_delete=models.PROTECT)
     modify_index = models.BigIntegerField()
     is_up = models.BooleanField()
@@ -88,11 +162,11 @@ class MirroredNode(models.Model):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(fields=["mirror", "nomad_id"], name="one_mirrored_node")
+            models.UniqueConstraint(fields=["mirror", "remote_id"], name="one_mirrored_node")
         ]
 
     def __str__(self) -> str:
-        return self.nomad_id
+        return self.remote_id
 
     @cached_property
     def description(self) -> NodeDescription:

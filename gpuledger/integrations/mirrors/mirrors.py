@@ -8,11 +8,11 @@ from yarl import URL
 
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger.integrations.nomad import nodes
-from gpuledger.integrations.nomad.client import tls_context
-from gpuledger.integrations.nomad.events import MirrorEvent
-from gpuledger.integrations.nomad.models import Mirror
-from gpuledger.integrations.nomad.selectors import get_mirror
+from gpuledger.integrations.mirrors import nodes
+from gpuledger.integrations.mirrors.endpoints import tls_context
+from gpuledger.integrations.mirrors.events import MirrorEvent
+from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.mirrors.selectors import get_mirror
 from gpuledger_common.encryption import seal
 from gpuledger_common.errors import Conflict, Invalid
 

@@ -1,28 +1,22 @@
-"""Syncing a mirror: now, on request, or whenever Nomad says that something has changed."""
+"""Syncing a mirror: now, on request, or whenever its cluster says that something has changed."""
 
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 
-from cryptography.fernet import InvalidToken
-
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger.integrations.nomad import allocations, nodes, reading
-from gpuledger.integrations.nomad.client import (
-    TIMEOUT_SECONDS,
-    Client,
-    Endpoint,
-    NomadError,
-    connect,
-)
-from gpuledger.integrations.nomad.events import MirrorEvent
-from gpuledger.integrations.nomad.models import FRESH_FOR, Mirror
-from gpuledger.integrations.nomad.selectors import get_mirror
-from gpuledger.integrations.nomad.sync_lease import Lease, Superseded, leased
+from gpuledger.integrations.mirrors import nodes
+from gpuledger.integrations.mirrors.endpoints import TIMEOUT_SECONDS
+from gpuledger.integrations.mirrors.errors import MirrorError
+from gpuledger.integrations.mirrors.events import MirrorEvent
+from gpuledger.integrations.mirrors.kinds import Changes, kind_of
+from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.mirrors.models.mirrors import FRESH_FOR
+from gpuledger.integrations.mirrors.selectors import get_mirror
+from gpuledger.integrations.mirrors.sync_lease import Lease, Superseded, leased
 from gpuledger_common import ledger_time
-from gpuledger_common.encryption import unseal
 from gpuledger_common.errors import Conflict, NotFound
 from inventory.readers.reply import printable
 
@@ -31,7 +25,7 @@ WAIT_SECONDS = 10  # of a blocking query
 MAX_BLOCKING = 4
 PAUSE_SECONDS = 3  # between turns that cannot block
 PATIENCE_SECONDS = 120
-# A policy, or a node of ours, can change while Nomad's indexes stand still.
+# A policy, or a node of ours, can change while the cluster's indexes stand still.
 REREAD_EVERY = timedelta(minutes=5)
 MAX_WARNINGS = 10
 MAX_WARNING = 500
@@ -42,7 +36,7 @@ SYNCED_FIELDS = (
 
 
 def sync_mirror(*, name: str, actor: Actor) -> Mirror:
-    """Returns once the ledger has all that Nomad had when it was called."""
+    """Returns once the ledger has all that the cluster had when it was called."""
     actor.require(Role.OPERATOR)
     with leased(name, PATIENCE_SECONDS) as lease:
         _sync(lease, everything=True)
@@ -58,7 +52,7 @@ def due_mirrors() -> list[str]:
 
 
 def take_turn(name: str) -> None:
-    """Waits for a change in Nomad, and applies it. Of concurrent callers, only one does so."""
+    """Waits for a change, and applies it. Of concurrent callers, only one does so."""
     with trail.write_transaction():
         booked = trail.now() + timedelta(seconds=TIMEOUT_SECONDS)
         due = Mirror.objects.filter(name=name, next_turn_at__lte=trail.now())
@@ -67,13 +61,13 @@ def take_turn(name: str) -> None:
         mirror, may_block = get_mirror(name), Mirror.objects.count() <= MAX_BLOCKING
     pause: float = PAUSE_SECONDS
     with suppress(Superseded, NotFound):
-        latest_indexes = _wait_for_change(mirror, WAIT_SECONDS if may_block else 0)
+        changes = _wait_for_change(mirror, WAIT_SECONDS if may_block else 0)
         began = time.monotonic()
         with leased(name, 0) as lease:
             _sync(
                 lease,
                 everything=lease.mirror.reread_at <= ledger_time.now(),
-                latest_indexes=latest_indexes,
+                changes=changes,
             )
         # Pause for as long as the sync took, so that a busy cluster is read at most half the time.
         rest = 0 if may_block and not lease.mirror.error else PAUSE_SECONDS
@@ -83,66 +77,44 @@ def take_turn(name: str) -> None:
         ours.update(next_turn_at=trail.now() + timedelta(seconds=pause))
 
 
-def _wait_for_change(mirror: Mirror, seconds: float) -> dict[str, str] | None:
+def _wait_for_change(mirror: Mirror, seconds: float) -> Changes | None:
     if mirror.indexes and mirror.reread_at > ledger_time.now():
         # The sync that follows meets the same error, and records it.
-        with suppress(NomadError), connect(_endpoint(mirror)) as client:
-            return client.indexes(mirror.indexes, seconds)
+        with suppress(MirrorError):
+            return kind_of(mirror).wait_for_change(mirror, seconds)
     return None
 
 
-def _endpoint(mirror: Mirror) -> Endpoint:
-    try:
-        token, identity = unseal(mirror.sealed_token), unseal(mirror.sealed_client_certificate)
-    except InvalidToken:
-        raise NomadError(
-            "The mirror's secrets were encrypted with another secret key than this process has. "
-            "Give them again."
-        ) from None
-    return Endpoint(mirror.url, token, mirror.ca_certificate, identity, mirror.tls_server_name)
-
-
-def _sync(lease: Lease, *, everything: bool, latest_indexes: dict[str, str] | None = None) -> None:
+def _sync(lease: Lease, *, everything: bool, changes: Changes | None = None) -> None:
     mirror, error = lease.mirror, ""
-    before = mirror.indexes
     try:
-        if everything or latest_indexes != mirror.indexes:
-            with connect(_endpoint(mirror), lease.renew) as client:
-                _read(lease, client, everything=everything or not before)
-    except NomadError as failure:
-        error, mirror.indexes = str(failure), {}
+        nodes_changed = _read(lease, everything or not mirror.indexes, changes)
+    except MirrorError as failure:
+        error, nodes_changed, mirror.indexes = str(failure), bool(mirror.indexes), {}
     with lease.write_transaction():
         _note_error(mirror, error)
         is_ageing = (mirror.nodes_fresh_until or trail.now()) - trail.now() < FRESH_FOR / 2
-        if (
-            everything
-            or is_ageing
-            or before.get(reading.NODES) != mirror.indexes.get(reading.NODES)
-        ):
+        if everything or is_ageing or nodes_changed:
             nodes.set_states(mirror)
         mirror.synced_at = mirror.synced_at if error else trail.now()
         mirror.save(update_fields=SYNCED_FIELDS)
 
 
-def _read(lease: Lease, client: Client, *, everything: bool) -> None:
+def _read(lease: Lease, everything: bool, changes: Changes | None) -> bool:
     mirror = lease.mirror
-    # Read the indexes before the lists, so that the next sync notices any change made meanwhile.
-    indexes = client.indexes(dict.fromkeys(reading.LISTS, ""))
-    listing = reading.list_allocations(client)
-    reading.check_read_access(client, allocations.namespaces_that_vanished(mirror, listing))
-    if everything or indexes[reading.NODES] != mirror.indexes[reading.NODES]:
-        mirror.node_warnings = _bounded(nodes.sync_nodes(lease, client, everything=everything))
     if everything:
         mirror.reread_at = ledger_time.now() + REREAD_EVERY
-    index = reading.index_covered(client, listing, indexes[reading.ALLOCATIONS])
-    mirror.allocation_warnings = _bounded(
-        allocations.sync_allocations(lease, client, listing, index)
-    )
-    mirror.indexes = indexes
+    try:
+        return kind_of(mirror).read(lease, everything=everything, changes=changes)
+    finally:
+        mirror.node_warnings = _bounded(mirror.node_warnings)
+        mirror.allocation_warnings = _bounded(mirror.allocation_warnings)
 
 
 def _bounded(warnings: Sequence[str]) -> list[str]:
-    kept = [printable(each, MAX_WARNING) for each in warnings[:MAX_WARNINGS]]
+    """Bounding them twice changes nothing."""
+    room = MAX_WARNINGS if len(warnings) > MAX_WARNINGS + 1 else len(warnings)
+    kept = [printable(each, MAX_WARNING) for each in warnings[:room]]
     more = len(warnings) - len(kept)
     return [*kept, f"There are {more:,} more like these."] if more else kept
 

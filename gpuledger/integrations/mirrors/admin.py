@@ -9,8 +9,8 @@ from accounts.actions import Action, ReasonField
 from accounts.admin_base import ServiceAdmin, actor_of, admin_action
 from accounts.admin_forms import EditForm
 from accounts.roles import Actor, Role
-from gpuledger.integrations.nomad import mirrors, sync
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors import mirrors, sync
+from gpuledger.integrations.mirrors.models import Mirror
 
 PUBLIC = ("url", "ca_certificate", "tls_server_name")
 SECRETS = ("token", "client_certificate")

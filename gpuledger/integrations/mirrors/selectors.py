@@ -1,4 +1,4 @@
-from gpuledger.integrations.nomad.models import Mirror
+from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger_common.errors import NotFound
 
 

@@ -8,4 +8,5 @@ class MirrorEvent(EventKind):
     EDITED = "mirror.edited"
     REMOVED = "mirror.removed"
     FAILED = "mirror.failed"
+    RELISTED = "mirror.relisted"
     RECOVERED = "mirror.recovered"

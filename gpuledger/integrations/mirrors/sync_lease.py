@@ -10,9 +10,9 @@ from datetime import timedelta
 from django.db.models import Q, QuerySet
 
 from audit import trail
-from gpuledger.integrations.nomad.client import TIMEOUT_SECONDS
-from gpuledger.integrations.nomad.models import Mirror
-from gpuledger.integrations.nomad.selectors import get_mirror
+from gpuledger.integrations.mirrors.endpoints import TIMEOUT_SECONDS
+from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.mirrors.selectors import get_mirror
 from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict
 

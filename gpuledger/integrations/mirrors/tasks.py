@@ -1,6 +1,6 @@
 from celery import shared_task
 
-from gpuledger.integrations.nomad import sync
+from gpuledger.integrations.mirrors import sync
 
 
 @shared_task

@@ -1,0 +1,1 @@
+"""Follows another scheduler's cluster through its API, whatever its kind."""
