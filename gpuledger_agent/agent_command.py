@@ -10,10 +10,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Callable
 
-from gpuledger_agent import __version__
+from gpuledger_agent import __version__, pod
 from gpuledger_agent.agent import Agent, start_agent
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.fingerprint import Fingerprinter
@@ -36,6 +37,12 @@ def main(argv: list[str]) -> int:
         "Join this machine to a gpuledger server, then answer its polls. "
         "Once joined, it restarts with no options but --state-dir and --driver.",
     )
+    parser.add_argument(
+        "--pod-token",
+        type=Path,
+        metavar="FILE",
+        help="join with a pod's service account token, as the Helm chart does",
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         return run_command(parser, argv, _serve)
@@ -56,8 +63,10 @@ def run_command(
 
 
 @contextmanager
-def running_agent(arguments: argparse.Namespace) -> Iterator[Powers]:
-    options = _options(arguments)
+def running_agent(
+    arguments: argparse.Namespace, options: Options | None = None
+) -> Iterator[Powers]:
+    options = options or _options(arguments)
     powers = Powers.chosen(arguments, options.state_dir)
     with ExitStack() as parts:
         nvml = parts.enter_context(closing(NvmlReader(state_dir=options.state_dir)))
@@ -91,8 +100,11 @@ def restart_flags(arguments: argparse.Namespace) -> list[str]:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    with running_agent(arguments):
-        threading.Event().wait()
+    if arguments.pod_token:
+        pod.stay_joined(_options(arguments), arguments.pod_token, partial(running_agent, arguments))
+    else:
+        with running_agent(arguments):
+            threading.Event().wait()
 
 
 def _greeting(state: State, reply: PollReply) -> str:

@@ -13,6 +13,10 @@ class UnreachableError(AgentError):
     """No ready server answered. Trying again may help."""
 
 
+class DisownedError(AgentError):
+    """The server no longer knows this node's key."""
+
+
 class RefusedError(AgentError):
     """The server understood the request, and said no."""
 

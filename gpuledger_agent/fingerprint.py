@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gpuledger_agent import __version__
 from gpuledger_agent.host import find_drivers, read_host, with_drivers
+from gpuledger_agent.host_files import host_root
 from gpuledger_agent.maintenance import IN_MAINTENANCE
 from gpuledger_agent.nvidia.reader import NvmlReader, merge_with_known
 from gpuledger_agent.nvidia.survey import Survey
@@ -25,10 +26,10 @@ MAX_REMEMBERED = 2000  # workloads, while no poll comes
 class Fingerprinter:
     def __init__(self, nvml: NvmlReader, drivers: Sequence[str] = ()) -> None:
         self._nvml, self._drivers = nvml, drivers
-        self._host = read_host()
+        self._host = read_host(host_root())
         self._known: tuple[Gpu, ...] = ()
         self._is_in_maintenance = False  # its cards may be swapped or split meanwhile
-        self._observer, self._watcher = Observer(os.getpid()), Watcher()
+        self._observer, self._watcher = Observer(os.getpid()), Watcher(host_root())
         self._workloads: dict[str, Workload] = {}  # the last poll's, and any that started since
         self._watching = threading.Lock()
 

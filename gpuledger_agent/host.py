@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gpuledger_agent.host_files import inside
 from gpuledger_agent.wire import Host
 
 # A program on PATH -> the name of the Nomad task driver that uses it.
@@ -54,7 +55,7 @@ def read_host(root: Path = Path("/")) -> Host:
         "memory.totalbytes": str(memory),
         "unique.hostname": socket.gethostname(),
         "unique.storage.bytestotal": str(disk),
-        **_operating_system(_text(root / "etc/os-release")),
+        **_operating_system(_text(inside(root, "etc/os-release"))),
     }
     return Host(
         cpu_mhz=cores * core_mhz,

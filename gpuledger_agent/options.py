@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Callable
 
 from gpuledger_agent.state import State
 from gpuledger_agent.transport import Endpoint
@@ -27,6 +28,7 @@ class Options:
     advertise: str | None = None
     labels: Labels | None = None
     hands_over: bool = False  # this process only joins, and a service then takes its place
+    on_disowned: Callable[[], None] | None = None  # called if the server no longer knows the node
 
     def listen_address(self, server: str, local_address: str) -> str:
         """The address to listen on: loopback, unless a poll has to cross a network."""

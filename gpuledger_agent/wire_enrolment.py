@@ -5,9 +5,13 @@ As in `wire`, every field added from now on needs a default.
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from gpuledger_agent.wire import EnrolRequest, JoinRequest
+
+# A pod's token is for one mirror of one server, so no other server or service accepts it.
+POD_AUDIENCE = re.compile(r"gpuledger/(?P<mirror>[!-.0-~]{1,200})/(?P<pin>[0-9a-f]{64})")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import pynvml
 
-from gpuledger_agent.nvidia.library import open_nvml
+from gpuledger_agent.nvidia import library
 from gpuledger_agent.nvidia.programs import NewPrograms, is_alive
 from gpuledger_agent.nvidia.queries import XidEvents, read_uuid
 
@@ -39,7 +39,8 @@ def main(replies: BinaryIO) -> None:
 
 
 def _listen(root: Path) -> XidEvents:
-    open_nvml(root)
+    library.load(root)
+    pynvml.nvmlInit()
     events = XidEvents()
     for index in range(pynvml.nvmlDeviceGetCount()):
         with suppress(pynvml.NVMLError):

@@ -17,16 +17,17 @@ from gpuledger_agent.wire import Gpu, Health, Reading
 
 def survey(request: Request) -> Survey:
     root = Path(request.root)
+    path = library.load(root)
     try:
         if request.hidden:
             landlock.refuse(root / "dev", [f"nvidia{minor}" for minor in request.hidden])
-        library.open_nvml(root)
+        pynvml.nvmlInit()
         result = _Session(PciBus(root)).survey(request)
         with suppress(pynvml.NVMLError):
             pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         result = Survey(error=library.advice_for(error))
-    return replace(result, library=library.loaded_path())
+    return replace(result, library=path or library.loaded_path())
 
 
 class _Session:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from gpuledger_agent.host_files import on_host
 from gpuledger_agent.workloads.background import Background
 from gpuledger_agent.workloads.cgroup_owners import DOCKER, PODMAN
 from gpuledger_agent.workloads.process_sets import ProcessSet
@@ -81,6 +82,6 @@ def _ask_sockets(pairs: list[tuple[ProcessSet, _Record]]) -> None:
         scheme, _, path = (os.environ.get(variable) or default).partition("://")
         if scheme == "unix":  # any other daemon is not this node's
             try:
-                record.from_socket = from_socket(process_set.owner.id, path)
+                record.from_socket = from_socket(process_set.owner.id, str(on_host(path)))
             except UNREADABLE:
                 continue

@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
+from gpuledger_agent.host_files import on_host
 from gpuledger_agent.workloads import procfs, selinux
 from gpuledger_agent.workloads.device_numbers import (
     NVIDIACTL,
@@ -99,12 +99,12 @@ def _missing_uvm(
 
 def _specs_with(file: DeviceFile) -> Iterator[str]:
     for folder in CDI_FOLDERS:
-        for spec in sorted(Path(folder).glob("*")):
+        for spec in sorted(on_host(folder).glob("*")):
             with suppress(OSError):
                 if spec.suffix in (".yaml", ".json") and spec.is_file():
                     text = spec.read_text(errors="replace")
                     if file.name in text and re.search(rf'major"?: *{file.device[0]}\b', text):
-                        yield str(spec)
+                        yield f"{folder}/{spec.name}"
 
 
 def _selinux(pid: int, files: Sequence[DeviceFile]) -> Obstacle | None:

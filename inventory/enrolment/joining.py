@@ -10,9 +10,10 @@ from audit import trail
 from audit.models import Event
 from gpuledger_agent import wire
 from gpuledger_agent.wire_enrolment import Enrol, Join
-from gpuledger_common.errors import Conflict, Gone
+from gpuledger_common import ledger_time
+from gpuledger_common.errors import Conflict, Forbidden, Gone
 from inventory import local_users
-from inventory.enrolment import addresses, certificates, takeover
+from inventory.enrolment import addresses, certificates, pods, takeover
 from inventory.enrolment.authority import authority
 from inventory.enrolment.renewal import agent_for_ticket, new_identity, ticket_digest
 from inventory.events import NodeEvent
@@ -30,7 +31,9 @@ VOUCHED_BY_TOKEN = "An admin made its join token for that."
 def issue_credentials(*, request: Join, actor: Actor) -> wire.Credentials:
     actor.require(Role.AGENT)
     check_node_name(request.name)
-    _refuse_taken_name(_as_stored(request.name))
+    if isinstance(actor, pods.Pod):
+        actor.require_node(request.name)
+    _free_name(request.name, actor)
     identity = new_identity()
     life = certificates.NODE_LIFE if request.renews else certificates.UNRENEWED_LIFE
     certificate, key = authority().issue_node(identity, life)
@@ -45,17 +48,27 @@ def enrol_node(*, request: Enrol, peer_address: str, actor: Actor) -> str:
     endpoint = addresses.checked(
         addresses.Endpoint(address, request.port, request.machine, request.instance)
     )
+    if isinstance(actor, pods.Pod):
+        actor.require_address(endpoint.address)
     if known := agent_for_ticket(request.ticket):
+        if isinstance(actor, pods.Pod) and not actor.is_agent(known):
+            raise Forbidden(f"That ticket is not of this pod's node, {actor.cluster_node}.")
         addresses.follow(known, endpoint, actor=actor.name, was_told=True)
         if actor.vouches:
             _vouch_for_known(known, actor)
         return known.node_id
     name, identity = _read_ticket(request.ticket)
+    if isinstance(actor, pods.Pod):
+        actor.require_node(name)
+        name = pods.free_name(actor)
     name = _as_stored(name)
     _refuse_spent_identity(name, identity)
     first_reply = addresses.call_back(name, identity, endpoint)
     agent = Agent(node_id=name, identity=identity, ticket_digest=ticket_digest(request.ticket))
     agent.address, agent.port, agent.machine = endpoint.address, endpoint.port, endpoint.machine
+    if isinstance(actor, pods.Pod):
+        agent.cluster, agent.cluster_node = actor.cluster, actor.cluster_node
+        agent.renewed_at = ledger_time.now()
     _enrol(agent, request, first_reply, actor)
     return agent.node_id
 
@@ -87,7 +100,11 @@ def _as_stored(name: str) -> str:
     return stored_spellings([name]).get(name, name)
 
 
-def _refuse_taken_name(name: str) -> None:
+def _free_name(name: str, actor: Actor) -> str:
+    """The name that the node gets. Raises a refusal if this caller may not take it."""
+    if isinstance(actor, pods.Pod):
+        return pods.free_name(actor)
+    name = _as_stored(name)
     agent = Agent.objects.filter(node=name).first()
     if agent and not agent.may_be_replaced:
         raise Conflict(
@@ -95,6 +112,7 @@ def _refuse_taken_name(name: str) -> None:
             "revoked, have an operator readmit it (in the admin, or with POST "
             f"/api/v1/nodes/{name}/readmit), then try again. If not, give another --name."
         )
+    return name
 
 
 def _refuse_spent_identity(name: str, identity: str) -> None:
@@ -108,7 +126,7 @@ def _enrol(agent: Agent, request: Enrol, first_reply: bytes, actor: Actor) -> No
     if Agent.objects.filter(identity=agent.identity).exists():
         return  # An earlier try enrolled this agent, and the answer was lost.
     _refuse_spent_identity(name, agent.identity)
-    _refuse_taken_name(name)
+    name = agent.node_id = _free_name(name, actor)
     replaced = Agent.objects.filter(node=name).values("identity", "address", "port").first()
     node = Node.objects.filter(name=name).first() or Node.new(name, trail.now())
     start_afresh([node], actor=actor.name)

@@ -10,7 +10,14 @@ class Agent(models.Model):
     # The fields that are set again when another machine takes the node's place.
     ENROLMENT_FIELDS = (
         *("identity", "ticket_digest", "machine", "address", "port", "next_poll_at"),
-        *("renewed_at", "revoked_at", "readmitted_until", "reply_digest"),
+        *(
+            "renewed_at",
+            "revoked_at",
+            "readmitted_until",
+            "reply_digest",
+            "cluster",
+            "cluster_node",
+        ),
     )
 
     node = models.OneToOneField(Node, primary_key=True, on_delete=models.PROTECT)
@@ -18,6 +25,12 @@ class Agent(models.Model):
     identity = models.CharField(max_length=100, unique=True, help_text="Its certificate's name")
     ticket_digest = models.CharField(max_length=64, db_index=True, editable=False)
     machine = models.CharField(max_length=64, blank=True, help_text="A hash of its firmware's id")
+    cluster = models.CharField(
+        max_length=200, default="", help_text="The mirror that it joined through, if it is a pod"
+    )
+    cluster_node = models.CharField(
+        max_length=253, default="", help_text="Its node's name in that cluster"
+    )
     renewed_at = models.DateTimeField(null=True)
     revoked_at = models.DateTimeField(null=True)
     readmitted_until = models.DateTimeField(null=True)
@@ -43,6 +56,7 @@ class Agent(models.Model):
     missed_starts = models.BigIntegerField(default=0, help_text="Containers that it did not read")
     missed_at = models.DateTimeField(null=True, help_text="When that number last grew")
     starts_jobs = models.BooleanField(default=False, help_text="It was run with --start-jobs")
+    drains_slurm = models.BooleanField(default=False, help_text="It was run with --drain-slurm")
     orders = models.BigIntegerField(
         default=0, help_text="Grows when it has work to start, stop or check"
     )

@@ -1,0 +1,80 @@
+"""The agent as a Kubernetes pod, which joins with the token that its kubelet gives it.
+
+Such a token proves the pod's node at any time, so the agent joins again whenever it has to.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import logging
+import random
+import threading
+import time
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Callable
+
+from gpuledger_agent.errors import AgentError, RefusedError
+from gpuledger_agent.options import Options
+from gpuledger_agent.state import StateFolder
+from gpuledger_agent.transport import Endpoint
+from gpuledger_agent.trust import pin_of_token, pinned_certificate
+from gpuledger_agent.wire import PIN_SEPARATOR
+from gpuledger_agent.wire_enrolment import POD_AUDIENCE
+
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 60.0
+
+log = logging.getLogger(__name__)
+
+
+def stay_joined(
+    options: Options, token_file: Path, running: Callable[[Options], AbstractContextManager[object]]
+) -> None:
+    """Runs the agent for ever. The kubelet would wait up to five minutes to start it again."""
+    if options.token or not (options.server and options.name):
+        raise AgentError("--pod-token needs --server and the node's --name, and takes no --token.")
+    Endpoint.parse(options.server)
+    retry, last_error = FIRST_RETRY_SECONDS, ""
+    while True:
+        disowned = threading.Event()
+        current = replace(options, token=join_token(token_file), on_disowned=disowned.set)
+        try:
+            _forget_foreign_state(current)
+            with running(current):
+                retry, last_error = FIRST_RETRY_SECONDS, ""
+                disowned.wait()
+            log.warning("The server no longer knows this node, so the agent joins again.")
+        except AgentError as error:
+            if isinstance(error, RefusedError):
+                with closing(StateFolder(options.state_dir)) as folder:
+                    folder.forget()  # the saved key may be what the server refused
+            if str(error) != last_error:
+                log.warning("Could not join, and will keep trying. %s", error)
+            last_error = str(error)
+            time.sleep(retry * random.uniform(0.5, 1))
+            retry = min(2 * retry, LONGEST_RETRY_SECONDS)
+
+
+def join_token(file: Path) -> str:
+    """The pod's token, followed by the pin that its audience gives, as any join token is."""
+    token = file.read_text(encoding="ascii", errors="replace").strip()
+    with suppress(ValueError, LookupError, TypeError):
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+        if found := POD_AUDIENCE.fullmatch(claims["aud"][0]):
+            return f"{token}{PIN_SEPARATOR}{found['pin']}"
+    raise AgentError(
+        f"{file} holds no service account token for the audience gpuledger/MIRROR/CA_PIN."
+    )
+
+
+def _forget_foreign_state(options: Options) -> None:
+    """The state may have come with a machine image, be from another server, or be damaged."""
+    with closing(StateFolder(options.state_dir)) as folder:
+        with suppress(AgentError):
+            saved, pin = folder.load(), pin_of_token(options.token)
+            is_ours = saved and pinned_certificate(saved.credentials.ca_certificate, pin)
+            if saved and is_ours and saved.name == options.name:
+                return
+        folder.forget()

@@ -1,0 +1,104 @@
+"""Agents that run as Kubernetes pods. Their cluster says which node each is, and when it is gone."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.db.models import QuerySet
+
+from accounts.roles import Actor, Role
+from audit import trail
+from gpuledger_common import ledger_time
+from gpuledger_common.errors import Busy, Conflict, Forbidden
+from inventory.models import Agent, Node
+from inventory.nodes import retire_node
+from inventory.readers.validation import check_node_name
+from inventory.selectors import stored_spellings
+
+REJOIN_PAUSE = timedelta(seconds=10)  # so that a faulty pod cannot flood the trail
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod(Actor):
+    """A pod that may join as the node that its cluster says it runs on, and do nothing else."""
+
+    cluster: str  # the mirror's name
+    cluster_node: str
+    addresses: frozenset[str]  # the node's
+
+    def is_agent(self, agent: Agent) -> bool:
+        return (agent.cluster, agent.cluster_node) == (self.cluster, self.cluster_node)
+
+    def require_node(self, name: str) -> None:
+        if name != self.cluster_node:
+            raise Forbidden(f"This pod runs on {self.cluster_node}, and can join as no other node.")
+
+    def require_address(self, address: str) -> None:
+        """This makes a copy of the pod's token useless on any other machine."""
+        if address not in self.addresses:
+            raise Forbidden(
+                f"{address} is not an address that Kubernetes lists for {self.cluster_node}: "
+                f"{', '.join(sorted(self.addresses)) or 'it lists none'}."
+            )
+
+
+def free_name(pod: Pod) -> str:
+    """The ledger's name for the pod's node. Raises a refusal if the pod may not take it now."""
+    if own := Agent.objects.filter(cluster=pod.cluster, cluster_node=pod.cluster_node).first():
+        _refuse_rejoining(own)
+        return own.node_id
+    name, node = _live_node(pod.cluster_node)
+    if node and _cluster_of(node) not in ("", pod.cluster):  # two clusters may use one name
+        name, node = _live_node(f"{pod.cluster_node}.{pod.cluster}")
+    if node:
+        _refuse_other_node(node, pod)
+    return name
+
+
+def _live_node(name: str) -> tuple[str, Node | None]:
+    check_node_name(name)
+    name = stored_spellings([name]).get(name, name)
+    live = Node.objects.exclude(state=Node.State.RETIRED).select_related("agent")
+    return name, live.filter(name=name).first()
+
+
+def _cluster_of(node: Node) -> str:
+    return (node.agent.cluster if hasattr(node, "agent") else "") or node.mirror
+
+
+def _refuse_rejoining(agent: Agent) -> None:
+    if agent.revoked_at and not agent.may_be_replaced:
+        raise Conflict(f"The certificate of {agent} was revoked. Have an operator readmit it.")
+    if agent.renewed_at and timedelta() <= ledger_time.now() - agent.renewed_at < REJOIN_PAUSE:
+        raise Busy(f"{agent} joined just now. Try again in a few seconds.")
+
+
+def _refuse_other_node(node: Node, pod: Pod) -> None:
+    if hasattr(node, "agent"):
+        if not node.agent.may_be_replaced:
+            raise Conflict(
+                f"There is a node named {node} already, with another agent. If the pod replaces "
+                "that agent, stop the agent and have an operator readmit the node."
+            )
+    elif node.is_declared or node.mirror != pod.cluster:
+        raise Conflict(
+            f"There is a node named {node} already, which is not of the mirror {pod.cluster}. "
+            "If it is this machine, have an operator retire it."
+        )
+
+
+def silent_agents() -> QuerySet[Agent]:
+    """The pods whose nodes do not answer polls."""
+    stale = Node.objects.filter(state=Node.State.STALE)
+    return Agent.objects.filter(node__in=stale).exclude(cluster="")
+
+
+@trail.write_transaction()
+def retire_departed(*, identities: Collection[str], actor_name: str) -> None:
+    """Retires the nodes of these agents, except any that has answered or joined again since."""
+    for agent in silent_agents().filter(identity__in=identities):
+        retire_node(
+            name=agent.node_id,
+            reason=f"The cluster {agent.cluster} no longer has the node {agent.cluster_node}.",
+            actor=Actor(actor_name, Role.OPERATOR),
+        )
