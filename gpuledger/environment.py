@@ -151,6 +151,10 @@ def whole_number(name: str, default: int) -> int:
     return int(text)
 
 
+def whole_number_if_set(name: str) -> int | None:
+    return whole_number(name, 0) if os.environ.get(name, "").strip() else None
+
+
 def seconds(name: str, default: float) -> float:
     text = os.environ.get(name) or str(default)
     with suppress(ValueError):

@@ -21,6 +21,8 @@ STALL_SECONDS = environment.seconds("GPULEDGER_STALL_SECONDS", 30)
 NEVER_STARTED_SECONDS = environment.seconds("GPULEDGER_NEVER_STARTED_SECONDS", 900)
 IDLE_SECONDS = environment.seconds("GPULEDGER_IDLE_SECONDS", 3600)
 ALERT_HOLD_SECONDS = environment.seconds("GPULEDGER_ALERT_HOLD_SECONDS", 4 * POLL_SECONDS)
+SLURM_DRY_RUN = environment.flag("GPULEDGER_SLURM_DRY_RUN")
+SLURM_MAX_REMOVALS = environment.whole_number_if_set("GPULEDGER_SLURM_MAX_REMOVALS")
 PUBLIC_URL = environment.public_url()
 SIMULATED = environment.flag("GPULEDGER_SIMULATED")  # `demo` sets it for itself
 # `up` sets these two once it knows where it listens, and with whose certificate.

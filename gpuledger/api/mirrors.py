@@ -5,28 +5,38 @@ from msgspec.structs import replace
 from ninja import Router
 
 from accounts.roles import Role
-from gpuledger.api.annotations import Time, about, one_of
+from gpuledger.api.annotations import Time, about, one_of, says
 from gpuledger.api.http import Page, Posted, Reply, Request, page, read_json, reply
 from gpuledger.integrations.mirrors import mirrors, sync
 from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.integrations.mirrors.selectors import get_mirror
+from gpuledger.integrations.mirrors.settings import Allowance, Right, Settings, public_settings
 
 router = Router(tags=["Mirrors"])
 
 
-class NewMirror(mirrors.Settings, kw_only=True):
+class NewMirror(Settings, kw_only=True):
     name: str
-    kind: Literal["nomad"] = "nomad"
+    kind: Literal["nomad", "kubernetes"] = "nomad"
 
 
-class ShownMirror(Struct):
-    kind: Literal["nomad"]
+class ShownMirror(Struct, kw_only=True):
+    """A setting that its kind does not have is null."""
+
+    kind: Annotated[str, one_of(Mirror.Kind)]
     name: str
     url: str
     has_token: bool
     ca_certificate: str
     has_client_certificate: bool
     tls_server_name: str
+    may: list[Right]
+    dry_run: bool
+    max_removals: Annotated[int | None, says("Null is a tenth of its nodes, and at least one.")]
+    namespaces: dict[str, list[str]] | None = None
+    drivers: list[str] | None = None
+    allow: list[Allowance] | None = None
+    join_account: str | None = None
     state: Annotated[str, one_of([*Mirror.State, "removed"])]
     error: str | None
     warnings: list[str]
@@ -42,9 +52,10 @@ def list_mirrors(request: Request) -> Reply[Page[ShownMirror]]:
 @router.post("/mirrors")
 @about(needs=Role.ADMIN)
 def add_mirror(request: Posted[NewMirror]) -> Reply[ShownMirror]:
-    """Mirror a Nomad cluster."""
+    """Mirror a Nomad or Kubernetes cluster."""
     body = read_json(request, NewMirror)
-    return reply(_shape(mirrors.add_mirror(name=body.name, settings=body, actor=request.auth)))
+    added = mirrors.add_mirror(name=body.name, kind=body.kind, settings=body, actor=request.auth)
+    return reply(_shape(added))
 
 
 @router.get("/mirrors/{name}")
@@ -55,9 +66,9 @@ def show_mirror(request: Request, name: str) -> Reply[ShownMirror]:
 
 @router.patch("/mirrors/{name}")
 @about(needs=Role.ADMIN)
-def edit_mirror(request: Posted[mirrors.Settings], name: str) -> Reply[ShownMirror]:
+def edit_mirror(request: Posted[Settings], name: str) -> Reply[ShownMirror]:
     """Change a mirror's settings."""
-    settings = read_json(request, mirrors.Settings)
+    settings = read_json(request, Settings)
     return reply(_shape(mirrors.edit_mirror(name=name, settings=settings, actor=request.auth)))
 
 
@@ -83,9 +94,9 @@ def sync_mirror(request: Request, name: str) -> Reply[ShownMirror]:
 
 
 def _shape(mirror: Mirror) -> ShownMirror:
-    settings: dict[str, Any] = mirrors.public_settings(mirror)
+    settings: dict[str, Any] = public_settings(mirror)
     return ShownMirror(
-        kind="nomad",
+        kind=mirror.kind,
         name=mirror.name,
         **settings,
         state=mirror.state,

@@ -16,9 +16,13 @@ class Front(ThreadingHTTPServer):
     def __init__(self, client):
         super().__init__((HOST, 0), _Handler)
         self.client, self.url = client, f"http://{HOST}:{self.server_port}"
-        self.requests = []  # only GETs: it has no other method
+        self.requests = []
         self.answer = None  # request -> a response in Nomad's place, or None to ask Nomad
         self.edit = None  # (path, JSON) -> None, changing the JSON in place
+
+    @property
+    def writes(self):
+        return [f"{e.method} {e.url.path}" for e in self.requests if e.method != "GET"]
 
     def paths(self, prefix):
         return [each.url.path for each in self.requests if each.url.path.startswith(prefix)]
@@ -28,7 +32,7 @@ class Front(ThreadingHTTPServer):
         if self.answer and (response := self.answer(request)):
             return response
         response = self.client.send(request)
-        if not (self.edit and response.is_success):
+        if not (self.edit and response.is_success and request.method == "GET"):
             return response
         self.edit(request.url.path, content := response.json())
         return httpx.Response(200, headers=_ours(response.headers), text=json.dumps(content))
@@ -39,8 +43,11 @@ def _ours(headers):
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        request = self.server.client.build_request("GET", self.path, headers=_ours(self.headers))
+    def _pass_on(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        request = self.server.client.build_request(
+            self.command, self.path, headers=_ours(self.headers), content=body or None
+        )
         with suppress(OSError, httpx.TransportError):  # either side may hang up on a blocked query
             response = self.server.respond(request)
             self.send_response(response.status_code)
@@ -48,6 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_header(*header)
             self.end_headers()
             self.wfile.write(response.content)
+
+    do_GET = do_POST = do_PUT = do_DELETE = _pass_on
 
     def log_message(self, *arguments):
         pass

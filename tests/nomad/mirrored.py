@@ -1,10 +1,25 @@
 """A real Nomad that the ledger under test mirrors."""
 
+import json
+
 from tests.api_client import gpu_uuid, node
 from tests.nomad_jobs import nomad_job
 
-LEAST_POLICY = 'node { policy = "read" }\nnamespace "*" { capabilities = ["read-job"] }'
 A, B, C, D = (gpu_uuid(f"n1/{at}") for at in range(4))
+
+
+def least_policy(*rights, namespaces=("default",)):
+    """What the manual gives for these rights. Jobs may be handed over to `namespaces`."""
+    everywhere = ["read-job", *(["alloc-lifecycle"] if "stop" in rights else [])]
+    blocks = {"*": everywhere}
+    if "place" in rights:
+        blocks |= {name: [*everywhere, "parse-job", "submit-job"] for name in namespaces}
+    rules = [f'node {{ policy = "{"write" if "cordon" in rights else "read"}" }}']
+    rules += [f'namespace "{n}" {{ capabilities = {json.dumps(e)} }}' for n, e in blocks.items()]
+    return "\n".join(rules)
+
+
+LEAST_POLICY = least_policy()
 
 
 def gpu_job(name, *rules, **options):
@@ -26,6 +41,13 @@ class Mirrored:
     def add(self, token="", **settings):
         body = {"kind": "nomad", "name": "prod", "url": self.front.url, "token": token}
         return self.api.post("/mirrors", body | settings)
+
+    def allow(self, *rights, **settings):
+        """Gives the mirror these rights, and its token the least policy for them."""
+        by_team = settings.get("namespaces", {"*": ["default"]})
+        namespaces = {each for some in by_team.values() for each in some}
+        self.rig.set_policy(self.policy, least_policy(*rights, namespaces=sorted(namespaces)))
+        return self.api.call("PATCH", "/mirrors/prod", {"may": list(rights), **settings})
 
     def sync(self, status=200):
         return self.api.post("/mirrors/prod/sync", status=status)

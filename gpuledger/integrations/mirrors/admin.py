@@ -11,6 +11,7 @@ from accounts.admin_forms import EditForm
 from accounts.roles import Actor, Role
 from gpuledger.integrations.mirrors import mirrors, sync
 from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.mirrors.settings import Settings
 
 PUBLIC = ("url", "ca_certificate", "tls_server_name")
 SECRETS = ("token", "client_certificate")
@@ -97,7 +98,7 @@ class MirrorAdmin(ServiceAdmin[Mirror]):
     def save_through_services(self, row: Mirror, form: forms.BaseForm, actor: Actor) -> None:
         given = form.cleaned_data
         if_empty = "" if given.get("forget_secrets") else None
-        settings = mirrors.Settings(
+        settings = Settings(
             **{name: given[name] for name in PUBLIC},
             **{name: given[name] or if_empty for name in SECRETS},
         )
