@@ -1,4 +1,4 @@
-"""Agents that run as Kubernetes pods. Their cluster says which node each is, and when it is gone."""
+"""Agents that run as Kubernetes pods, whose cluster says which node each is on."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
