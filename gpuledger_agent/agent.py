@@ -15,12 +15,12 @@ from dataclasses import fields, replace
 from http import HTTPStatus
 from typing import Any, Callable
 
-from gpuledger_agent.errors import AgentError, RefusedError, UnreachableError
+from gpuledger_agent.errors import AgentError, DisownedError, RefusedError, UnreachableError
 from gpuledger_agent.host import machine_id
 from gpuledger_agent.news import NEWS_PATH
 from gpuledger_agent.on_behalf import authorization
 from gpuledger_agent.options import DEFAULT_PORT, Options
-from gpuledger_agent.poll_server import Listener, PollServer, Reply, listen, serving_context
+from gpuledger_agent.poll_server import Drain, Listener, PollServer, Reply, listen, serving_context
 from gpuledger_agent.starts.messenger import Messenger
 from gpuledger_agent.starts.outbox import Outbox
 from gpuledger_agent.state import State, StateFolder
@@ -45,22 +45,30 @@ RETRY_SECONDS = (4, 15, 40)
 
 
 def start_agent(
-    options: Options, reply: Reply, outbox: Outbox | None = None, starter: Listener | None = None
+    options: Options,
+    reply: Reply,
+    outbox: Outbox | None = None,
+    starter: Listener | None = None,
+    drain: Drain | None = None,
 ) -> Agent:
     """Returns once the node is enrolled. The agent answers polls with `reply` until closed."""
     for seconds in RETRY_SECONDS if options.hands_over else ():
         try:
-            return _started(options, reply, outbox, starter)
+            return _started(options, reply, outbox, starter, drain)
         except UnreachableError as error:
             log.warning("Trying again within %d s. %s", seconds, error)
             time.sleep(seconds * random.uniform(0.5, 1))
-    return _started(options, reply, outbox, starter)
+    return _started(options, reply, outbox, starter, drain)
 
 
 def _started(
-    options: Options, reply: Reply, outbox: Outbox | None, starter: Listener | None
+    options: Options,
+    reply: Reply,
+    outbox: Outbox | None,
+    starter: Listener | None,
+    drain: Drain | None,
 ) -> Agent:
-    agent = Agent(options, reply, outbox, starter)
+    agent = Agent(options, reply, outbox, starter, drain)
     try:
         agent.start()
     except BaseException:
@@ -73,9 +81,15 @@ class Agent:
     state: State
 
     def __init__(
-        self, options: Options, reply: Reply, outbox: Outbox | None, starter: Listener | None
+        self,
+        options: Options,
+        reply: Reply,
+        outbox: Outbox | None,
+        starter: Listener | None,
+        drain: Drain | None,
     ) -> None:
         self._options, self._reply, self._outbox, self._starter = options, reply, outbox, starter
+        self._drain = drain
         self._folder = StateFolder(options.state_dir)
         self._server: PollServer | None = None
         self._instance = secrets.token_hex(8)
@@ -105,7 +119,13 @@ class Agent:
 
     def check_in(self) -> float:
         """Tells the server where the node is, renews if due, and returns the poll interval."""
-        standing = self._send_check_in()
+        try:
+            standing = self._send_check_in()
+        except DisownedError:
+            if not self._options.on_disowned:
+                raise
+            self._options.on_disowned()
+            return USUAL_POLL_SECONDS
         if standing.certificate:
             self._renew(standing)
             standing = self._send_check_in()
@@ -257,7 +277,9 @@ class Agent:
         self._context = context = serving_context(state.credentials, self._folder.path)
         context.sni_callback = self._use_newest_certificate
         listener = self._listen(state.listen, state.port)
-        self._server = PollServer(listener, context, self._answer, self._outbox, self._starter)
+        self._server = PollServer(
+            listener, context, self._answer, self._outbox, self._starter, self._drain
+        )
         self.state = replace(state, port=self._server.port)
 
     def _use_newest_certificate(
@@ -373,7 +395,7 @@ def _post_check_in(url: str, credentials: Credentials, request: CheckIn) -> Stan
     except RefusedError as error:
         if error.status != HTTPStatus.UNAUTHORIZED:
             raise
-        raise AgentError(
+        raise DisownedError(
             "This node was retired, or its certificate was revoked or replaced. To join again, "
             "run the line from the server's Add a node page."
         ) from None

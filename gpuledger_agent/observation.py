@@ -79,6 +79,7 @@ class Assignment:
     shared: bool = False  # others may be given the same cards by design, as in time-slicing
     stopping: bool = False  # it has been told to stop, and its GPUs may be another's already
     started: int = 0  # Unix time, by its scheduler's clock; 0 if that is unknown
+    command_id: str = ""  # what its scheduler's commands take for it alone, if that is not `id`
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,8 @@ class Watch:
     # By GPU, the other cards that CUDA may use when a job is given that one. This is so where the
     # scheduler numbers the cards otherwise than CUDA does, and hides none from its jobs.
     mistaken_for: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # What a device plugin gave the pods that also have DRA claims, which only a mirror can add.
+    claimants: tuple[Assignment, ...] = ()
 
 
 @dataclass(frozen=True)

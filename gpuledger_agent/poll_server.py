@@ -14,6 +14,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Callable, Protocol
+from urllib.parse import parse_qsl
 
 from gpuledger_agent import __version__
 from gpuledger_agent.digests import digest_of
@@ -21,12 +22,14 @@ from gpuledger_agent.maintenance import IN_MAINTENANCE
 from gpuledger_agent.news import HEARD_HINT, Cursor, News
 from gpuledger_agent.starts.outbox import Outbox
 from gpuledger_agent.wire import (
+    DRAIN_PATH,
     KNOWN_HINT,
     MAINTENANCE_HINT,
     ORDERS_HINT,
     POLL_PATH,
     SERVER_IDENTITY,
     Credentials,
+    DrainReply,
     PollReply,
 )
 
@@ -35,6 +38,7 @@ HANDSHAKE_SECONDS = 5.0
 IDLE_SECONDS = 300.0
 
 Reply = Callable[[], PollReply]
+Drain = Callable[[str, str], DrainReply]  # takes the request's method and reason
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +83,11 @@ class PollServer:
         reply: Reply,
         outbox: Outbox | None = None,
         starter: Listener | None = None,
+        drain: Drain | None = None,
     ) -> None:
         self.port: int = listener.getsockname()[1]
         self._listener, self._context, self._reply = listener, context, reply
-        self._outbox, self._starter = outbox, starter
+        self._outbox, self._starter, self._drain = outbox, starter, drain
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._trusted: dict[ssl.SSLSocket, bool] = {}  # every connection, oldest first
@@ -134,7 +139,7 @@ class PollServer:
             connection.do_handshake()
             if _is_the_server(connection):
                 self._trust(connection)
-                _Handler(self._reply, self._outbox, self._starter, connection)
+                _Handler(self._reply, self._outbox, self._starter, self._drain, connection)
         except OSError as error:
             log.debug("A connection ended: %s", error)
         finally:
@@ -158,15 +163,16 @@ class _Handler(BaseHTTPRequestHandler):
         reply: Reply,
         outbox: Outbox | None,
         starter: Listener | None,
+        drain: Drain | None,
         connection: ssl.SSLSocket,
     ) -> None:
-        self._reply, self._outbox, self._starter = reply, outbox, starter
+        self._reply, self._outbox, self._starter, self._drain = reply, outbox, starter, drain
         super().__init__(connection, connection.getpeername(), None)  # type: ignore[arg-type]
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         if path != POLL_PATH:
-            self.send_error(HTTPStatus.NOT_FOUND)
+            self._answer_drain()
             return
         hints = query.split("&")
         IN_MAINTENANCE.set(MAINTENANCE_HINT in hints)
@@ -177,10 +183,24 @@ class _Handler(BaseHTTPRequestHandler):
         reply, status = self._safe_reply(), HTTPStatus.OK
         if self._starter and self._starter.starts_jobs:
             reply = replace(reply, starts_jobs=True)
+        if self._drain:
+            reply = replace(reply, drains_slurm=True)
         if KNOWN_HINT in query and not reply.error and KNOWN_HINT + _digest(reply) in hints:
             reply = replace(reply, fingerprint=None, observation=None, health=())
             status = HTTPStatus.IM_USED
-        body = _json({**vars(reply), "news": news} if news else reply)
+        self._send(status, _json({**vars(reply), "news": news} if news else reply))
+
+    def _answer_drain(self) -> None:
+        path, _, query = self.path.partition("?")
+        if self._drain and path == DRAIN_PATH:
+            reason = dict(parse_qsl(query)).get("reason", "")
+            self._send(HTTPStatus.OK, _json(self._drain(self.command, reason)))
+        else:
+            self.send_error(HTTPStatus.NOT_FOUND)
+
+    do_PUT = do_DELETE = _answer_drain
+
+    def _send(self, status: HTTPStatus, body: bytes) -> None:
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))

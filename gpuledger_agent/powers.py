@@ -23,6 +23,7 @@ _FILE = "powers.json"
 class Powers:
     local_users: str = ""  # a Unix group
     starts_jobs: bool = False
+    drains_slurm: bool = False
 
     @classmethod
     def chosen(cls, arguments: argparse.Namespace, state_dir: Path) -> Powers:
@@ -38,14 +39,18 @@ class Powers:
             group_id(group)
         if arguments.start_jobs and (os.geteuid() or not SYSTEMD.is_dir()):
             raise AgentError("--start-jobs takes root, on a machine that runs systemd.")
+        if arguments.drain_slurm and os.geteuid():
+            raise AgentError("--drain-slurm takes root.")
         starts = stored.starts_jobs if arguments.start_jobs is None else arguments.start_jobs
-        return cls(group, bool(group and starts))
+        drains = stored.drains_slurm if arguments.drain_slurm is None else arguments.drain_slurm
+        return cls(group, bool(group and starts), drains)
 
     @classmethod
     def _stored(cls, file: Path) -> Powers:
         try:
             saved = json.loads(file.read_bytes())
-            return cls(str(saved["local_users"]), saved["starts_jobs"] is True)
+            group, starts = str(saved["local_users"]), saved["starts_jobs"] is True
+            return cls(group, starts, saved.get("drains_slurm") is True)
         except (FileNotFoundError, NotADirectoryError):
             return cls()
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -54,14 +59,17 @@ class Powers:
             ) from None
 
     def store(self, state_dir: Path) -> None:
-        if self.local_users:
+        if self != Powers():
             write_private(state_dir / _FILE, json.dumps(vars(self), indent=2))
         else:
             (state_dir / _FILE).unlink(missing_ok=True)
 
     def in_words(self) -> str:
+        """Empty if the agent only reads."""
         starts = ", and their jobs are started here" if self.starts_jobs else ""
-        return f"Members of the group {self.local_users} need no token on this node{starts}."
+        users = f"Members of the group {self.local_users} need no token on this node{starts}."
+        drains = "The node is drained in Slurm while a GPU of it is faulty or cordoned."
+        return " ".join([users] * bool(self.local_users) + [drains] * self.drains_slurm)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -72,4 +80,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--start-jobs",
         action=argparse.BooleanOptionalAction,
         help="start their placed jobs here, under their own accounts",
+    )
+    parser.add_argument_group("Slurm").add_argument(
+        "--drain-slurm",
+        action=argparse.BooleanOptionalAction,
+        help="drain this node while a GPU of it is faulty or cordoned",
     )

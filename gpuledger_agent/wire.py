@@ -17,6 +17,9 @@ MAINTENANCE_HINT = "maintenance"  # in a poll's query: the agent must close NVML
 KNOWN_HINT = "known="
 # In a poll's query, followed by a number that changes whenever the node has new orders.
 ORDERS_HINT = "orders="
+# An agent that may drain its node in Slurm answers these methods here. DRAIN takes `?reason=`.
+DRAIN_PATH = "/v1/drain"
+LOOK, DRAIN, UNDRAIN = "GET", "PUT", "DELETE"
 # The name in the server's certificate. It is never looked up in DNS.
 SERVER_IDENTITY = "server.gpuledger.invalid"
 # A join token ends with this separator and the SHA-256, in hex, of the CA's DER certificate.
@@ -169,6 +172,19 @@ class PollReply:
     released: bool = False  # the agent has closed NVML as asked, and the rest is empty
     instance: str = ""  # unique to each agent process, so that a cloned node is noticed
     starts_jobs: bool = False
+    drains_slurm: bool = False
+
+
+@dataclass(frozen=True)
+class DrainReply:
+    """The answer at DRAIN_PATH: the node as Slurm shows it afterwards, or an error."""
+
+    name: str = ""
+    state: str = ""  # such as IDLE+DRAIN
+    reason: str = ""
+    is_ours: bool = False  # it has a drain that an agent set
+    is_theirs: bool = False  # Slurm or a person keeps it out of service, as when it is down
+    error: str = ""
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,13 @@ A job's environment would be cheaper to read, but its user can set that to anyth
 
 from __future__ import annotations
 
-import os
 import re
-import shutil
-import subprocess
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from gpuledger_agent.observation import SLURM, Assignment, Watch, Workload
 from gpuledger_agent.schedulers.daemons import Daemon
+from gpuledger_agent.schedulers.scontrol import SLURMD, NoAnswerError, scontrol
 from gpuledger_agent.schedulers.slurm_conf import expand, numbers
 from gpuledger_agent.schedulers.slurm_numbering import Numbering, read_numbering
 from gpuledger_agent.wire import Gpu
@@ -35,10 +32,6 @@ class _UnknownGpusError(Exception):
     pass
 
 
-class _NoAnswerError(Exception):
-    pass
-
-
 @dataclass
 class _Job:
     workloads: frozenset[str]
@@ -49,8 +42,7 @@ class _Job:
 
 class Slurm:
     scheduler = SLURM
-    # On Debian, slurmd is a link, and `scontrol reconfigure` starts it again under its file's name.
-    programs: tuple[str, ...] = ("slurmd", "slurmd-wlm")
+    programs: tuple[str, ...] = SLURMD
     daemon = "slurmd"
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -89,7 +81,7 @@ class Slurm:
                 job.assignment = read_job(id, _show_job(id, daemon, conf.conf), conf)
             except _UnknownGpusError as error:
                 job.error = str(error)
-            except _NoAnswerError as error:
+            except NoAnswerError as error:
                 self._failure, self._retry_at = str(error), self._clock() + RETRY_SECONDS
                 break
             self._jobs[id], self._failure = job, ""
@@ -139,26 +131,10 @@ def _show_job(id: str, daemon: Daemon, conf: str) -> str:
 
 
 def _scontrol(id: str, daemon: Daemon, conf: str) -> str:
-    folders = [os.environ.get("PATH", os.defpath)]
-    with suppress(OSError):
-        folders.append(os.path.join(os.path.dirname(os.readlink(daemon.proc / "exe")), "../bin"))
-    program = shutil.which("scontrol", path=os.pathsep.join(folders))
-    if not program:
-        raise _NoAnswerError("Slurm's jobs cannot be looked up: put scontrol on the agent's PATH.")
-    try:
-        done = subprocess.run(
-            [program, "--details", "show", "job", id],
-            env={**os.environ, "SLURM_CONF": conf, "SLURM_TIME_FORMAT": "%s"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=ASK_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise _NoAnswerError("Slurm's controller does not answer scontrol.") from error
-    complaint = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    if done.returncode and "Invalid job id" not in complaint:
-        raise _NoAnswerError(f"scontrol cannot look up Slurm's jobs: {complaint[:200]}.")
-    return done.stdout.decode(errors="replace")
+    output, complaint = scontrol(daemon, conf, "--details", "show", "job", id, seconds=ASK_SECONDS)
+    if complaint and "Invalid job id" not in complaint:
+        raise NoAnswerError(f"scontrol cannot look up Slurm's jobs: {complaint}.")
+    return output
 
 
 def _member_id(id: str, text: str) -> str:
@@ -201,7 +177,13 @@ def read_job(id: str, text: str, numbering: Numbering) -> Assignment | None:
         user=_only(id, _found(r"   UserId=([^(\n]*)", text)),
         shared=all(kind != "gpu" for kind, _ in given),
         started=int(starts[0]) if len(starts) == 1 else 0,
+        command_id=_command_id(id, text),
     )
+
+
+def _command_id(id: str, text: str) -> str:
+    number = found[1] if (found := re.match(r"JobId=(\d+) ", text)) else id
+    return _member_id(number, text) or ("" if number == id else number)
 
 
 def _found(line: str, text: str) -> list[str]:

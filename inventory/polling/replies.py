@@ -77,9 +77,9 @@ def take_reply(
 
 def _take_agent(agent: Agent, parts: reply.Parts, changes: ReplyChanges) -> None:
     agent.version = reply.printable(parts.agent_version, MAX_NAME)
-    if parts.starts_jobs != agent.starts_jobs:
-        agent.starts_jobs = parts.starts_jobs
-        agent.save(update_fields=["starts_jobs"])
+    if (parts.starts_jobs, parts.drains_slurm) != (agent.starts_jobs, agent.drains_slurm):
+        agent.starts_jobs, agent.drains_slurm = parts.starts_jobs, parts.drains_slurm
+        agent.save(update_fields=["starts_jobs", "drains_slurm"])
         changes.affected.add(agent.node_id)
 
 

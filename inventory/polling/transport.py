@@ -1,7 +1,7 @@
 """Asking agents for their state, many at once, over keep-alive connections with mutual TLS.
 
-`ask` and `PendingPolls` are the ways in. The HTTP client is our own because a connection then takes
-30 kB. With asyncio's TLS, which aiohttp uses, it would take ten times that.
+`ask`, `PendingPolls` and `call` are the ways in. The HTTP client is our own because a
+connection then takes 30 kB. With asyncio's TLS, which aiohttp uses, it would take ten times that.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import datetime
 from functools import cache
 from http import HTTPStatus
@@ -26,6 +26,7 @@ from gpuledger_agent.news import HEARD_HINT
 from gpuledger_agent.poll_server import IDLE_SECONDS
 from gpuledger_agent.wire import KNOWN_HINT, MAINTENANCE_HINT, ORDERS_HINT, POLL_PATH
 from inventory.enrolment.authority import authority
+from inventory.models import Agent
 
 T = TypeVar("T")
 
@@ -50,6 +51,10 @@ _NOT_YET_VALID = 9  # OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID
 
 class BadReply(Exception):
     """The message completes a sentence that begins "The agent ..."."""
+
+
+class CallError(Exception):
+    """The message is a sentence."""
 
 
 # UnicodeError comes from a name that DNS cannot hold.
@@ -87,6 +92,25 @@ def ask(polls: Sequence[Poll]) -> Iterator[list[Answer]]:
     while pending.size:
         if batch := pending.take(BATCH_SECONDS):
             yield batch
+
+
+def call(agent: Agent, method: str, target: str, *, seconds: int) -> bytes:
+    """Sends one request that is not a poll, and waits for its body. Raises CallError."""
+    context, was_reached = authority().polling_context(), False
+
+    async def send() -> bytes:
+        nonlocal was_reached
+        async with asyncio.timeout(seconds):
+            connection = await Connection.open(agent.address, agent.port, agent.identity, context)
+            was_reached = True
+            with closing(connection):
+                return (await connection.request(method, target))[1]
+
+    try:
+        return asyncio.run(send())
+    except _FAILURES as error:
+        cause = _cause(error, was_reached, seconds)
+        raise CallError(f"The agent at {agent.address}:{agent.port} {cause}.") from error
 
 
 class PendingPolls:
@@ -147,9 +171,12 @@ class Connection:
         self._tls.close()
 
     async def get(self, target: str) -> tuple[int, bytes]:
+        return await self.request("GET", target)
+
+    async def request(self, method: str, target: str) -> tuple[int, bytes]:
         """Returns the reply's status and body."""
-        request = f"GET {target} HTTP/1.1\r\nHost: {self._tls.server_hostname}\r\n\r\n".encode()
-        await self._when_able(lambda: self._tls.send(request))
+        head = f"{method} {target} HTTP/1.1\r\nHost: {self._tls.server_hostname}\r\n\r\n"
+        await self._when_able(lambda: self._tls.send(head.encode()))
         await self._until_ready()
         received = bytearray()
         while (end := received.find(b"\r\n\r\n")) < 0 and len(received) < MAX_HEAD_BYTES:
@@ -362,11 +389,11 @@ def _target(poll: Poll) -> str:
     return f"{POLL_PATH}?{'&'.join(hints)}" if hints else POLL_PATH
 
 
-def _cause(error: Exception, was_reached: bool) -> str:
+def _cause(error: Exception, was_reached: bool, seconds: int = TIMEOUT_SECONDS) -> str:
     if isinstance(error, BadReply):
         return str(error)
     if isinstance(error, TimeoutError):
-        return f"did not answer within {TIMEOUT_SECONDS} seconds"
+        return f"did not answer within {seconds} seconds"
     if not was_reached:
         return f"could not be reached ({_plain(error)})"
     if getattr(error, "reason", "") in _CLOCK_ALERTS:

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from gpuledger_agent.observation import CONTAINER, SLURM, Workload
+from gpuledger_agent.observation import CONTAINER, NOMAD, SLURM, Workload
+from scheduling.verification.rules.commands import to_recreate, to_stop
 from scheduling.verification.rules.types import (
     ACCESS,
     REPORT,
@@ -70,7 +71,7 @@ def mismatch(
         allocated,
         Severity.CRITICAL if intrudes or missing else Severity.WARNING,
         f"{'A process' if is_host else 'The container'} of {allocated.job} {' and '.join(parts)}.",
-        obstructed.remedy
+        obstructed.remedy + to_recreate(allocated)
         if obstructed
         else _next_step_for_mismatch(allocated, judgement, workloads, is_host),
         gpus=(*missing, *unexpected),
@@ -95,31 +96,33 @@ def _next_step_for_mismatch(
         return (
             f"Have {allocated.owner} see that the job leaves CUDA_VISIBLE_DEVICES alone. Slurm "
             "keeps a job from other cards only with ConstrainDevices=yes in cgroup.conf, and only "
-            "from those that gres.conf gives it."
+            f"from those that gres.conf gives it.{to_stop(allocated)}"
         )
     if is_host and judgement.basis == ACCESS:
-        return _FOR_A_FENCE
+        return _FOR_A_FENCE + to_stop(allocated)
     if is_host and allocated.run_by:
-        return f"See that it keeps to its own GPUs, and have {allocated.run_by} restart it."
+        return f"See that it keeps to its own GPUs, and then restart it.{to_recreate(allocated)}"
     if is_host:
         return "Restart it with `gpuledger run`, and see that it leaves CUDA_VISIBLE_DEVICES alone."
     if judgement.basis == REPORT:
         return (
             "Recreate the container with the allocation's NVIDIA_VISIBLE_DEVICES, then report its "
-            "`nvidia-smi -L` again."
+            f"`nvidia-smi -L` again.{to_recreate(allocated)}"
         )
     if any(allocated.uuids.intersection(each.denied) for each in workloads):
         return (
             "Its runtime made the device files, but no cgroup rule allows them. Give the GPUs as "
-            "devices or by CDI, not as volumes, and recreate it."
+            f"devices or by CDI, not as volumes, and recreate it.{to_stop(allocated)}"
         )
     if any(each.requested and set(each.requested) <= allocated.uuids for each in workloads):
         return (
             "It asked its runtime for the right GPUs and got others. Check the node's NVIDIA hook, "
             "regenerate its CDI spec, and look for --privileged or --device. Then recreate it."
+            + to_recreate(allocated)
         )
     by = f"have {allocated.run_by} recreate it" if allocated.run_by else "recreate it"
-    return f"Take any GPU setting of its own out of the job or its image, and {by}."
+    step = f"Take any GPU setting of its own out of the job or its image, and {by}."
+    return step + to_stop(allocated)
 
 
 def access_lost(
@@ -140,7 +143,7 @@ def access_lost(
         Severity.CRITICAL,
         f"{'A process' if is_host else 'The container'} of {allocated.job} can no longer open "
         f"{listed(gpus)}.{how}",
-        obstructed.remedy if obstructed else remedy,
+        (obstructed.remedy if obstructed else remedy) + to_recreate(allocated),
         gpus=gpus,
         missing=judgement.lost,
         evidence=evidence,
@@ -162,18 +165,23 @@ def constraint(
         allocated,
         Severity.CRITICAL,
         f"{allocated.job} {what}: {'; '.join(reasons[:3]).rstrip('.')}.",
-        _remedy_for_constraint(allocated, others),
+        _remedy_for_constraint(allocated, violations, others),
         gpus=named or tuple(sorted(allocated.uuids)),
         evidence=tuple(f"{each.rstrip('.')}." for each in reasons),
     )
 
 
-def _remedy_for_constraint(allocated: Allocated, others: Mapping[str, str]) -> str:
+def _remedy_for_constraint(
+    allocated: Allocated, violations: Sequence[str], others: Mapping[str, str]
+) -> str:
     if allocated.placed_by:
-        return (
-            f"{allocated.placed_by.capitalize()} chose these GPUs. Stop the allocation there, and "
-            "see that its replacement gets others."
+        step = (
+            f"{allocated.placed_by.capitalize()} chose these GPUs, so a restart would keep them."
+            f"{to_stop(allocated) or ' Stop it there.'} A replacement may get wrong ones again."
         )
+        if allocated.placed_by != NOMAD or not violations:
+            return step
+        return f"{step} With `gpuledger submit --via`, gpuledger chooses the GPUs."
     if others:
         return (
             f"Another scheduler gave {listed(sorted(set(others.values())))} a GPU that this job "
@@ -190,7 +198,7 @@ def never_started(allocated: Allocated, after: timedelta, *, by_agent: bool) -> 
         Severity.WARNING,
         f"{allocated.job} of {allocated.owner} has had no container or process in over "
         f"{_span(after)}.",
-        f"See why {starter} has not started it."
+        f"See why {starter} has not started it.{to_stop(allocated)}"
         if starter
         else "Start it as the job's page says, or stop the job. "
         "A container started another way needs the allocation's GPULEDGER_ALLOCATION.",
@@ -209,7 +217,7 @@ def idle(allocated: Allocated, idle_for: Mapping[str, timedelta], fraction: floa
         Severity.NOTICE,
         f"{allocated.job} of {allocated.owner} has left {part}{listed(sorted(idle_for))} idle "
         f"for {_span(min(idle_for.values()))}: {hours:.1f} GPU-hours lost so far.",
-        f"Ask {allocated.owner} whether the job still needs them, or stop it.",
+        f"Ask {allocated.owner} whether the job still needs them, or stop it.{to_stop(allocated)}",
         gpus=tuple(sorted(idle_for)),
         evidence=tuple(
             f"Every poll for {_span(span)} has shown {whose}{uuid} doing no work."

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from gpuledger_agent.observation import ALLOCATION_VARIABLE, KUBERNETES, Observation, Workload
 from gpuledger_agent.uuids import is_slice
+from scheduling.verification.rules.commands import to_stop_stray
 from scheduling.verification.rules.readings import computed_on
 from scheduling.verification.rules.slurm_jobs import reaches_only_spare_cards
 from scheduling.verification.rules.types import Allocated, Kind, Problem, Severity, key_of
@@ -94,7 +95,7 @@ def unmanaged(node: str, workload: Workload, holders: Mapping[str, str]) -> Prob
         gpus=tuple(gpus),
         summary=sentence(f"{what}, with no allocation."),
         next_step="Adopt it as an allocation, allow-list it, or stop it. Meanwhile, what it "
-        "computes on is not offered."
+        f"computes on is not offered.{to_stop_stray(workload)}"
         if used
         else "If it needs no GPU, recreate it with NVIDIA_VISIBLE_DEVICES=void and without "
         "--privileged. Else adopt it or allow-list it. The GPUs stay on offer.",

@@ -7,6 +7,8 @@ from msgspec import Struct
 # Sources of evidence, and what a verdict can rest on.
 ACCESS, USE, REPORT, REQUEST, CONSTRAINT = "access", "use", "report", "request", "constraint"
 POLLED = (ACCESS, USE)
+# Stands for a task, to hold the GPUs of a pod's claims that none of its containers names.
+NO_CONTAINER = "(no container)"
 
 
 class Verdict(StrEnum):
@@ -51,6 +53,8 @@ class Allocated(Struct, frozen=True):
     tasks: Mapping[str, Sequence[str]]
     placed_by: str = ""  # the other scheduler that chose its GPUs, if any
     run_by: str = ""  # the other scheduler that starts and ends its work, if any
+    scheduler_id: str = ""  # what that scheduler calls it
+    namespace: str = ""  # in that scheduler
 
     @property
     def uuids(self) -> frozenset[str]:
