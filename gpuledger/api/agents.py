@@ -54,17 +54,18 @@ def download(request: Request) -> HttpResponse:
     return HttpResponse(agent_file.agent_file(), "application/zip", headers=disposition)
 
 
-@router.post("/agents/join", auth=auth.anyone)
+@router.post("/agents/join", auth=auth.joiner)
 @about(needs=Role.AGENT)
 def join(request: Posted[Join]) -> Reply[Credentials]:
     """Get a node's key and certificate: the first step of joining.
 
-    It stores nothing. 409 if the name is taken.
+    It stores nothing. 409 if the name is taken. A pod of the Helm chart sends its service
+    account token, and can join only as the node that it runs on.
     """
     return reply(joining.issue_credentials(request=read_json(request, Join), actor=request.auth))
 
 
-@router.post("/agents/enrol", auth=auth.anyone)
+@router.post("/agents/enrol", auth=auth.joiner)
 @about(needs=Role.AGENT, errors={410: Error})
 def enrol(request: Posted[Enrol]) -> Reply[Enrolled]:
     """Enrol a node whose agent is listening: the second step of joining.

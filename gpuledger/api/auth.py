@@ -5,6 +5,7 @@ from django.http import HttpRequest
 from accounts.models import User
 from accounts.roles import Actor, Role
 from accounts.services import actor_for_token, why_refused
+from gpuledger.integrations.kubernetes import pod_tokens
 from gpuledger_agent import on_behalf
 from gpuledger_agent.client.wire import GETTING_A_TOKEN
 from inventory import local_users
@@ -27,6 +28,12 @@ def anyone(request: HttpRequest) -> Actor | None:
     if request.method == "GET" and isinstance(request.user, User):
         return request.user.actor
     return None
+
+
+def joiner(request: HttpRequest) -> Actor | None:
+    """Also accepts a pod's token, which no route but those for joining does."""
+    scheme, credentials = _authorization(request)
+    return anyone(request) or (pod_tokens.pod_for(credentials) if scheme == _BEARER else None)
 
 
 def reader(request: HttpRequest) -> Actor | None:
@@ -52,6 +59,8 @@ def why_unknown(request: HttpRequest) -> str:
     scheme, token = _authorization(request)
     if scheme == _NODE:
         return "The server no longer knows this node's agent. An admin must join the node again."
+    if pod_tokens.is_pod_token(token) and "/agents/" in request.path:
+        return pod_tokens.NOT_ACCEPTED
     missing = "The token is missing. Send `Authorization: Bearer TOKEN`."
     return f"{why_refused(token) if token and scheme == _BEARER else missing} {GETTING_A_TOKEN}"
 

@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from accounts.roles import Actor, Role
 from audit import trail
 from gpuledger_common import ledger_time
-from gpuledger_common.errors import Busy, Conflict, Forbidden
+from gpuledger_common.errors import Conflict, Forbidden
 from inventory.models import Agent, Node
 from inventory.nodes import retire_node
 from inventory.readers.validation import check_node_name
@@ -70,7 +70,7 @@ def _refuse_rejoining(agent: Agent) -> None:
     if agent.revoked_at and not agent.may_be_replaced:
         raise Conflict(f"The certificate of {agent} was revoked. Have an operator readmit it.")
     if agent.renewed_at and timedelta() <= ledger_time.now() - agent.renewed_at < REJOIN_PAUSE:
-        raise Busy(f"{agent} joined just now. Try again in a few seconds.")
+        raise Conflict(f"{agent} joined just now. Try again in a few seconds.")
 
 
 def _refuse_other_node(node: Node, pod: Pod) -> None:
