@@ -24,6 +24,7 @@ from gpuledger_agent.local_users.wire import About
 from gpuledger_agent.nvidia.reader import NvmlReader
 from gpuledger_agent.options import DEFAULT_PORT, Options
 from gpuledger_agent.powers import Powers, add_flags
+from gpuledger_agent.schedulers.slurm_drain import Drainer
 from gpuledger_agent.starting.starter import Starter
 from gpuledger_agent.starts.lookout import Lookout
 from gpuledger_agent.state import State, default_state_dir
@@ -78,7 +79,8 @@ def running_agent(
             lambda path, body: agent.post(path, body),
             lambda: fingerprinter.gpus,
         )
-        agent: Agent = start_agent(options, fingerprinter.reply, lookout.outbox, starter)
+        drain = Drainer().answer if powers.drains_slurm else None
+        agent: Agent = start_agent(options, fingerprinter.reply, lookout.outbox, starter, drain)
         parts.callback(agent.close)
         greeting = _greeting(agent.state, fingerprinter.reply())
         if not options.hands_over:
@@ -89,7 +91,7 @@ def running_agent(
             parts.callback(users.close)
         elif not powers.local_users and about_agent().node == agent.state.name:
             remove_socket()  # an earlier run of this agent left it
-        print(greeting, *([powers.in_words()] if powers.local_users else []), flush=True)
+        print(f"{greeting} {powers.in_words()}".rstrip(), flush=True)
         yield powers
 
 
