@@ -11,7 +11,7 @@ from scheduling.spec.text import quoted
 from scheduling.spec.types import JobSpec, SpecError
 
 # Credentials, and fields that a Nomad server adds to a job. Both are dropped before reading.
-_BOOKKEEPING = frozenset(
+BOOKKEEPING = frozenset(
     {
         "ConsulToken",
         "CreateIndex",
@@ -49,7 +49,7 @@ def api_job(document: Document) -> tuple[api.Job, str]:
     """Returns the job and its path in the document."""
     root = "Job" if "Job" in document else ""
     envelope = shaped(document, Envelope) if root else Envelope(job=document)
-    content = {key: value for key, value in envelope.job.items() if key not in _BOOKKEEPING}
+    content = {key: value for key, value in envelope.job.items() if key not in BOOKKEEPING}
     job = shaped(content, api.Job, root)
     job.namespace = job.namespace or envelope.namespace
     return job, root
