@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
 
 import msgspec
 
@@ -23,6 +24,8 @@ from scheduling.spec.handover.prepared import (
     variables_file,
 )
 from scheduling.spec.types import SpecError
+
+Shape = TypeVar("Shape", bound=Reply)
 
 PLACE = Mirror.Right.PLACE
 BAD_REQUEST = 400
@@ -95,7 +98,7 @@ def asking(mirror: Mirror) -> Iterator[Client]:
         raise Conflict(f"The mirror {mirror} cannot take a job now. {error}") from None
 
 
-def decoded[Shape: Reply](client: Client, response: Response, shape: type[Shape]) -> Shape:
+def decoded(client: Client, response: Response, shape: type[Shape]) -> Shape:
     try:
         return msgspec.json.decode(response.body, type=shape)
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
