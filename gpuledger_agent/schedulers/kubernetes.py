@@ -82,6 +82,11 @@ class Kubernetes:
         return replace(watch, assignments=tuple(dated), node_name=name)
 
 
+def may_be_gpus(resource: str) -> bool:
+    """Going by the name alone of an extended resource, such as `nvidia.com/gpu`."""
+    return bool(_GPU_RESOURCE.match(resource)) or _is_gpu_like(resource)
+
+
 def _read_checkpoint(daemon: Daemon, folder: str) -> tuple[list[Entry], dict[str, list[str]]]:
     """The checkpoint's entries, even of deleted pods, and each resource's device ids."""
     # The kubelet keeps this in the default folder whatever its --root-dir, but some builds do not.

@@ -1,0 +1,239 @@
+"""What the mirror keeps of each node, ResourceSlice, ResourceClaim and pod.
+
+An object's `key` is how other objects name it. Nothing here changes with a mere heartbeat.
+"""
+
+from contextlib import suppress
+from datetime import datetime
+
+from kubernetes.utils import parse_quantity
+from msgspec import Struct
+
+from gpuledger.integrations.kubernetes import replies
+from gpuledger_agent.schedulers.kubernetes import may_be_gpus
+from gpuledger_agent.uuids import normalise_uuid
+
+DRIVER = "gpu.nvidia.com"
+PASSED_THROUGH = "vfio"  # a device for a virtual machine, which NVML does not see
+ZONE, INSTANCE_TYPE = "topology.kubernetes.io/zone", "node.kubernetes.io/instance-type"
+
+
+class Kept(Struct, frozen=True, omit_defaults=True):
+    key: str
+    uid: str
+    node: str
+
+    @property
+    def has_ended(self) -> bool:
+        return False
+
+
+class Node(Kept, frozen=True):
+    created: int = 0
+    is_ready: bool = False
+    is_cordoned: bool = False
+    has_plugin_gpus: bool = False
+    memory_mib: int = 0
+    disk_mib: int = 0
+    zone: str = ""
+    instance_type: str = ""
+
+
+class Device(Struct, frozen=True, omit_defaults=True):
+    name: str
+    uuid: str = ""  # empty for a MIG slice that is cut on demand
+    parent: str = ""
+    model: str = ""
+    memory_mib: int | None = None
+    pci_bus_id: str | None = None
+    compute_capability: str | None = None
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    is_passed_through: bool = False
+
+
+class Slice(Kept, frozen=True):
+    pool: str
+    generation: int
+    slices_in_pool: int
+    devices: tuple[Device, ...] = ()
+
+
+class Result(Struct, frozen=True, omit_defaults=True):
+    request: str
+    pool: str
+    device: str
+    is_admin: bool = False
+    is_share: bool = False
+    tolerates_taints: bool = False
+
+
+class Claim(Kept, frozen=True):
+    """An allocated claim. Its `node` is only the name of a pool, which is usually a node's."""
+
+    results: tuple[Result, ...] = ()  # only those of NVIDIA's driver
+    pods: tuple[str, ...] = ()  # the UIDs of those that it is reserved for
+    is_for_a_group: bool = False
+
+    def is_reserved_for(self, pod: "Pod") -> bool:
+        return self.is_for_a_group or pod.uid in self.pods
+
+
+class Use(Struct, frozen=True):
+    container: str
+    claim: str  # its key
+    request: str  # empty for all of the claim's
+
+
+class Pod(Kept, frozen=True):
+    name: str
+    namespace: str
+    scheduled_at: datetime | None = None
+    claims: tuple[str, ...] = ()  # their keys; empty text for one that has yet to be made
+    uses: tuple[Use, ...] = ()
+    has_plugin_gpus: bool = False
+    is_stopping: bool = False
+    exit_code: int | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.exit_code is not None
+
+
+def key_of(metadata: replies.Metadata) -> str:
+    return f"{metadata.namespace}/{metadata.name}" if metadata.namespace else metadata.name
+
+
+def node_of(node: replies.Node) -> Node:
+    metadata, capacity = node.metadata, node.status.capacity
+    return Node(
+        *(metadata.name, metadata.uid, metadata.name),
+        created=int(metadata.creation_timestamp.timestamp()) if metadata.creation_timestamp else 0,
+        is_ready=any((e.type, e.status) == ("Ready", "True") for e in node.status.conditions),
+        is_cordoned=node.spec.unschedulable,
+        has_plugin_gpus=bool(_gpu_resources(capacity)),
+        memory_mib=_mib(capacity.get("memory")) or 0,
+        disk_mib=_mib(capacity.get("ephemeral-storage")) or 0,
+        zone=metadata.labels.get(ZONE, ""),
+        instance_type=metadata.labels.get(INSTANCE_TYPE, ""),
+    )
+
+
+def slice_of(found: replies.ResourceSlice) -> Slice | None:
+    metadata, spec = found.metadata, found.spec
+    if spec.driver != DRIVER or not spec.node_name:
+        return None
+    return Slice(
+        *(metadata.name, metadata.uid, spec.node_name),
+        *(spec.pool.name, spec.pool.generation, spec.pool.resource_slice_count),
+        tuple(map(_device, spec.devices)),
+    )
+
+
+def claim_of(claim: replies.ResourceClaim) -> Claim | None:
+    """Claims of other drivers are kept too, to tell them from claims that have yet to be read."""
+    if not (allocation := claim.status.allocation):
+        return None
+    results = tuple(
+        Result(
+            *(each.request, each.pool, each.device),
+            *(bool(each.admin_access), bool(each.share_id), bool(each.tolerations)),
+        )
+        for each in allocation.devices.results
+        if each.driver == DRIVER
+    )
+    consumers = claim.status.reserved_for
+    return Claim(
+        *(key_of(claim.metadata), claim.metadata.uid, results[0].pool if results else ""),
+        results,
+        tuple(each.uid for each in consumers if each.resource == "pods"),
+        any(each.resource != "pods" for each in consumers),
+    )
+
+
+def pod_of(pod: replies.Pod) -> Pod | None:
+    """None unless the pod is on a node, and has claims or may have a device plugin's GPUs."""
+    metadata, spec = pod.metadata, pod.spec
+    extended = pod.status.extended_resource_claim_status
+    by_claim = {each.resource_name for each in extended.request_mappings} if extended else set()
+    containers = [*spec.init_containers, *spec.containers]
+    has_plugin_gpus = any(_gpu_resources(each.resources.limits) - by_claim for each in containers)
+    if not (spec.node_name and (spec.resource_claims or extended or has_plugin_gpus)):
+        return None
+    keys = _claim_keys(pod)
+    claims = list(keys.values())
+    uses = [
+        Use(container.name, keys[each.name], each.request)
+        for container in containers
+        for each in container.resources.claims
+        if each.name in keys
+    ]
+    if extended:
+        claims.append(key := f"{metadata.namespace}/{extended.resource_claim_name}")
+        uses += [Use(e.container_name, key, e.request_name) for e in extended.request_mappings]
+    scheduled = (e.last_transition_time for e in pod.status.conditions if e.type == "PodScheduled")
+    return Pod(
+        *(metadata.uid, metadata.uid, spec.node_name, metadata.name, metadata.namespace),
+        scheduled_at=next(scheduled, None) or metadata.creation_timestamp,
+        claims=tuple(dict.fromkeys(claims)),
+        uses=tuple(uses),
+        has_plugin_gpus=has_plugin_gpus,
+        is_stopping=metadata.deletion_timestamp is not None,
+        exit_code=_exit_code(pod.status),
+    )
+
+
+def _claim_keys(pod: replies.Pod) -> dict[str, str]:
+    """By the pod's own name for each claim. A status with no name means that none is needed."""
+    made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
+    names = {
+        each.name: each.resource_claim_name or made.get(each.name, "")
+        for each in pod.spec.resource_claims
+    }
+    namespace = pod.metadata.namespace
+    return {own: name and f"{namespace}/{name}" for own, name in names.items() if name is not None}
+
+
+def _exit_code(status: replies.PodStatus) -> int | None:
+    if status.phase == "Failed":
+        states = (e.state for e in (*status.container_statuses, *status.init_container_statuses))
+        return next(filter(None, (e.terminated.exit_code for e in states if e.terminated)), 1)
+    return 0 if status.phase == "Succeeded" else None
+
+
+def _gpu_resources(amounts: dict[str, str]) -> set[str]:
+    return {name for name, count in amounts.items() if count != "0" and may_be_gpus(name)}
+
+
+def _device(device: replies.Device) -> Device:
+    # The driver's own domain may be left out of a name.
+    texts = {
+        name.removeprefix(f"{DRIVER}/"): each.string or each.version
+        for name, each in device.attributes.items()
+    }
+    if texts.get("type") == PASSED_THROUGH:
+        return Device(device.name, is_passed_through=True)
+    memory = device.capacity.get("memory") or device.capacity.get(f"{DRIVER}/memory")
+    model, profile = texts.get("productName") or "NVIDIA GPU", texts.get("profile")
+    return Device(
+        device.name,
+        normalise_uuid(texts.get("uuid") or "") or "",
+        normalise_uuid(texts.get("parentUUID") or "") or "",
+        f"{model} MIG {profile}" if profile else model,
+        _mib(memory.value if memory else None),
+        texts.get("resource.kubernetes.io/pciBusID") or texts.get("pcieBusID"),
+        _major_and_minor(texts.get("cudaComputeCapability")),
+        texts.get("driverVersion"),
+        _major_and_minor(texts.get("cudaDriverVersion")),
+    )
+
+
+def _major_and_minor(version: str | None) -> str | None:
+    return version and ".".join(version.split(".")[:2])
+
+
+def _mib(quantity: str | None) -> int | None:
+    with suppress(ValueError, ArithmeticError):
+        # A bound, so that a quantity such as 1e999999 is never worked out as an integer.
+        return int(max(-1, min(parse_quantity(quantity) / 2**20, 2**31))) if quantity else None
+    return None
