@@ -100,8 +100,12 @@ class ApiServer:
         return self.folder / f"{user.replace(':', '-')}.kubeconfig"
 
     def start(self):
-        self._server = self.box.start(kubernetes_program("kube-apiserver"), *self._options())
-        until(self._is_ready, lambda: self._server.output[-4000:])
+        for _ in range(3):  # It gives up if a busy machine makes a step of its start take 30 s.
+            self._server = self.box.start(kubernetes_program("kube-apiserver"), *self._options())
+            until(lambda: self._server.has_ended or self._is_ready(), lambda: self._server.output)
+            if not self._server.has_ended:
+                return
+        pytest.fail(self._server.output[-4000:])
 
     def stop(self):
         """As in a crash. A graceful stop would wait a minute for open watches."""
@@ -255,7 +259,6 @@ class ApiServer:
         return token
 
     def _is_ready(self):
-        assert not self._server.has_ended, self._server.output[-4000:]
         with suppress(httpx.TransportError):
             return self.request("GET", "/readyz").is_success and self.get("Namespace", "default")
         return False

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.kubernetes.api_server import api_server
+from tests.kubernetes.cluster import cluster
 
 
 @pytest.fixture(scope="module")
@@ -14,3 +15,10 @@ def kubernetes_api(shared_kubernetes_api):
     """A real API server with no nodes, pods or claims. A file's tests share one."""
     shared_kubernetes_api.clear()
     return shared_kubernetes_api
+
+
+@pytest.fixture(scope="module")
+def shared_cluster():
+    """A real cluster of one node, as Kubernetes 1.34 comes. A file's tests share one."""
+    with cluster() as started:
+        yield started

@@ -1,23 +1,24 @@
-"""A real standalone kubelet over containerd and runc, with a test device plugin."""
+"""A real kubelet over containerd and runc, with a test device plugin."""
 
 import hashlib
 import io
 import json
+import os
 import platform
 import sys
 import tarfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.story.processes import until
+from tests.story.processes import PATIENCE_SECONDS, until
 from tests.watching.sandbox import GPUS, program, sandbox
 
 PLUGINS = Path(__file__).with_name("plugins.py")
 PLUGIN_FOLDER = "/var/lib/kubelet/device-plugins"
+CNI_PLUGINS = Path("/usr/lib/cni")
 IMAGE = "localhost/busybox:test"
 CONTAINERD = """
 version = 2
-root = "{folder}/containerd"
 [grpc]
 address = "{folder}/containerd.sock"
 [plugins."io.containerd.internal.v1.opt"]
@@ -26,8 +27,12 @@ path = "{folder}/opt"
 sandbox_image = "{image}"
 restrict_oom_score_adj = true
 disable_apparmor = true
-containerd.snapshotter = "native"
+enable_cdi = true
+cdi_spec_dirs = ["{folder}/cdi"]
 cni.conf_dir = "{folder}/cni"
+cni.bin_dir = "{cni_plugins}"
+containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
+containerd.runtimes.runc.options.BinaryName = "{runc}"
 """
 # The kubelet insists on these. It is shown files that say so, and the machine is left as it is.
 KERNEL_SETTINGS = {
@@ -41,8 +46,11 @@ KERNEL_SETTINGS = {
 
 
 class Kubelet:
-    def __init__(self, box):
+    def __init__(self, box, *options, containerd="containerd", **configuration):
+        """With no options it is standalone, and has a root folder that is not the usual one."""
         self.box, self.folder = box, box.folder
+        self._options = options or [f"--root-dir={self.folder}/kubelet"]
+        self._containerd = Path(program(containerd))
         (self.folder / "manifests").mkdir()
         for path in ("/var/lib", "/var/log", "/run"):
             box.run("mount", "-t", "tmpfs", "tmpfs", path)
@@ -50,15 +58,21 @@ class Kubelet:
             (shown := self.folder / name.replace("/", ".")).write_text(f"{value}\n")
             box.run("mount", "--bind", shown, f"/proc/sys/{name}")
         self._start_containerd()
-        (self.folder / "kubelet.json").write_text(json.dumps(self._configuration()))
+        (self.folder / "kubelet.json").write_text(json.dumps(self._configuration() | configuration))
         self.start()
 
     def start(self):
         self.kubelet = self.box.start(
             program("kubelet", "KUBELET_BIN"),
             *("--config", "kubelet.json", "--hostname-override", "Rack2"),
-            f"--root-dir={self.folder}/kubelet",
+            *self._options,
         ).wait_for("Started kubelet")
+
+    def load_image(self, archive):
+        """The path of a file in the format of `docker save`."""
+        client = [self._containerd.with_name("ctr"), "-a", self.folder / "containerd.sock"]
+        client += ["--connect-timeout", f"{PATIENCE_SECONDS}s", "-n", "k8s.io"]
+        self.box.run(*client, "images", "import", archive)
 
     def offer(self, resource, devices):
         """`devices` maps each id that the kubelet is told of to the GPU that it really gives."""
@@ -83,13 +97,13 @@ class Kubelet:
         (self.folder / "manifests" / f"{name}.json").unlink()
 
     def _start_containerd(self):
-        (self.folder / "containerd.toml").write_text(
-            CONTAINERD.format(folder=self.folder, image=IMAGE)
-        )
-        self.box.start("containerd", "-c", "containerd.toml").wait_for("successfully booted")
+        paths = {"folder": self.folder, "cni_plugins": CNI_PLUGINS, "runc": program("runc")}
+        (self.folder / "containerd.toml").write_text(CONTAINERD.format(image=IMAGE, **paths))
+        with_its_shim = f"{self._containerd.parent}:{os.environ['PATH']}:/usr/sbin"
+        daemon = self.box.start(self._containerd, "-c", "containerd.toml", PATH=with_its_shim)
+        daemon.wait_for("successfully booted")
         (self.folder / "image.tar").write_bytes(_image())
-        client = ["ctr", "-a", self.folder / "containerd.sock", "-n", "k8s.io"]
-        self.box.run(*client, "images", "import", "--snapshotter=native", "image.tar")
+        self.load_image("image.tar")
 
     def _configuration(self):
         return {
@@ -148,10 +162,14 @@ def _tar(files):
     return archive.getvalue()
 
 
-@contextmanager
-def kubelet():
+def kubelet_programs():
     program("kubelet", "KUBELET_BIN")
     for name in ("containerd", "runc", "busybox"):
         program(name)
+
+
+@contextmanager
+def kubelet():
+    kubelet_programs()
     with sandbox() as box:
         yield Kubelet(box)

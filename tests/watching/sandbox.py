@@ -1,5 +1,6 @@
 """A corner of this machine for a real scheduler: its own folder, cgroups, mounts, pids, network."""
 
+import ctypes
 import os
 import secrets
 import shutil
@@ -60,17 +61,30 @@ class Sandbox:
     def start(self, *command, **variables):
         return self._start(self._inside(command), **variables)
 
-    def run(self, *command, **variables):
-        done = subprocess.run(
-            self._inside(command), env=_environment(variables), capture_output=True, text=True
-        )
+    def run(self, *command, input=None, **variables):
+        options = {"env": _environment(variables), "input": input}
+        done = subprocess.run(self._inside(command), capture_output=True, text=True, **options)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def stop(self, process):
+    def stop(self, process, number=signal.SIGTERM):
         """Ends one that `start` returned."""
-        os.kill(_child_of(process), signal.SIGTERM)
+        os.kill(_child_of(process), number)
         process.wait()
+
+    def kill(self, process):
+        self.stop(process, signal.SIGKILL)
+
+    @contextmanager
+    def network(self):
+        """The sockets that this thread opens meanwhile are in the sandbox's network."""
+        inside = f"/proc/{_child_of(self._holder)}/ns/net"
+        with open("/proc/thread-self/ns/net") as ours, open(inside) as theirs:
+            _join(theirs)
+            try:
+                yield
+            finally:
+                _join(ours)
 
     def close(self):
         """All that runs here ends with the first process of its pid namespace."""
@@ -96,6 +110,12 @@ class Sandbox:
 
 def _child_of(process):
     return int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+
+
+def _join(namespace):
+    """Python has os.setns only from 3.12."""
+    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+        raise OSError(ctypes.get_errno(), "setns failed")
 
 
 def _environment(variables):

@@ -15,14 +15,20 @@ URL = "http://127.0.0.1:8000"  # in the sandbox's own network
 
 
 class Site(Api):
-    def __init__(self, box):
+    def __init__(self, box, *options, agent=True, **settings):
+        """The options and settings are those of `gpuledger up`."""
         self.box = box
         self.cards = stub.copy_node("rtx2070s-x4.ini", box.folder)
         for label, gpu in zip("abcd", GPUS, strict=True):
             stub.append(self.cards, f"[gpu {label}]", f"uuid = {gpu.uuid}", f"minor = {gpu.minor}")
-        settings = {"GPULEDGER_DATA_DIR": box.folder / "ledger"}
-        box.start(*GPULEDGER, "up", "--port", 8000, **settings).wait_for("is up at")
+        settings["GPULEDGER_DATA_DIR"] = box.folder / "ledger"
+        self.server = box.start(*GPULEDGER, "up", "--port", 8000, *options, **settings)
+        self.server.wait_for("is up at")
         self.token = box.run(*GPULEDGER, "token", "create", "ops", "--role", "admin", **settings)
+        if agent:
+            self.join()
+
+    def join(self):
         self.start_agent()
         until(lambda: self.items("/nodes"), lambda: self.agent.output)
 
