@@ -90,5 +90,36 @@ def pod(name, uses=None, sidecar=False, **resources):
     return {"kind": "Pod", "metadata": {"name": name}, "spec": spec}
 
 
+def node(name, **capacity):
+    """A node that has no kubelet. Its capacity is such as gpu=2, for nvidia.com/gpu."""
+    capacity = {f"nvidia.com/{key}": str(count) for key, count in capacity.items()}
+    status = {"conditions": [{"type": "Ready", "status": "True"}], "capacity": capacity}
+    return {"kind": "Node", "metadata": {"name": name}, "status": status}
+
+
+def running_on(node, pod, phase="Running"):
+    """The pod as a scheduler and a kubelet would leave it, for a server that has neither."""
+    return {**pod, "spec": {**pod["spec"], "nodeName": node}, "status": {"phase": phase}}
+
+
+def allocated(claim, node, devices, pods):
+    """The claim as a scheduler would leave it. The pods are as the server has stored them."""
+    request = {"request": "gpu", "driver": DRIVER, "pool": node}
+    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    allocation = {
+        "devices": {"results": [{**request, "device": each["name"]} for each in devices]},
+        "nodeSelector": {"nodeSelectorTerms": [on_node]},
+    }
+    users = [
+        {"resource": "pods", "name": each["metadata"]["name"], "uid": each["metadata"]["uid"]}
+        for each in pods
+    ]
+    return {**claim, "status": {"allocation": allocation, "reservedFor": users}}
+
+
+def in_namespace(namespace, item):
+    return {**item, "metadata": {**item["metadata"], "namespace": namespace}}
+
+
 def _selector(expression):
     return {"cel": {"expression": expression}}
