@@ -28,12 +28,6 @@ class CordonAdvice:
     command: str  # for a POSIX shell
 
 
-@dataclass(frozen=True)
-class Watching:
-    error: str = ""  # why some or all of its scheduler's assignments are unknown
-    advice: CordonAdvice | None = None  # while the node or a GPU of it is cordoned
-
-
 @trail.write_transaction()
 def set_override(*, name: str, override: str, reason: str = "", actor: Actor) -> None:
     """An empty override restores the scheduler that the node's agent or a mirror has found."""
@@ -70,57 +64,85 @@ def _change(node: Node, field: str, value: str, actor: str, reason: str) -> bool
     return True
 
 
-def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:
-    """The error and advice for each of these nodes that is watched, by the node's name."""
-    watched = {node.name: node for node in nodes if node.watched_by}
-    observed = bulk.filter_in(LastObservation.objects.all(), "node", list(watched))
-    watches = {
-        row.node_id: watch
-        for row in observed
-        for watch in row.observation.watches
-        if watch.scheduler == watched[row.node_id].watched_by
-    }
-    cordoned = Gpu.objects.filter(cordoned=True, present=True).order_by("uuid")
-    reasons = dict(
-        bulk.filter_in(cordoned.values_list("node", "cordon_reason"), "node", list(watched))
-    )
-    reasons |= {name: node.cordon_reason for name, node in watched.items() if node.cordoned}
+def watches_of(nodes: Sequence[Node]) -> dict[str, Watch]:
+    """By the node's name, what its agent last read of the scheduler that watches it."""
+    schedulers = {node.name: node.watched_by for node in nodes}
     return {
-        name: _watching(node, watches.get(name), reasons.get(name))
-        for name, node in watched.items()
+        row.node_id: watch
+        for row in bulk.filter_in(LastObservation.objects.all(), "node", schedulers)
+        for watch in row.observation.watches
+        if watch.scheduler == schedulers[row.node_id]
     }
 
 
-def _watching(node: Node, watch: Watch | None, reason: str | None) -> Watching:
-    is_mirrored = node.mirror and node.watched_by == NOMAD
-    error = watch.error if watch and not is_mirrored else ""
-    if reason is None:
-        return Watching(error)
-    its_name = (watch and watch.node_name) or node.name
-    return Watching(error, cordon_advice(node.watched_by, its_name, reason))
+def cordon_reasons(nodes: Sequence[Node]) -> dict[str, str]:
+    """For each node with a cordon on it or on a GPU of it, one such cordon's reason."""
+    cordoned = Gpu.objects.filter(cordoned=True, present=True).order_by("uuid")
+    rows = cordoned.values_list("node", "cordon_reason")
+    reasons = dict(bulk.filter_in(rows, "node", [node.name for node in nodes]))
+    return reasons | {node.name: node.cordon_reason for node in nodes if node.cordoned}
 
 
 def cordon_advice(scheduler: str, node_name: str, reason: str) -> CordonAdvice:
     """`node_name` is what that scheduler calls the node."""
-    # Pasted into a terminal, a control character acts even between quotes.
-    name, reason = (
-        "".join(each if each.isprintable() else " " for each in text).strip()
-        for text in (node_name, reason)
-    )
-    reason = reason[:MAX_SLURM_REASON] or "cordoned in gpuledger"
+    evict = ["kubectl", "drain", "--ignore-daemonsets", "--", _plain(node_name)]
     effect, command = {
-        NOMAD: (
-            "moves its work. Run it on the node",
-            ["nomad", "node", "drain", "-enable", "-self"],
-        ),
-        KUBERNETES: ("evicts its pods", ["kubectl", "drain", "--ignore-daemonsets", "--", name]),
-        SLURM: (
-            "lets its jobs finish",
-            ["scontrol", "update", f"NodeName={name}", "State=DRAIN", f"Reason={reason}"],
-        ),
+        NOMAD: ("moves its work. Run it on the node", "nomad node drain -enable -self"),
+        KUBERNETES: ("evicts its pods", shlex.join(evict)),
+        SLURM: ("lets its jobs finish", take_out_command(SLURM, node_name, reason)),
     }[scheduler]
     return CordonAdvice(
         f"The cordon is advisory: {TITLES[scheduler]} hands out these GPUs and does not know of "
         f"it. This command drains the whole node there, which {effect}.",
-        shlex.join(command),
+        command,
     )
+
+
+def take_out_command(scheduler: str, node_name: str, reason: str) -> str:
+    """Keeps new work off a node, and lets what runs there carry on. Nomad names a node by id."""
+    name, reason = _plain(node_name), _plain(reason)[:MAX_SLURM_REASON] or "cordoned in gpuledger"
+    commands = {
+        NOMAD: ["nomad", "node", "eligibility", "-disable", name],
+        KUBERNETES: ["kubectl", "cordon", _operand(name)],
+        SLURM: ["scontrol", "update", f"NodeName={name}", "State=DRAIN", f"Reason={reason}"],
+    }
+    return shlex.join(commands[scheduler])
+
+
+def give_back_command(scheduler: str, node_name: str) -> str:
+    name = _plain(node_name)
+    commands = {
+        NOMAD: ["nomad", "node", "eligibility", "-enable", name],
+        KUBERNETES: ["kubectl", "uncordon", _operand(name)],
+        SLURM: ["scontrol", "update", f"NodeName={name}", "State=RESUME"],
+    }
+    return shlex.join(commands[scheduler])
+
+
+def _plain(text: str) -> str:
+    """Pasted into a terminal, a control character acts even between quotes."""
+    return "".join(each if each.isprintable() else " " for each in text).strip()
+
+
+def _operand(name: str) -> str:
+    """No name in Kubernetes starts with a dash, and one that did would pass for an option."""
+    return name.lstrip("-")
+
+
+@dataclass(frozen=True)
+class Watching:
+    error: str = ""
+    advice: CordonAdvice | None = None
+
+
+def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:
+    watched = [node for node in nodes if node.watched_by]
+    watches, reasons, found = watches_of(watched), cordon_reasons(watched), {}
+    for node in watched:
+        watch, reason = watches.get(node.name), reasons.get(node.name)
+        name = (watch and watch.node_name) or node.name
+        found[node.name] = Watching(
+            watch.error if watch and node.mirror_kind != node.watched_by else "",
+            None if reason is None else cordon_advice(node.watched_by, name, reason),
+        )
+    return found

@@ -9,6 +9,7 @@ from django.db.models.signals import post_migrate
 from audit import trail
 from audit.kinds import Touches
 from inventory.polling.news import Sighted
+from scheduling.acting import removals
 from scheduling.bookings import review as bookings
 from scheduling.models import share_triggers
 from scheduling.placement import queue
@@ -20,7 +21,7 @@ post_migrate.connect(share_triggers.install, sender=apps.get_app_config("schedul
 
 def on_nodes_changed(*, names: Sequence[str], **signal: Any) -> None:
     trail.touch(Touches.NODE, names)
-    hardware_findings.review_nodes(names)
+    hardware_findings.review_nodes([*names, *sorted(removals.update(names).difference(names))])
     triggers.after_hardware_changes(names)
     workplaces.after_nodes_changed(names)
     # A booking whose card has failed takes a spare one before the queue does.

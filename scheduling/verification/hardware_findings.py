@@ -4,19 +4,21 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from django.db.models import F, Q, QuerySet
+from msgspec.structs import replace
 
 from audit import trail
 from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict
 from inventory.models import Agent, Gpu, Node
 from inventory.models.gpus import DEGRADED, FAULTY, MARKED, MISSING
-from inventory.models.nodes import WITHOUT_FABRIC
+from inventory.models.nodes import WATCHED, WITHOUT_FABRIC
+from scheduling.acting.status import State, Watching, watching_of
 from scheduling.models import Allocation, Finding, Holding
 from scheduling.selectors import allocations_with_jobs
 from scheduling.verification import failed_starts, findings
 from scheduling.verification.rules import degraded, hardware
 from scheduling.verification.rules.failed_starts import KEY_PREFIX
-from scheduling.verification.rules.types import OF_HARDWARE, Kind, Problem
+from scheduling.verification.rules.types import OF_HARDWARE, Kind, Problem, Severity
 
 _OPEN = Finding.objects.filter(kind__in=OF_HARDWARE, closed_at=None)
 _FAILING_STARTS = _OPEN.filter(key__startswith=KEY_PREFIX).values_list("node", flat=True)
@@ -96,13 +98,30 @@ def _card_problems(names: Sequence[str]) -> Iterator[Problem]:
     for agent in Agent.objects.filter(node__in=names).select_related("node__last_fingerprint"):
         if fingerprint := agent.node.fingerprint:
             yield from hardware.unaccounted_cards(agent.node_id, fingerprint, agent.contested)
-    yield from _gpu_problems(names)
+    yield from _with_removals(list(_gpu_problems(names)))
     for card in Gpu.objects.filter(MARKED, node__in=names, present=True, turned_up=True):
         yield hardware.turned_up(card.node_id, card.uuid, _label(card), card.explained_mark)
     yield from _empty_cards(names)
     yield from _degraded_cards(names)
     waiting = Node.objects.filter(WITHOUT_FABRIC, name__in=names).exclude(state=Node.State.RETIRED)
     yield from (degraded.fabric(*row) for row in waiting.values_list("name", "fabric_error"))
+
+
+def _with_removals(problems: Sequence[Problem]) -> Iterator[Problem]:
+    """On a watched node, adds whether its scheduler has been told, or the command that tells it."""
+    watched = Node.objects.filter(WATCHED)
+    watching = watching_of(list(bulk.filter_in(watched, "name", {each.node for each in problems})))
+    for problem in problems:
+        if status := watching.get(problem.node, Watching()).removal:
+            by_hand = f" To do it by hand, run `{status.command}`." if status.command else ""
+            is_loud = status.state == State.HELD_BACK
+            yield replace(
+                problem,
+                next_step=f"{problem.next_step} {status.text}{by_hand}",
+                severity=Severity.CRITICAL if is_loud else problem.severity,
+            )
+        else:
+            yield problem
 
 
 def _degraded_cards(names: Sequence[str]) -> Iterator[Problem]:

@@ -15,7 +15,7 @@ from gpuledger_common import ledger_time
 from inventory.health import readings
 from inventory.models import Gpu
 from inventory.selectors import card_of, family, get_gpu
-from inventory.watched_nodes import watching_of
+from scheduling.acting.status import actions_on, watching_of
 from scheduling.bookings.selectors import LIVE
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Occupation
@@ -54,6 +54,7 @@ def show_gpu(request: Request, uuid: str) -> HttpResponse:
         "occupation": Occupation.objects.filter(gpu=gpu, ended_at=None).first(),
         "booking": LIVE.filter(cards__gpu=gpu).order_by("starts_at").first(),
         "watching": watching_of([gpu.node]).get(gpu.node_id),
+        "scheduler_actions": actions_on(gpu.node_id, gpu=gpu.uuid),
         "actions": list(offers.for_gpu(gpu, card, request.user.actor)),
         "findings": [finding for finding in nearby if gpu.uuid in finding.gpus],
         "allocations": allocations.excerpt(5, gpu=gpu.uuid),

@@ -15,7 +15,7 @@ from inventory.importing import import_gpus
 from inventory.models import LastObservation
 from inventory.nodes import Replacement
 from inventory.selectors import get_node
-from inventory.watched_nodes import watching_of
+from scheduling.acting.status import actions_on, watching_of
 from scheduling.status import OPEN
 
 FINDINGS_SHOWN = 5
@@ -43,6 +43,7 @@ def show_node(request: Request, name: str) -> HttpResponse:
         "node": node,
         "actions": list(offers.for_node(node, request.user.actor)),
         "watching": watching_of([node]).get(node.name),
+        "scheduler_actions": actions_on(node.name),
         "findings": open_findings[:FINDINGS_SHOWN],
         "finding_count": len(open_findings),
         "groups": [(groups.get(members[0].group), members) for members in listed],

@@ -1,0 +1,73 @@
+"""A mirror as a cluster in which bad cards are taken out of service and work is stopped."""
+
+from collections.abc import Iterator, Sequence
+
+from django.db.models import QuerySet
+
+from audit import trail
+from gpuledger.integrations.mirrors.errors import NotAllowed
+from gpuledger.integrations.mirrors.kinds import kind_of
+from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger_common import bulk
+from inventory.models import Node
+from inventory.watched_nodes import give_back_command
+from scheduling.acting import actions, removals
+from scheduling.acting.clusters import Cluster, Power, Standing
+from scheduling.models.acting import Removal, SchedulerAction
+
+
+class MirrorCluster(Cluster):
+    def __init__(self, mirror: Mirror) -> None:
+        self.mirror = mirror
+        self.name, self.scheduler, self.dry_run = mirror.actor, mirror.kind, mirror.dry_run
+
+    def has(self, node: Node) -> bool:
+        return node.mirror == self.mirror.name
+
+    def cap(self) -> int:
+        return self.mirror.removal_cap(Node.objects.filter(mirror=self.mirror.name).count())
+
+    def refusals(self, power: Power, nodes: Sequence[Node]) -> dict[str, str]:
+        try:
+            self.mirror.require(power)
+        except NotAllowed as refusal:
+            return {node.name: str(refusal) for node in nodes}
+        return {}
+
+    def names(self, nodes: Sequence[Node]) -> dict[str, str]:
+        rows = self.mirror.nodes.order_by("is_up", "modify_index")
+        its = bulk.filter_in(rows, "node", [node.name for node in nodes])
+        return {str(row.node_id): row.description.name for row in its}
+
+
+def find_clusters() -> Iterator[Cluster]:
+    return (kind_of(mirror).cluster(mirror) for mirror in Mirror.objects.all())
+
+
+def held(mirror: Mirror) -> list[str]:
+    """A sentence for each node that we have out of service there."""
+    rows = Removal.objects.filter(cluster=mirror.actor, was_sent=True).select_related("node")
+    ours = rows.exclude(standing__in=(Standing.THEIRS, Standing.PUT_BACK)).order_by("node")
+    nodes = [each.node for each in ours.exclude(node__state=Node.State.RETIRED)]
+    names = kind_of(mirror).cluster(mirror).names(nodes)
+    return [
+        f"{node} is out of service (`{give_back_command(mirror.kind, names[node.name])}`)."
+        for node in nodes
+        if node.name in names
+    ]
+
+
+@trail.requires_write
+def abandon(mirror: Mirror, *, actor: str) -> None:
+    removals.abandon(mirror.actor, actor=actor)
+
+
+@trail.requires_write
+def on_edit(mirror: Mirror) -> None:
+    """Acts on its rights, cap and dry run as they are now, and tries again what had failed."""
+    actions.retry_now(mirror.actor)
+    removals.review(removals.to_sweep())
+
+
+def latest_actions(mirror: Mirror, limit: int) -> QuerySet[SchedulerAction]:
+    return SchedulerAction.objects.filter(cluster=mirror.actor).order_by("-id")[:limit]
