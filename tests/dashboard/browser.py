@@ -44,6 +44,9 @@ class _Fields(HTMLParser):
             self.values[self._select] = attrs["value"]
         elif tag == "textarea":
             self._textarea, self.values[name] = name, ""
+        elif kind == "checkbox" and "value" in attrs:  # one of a set
+            if "checked" in attrs:
+                self.values.setdefault(name, []).append(attrs["value"])
         elif kind == "checkbox":
             self.values[name] = "on" if "checked" in attrs else None
         elif tag == "input" and name and kind != "submit":

@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, cast
 
 from django import forms
 from django.contrib import admin
@@ -7,38 +7,17 @@ from django.utils.html import format_html_join
 
 from accounts.actions import Action, ReasonField
 from accounts.admin_base import ServiceAdmin, actor_of, admin_action
-from accounts.admin_forms import EditForm
 from accounts.roles import Actor, Role
 from gpuledger.integrations.mirrors import mirrors, sync
 from gpuledger.integrations.mirrors.models import Mirror
-from gpuledger.integrations.mirrors.settings import Settings
+from gpuledger.integrations.mirrors.settings import OWN_SETTINGS
+from gpuledger.integrations.mirrors.forms import SECRETS, MirrorForm
 
-PUBLIC = ("url", "ca_certificate", "tls_server_name")
-SECRETS = ("token", "client_certificate")
-KEPT = "It is never shown again. Leave it empty to keep the present one."
-
-
-class SecretText(forms.Textarea):
-    def format_value(self, value: object) -> None:
-        """The secret is never rendered, even when the form is shown again with errors."""
-
-
-class MirrorForm(EditForm[Mirror]):
-    token = forms.CharField(
-        required=False,
-        widget=forms.PasswordInput({"autocomplete": "new-password", "class": "vTextField"}),
-        help_text=f"The SecretID of a read-only ACL token. {KEPT} A new URL needs it again.",
-    )
-    client_certificate = forms.CharField(
-        required=False,
-        widget=SecretText(
-            {"class": "vLargeTextField", "rows": 4, "autocomplete": "off", "data-secret": True}
-        ),
-        help_text=f"With its key, in PEM, if Nomad verifies HTTPS clients. {KEPT}",
-    )
-    forget_secrets = forms.BooleanField(
-        required=False, help_text="Drop the stored token and client certificate."
-    )
+CONNECTION = ("url", "ca_certificate", "tls_server_name")
+OWN_SECTION: dict[str, str] = {
+    Mirror.Kind.NOMAD: "What a job that is handed over may use",
+    Mirror.Kind.KUBERNETES: "Agents that run as pods",
+}
 
 
 class SyncNow(Action):
@@ -54,7 +33,7 @@ class RemoveMirror(Action):
     role = Role.ADMIN
     effect = (
         "Its allocations end here, and its nodes that have no agent are retired. Their history "
-        "stays, and nothing changes in Nomad."
+        "stays, and nothing changes in its cluster."
     )
 
     reason = ReasonField()
@@ -67,7 +46,7 @@ class RemoveMirror(Action):
 class MirrorAdmin(ServiceAdmin[Mirror]):
     can_add = can_edit = True
     form = MirrorForm
-    list_display = ["name", "url", "state", "synced_at", "problem"]
+    list_display = ["name", "kind", "url", "rights", "state", "synced_at", "problem"]
     ordering = ["name"]
     actions = ["sync_now", "remove"]
 
@@ -80,15 +59,33 @@ class MirrorAdmin(ServiceAdmin[Mirror]):
     def has_change_permission(self, request: HttpRequest, obj: Mirror | None = None) -> bool:
         return self.has_view_permission(request) and actor_of(request).can(Role.ADMIN)
 
-    def get_fields(self, request: HttpRequest, obj: Mirror | None = None) -> list[Any]:
-        if not obj:
-            return ["name", "url", "token", *PUBLIC[1:], "client_certificate"]
-        secrets = [*SECRETS, "forget_secrets"] if self.has_change_permission(request) else []
-        return [*self.get_readonly_fields(request, obj), *PUBLIC, *secrets]
+    def get_fieldsets(self, request: HttpRequest, obj: Mirror | None = None) -> Any:
+        secrets = [*SECRETS, "forget_secrets"] if obj else SECRETS
+        connection = [*CONNECTION, *(secrets if self.has_change_permission(request) else ())]
+        sections = {
+            None: self.get_readonly_fields(request, obj) or ["name", "kind"],
+            "Connection": connection,
+            "What it may do": ["may", "dry_run", "max_removals"],
+        }
+        if obj:
+            sections[OWN_SECTION[obj.kind]] = list(OWN_SETTINGS[obj.kind])
+        return [(title, {"fields": fields}) for title, fields in sections.items()]
+
+    def get_form(self, request: HttpRequest, *arguments: Any, **options: Any) -> Any:
+        """Drops the declared fields that the page lacks, which would count as emptied."""
+        form = super().get_form(request, *arguments, **options)
+        shown = options.get("fields") or ()
+        form.base_fields = {name: each for name, each in form.base_fields.items() if name in shown}
+        return form
 
     def get_readonly_fields(self, request: HttpRequest, obj: Mirror | None = None) -> list[str]:
-        return ["name", "state", "synced_at", "problem", "left_out"] if obj else []
+        return ["name", "kind", "state", "synced_at", "problem", "left_out"] if obj else []
 
+    @admin.display(description="may")
+    def rights(self, mirror: Mirror) -> str:
+        return (", ".join(mirror.may) or "only read") + (" (dry run)" if mirror.dry_run else "")
+
+    @admin.display(description="warnings")
     def left_out(self, mirror: Mirror) -> str:
         return format_html_join("", "<p>{}</p>", ([each] for each in mirror.warnings))
 
@@ -96,11 +93,8 @@ class MirrorAdmin(ServiceAdmin[Mirror]):
         return ["sync_now", "remove"]
 
     def save_through_services(self, row: Mirror, form: forms.BaseForm, actor: Actor) -> None:
-        given = form.cleaned_data
-        if_empty = "" if given.get("forget_secrets") else None
-        settings = Settings(
-            **{name: given[name] for name in PUBLIC},
-            **{name: given[name] or if_empty for name in SECRETS},
-        )
-        save = mirrors.add_mirror if row._state.adding else mirrors.edit_mirror
-        save(name=row.name, settings=settings, actor=actor)
+        settings = cast(MirrorForm, form).settings()
+        if row._state.adding:
+            mirrors.add_mirror(name=row.name, kind=row.kind, settings=settings, actor=actor)
+        else:
+            mirrors.edit_mirror(name=row.name, settings=settings, actor=actor)
