@@ -53,6 +53,11 @@ app.conf.update(
         "turns": _every(settings.TICK_SECONDS, "scheduling.tasks.keep_turns"),
         "bookings": _every(settings.POLL_SECONDS, "scheduling.tasks.review_turns"),
         "starting": _every(60, "scheduling.starting.tasks.sweep"),
+        "actions": _every(settings.TICK_SECONDS, "scheduling.acting.tasks.dispatch_actions"),
+        "removals": _every(60, "scheduling.acting.tasks.sweep_removals"),
+        "departures": _every(
+            settings.POLL_SECONDS, "gpuledger.integrations.kubernetes.tasks.retire_departed_nodes"
+        ),
         "verdicts": _every(settings.POLL_SECONDS, "scheduling.tasks.review_verdicts"),
         "pulse": _every(settings.PULSE_SECONDS, "gpuledger.operations.tasks.pulse"),
         "sign-ins": _every(300, "gpuledger.operations.tasks.prune_sign_ins"),
@@ -83,10 +88,12 @@ app.autodiscover_tasks(
     [
         "inventory",
         "scheduling",
+        "scheduling.acting",
         "scheduling.starting",
         "gpuledger.usage",
         "gpuledger.operations",
         "gpuledger.integrations.mirrors",
+        "gpuledger.integrations.kubernetes",
         "gpuledger.integrations.alerts",
         "gpuledger.integrations.mail",
     ]

@@ -74,12 +74,15 @@ def edit_mirror(request: Posted[Settings], name: str) -> Reply[ShownMirror]:
 
 @router.delete("/mirrors/{name}")
 @about(needs=Role.ADMIN)
-def remove_mirror(request: Request, name: str, reason: str = "") -> Reply[ShownMirror]:
+def remove_mirror(
+    request: Request, name: str, reason: str = "", force: bool = False
+) -> Reply[ShownMirror]:
     """Remove a mirror.
 
-    Its allocations end, and nodes that only it described are retired.
+    Its allocations end, and nodes that only it described are retired. 409 while it has jobs
+    that were handed over, or nodes that it took out of service, unless `force` is true.
     """
-    removed = mirrors.remove_mirror(name=name, reason=reason, actor=request.auth)
+    removed = mirrors.remove_mirror(name=name, reason=reason, force=force, actor=request.auth)
     return reply(replace(_shape(removed), state="removed"))
 
 

@@ -1,18 +1,23 @@
+from collections.abc import Sequence
 from typing import Any, cast
 
 from django import forms
 from django.contrib import admin
 from django.http import HttpRequest
+from django.template.defaultfilters import date
 from django.utils.html import format_html_join
+from django.utils.timezone import localtime
 
 from accounts.actions import Action, ReasonField
 from accounts.admin_base import ServiceAdmin, actor_of, admin_action
 from accounts.roles import Actor, Role
-from gpuledger.integrations.mirrors import mirrors, sync
-from gpuledger.integrations.mirrors.models import Mirror
-from gpuledger.integrations.mirrors.settings import OWN_SETTINGS
+from gpuledger.integrations.mirrors import acting, mirrors, sync
 from gpuledger.integrations.mirrors.forms import SECRETS, MirrorForm
+from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.mirrors.selectors import get_mirror
+from gpuledger.integrations.mirrors.settings import OWN_SETTINGS
 
+ACTIONS_SHOWN = 10
 CONNECTION = ("url", "ca_certificate", "tls_server_name")
 OWN_SECTION: dict[str, str] = {
     Mirror.Kind.NOMAD: "What a job that is handed over may use",
@@ -37,6 +42,14 @@ class RemoveMirror(Action):
     )
 
     reason = ReasonField()
+    force = forms.BooleanField(
+        required=False,
+        help_text="Even if it has jobs that were handed over, or nodes that it took out of "
+        "service. They stay as they are in its cluster.",
+    )
+
+    def facts(self, target: str) -> list[str]:
+        return mirrors.held(get_mirror(target))
 
     def run(self, target: str, actor: Actor) -> None:
         mirrors.remove_mirror(name=target, **self.values, actor=actor)
@@ -79,7 +92,9 @@ class MirrorAdmin(ServiceAdmin[Mirror]):
         return form
 
     def get_readonly_fields(self, request: HttpRequest, obj: Mirror | None = None) -> list[str]:
-        return ["name", "kind", "state", "synced_at", "problem", "left_out"] if obj else []
+        return (
+            ["name", "kind", "state", "synced_at", "problem", "left_out", "latest"] if obj else []
+        )
 
     @admin.display(description="may")
     def rights(self, mirror: Mirror) -> str:
@@ -88,6 +103,22 @@ class MirrorAdmin(ServiceAdmin[Mirror]):
     @admin.display(description="warnings")
     def left_out(self, mirror: Mirror) -> str:
         return format_html_join("", "<p>{}</p>", ([each] for each in mirror.warnings))
+
+    @admin.display(description="latest actions")
+    def latest(self, mirror: Mirror) -> str:
+        lines = (
+            (
+                date(localtime(each.created_at), "Y-m-d H:i:s T"),
+                each,
+                each.get_state_display(),
+                each.result,
+            )
+            for each in acting.latest_actions(mirror, ACTIONS_SHOWN)
+        )
+        return format_html_join("", "<p>{}: {} ({}). {}</p>", lines) or "None"
+
+    def describe(self, form: Action, rows: Sequence[Mirror]) -> list[str]:
+        return [". ".join(filter(None, (e.name, " ".join(form.facts(e.name))))) for e in rows]
 
     def actions_for(self, row: Mirror) -> list[str]:
         return ["sync_now", "remove"]

@@ -1,7 +1,8 @@
 from gpuledger_common.errors import Conflict
+from scheduling.acting.clusters import TryAgain
 
 
-class MirrorError(Exception):
+class MirrorError(TryAgain):
     """A request to the cluster failed. The message gives the cause and the fix, and no secret."""
 
 

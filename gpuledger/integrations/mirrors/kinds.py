@@ -9,6 +9,7 @@ from django.utils.module_loading import import_string
 from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.integrations.mirrors.sync_lease import Lease
 from inventory.models import Node
+from scheduling.acting.clusters import Cluster
 
 
 @dataclass
@@ -40,6 +41,20 @@ class Kind(ABC):
     @abstractmethod
     def move_allocations(self, *, old: str, new: str) -> None:
         """Called when an agent's node takes over a node that only the mirror described."""
+
+    @abstractmethod
+    def cluster(self, mirror: Mirror) -> Cluster:
+        """What takes its cards out of service, and stops its work."""
+
+    def handed_over(self, mirror: Mirror) -> list[str]:
+        """A sentence for each of our jobs that its cluster has, or that waits to be sent there."""
+        return []
+
+    def abandon(self, mirror: Mirror, *, actor: str) -> None:  # noqa: B027
+        """Called as the mirror is removed, before its nodes leave it."""
+
+    def on_edit(self, mirror: Mirror) -> None:  # noqa: B027
+        """Called in the write that changes its settings."""
 
 
 def kind_of(mirror: Mirror) -> Kind:

@@ -4,8 +4,9 @@ import re
 
 from accounts.roles import Actor, Role
 from audit import trail
-from gpuledger.integrations.mirrors import nodes
+from gpuledger.integrations.mirrors import acting, nodes
 from gpuledger.integrations.mirrors.events import MirrorEvent
+from gpuledger.integrations.mirrors.kinds import kind_of
 from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.integrations.mirrors.selectors import get_mirror
 from gpuledger.integrations.mirrors.settings import (
@@ -17,6 +18,7 @@ from gpuledger.integrations.mirrors.settings import (
 from gpuledger_common.errors import Conflict, Invalid
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,99}")
+HELD_NAMED = 20
 
 
 @trail.write_transaction()
@@ -59,24 +61,42 @@ def edit_mirror(*, name: str, settings: Settings, actor: Actor) -> Mirror:
     if after:
         summary = f"The mirror {name} was edited: {trail.in_words(before, after)}"
         trail.record(MirrorEvent.EDITED, summary, actor=actor.name, before=before, after=after)
+        kind_of(mirror).on_edit(mirror)
+        acting.on_edit(mirror)
     return mirror
 
 
 @trail.write_transaction()
-def remove_mirror(*, name: str, reason: str = "", actor: Actor) -> Mirror:
+def remove_mirror(*, name: str, reason: str = "", force: bool = False, actor: Actor) -> Mirror:
     """Ends the mirror's allocations, and retires the nodes that only the mirror described."""
     actor.require(Role.ADMIN)
     mirror = get_mirror(name)
+    if (left := held(mirror)) and not force:
+        raise Conflict(
+            f"Without the mirror {name}, gpuledger could not undo what it has done in "
+            f"{mirror.title}. {' '.join(left)} Stop those jobs and return those nodes first, or "
+            "force the removal to leave them as they are."
+        )
     trail.record(
         MirrorEvent.REMOVED,
         f"The mirror {name} was removed",
         actor=actor.name,
         before=public_settings(mirror),
+        after={"left": left} if left else None,
         reason=trail.checked_reason(reason),
     )
+    kind_of(mirror).abandon(mirror, actor=actor.name)
+    acting.abandon(mirror, actor=actor.name)
     nodes.forget(mirror, list(mirror.nodes.all()), why="Its mirror was removed.")
     Mirror.objects.filter(name=name).delete()
     return mirror
+
+
+def held(mirror: Mirror) -> list[str]:
+    """Sentences about what would stay in its cluster if the mirror were removed."""
+    found = [*kind_of(mirror).handed_over(mirror), *acting.held(mirror)]
+    more = len(found) - HELD_NAMED
+    return [*found[:HELD_NAMED], f"There are {more:,} more."] if more > 0 else found
 
 
 def _connection(mirror: Mirror) -> tuple[str, ...]:

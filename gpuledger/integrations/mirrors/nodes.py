@@ -21,6 +21,7 @@ from inventory.nodes import LABEL_FIELDS, set_labels, start_afresh
 from inventory.polling.uuid_conflicts import is_same_machine, uuids_of
 from inventory.selectors import stored_spellings
 from inventory.signals import nodes_changed
+from scheduling.acting.actions import look_soon
 from scheduling.external import assignments
 from scheduling.models import Allocation
 
@@ -37,7 +38,10 @@ def store(mirror: Mirror, rows: Sequence[MirroredNode]) -> None:
         unique_fields=["mirror", "remote_id"],
         update_fields=["modify_index", "is_up", "description_json"],
     )
-    _match_nodes(mirror, [row.remote_id for row in rows])
+    ids = [row.remote_id for row in rows]
+    _match_nodes(mirror, ids)
+    linked = mirror.nodes.filter(remote_id__in=ids).exclude(node=None)
+    look_soon([str(name) for name in linked.values_list("node", flat=True)])
 
 
 @trail.requires_write

@@ -19,12 +19,15 @@ from gpuledger.integrations.mirrors.sync_lease import Lease, Superseded, leased
 from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, NotFound
 from inventory.readers.reply import printable
+from scheduling.acting.actions import retry_now
 
 WAIT_SECONDS = 10  # of a blocking query
 # A blocking query holds one of a worker's threads, and polls need them too.
 MAX_BLOCKING = 4
 PAUSE_SECONDS = 3  # between turns that cannot block
 PATIENCE_SECONDS = 120
+# Handing a job over takes the lease for a moment, just as the cluster changes.
+TURN_PATIENCE_SECONDS = 2
 # A policy, or a node of ours, can change while the cluster's indexes stand still.
 REREAD_EVERY = timedelta(minutes=5)
 MAX_WARNINGS = 10
@@ -63,7 +66,7 @@ def take_turn(name: str) -> None:
     with suppress(Superseded, NotFound):
         changes = _wait_for_change(mirror, WAIT_SECONDS if may_block else 0)
         began = time.monotonic()
-        with leased(name, 0) as lease:
+        with leased(name, TURN_PATIENCE_SECONDS) as lease:
             _sync(
                 lease,
                 everything=lease.mirror.reread_at <= ledger_time.now(),
@@ -127,4 +130,5 @@ def _note_error(mirror: Mirror, error: str) -> None:
         trail.record(
             MirrorEvent.RECOVERED, f"The mirror {mirror} is up to date", actor=mirror.actor
         )
+        retry_now(mirror.actor)
     mirror.error = error

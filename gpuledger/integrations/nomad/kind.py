@@ -8,6 +8,7 @@ from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.integrations.mirrors.sync_lease import Lease
 from gpuledger.integrations.nomad import allocations, nodes, reading
 from gpuledger.integrations.nomad.client import connect
+from gpuledger.integrations.nomad.eligibility import NomadCluster
 from inventory.models import Node
 
 
@@ -38,6 +39,9 @@ class Nomad(Kind):
 
     def move_allocations(self, *, old: str, new: str) -> None:
         allocations.move(old=old, new=new)
+
+    def cluster(self, mirror: Mirror) -> NomadCluster:
+        return NomadCluster(mirror)
 
 
 KIND = Nomad()
