@@ -20,10 +20,12 @@ from gpuledger_agent import __version__
 from gpuledger_agent.digests import digest_of
 from gpuledger_agent.maintenance import IN_MAINTENANCE
 from gpuledger_agent.news import HEARD_HINT, Cursor, News
+from gpuledger_agent.schedulers import slurm_drain
 from gpuledger_agent.starts.outbox import Outbox
 from gpuledger_agent.wire import (
     DRAIN_PATH,
     KNOWN_HINT,
+    LOOK,
     MAINTENANCE_HINT,
     ORDERS_HINT,
     POLL_PATH,
@@ -192,7 +194,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer_drain(self) -> None:
         path, _, query = self.path.partition("?")
-        if self._drain and path == DRAIN_PATH:
+        if path == DRAIN_PATH and self.command == LOOK:
+            self._send(HTTPStatus.OK, _json(slurm_drain.look()))
+        elif path == DRAIN_PATH and self._drain:
             reason = dict(parse_qsl(query)).get("reason", "")
             self._send(HTTPStatus.OK, _json(self._drain(self.command, reason)))
         else:

@@ -17,7 +17,7 @@ MAINTENANCE_HINT = "maintenance"  # in a poll's query: the agent must close NVML
 KNOWN_HINT = "known="
 # In a poll's query, followed by a number that changes whenever the node has new orders.
 ORDERS_HINT = "orders="
-# An agent that may drain its node in Slurm answers these methods here. DRAIN takes `?reason=`.
+# The node's drain in Slurm. Only LOOK is answered without --drain-slurm. DRAIN takes `?reason=`.
 DRAIN_PATH = "/v1/drain"
 LOOK, DRAIN, UNDRAIN = "GET", "PUT", "DELETE"
 # The name in the server's certificate. It is never looked up in DNS.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -94,9 +95,17 @@ class DaemonFinder:
         status = (folder / "status").read_text(errors="replace")
         parent = re.search(r"^PPid:\t(\d+)", status, re.MULTILINE)
         arguments = _strings(folder / "cmdline")  # a zombie has none
-        if parent and arguments and _ROOT_ON_THE_HOST.search(status):
+        if parent and arguments and _ROOT_ON_THE_HOST.search(status) and not _is_setuid(folder):
             return Daemon(self._root, int(pid), int(parent[1]), arguments)
         return None
+
+
+def _is_setuid(process: Path) -> bool:
+    """Such a program can become root, with the name and the variables that its user chose."""
+    try:
+        return bool((process / "exe").stat().st_mode & stat.S_ISUID)
+    except OSError:
+        return False
 
 
 def _strings(path: Path) -> tuple[str, ...]:

@@ -31,6 +31,7 @@ from inventory.models import Agent
 T = TypeVar("T")
 
 TIMEOUT_SECONDS = 6  # longer than the agent waits for NVML, so that its own error gets through
+CONNECT_SECONDS = 3  # for `call`, whose thread has other nodes to see to
 BATCH_SECONDS = 0.25
 BATCH_SIZE = 50  # Small enough that applying a batch never holds the write lock for long.
 STALL_SECONDS = 2.0  # After a longer stall of the server, a failure is not the agent's fault.
@@ -100,16 +101,17 @@ def call(agent: Agent, method: str, target: str, *, seconds: int) -> bytes:
 
     async def send() -> bytes:
         nonlocal was_reached
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(CONNECT_SECONDS):
             connection = await Connection.open(agent.address, agent.port, agent.identity, context)
-            was_reached = True
-            with closing(connection):
+        was_reached = True
+        with closing(connection):
+            async with asyncio.timeout(seconds):
                 return (await connection.request(method, target))[1]
 
     try:
         return asyncio.run(send())
     except _FAILURES as error:
-        cause = _cause(error, was_reached, seconds)
+        cause = _cause(error, was_reached, seconds if was_reached else CONNECT_SECONDS)
         raise CallError(f"The agent at {agent.address}:{agent.port} {cause}.") from error
 
 
