@@ -5,8 +5,9 @@ from msgspec.structs import asdict
 from ninja import Router
 
 from accounts.roles import Role
-from gpuledger.api import shapes
+from gpuledger.api import acting, shapes
 from gpuledger.api.annotations import about, one_of, says
+from gpuledger.api.bodies import Reason
 from gpuledger.api.http import (
     Page,
     Posted,
@@ -19,6 +20,8 @@ from gpuledger.api.http import (
 )
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.findings import FINDINGS
+from scheduling.acting import stops
+from scheduling.acting.actions import Kind
 from scheduling.models import AllowRule, Finding
 from scheduling.selectors import get_finding
 from scheduling.verification import adoption, triage
@@ -86,6 +89,31 @@ def adopt(request: Posted[Adoption], id: str) -> Reply[shapes.Allocation]:
     body = read_json(request, Adoption)
     allocation = adoption.adopt(id=id, **asdict(body), actor=request.auth)
     return reply(shapes.allocation(allocation, allocation.job, request.auth))
+
+
+@router.post("/findings/{id}/stop")
+@about(needs=Role.OPERATOR)
+def stop_allocation(request: Posted[Reason], id: str) -> Reply[acting.SchedulerAction]:
+    """Have Nomad or Kubernetes stop the drifting allocation of a finding.
+
+    409 unless its mirror may `stop`. The action that is returned gets its result later.
+    """
+    return _request(Kind.STOP, request, id)
+
+
+@router.post("/findings/{id}/restart")
+@about(needs=Role.OPERATOR)
+def restart_allocation(request: Posted[Reason], id: str) -> Reply[acting.SchedulerAction]:
+    """Have Nomad restart the drifting allocation of a finding, on the same GPUs.
+
+    409 unless its mirror may `stop`, and a restart can help.
+    """
+    return _request(Kind.RESTART, request, id)
+
+
+def _request(kind: Kind, request: Posted[Reason], id: str) -> Reply[acting.SchedulerAction]:
+    reason = read_json(request, Reason).reason
+    return reply(acting.actions([stops.request(kind, id=id, reason=reason, actor=request.auth)])[0])
 
 
 @router.get("/allow-list")

@@ -2,6 +2,7 @@
 
 from accounts.actions import Action
 from gpuledger.dashboard.actions.findings import AcknowledgeAll
+from gpuledger.dashboard.actions.stops import RestartAllocation, StopAllocation
 from inventory import actions as inventory
 from scheduling import actions as scheduling
 
@@ -9,6 +10,8 @@ ACTIONS: dict[str, type[Action]] = {
     action.name: action
     for action in (
         AcknowledgeAll,
+        RestartAllocation,
+        StopAllocation,
         inventory.AcceptCondition,
         inventory.ClearFault,
         inventory.CordonGpu,

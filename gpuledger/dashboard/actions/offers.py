@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 
 from accounts.actions import Action
 from accounts.roles import Actor, Role
+from gpuledger.dashboard.actions.stops import RestartAllocation, StopAllocation
 from gpuledger.dashboard.selectors.gpus import GpuRow
 from gpuledger_agent.observation import Workload
 from inventory import actions as inventory
 from inventory.models import Gpu, Node
 from inventory.selectors import card_of
 from scheduling import actions as scheduling
+from scheduling.acting import stops
 from scheduling.models import Allocation, Finding, Job
 from scheduling.models.bookings import Booking
 from scheduling.verification.rules.hardware import ABOUT_A_CARD
@@ -33,6 +35,9 @@ def for_finding(
             yield from _for_hardware(finding)
         if uncordoned := [(gpu.uuid, _gpu_label(gpu)) for gpu in gpus if not gpu.has_own_cordon]:
             yield inventory.CordonGpu().with_choice("Which GPUs", uncordoned)
+        for action in (RestartAllocation, StopAllocation):
+            if stops.is_possible(action.kind, finding):
+                yield action(target=[finding.pk])
     if finding.allocation:
         yield from for_allocation(finding.allocation, actor)
 
@@ -109,6 +114,6 @@ def for_allocation(allocation: Allocation, actor: Actor) -> Iterator[Action]:
 
 
 def _stop(job: Job, actor: Actor) -> Iterator[Action]:
-    can_be_stopped = not (job.ended_at or job.is_run_externally)
+    can_be_stopped = not (job.ended_at or job.is_placed_externally)
     if can_be_stopped and actor.may_change(job):
         yield scheduling.StopJob(target=[job.id])

@@ -10,6 +10,7 @@ from gpuledger.dashboard.http import Request, page
 from gpuledger.dashboard.lists.findings import FINDINGS
 from gpuledger.dashboard.selectors import comparisons, events, findings, gpus
 from gpuledger_common.transactions import consistent_read
+from scheduling.acting.status import actions_for_finding
 from scheduling.models import Finding
 from scheduling.selectors import get_finding
 from scheduling.status import OPEN, UNACKNOWLEDGED
@@ -42,6 +43,7 @@ def show_finding(request: Request, id: str) -> HttpResponse:
         "affected": findings.others_affected(finding, involved),
         "actions": list(offers.for_finding(finding, workload, involved, request.user.actor)),
         "findings": nearby.exclude(pk=finding.pk)[:NEARBY],
+        "scheduler_actions": actions_for_finding(finding),
         "events": _history(finding),
     }
     return render(request, "dashboard/finding.html", context)

@@ -8,6 +8,8 @@ from datetime import timedelta
 from typing import Any
 
 from gpuledger_agent.observation import CONTAINER, NOMAD, SLURM, Workload
+from scheduling.spec.handover.versions import PIN_FIX
+from scheduling.spec.rules.language import IDS
 from scheduling.verification.rules.commands import to_recreate, to_stop
 from scheduling.verification.rules.types import (
     ACCESS,
@@ -181,6 +183,8 @@ def _remedy_for_constraint(
         )
         if allocated.placed_by != NOMAD or not violations:
             return step
+        if any(IDS in each for each in violations):
+            step += f" {PIN_FIX}"
         return f"{step} With `gpuledger submit --via`, gpuledger chooses the GPUs."
     if others:
         return (

@@ -15,7 +15,7 @@ from scheduling.verification.rules.types import Allocated
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 _EVERY_NAMESPACE = "*"
 _AFTERWARDS = {
-    NOMAD: ", and Nomad places another",
+    NOMAD: ", and Nomad usually places another",
     KUBERNETES: ", and its controller, if it has one, makes another",
 }
 
