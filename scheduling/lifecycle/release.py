@@ -1,9 +1,7 @@
 """Ending allocations: at once, or when a poll shows that their containers have gone."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 
-from django.conf import settings
 from django.db.models import Exists, OuterRef
 
 from audit import trail
@@ -14,9 +12,8 @@ from scheduling.lifecycle import records, stop_warnings
 from scheduling.models import Allocation, Finding, Holding, Job
 from scheduling.starting import outbox
 from scheduling.turns import fair_share
-from scheduling.verification import findings, hardware_findings, verdicts
-from scheduling.verification.rules import sightings
-from scheduling.verification.rules.types import OF_HARDWARE, Verdict
+from scheduling.verification import findings, hardware_findings, last_verdict
+from scheduling.verification.rules.types import OF_HARDWARE
 
 Ending = Allocation.Ending
 ENDED_FIELDS = ("ended_at", "ending", "exit_code", "review_at", "verified_until", "rests_on_polls")
@@ -63,7 +60,7 @@ def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> N
     if not allocations:
         return
     for each in allocations:
-        _restore_last_verdict(each)
+        last_verdict.restore(each)
         each.verified_until, each.rests_on_polls = each.evidence_runs_out_at, False
         each.ended_at = max(trail.now(), each.started_at)
         # A poll that was sent earlier may still show the allocation's container.
@@ -90,21 +87,6 @@ def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> N
     for id in dict.fromkeys(e.job_id for e in allocations if e.ending in Allocation.WAITS_AGAIN):
         _requeue(jobs[id])
     _update_jobs(jobs)
-
-
-def _restore_last_verdict(allocation: Allocation) -> None:
-    """An allocation that was verified until its container left ends as verified.
-
-    Otherwise its last verdict would depend on whether a poll came just after the container's exit.
-    """
-    lapsed_at = allocation.verdict_since
-    if not (lapsed_at and allocation.ever_verified and allocation.verdict == Verdict.UNVERIFIED):
-        return
-    readings = [row.reading for row in allocation.evidence.order_by("pk")]
-    left_by = lapsed_at + 2 * timedelta(seconds=settings.POLL_SECONDS)
-    if last := sightings.before_leaving(allocation.allocated, readings, left_by):
-        verdicts.set_verdict(allocation, last, trail.SYSTEM)
-        allocation.save(update_fields=verdicts.VERDICT_FIELDS)
 
 
 def _summary(allocation: Allocation) -> str:
