@@ -37,7 +37,7 @@ def _preview(options: argparse.Namespace) -> Plan:
     nodes = read_fleet(_text(options.fleet))
     if options.node is not None and options.node not in {node.name for node in nodes}:
         raise ReadError(f"{options.fleet} has no node named {options.node}.")
-    job_options.refuse_any(options, ["booking"], "--fleet")
+    job_options.refuse_any(options, ["booking", "via"], "--fleet")
     if options.job is not None:
         job_options.refuse_any(options, ["gpu_memory"], "both --fleet and a job file")
     text = decode(job_options.source(options), options.job or "The job")

@@ -40,7 +40,9 @@ class RefuseInOutage(MiddlewareMixin):
     def process_response(self, request: HttpRequest, response: HttpResponse) -> HttpResponse:
         """After a slow 503, refuses requests briefly, or each queued request would wait as long."""
         now = time.monotonic()
-        if response.status_code == 503 and now - request.META[_BEGAN_AT] > SHED_SECONDS:
+        # A 503 about another scheduler has no such header, and says nothing of the database.
+        is_outage = response.status_code == 503 and "Retry-After" in response
+        if is_outage and now - request.META[_BEGAN_AT] > SHED_SECONDS:
             self._sheds_until = now + SHED_SECONDS
         return response
 

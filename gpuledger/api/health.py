@@ -3,6 +3,7 @@ from django.http import HttpRequest, HttpResponse
 
 from audit.models import Head
 from gpuledger.api.http import reply
+from gpuledger.outages import RETRY_SECONDS
 from inventory.enrolment.authority import authority
 
 
@@ -11,5 +12,7 @@ def healthz(request: HttpRequest) -> HttpResponse:
     try:
         Head.objects.exists()
     except DatabaseError:
-        return reply({"status": "the database does not answer"}, 503)
+        away = reply({"status": "the database does not answer"}, 503)
+        away["Retry-After"] = RETRY_SECONDS
+        return away
     return reply({"status": "ok", "ca_certificate": authority().certificate_pem})

@@ -27,6 +27,8 @@ class Plan(Waits):
     allocations: list[Proposal]
     warnings: Sequence[str]
     earlier_job: str | None  # what submitting would do about a job of the same name or content
+    via: str | None = None  # the mirror whose Nomad would run it
+    differences: Sequence[str] = ()  # with `via`, where that Nomad alone would do otherwise
 
 
 def waits(
@@ -40,12 +42,17 @@ def plan_shape(
     why: engine.Explanation | None,
     warnings: Sequence[str],
     earlier_job: str = "",
+    *,
+    via: str = "",
+    differences: Sequence[str] = (),
 ) -> Plan:
     allocations = [
         Proposal(each.node, each.group, each.uuids, each.uuids_by_task, each.gpu_memory_mib)
         for each in plan.placements
     ]
-    return Plan(*waits(why), plan.fits, allocations, warnings, earlier_job or None)
+    return Plan(
+        *waits(why), plan.fits, allocations, warnings, earlier_job or None, via or None, differences
+    )
 
 
 def read_variables(pairs: Iterable[str]) -> dict[str, str]:

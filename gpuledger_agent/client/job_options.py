@@ -58,6 +58,23 @@ def add_to(parser: argparse.ArgumentParser, *, instances: bool) -> None:
         parser.set_defaults(count=None)
 
 
+def add_via(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--via", metavar="MIRROR", help="with a Nomad job file, have this mirror's Nomad run it"
+    )
+
+
+def check_via(options: argparse.Namespace) -> None:
+    if options.via is None:
+        return
+    if not options.via:  # an empty parameter is not sent, and Nomad would get nothing
+        raise AgentError("--via needs the name of a mirror.")
+    if options.job is None or options.command:
+        raise AgentError("--via takes a Nomad job file, and no command. Nomad runs the file's own.")
+    if options.hold:
+        raise AgentError("--hold cannot go with --via, which has Nomad start the job. Remove one.")
+
+
 def add_gpu_choice(add: Any) -> None:
     add("--gpus", type=int, metavar="N", help="default: the number of --uuid, else 1")
     add("--model", help="whole words of its name, such as A100")

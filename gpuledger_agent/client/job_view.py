@@ -9,6 +9,8 @@ from gpuledger_agent.client import console, times
 from gpuledger_agent.client.server import Json, Server
 
 _MOST_HOLDERS = 8
+_MOST_HANDOVERS = 10
+_GIVEN_BACK = ("declined", "withdrawn")
 _ENDINGS = {"forced": "released", "finished": "ended"}
 
 
@@ -21,11 +23,21 @@ def show_job(job: Json, instances: Sequence[Json] = ()) -> None:
             console.show(sentence)
     if job["allocations"]:
         _show_allocations(job["allocations"], {each["allocation"]: each for each in instances})
+    if job.get("via"):
+        _show_handovers(job)
     if job["ends_by"] and not job["ended_at"]:
         console.show(f"Its time runs out at {times.in_words(job['ends_by'])}.")
     for warning in stop_warnings(job):
         console.show(f"Warning: {warning}")
     console.show_warnings(job)
+
+
+def _show_handovers(job: Json) -> None:
+    if not (job["handovers"] or job["ended_at"]):
+        console.show(f"Once it is placed, the Nomad of the mirror {job['via']} runs it.")
+    for each in job["handovers"][-_MOST_HANDOVERS:]:
+        told = " ".join(filter(None, (each["summary"], each["error"])))
+        console.show(f"Nomad job {each['nomad_job']} in {job['via']}: {told}")
 
 
 def _show_allocations(allocations: Sequence[Json], instances: dict[str, Json]) -> None:
@@ -65,8 +77,8 @@ def _state(allocation: Json) -> str:
 
 def instances_in_words(job: Json) -> str:
     """Such as "exit 0", or "2 x exit 0, 1 x waiting"."""
-    states = Counter(_state(each) for each in job["allocations"] if each["ending"] != "declined")
-    waits_again = ("declined",) if job["ended_at"] else ("declined", "preempted")
+    states = Counter(_state(e) for e in job["allocations"] if e["ending"] not in _GIVEN_BACK)
+    waits_again = _GIVEN_BACK if job["ended_at"] else (*_GIVEN_BACK, "preempted")
     placed = sum(each["ending"] not in waits_again for each in job["allocations"])
     if "all_allocations" in job:
         states["not listed"] = job["all_allocations"]["count"] - len(job["allocations"])

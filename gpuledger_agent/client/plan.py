@@ -17,7 +17,8 @@ def main(arguments: list[str]) -> int:
         raise AgentError("--fleet needs the whole gpuledger package, and this is only the client.")
     node = options.node or (this_node() if options.is_run else None)
     query = {**job_options.query(options), "node": node, "replace": options.replace}
-    plan = configured_server().call("POST", "/jobs/plan", job_options.source(options), **query)
+    source = job_options.source(options)
+    plan = configured_server().call("POST", "/jobs/plan", source, via=options.via, **query)
     if options.job is None or options.command:  # it is a new job, whatever its name
         plan["earlier_job"] = None
     return show_plan(plan, options)
@@ -39,7 +40,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     # These are taken so that `run` or `submit` can be swapped for `plan`.
     add(*job_options.ONLY_OF_RUN, dest="is_run", action="store_true", help=argparse.SUPPRESS)
     add("--hold", action="store_true", help=argparse.SUPPRESS)
-    return job_options.parse(parser, arguments)
+    job_options.add_via(parser)
+    add("--strict", action="store_true", help="with --via, exit with 1 if Nomad alone would differ")
+    options = job_options.parse(parser, arguments)
+    job_options.check_via(options)
+    if options.strict and not options.via:
+        raise AgentError("--strict compares the plan with a Nomad's, so it needs --via.")
+    return options
 
 
 def show_plan(plan: Json, options: argparse.Namespace) -> int:
@@ -55,4 +62,7 @@ def show_plan(plan: Json, options: argparse.Namespace) -> int:
         console.show_warnings(plan)
         if plan["earlier_job"]:
             console.show(plan["earlier_job"])
-    return YES if plan["fits"] else NO
+        if options.via:
+            for sentence in plan["differences"] or ["No difference from Nomad alone was found."]:
+                console.show(sentence)
+    return YES if plan["fits"] and not (options.strict and plan["differences"]) else NO

@@ -27,6 +27,8 @@ def main(arguments: list[str]) -> int:
         job = submit_to_start(server, source, options.command, query)
         if not shutil.which(options.command[0]):
             console.remark(f"Warning: this machine has no program {options.command[0]} to run.")
+    elif options.via:
+        job = server.call("POST", "/jobs", source, unix_user=unix_user(), via=options.via, **query)
     else:
         job = _submit_file(server, source, query, options)
     if options.json:
@@ -50,7 +52,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--node", help="place it on this node alone")
     add("--replace", action="store_true", help="with a job file, first stop a live job of its name")
     add("--hold", action="store_true", help="with a job file, hold its GPUs and start nothing")
+    job_options.add_via(parser)
     options = job_options.parse(parser, arguments)
+    job_options.check_via(options)
     if options.job is None and not options.command:
         parser.error(f"there is nothing to submit. {job_options.advice(parser)}")
     if options.command:
@@ -106,6 +110,10 @@ def show_submitted(server: Server, job: Json) -> None:
     id = job["id"]
     if job["outlook"] == "never":
         console.show(f"It stays queued in case the fleet changes. `gpuledger stop {id}` ends it.")
+    elif job.get("via"):
+        console.show(
+            f"`gpuledger status {id}` shows how it does, and `gpuledger stop {id}` ends it."
+        )
     elif job["started_by_agent"]:
         console.show(
             f"You may log off. `gpuledger status {id}` shows how it does, and "

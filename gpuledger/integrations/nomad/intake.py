@@ -12,23 +12,23 @@ from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.integrations.mirrors.selectors import get_mirror
 from gpuledger.integrations.nomad.client import Client, Response, connect
 from gpuledger.integrations.nomad.replies import Reply
-from gpuledger_common.errors import Conflict, Invalid
+from gpuledger_common.errors import Conflict, Invalid, Refusal
 from scheduling.spec.documents import Document
 from scheduling.spec.handover import pinning, versions
-from scheduling.spec.handover.guard import Allowances
-from scheduling.spec.handover.prepared import (
-    Prepared,
-    Written,
-    prepared_from,
-    read_written,
-    variables_file,
-)
+from scheduling.spec.handover.guard import Allowances, check_namespace
+from scheduling.spec.handover.prepared import Prepared, Written, prepared_from, read_written
 from scheduling.spec.types import SpecError
 
 Shape = TypeVar("Shape", bound=Reply)
 
 PLACE = Mirror.Right.PLACE
 BAD_REQUEST = 400
+
+
+class Unavailable(Refusal):
+    """Nomad could not be asked, which says nothing about the job."""
+
+    status = 503
 
 
 class Member(Reply):
@@ -48,7 +48,8 @@ class Validation(Reply):
 def prepare(mirror_name: str, source: str, variables: Mapping[str, str]) -> Prepared:
     """Raises a Refusal unless that Nomad could run the job as it is written."""
     mirror = _placing_mirror(mirror_name)
-    written = read_written(source, variables)
+    written, allowances = read_written(source, variables), allowances_of(mirror)
+    check_namespace(written.spec.namespace, allowances, team=None)  # Nomad parses within it
     with asking(mirror) as client:
         version = check_version(client)
         if variables and version < versions.PARSES_VARIABLES:
@@ -57,7 +58,7 @@ def prepare(mirror_name: str, source: str, variables: Mapping[str, str]) -> Prep
                 "Send the output of `nomad job run -output` instead."
             )
         job_json = _parsed(client, written, variables) if written.is_hcl else written.text
-        prepared = prepared_from(written, job_json, allowances_of(mirror))
+        prepared = prepared_from(written, job_json, allowances)
         _validate(client, prepared.document)
     return prepared
 
@@ -95,7 +96,7 @@ def asking(mirror: Mirror) -> Iterator[Client]:
         with connect(endpoint_of(mirror)) as client:
             yield client
     except MirrorError as error:
-        raise Conflict(f"The mirror {mirror} cannot take a job now. {error}") from None
+        raise Unavailable(f"The mirror {mirror} cannot take a job now. {error}") from None
 
 
 def decoded(client: Client, response: Response, shape: type[Shape]) -> Shape:
@@ -114,7 +115,10 @@ def _placing_mirror(name: str) -> Mirror:
 
 
 def _parsed(client: Client, written: Written, variables: Mapping[str, str]) -> str:
-    body = {"JobHCL": written.text, "Variables": variables_file(written, variables)}
+    # Imported here, because the HCL parser is slow to load.
+    from scheduling.spec.handover.hcl_for_nomad import parse_request
+
+    body = parse_request(written.text, variables)
     response = client.write(PLACE, "POST", "/v1/jobs/parse", body, namespace=written.spec.namespace)
     if response.status == BAD_REQUEST:
         raise SpecError(f"Nomad cannot read the job: {client.said(response)}.")
@@ -126,12 +130,17 @@ def _validate(client: Client, document: Document) -> None:
     """Finds now what Nomad would otherwise refuse only once the job had waited its turn."""
     id = pinning.nomad_job_id("sample", "0")
     job = pinning.pinned_job(document, id=id, pins=pinning.sample_pins(document))
-    response = client.write(
-        PLACE, "POST", "/v1/validate/job", {"Job": job}, namespace=job["Namespace"]
-    )
+    if objection := objection_to(client, job):
+        raise SpecError(f"Nomad would refuse the job: {objection}.")
+
+
+def objection_to(client: Client, job: Document) -> str:
+    """Why Nomad would not register the job, or "" if it would."""
+    namespace = pinning.namespace_of(job)
+    response = client.write(PLACE, "POST", "/v1/validate/job", {"Job": job}, namespace=namespace)
     if response.status != BAD_REQUEST:
         error = decoded(client, client.accepted(response, PLACE), Validation).error
         if not error:
-            return
+            return ""
         response = response._replace(body=error.encode())
-    raise SpecError(f"Nomad would refuse the job: {client.said(response)}.")
+    return client.said(response) or "its reason cannot be shown"

@@ -1,9 +1,9 @@
 """Decides what a Nomad is sent, when it runs a job that we place.
 
-    prepared.py     the job's JSON as it is kept, and the spec that is derived from it
-    fidelity.py     refuses what could not be handed over faithfully
-    guard.py        refuses what the mirror does not allow; driver_config.py reads a task's config
-    pinning.py      makes the job that is sent, from the kept job and our placements
-    versions.py     says which releases of Nomad honour a pin
-    differences.py  says where Nomad alone would read the job otherwise
+prepared.py     the job's JSON as it is kept, and the spec that is derived from it
+fidelity.py     refuses what could not be handed over faithfully
+guard.py        refuses what the mirror does not allow; driver_config.py reads a task's config
+pinning.py      makes the job that is sent, from the kept job and our placements
+versions.py     says which releases of Nomad honour a pin
+differences.py  says where Nomad alone would read the job otherwise
 """

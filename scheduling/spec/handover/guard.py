@@ -43,25 +43,32 @@ class Allowances(Struct, frozen=True):
 def check_allowed(document: Document, allowances: Allowances, team: str | None) -> None:
     """`team` is "" for a job of no team, or None if the team is not yet known."""
     job, mirror = job_in(document), allowances.mirror
-    if (namespace := namespace_of(document)) not in allowances.namespaces_for(team):
-        whom = f"the team {team}" if team else "this job"
-        raise Forbidden(
-            f"The mirror {mirror} does not let {whom} use the namespace {quoted(namespace)}. "
-            "Use another, or ask an admin to add it to the mirror's `namespaces`."
-        )
+    check_namespace(namespace_of(document), allowances, team)
     for task in _all_tasks(job):
         if (driver := _driver(task)) not in allowances.drivers:
             raise Forbidden(
                 f"The mirror {mirror} does not allow the driver {quoted(driver)}. "
                 "Use another, or ask an admin to add it to the mirror's `drivers`."
             )
-    refused = [need for need in dict.fromkeys(_needs(job)) if need.allowance not in allowances.allow]
+    refused = [
+        need for need in dict.fromkeys(_needs(job)) if need.allowance not in allowances.allow
+    ]
     if refused:
         named = ", ".join(need.what for need in refused[:_MOST_NAMED])
         lacking = ", ".join(dict.fromkeys(need.allowance for need in refused))
         raise Forbidden(
             f"The mirror {mirror} does not allow {named}. Remove that from the job, or ask an "
             f"admin to add {lacking} to the mirror's `allow`."
+        )
+
+
+def check_namespace(namespace: str, allowances: Allowances, team: str | None) -> None:
+    if namespace not in allowances.namespaces_for(team):
+        whom = f"the team {team}" if team else "this job"
+        raise Forbidden(
+            f"The mirror {allowances.mirror} does not let {whom} use the namespace "
+            f"{quoted(namespace)}. Use another, or ask an admin to add it to the mirror's "
+            "`namespaces`."
         )
 
 

@@ -182,7 +182,9 @@ def _filled(value: Any, names: Mapping[str, str]) -> Any:
 
 def _name_services(part: Document, group: str, *, default: str, base: str) -> None:
     for service in part.get("Services", ()):
-        service["Name"] = _filled(service.get("Name") or default, {"TASKGROUP": group, "BASE": base})
+        service["Name"] = _filled(
+            service.get("Name") or default, {"TASKGROUP": group, "BASE": base}
+        )
 
 
 def _pinned_task(written: Document, pin: Pin) -> Document:

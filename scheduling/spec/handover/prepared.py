@@ -15,8 +15,6 @@ from scheduling.spec.reader import read_job
 from scheduling.spec.text import job_text
 from scheduling.spec.types import JobSpec, SpecError
 
-_EXACT_NUMBERS = msgspec.json.Encoder(decimal_format="number")
-
 
 class Prepared(Struct, frozen=True):
     via: str
@@ -44,22 +42,13 @@ class Written(Struct, frozen=True):
 def read_written(source: str, variables: Mapping[str, str]) -> Written:
     """Our reader goes first, because it bounds a job's size and names the line of a mistake."""
     spec = read_job(source, variables)
+    check_no_share(spec)
     if spec.form != "nomad":
         raise SpecError(
             "Only a Nomad job can be handed over, since Nomad needs its driver and config. "
             "Send a job file in HCL or JSON."
         )
     return Written(job_text(source), spec)
-
-
-def variables_file(written: Written, variables: Mapping[str, str]) -> str:
-    """The supplied values, with the types that the job declares, as Nomad's parser takes them."""
-    if not variables:
-        return ""
-    from scheduling.spec.nomad.from_hcl import parse_job  # the parser is slow to load
-
-    value_of = parse_job(written.text, variables)[1].scope.namespaces["var"]
-    return _EXACT_NUMBERS.encode({name: value_of(name) for name in variables}).decode()
 
 
 def prepared_from(written: Written, job_json: str, allowances: Allowances) -> Prepared:

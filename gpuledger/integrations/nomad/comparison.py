@@ -1,0 +1,167 @@
+"""Where a Nomad, given the job as it was written, would do otherwise than our plan.
+
+Nomad's own dry run says how much it would place, but not where. Which cards it might take is
+therefore worked out from its rules and from what it knows of the nodes.
+"""
+
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import combinations
+
+from gpuledger.integrations.mirrors.models import Mirror, MirroredNode
+from gpuledger.integrations.mirrors.selectors import get_mirror
+from gpuledger.integrations.nomad import intake
+from gpuledger.integrations.nomad.client import Client, segment
+from gpuledger.integrations.nomad.replies import Identified, Reply
+from inventory.models import Gpu, Node
+from scheduling.engine import types as engine
+from scheduling.engine.checker import block_violations
+from scheduling.engine.fleet import Fleet
+from scheduling.engine.planner import plan
+from scheduling.models import Holding
+from scheduling.spec.documents import Document
+from scheduling.spec.handover.differences import misreadings
+from scheduling.spec.handover.pinning import namespace_of, nomad_job_id
+from scheduling.spec.handover.prepared import Prepared
+from scheduling.spec.text import quoted
+from scheduling.spec.types import JobSpec
+from scheduling.status import Status, gpu_status, is_held
+
+MAX_DIFFERENCES = 20
+MAX_NODES_ASKED = 32
+_WITHHELD = {
+    Status.FAULTY: "faulty",
+    Status.MAINTENANCE: "on a node in maintenance",
+    Status.UNMANAGED: "in use by work that has no allocation",
+    Status.LEAVING: "marked as leaving",
+    Status.CORDONED: "cordoned",
+}
+
+
+class Shortfall(Reply):
+    coalesced_failures: int = 0  # the group's other instances that were not placed either
+    constraint_filtered: dict[str, int] | None = None
+    dimension_exhausted: dict[str, int] | None = None
+
+
+class Annotations(Reply):
+    preempted_allocs: list[Identified] | None = None
+
+
+class DryRun(Reply, rename={"failed": "FailedTGAllocs", "annotations": "Annotations"}):
+    failed: dict[str, Shortfall] | None = None
+    annotations: Annotations | None = None
+
+
+class Standing(Identified):
+    scheduling_eligibility: str = ""
+
+
+def differences(prepared: Prepared, ours: engine.Plan) -> list[str]:
+    """A sentence for each. Call it only once the job has passed the guard for its team."""
+    mirror, spec = get_mirror(prepared.via), prepared.spec
+    with intake.asking(mirror) as client:
+        found = [
+            *_by_dry_run(client, prepared, ours),
+            *misreadings(prepared.document, spec),
+            *_of_links(spec, ours),
+            *_of_withheld_cards(client, mirror, spec),
+        ]
+    if len(found) > MAX_DIFFERENCES:
+        found[MAX_DIFFERENCES:] = [f"There are {len(found) - MAX_DIFFERENCES:,} more differences."]
+    return found
+
+
+def _by_dry_run(client: Client, prepared: Prepared, ours: engine.Plan) -> Iterator[str]:
+    # Under its own ID, the dry run would be that of an update to whichever job has that ID.
+    job = {**prepared.document, "ID": nomad_job_id("plan", secrets.token_hex(8)), "Region": None}
+    if objection := intake.objection_to(client, job):
+        yield f"Nomad alone would refuse the job: {objection}."
+        return
+    theirs, placed = _dry_run(client, job), Counter(each.group for each in ours.placements)
+    for group in prepared.spec.demand.groups:
+        short = (theirs.failed or {}).get(group.name)
+        count = group.count - (short.coalesced_failures + 1 if short else 0)
+        if count != placed[group.name]:
+            cause = f" Nomad says: {_cause(short)}." if short and count < placed[group.name] else ""
+            yield (
+                f"Of the group {quoted(group.name)}, Nomad alone would now place {count:,} of "
+                f"{group.count:,}, and gpuledger {placed[group.name]:,}.{cause}"
+            )
+    if theirs.annotations and (evicted := theirs.annotations.preempted_allocs):
+        yield f"Nomad alone would preempt {len(evicted):,} of its allocations to make room."
+
+
+def _dry_run(client: Client, job: Document) -> DryRun:
+    path = f"/v1/job/{segment(job['ID'])}/plan"
+    response = client.write(intake.PLACE, "POST", path, {"Job": job}, namespace=namespace_of(job))
+    return intake.decoded(client, client.accepted(response, intake.PLACE), DryRun)
+
+
+def _cause(short: Shortfall) -> str:
+    counts = Counter(short.constraint_filtered) + Counter(short.dimension_exhausted)
+    causes = (f"{quoted(cause)} on {n:,} of its nodes" for cause, n in counts.most_common(3))
+    return ", ".join(causes) or "it has no node in the job's pool and datacenters"
+
+
+def _of_links(spec: JobSpec, ours: engine.Plan) -> Iterator[str]:
+    """Names one block that we give linked cards, and that unlinked ones would also satisfy."""
+    tasks = {(group.name, task.name): task for group in spec.demand.groups for task in group.tasks}
+    given = [
+        (placement, block, uuids)
+        for placement in ours.placements
+        for task, blocks in placement.gpus.items()
+        for block, uuids in zip(tasks[placement.group, task].devices, blocks, strict=True)
+        if len(uuids) > 1
+    ][:MAX_NODES_ASKED]
+    nodes = Node.objects.with_fingerprints().in_bulk({placement.node for placement, *_ in given})
+    held = _held_on(list(nodes))
+    for placement, block, uuids in given:
+        node = nodes[placement.node].description
+        links = {gpu.uuid: gpu.nvlinks for gpu in node.fingerprint.gpus}
+        if not all(b in links.get(a, ()) for a, b in combinations(uuids, 2)):
+            continue
+        for other in sorted(links.keys() - held - {*uuids, *links[uuids[0]]}):
+            if not any(block_violations(block, node, (*uuids[:-1], other))):
+                yield (
+                    f"In the group {quoted(placement.group)}, Nomad alone may choose cards with no "
+                    f"NVLink between them, such as {uuids[0]} and {other} on {node.name}."
+                )
+                return
+
+
+def _of_withheld_cards(client: Client, mirror: Mirror, spec: JobSpec) -> Iterator[str]:
+    """Names cards that would suit the job, and that only we know to keep from it."""
+    cards = Gpu.objects.filter(~is_held("pk"), present=True, node__mirror=mirror.name)
+    withheld = cards.annotate(status=gpu_status()).filter(status__in=_WITHHELD)
+    why = defaultdict[str, dict[str, str]](dict)
+    for node, uuid, status in withheld.order_by("node").values_list("node", "pk", "status"):
+        why[node][uuid] = _WITHHELD[status]
+    names = list(why)[:MAX_NODES_ASKED]
+    rows, held = mirror.nodes.filter(node__in=names, is_up=True), _held_on(names)
+    fleet = Fleet(
+        engine.Node(
+            row.description,
+            withheld=dict.fromkeys(row.uuids & held, "held"),
+            # The engine takes these last, so it takes a withheld card wherever one will do.
+            degraded=frozenset(row.uuids - why[row.node_id or ""].keys()),
+        )
+        for row in {row.description.name: row for row in _eligible(client, list(rows))}.values()
+    )
+    reasons = {uuid: reason for its in why.values() for uuid, reason in its.items()}
+    for placement in plan(fleet, engine.Request(spec.name, spec.demand)).placements:
+        for uuid in filter(reasons.__contains__, placement.uuids):
+            yield f"Nomad alone may hand out {uuid} on {placement.node}, which is {reasons[uuid]}."
+
+
+def _held_on(nodes: list[str]) -> set[str]:
+    return set(Holding.objects.filter(live=True, gpu__node__in=nodes).values_list("gpu", flat=True))
+
+
+def _eligible(client: Client, rows: list[MirroredNode]) -> Iterator[MirroredNode]:
+    responses = client.get_each([f"/v1/node/{segment(row.remote_id)}" for row in rows])
+    for row, response in zip(rows, responses, strict=True):
+        standing = intake.decoded(client, response, Standing) if response.status == 200 else None
+        if standing and standing.scheduling_eligibility == "eligible":
+            yield row
