@@ -13,7 +13,7 @@ def least_policy(*rights, namespaces=("default",)):
     everywhere = ["read-job", *(["alloc-lifecycle"] if "stop" in rights else [])]
     blocks = {"*": everywhere}
     if "place" in rights:
-        blocks |= {name: [*everywhere, "parse-job", "submit-job"] for name in namespaces}
+        blocks |= {name: [*everywhere, "submit-job"] for name in namespaces}
     rules = [f'node {{ policy = "{"write" if "cordon" in rights else "read"}" }}']
     rules += [f'namespace "{n}" {{ capabilities = {json.dumps(e)} }}' for n, e in blocks.items()]
     return "\n".join(rules)
