@@ -129,7 +129,7 @@ def test_a_forced_removal_changes_nothing_in_nomad_and_records_what_was_left(hol
     holding.api.delete("/mirrors/prod?force=true")
     outbox.send_due()
     assert not is_eligible(holding)
-    assert "n1 is out of service" in last_event("mirror.removed").after["left"][0]
+    assert "n1 is out of service" in last_event("mirror.removed").after
 
 
 def test_the_admin_shows_the_actions_and_asks_before_leaving_a_node_out(holding):

@@ -1,7 +1,7 @@
 """The admin's form for a mirror."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from django import forms
 
@@ -91,6 +91,9 @@ class MirrorForm(EditForm[Mirror]):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.initial["namespaces"] = self.instance.namespaces_by_team()
+        if "may" in self.fields and self.instance.kind != Mirror.Kind.NOMAD:
+            rights = [each for each in Mirror.Right.choices if each[0] != Mirror.Right.PLACE]
+            cast(forms.ChoiceField, self.fields["may"]).choices = rights
 
     def settings(self) -> Settings:
         """Of the fields that this page has."""

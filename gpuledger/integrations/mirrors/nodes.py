@@ -36,7 +36,7 @@ def store(mirror: Mirror, rows: Sequence[MirroredNode]) -> None:
         rows,
         update_conflicts=True,
         unique_fields=["mirror", "remote_id"],
-        update_fields=["modify_index", "is_up", "description_json"],
+        update_fields=["modify_index", "is_up", "is_eligible", "reserved", "description_json"],
     )
     ids = [row.remote_id for row in rows]
     _match_nodes(mirror, ids)

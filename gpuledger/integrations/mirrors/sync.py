@@ -48,6 +48,12 @@ def sync_mirror(*, name: str, actor: Actor) -> Mirror:
     return lease.mirror
 
 
+def catch_up(name: str) -> None:
+    """Syncs now, without waiting for a change, unless a sync is under way."""
+    with suppress(Superseded, NotFound), leased(name, 0) as lease:
+        _sync(lease, everything=False)
+
+
 def due_mirrors() -> list[str]:
     return list(
         Mirror.objects.filter(next_turn_at__lte=ledger_time.now()).values_list("pk", flat=True)

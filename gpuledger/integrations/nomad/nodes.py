@@ -19,7 +19,9 @@ READY = "ready"
 def sync_nodes(lease: Lease, client: Client, *, everything: bool) -> list[str]:
     """Returns the warnings. With `everything`, even unchanged nodes are matched again."""
     mirror, listing = lease.mirror, reading.list_nodes(client)
-    known = dict(mirror.nodes.values_list("remote_id", "modify_index"))
+    stored = mirror.nodes.values_list("remote_id", "modify_index", "reserved")
+    # A row that an earlier release stored lacks `reserved`, so it is read again.
+    known = {id: index if reserved else mirrored.UNREAD for id, index, reserved in stored}
     changed = [
         node
         for node in listing.items.values()
@@ -58,8 +60,16 @@ def _rows(
             remote_id=node.id,
             modify_index=node.modify_index,
             is_up=node.status == READY,
+            is_eligible=node.scheduling_eligibility != "ineligible",
+            reserved=_reserved(node),
             description_json=msgspec.json.encode(description).decode(),
         )
+
+
+def _reserved(node: replies.Node) -> list[int]:
+    kept, nothing = node.reserved_resources or replies.NodeResources(), replies.Amount()
+    cpu, memory, disk = kept.cpu or nothing, kept.memory or nothing, kept.disk or nothing
+    return [cpu.cpu_shares, memory.memory_mb, disk.disk_mb]
 
 
 def _warnings(mirror: Mirror, listing: reading.Listing[replies.Node]) -> Iterator[str]:

@@ -29,6 +29,7 @@ T = TypeVar("T", bound=replies.Identified)
 class Listing(Generic[T]):
     items: dict[str, T] = field(default_factory=dict)
     odd: dict[str, str] = field(default_factory=dict)  # id -> why it could not be read
+    without_gpus: dict[str, T] = field(default_factory=dict)  # only of allocations
 
     def may_have(self, id: str) -> bool:
         return id in self.items or id in self.odd or NO_ID in self.odd
@@ -42,11 +43,10 @@ def list_nodes(client: Client) -> Listing[replies.Node]:
 
 
 def list_allocations(client: Client) -> Listing[replies.Allocation]:
-    """Lists the allocations that have GPUs, including ended ones."""
+    """Its items are the allocations that have GPUs, including ended ones."""
     listing = Listing[replies.Allocation]()
     for each in _decoded(client, ALLOCATIONS, replies.Allocation, listing.odd):
-        if each.has_gpus:
-            listing.items[each.id] = each
+        (listing.items if each.has_gpus else listing.without_gpus)[each.id] = each
     return listing
 
 

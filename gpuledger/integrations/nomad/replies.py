@@ -86,10 +86,12 @@ class Node(Identified):
     name: str
     status: str
     modify_index: Index = 0
+    scheduling_eligibility: str = "eligible"
     datacenter: str | None = None
     node_pool: str | None = None
     node_class: str | None = None
     node_resources: NodeResources | None = None
+    reserved_resources: NodeResources | None = None
     drivers: dict[str, Driver | None] | None = None
     attributes: dict[str, str] | None = None
     meta: dict[str, str] | None = None
@@ -116,11 +118,14 @@ class GivenDevices(Reply):
 
 
 class TaskResources(Reply):
+    cpu: Amount | None = field(name="Cpu", default=None)
+    memory: Amount | None = None
     devices: Annotated[list[GivenDevices], Meta(max_length=MAX_ENTRIES)] | None = None
 
 
 class AllocatedResources(Reply):
     tasks: Annotated[dict[Name, TaskResources], Meta(max_length=MAX_ENTRIES)] | None = None
+    shared: Amount | None = None
 
 
 class Allocation(Identified):

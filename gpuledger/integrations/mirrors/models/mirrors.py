@@ -168,6 +168,8 @@ class MirroredNode(models.Model):
     node = models.ForeignKey(Node, null=True, related_name="+", on_delete=models.PROTECT)
     modify_index = models.BigIntegerField()
     is_up = models.BooleanField()
+    is_eligible = models.BooleanField(default=True)
+    reserved = models.JSONField(default=list, help_text="Kept for the host: MHz, MiB and disk MiB")
     description_json = models.TextField()
     warning = models.TextField(blank=True, help_text="Why it, or one of its GPUs, is left out")
 
