@@ -24,7 +24,10 @@ CORDON_EFFECT = "Nothing new is placed on what is cordoned. Whatever runs there 
 
 class _Cordon(Action):
     verb, past_tense = "Cordon", "Cordoned"
-    effect = f"{CORDON_EFFECT} On a watched node a cordon is only advice."
+    effect = (
+        f"{CORDON_EFFECT} On a watched node, its scheduler is told if gpuledger may "
+        "tell it, which can take the whole node out of service."
+    )
     cordoned: ClassVar[bool] = True
 
     reason = ReasonField()

@@ -19,6 +19,7 @@ OVERRIDES = (*SCHEDULERS, NOT_WATCHED)
 
 
 TITLES = {NOMAD: "Nomad", KUBERNETES: "Kubernetes", SLURM: "Slurm"}
+NOMAD_SELF = "-self"  # in place of a node's id, in a command that is run on the node
 MAX_SLURM_REASON = 200
 
 

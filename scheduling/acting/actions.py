@@ -13,6 +13,7 @@ from scheduling.models.acting import Removal, SchedulerAction
 
 Kind, State = SchedulerAction.Kind, SchedulerAction.State
 DRY_RUN = "Nothing was sent, because this is a dry run."
+CLUSTER_GONE = "Its mirror was removed."
 MAX_RESULT = 1000
 
 
@@ -77,15 +78,17 @@ def finish(action: SchedulerAction, state: State, result: str) -> None:
 
 
 @trail.requires_write
-def note_failure(action: SchedulerAction, error: str) -> None:
-    """Stores why a try failed. The trail records only the first failure."""
-    if action.state != State.WAITING:
-        return
+def note_failure(action: SchedulerAction, error: str) -> bool:
+    """Stores why a try failed, and returns whether that is news. Only the first is an event."""
+    error = error[:MAX_RESULT]
+    if action.state != State.WAITING or action.result == error:
+        return False
     if not action.result:
         summary = f"{_subject(action)} failed, and will be tried again"
-        _record(ActionEvent.FAILED, action, summary, trail.SYSTEM, error[:MAX_RESULT])
-    action.result = error[:MAX_RESULT]
+        _record(ActionEvent.FAILED, action, summary, trail.SYSTEM, error)
+    action.result = error
     action.save(update_fields=["result"])
+    return True
 
 
 @trail.requires_write

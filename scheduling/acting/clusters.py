@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from inventory.models import Node
+from inventory.watched_nodes import give_back_command
 from scheduling.models.acting import Removal, SchedulerAction
 
 Standing = Removal.Standing
@@ -57,6 +58,10 @@ class Cluster(ABC):
     @abstractmethod
     def has(self, node: Node) -> bool: ...
 
+    def serves(self, node: Node) -> bool:
+        """Whether it hands out the node's GPUs, which an operator's override can deny."""
+        return node.watched_by == self.scheduler and self.has(node)
+
     @abstractmethod
     def cap(self) -> int:
         """How many nodes may be out of service, whole or in part, for faults alone."""
@@ -68,6 +73,10 @@ class Cluster(ABC):
     def names(self, nodes: Sequence[Node]) -> dict[str, str]:
         """What the scheduler's commands call these nodes, where the agent may not know."""
         return {}
+
+    def undo_command(self, removal: Removal, name: str) -> str:
+        """What returns the node by hand. `name` is what the scheduler's commands call it."""
+        return give_back_command(self.scheduler, name)
 
     @abstractmethod
     def take_out(self, removal: Removal, memo: Memo) -> Outcome:
@@ -104,17 +113,5 @@ def all_clusters() -> dict[str, Cluster]:
     return {cluster.name: cluster for finder in _finders for cluster in finder()}
 
 
-def clusters_of(nodes: Iterable[Node], known: Iterable[Cluster] = ()) -> dict[str, Cluster]:
-    """By the node's name, the cluster of each node's scheduler, where there is one."""
-    watched = [node for node in nodes if node.watched_by]
-    candidates = list(known or (all_clusters().values() if watched else ()))
-    return {
-        node.name: cluster
-        for node in watched
-        for cluster in candidates
-        if cluster.scheduler == node.watched_by and cluster.has(node)
-    }
-
-
 def cluster_of(node: Node) -> Cluster | None:
-    return clusters_of([node]).get(node.name)
+    return next((each for each in all_clusters().values() if each.serves(node)), None)

@@ -4,11 +4,12 @@ No lock is held while a scheduler is asked. A claim keeps other workers off the 
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db.models import QuerySet
 
@@ -26,15 +27,18 @@ from scheduling.acting.clusters import (
     all_clusters,
 )
 from scheduling.models.acting import Removal, SchedulerAction
+from scheduling.verification import hardware_findings
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # Renewed whenever a memo is saved. It is also how long a killed worker holds up a node.
 CLAIM = timedelta(seconds=45)
 FIRST_RETRY, LONGEST_RETRY = timedelta(seconds=1), timedelta(seconds=30)
 TURN_SECONDS = 5
+# In an outage, a turn need not try every action. One dead agent must not end it, though.
+FAILURES_PER_TURN = 3
 UNEXPECTED = "Something unexpected went wrong. The server's log has the details."
-GONE = "Its mirror was removed."
 
 # A scheduler that hangs holds one of the worker's 12 threads, which polls need too. Each cluster
 # gets one thread at a time, so that it delays no other.
@@ -44,10 +48,8 @@ _busy_lock = threading.Lock()
 
 
 def due_clusters() -> list[str]:
-    due = (_due_actions(), _due_looks())
-    return sorted(
-        {name for rows in due for name in rows.values_list("cluster", flat=True).distinct()}
-    )
+    due = (rows.values_list("cluster", flat=True) for rows in (_due_actions(), _due_looks()))
+    return sorted({name for names in due for name in names.distinct()})
 
 
 def take_turn(name: str) -> None:
@@ -57,19 +59,26 @@ def take_turn(name: str) -> None:
             return
         _busy.add(name)
     try:
-        deadline = time.monotonic() + TURN_SECONDS
-        while time.monotonic() < deadline and (_send_next(name) or _look_at_next(name)):
-            pass
+        _work(name, TURN_SECONDS)
     finally:
         _busy.discard(name)
         _threads.release()
 
 
 def send_due() -> None:
-    """Does all that is due, in this thread. What fails is tried once."""
+    """Does all that is due, in this thread."""
     for name in due_clusters():
-        while _send_next(name) or _look_at_next(name):
-            pass
+        _work(name, math.inf)
+
+
+def _work(name: str, seconds: float) -> None:
+    """Sends and looks take turns, so that neither starves the other."""
+    deadline, failures = time.monotonic() + seconds, 0
+    while failures < FAILURES_PER_TURN and time.monotonic() < deadline:
+        results = [_send_next(name), _look_at_next(name)]
+        if results == [None, None]:
+            return
+        failures += False in results
 
 
 def _due_actions() -> QuerySet[SchedulerAction]:
@@ -77,24 +86,24 @@ def _due_actions() -> QuerySet[SchedulerAction]:
 
 
 def _due_looks() -> QuerySet[Removal]:
-    return Removal.objects.filter(look_at__lte=ledger_time.now()).exclude(
-        action__state=State.WAITING
-    )
+    due = Removal.objects.filter(look_at__lte=ledger_time.now())
+    return due.exclude(action__state=State.WAITING)
 
 
 def _claimed_nodes() -> QuerySet[SchedulerAction, Any]:
     return SchedulerAction.objects.filter(claimed_until__gt=ledger_time.now()).values("node")
 
 
-def _send_next(name: str) -> bool:
-    """Returns whether to go on. After a failure, the rest wait for the next tick."""
+def _send_next(name: str) -> bool | None:
+    """Returns whether the action ended, or None if none is due."""
     due = _due_actions().filter(cluster=name).exclude(node__in=_claimed_nodes())
     if not due.exists():
-        return False
+        return None
     with trail.write_transaction():
-        action = due.select_related("node").order_by("tries", "next_try_at", "id").first()
-        if not (action and (cluster := _cluster_for(action))):
-            return bool(action)
+        if not (action := due.select_related("node").order_by("tries", "next_try_at").first()):
+            return None
+        if not (cluster := _cluster_for(action)):
+            return True
         removal = _claim(action)
     holder = removal or action
     memo = Memo(holder.memo, lambda notes: _save_memo(action, holder, notes))
@@ -107,9 +116,12 @@ def _send_next(name: str) -> bool:
 
 def _cluster_for(action: SchedulerAction) -> Cluster | None:
     """Ends the action instead, if it may no longer be sent."""
-    cluster = all_clusters().get(action.cluster)
-    if not cluster:
-        actions.finish(action, State.SUPERSEDED, GONE)
+    if not (cluster := all_clusters().get(action.cluster)):
+        removals.abandon(action.cluster, actor=trail.SYSTEM)
+        return None
+    if action.finding and action.finding.closed_at:  # work that was put right must not be ended
+        again = " again" if action.tries else ""
+        actions.finish(action, State.SUPERSEDED, f"Its finding closed, so it was not sent{again}.")
         return None
     power = Power.CORDON if action.is_about_service else Power.STOP
     refusal = cluster.refusals(power, [action.node]).get(action.node_id, "")
@@ -139,7 +151,7 @@ def _perform(
     return (cluster.stop if action.kind == Kind.STOP else cluster.restart)(action, memo)
 
 
-def _attempt(call: Callable[[], Outcome | str]) -> Outcome | str | TryAgain | Refused:
+def _attempt(call: Callable[[], T]) -> T | TryAgain | Refused:
     try:
         return call()
     except (TryAgain, Refused) as error:
@@ -184,26 +196,26 @@ def _conclude(action: SchedulerAction, result: Outcome | str | TryAgain | Refuse
         actions.finish(action, State.DONE, result)
     elif isinstance(result, Refused) and not action.is_about_service:
         actions.finish(action, State.REFUSED, str(result))
-    else:
-        removals.note_failure(action, str(result))
+    elif actions.note_failure(action, str(result)):
+        hardware_findings.review_nodes([action.node_id])
 
 
-def _look_at_next(name: str) -> bool:
+def _look_at_next(name: str) -> bool | None:
+    """Returns whether the scheduler answered, or None if no look is due."""
     due = _due_looks().filter(cluster=name).exclude(node__in=_claimed_nodes())
     if not due.exists():
-        return False
+        return None
     with trail.write_transaction():
-        if not (removal := due.select_related("node").order_by("look_at").first()):
-            return False
+        removal = due.select_related("node").order_by("look_at").first()
+        if not (removal and (cluster := all_clusters().get(name))):
+            return None
+        # After a failure, the next look is when this claim runs out.
         this, claimed_until = Removal.objects.filter(pk=removal.pk), trail.now() + CLAIM
         this.update(look_at=claimed_until)
-        cluster = all_clusters().get(name)
-    if not cluster:
-        return False
     memo = Memo(removal.memo, lambda notes: None)
     result = _attempt(lambda: cluster.look(removal, memo))
     if not isinstance(result, Outcome):
-        return False  # the mirror shows the outage, and the look is due again after its claim
+        return False
     with trail.write_transaction():
         # An action that was stored meanwhile knows better.
         unchanged = this.filter(action=removal.action_id).exclude(action__state=State.WAITING)

@@ -5,6 +5,7 @@ A review only decides, and stores actions. `outbox.py` sends them, and brings ba
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 from django.db.models import Q
@@ -16,38 +17,14 @@ from inventory.models.nodes import WATCHED
 from inventory.watched_nodes import TITLES
 from scheduling.acting import actions
 from scheduling.acting.actions import Kind, State
-from scheduling.acting.causes import causes_of, suspects
-from scheduling.acting.clusters import (
-    Cluster,
-    Outcome,
-    Power,
-    Standing,
-    all_clusters,
-    clusters_of,
-)
+from scheduling.acting.causes import automatic, causes_of, suspects
+from scheduling.acting.clusters import Cluster, Outcome, Power, Standing, all_clusters
 from scheduling.acting.events import RemovalEvent
-from scheduling.models.acting import (
-    CARD_CORDON,
-    FAULT,
-    Causes,
-    Removal,
-    SchedulerAction,
-    is_whole,
-    reason_of,
-)
+from scheduling.models.acting import Causes, Removal, SchedulerAction, gpus_of, reason_of
 from scheduling.verification import hardware_findings
 
 NODES_PER_WRITE = 200
-_DECIDED = (
-    *("causes", "held_back", "held_since", "uses_room"),
-    *("was_sent", "is_overruled", "action_id", "look_at"),
-)
-
-
-@trail.requires_write
-def review(names: Collection[str]) -> None:
-    """Updates these nodes' removals, and the findings that tell of them."""
-    hardware_findings.review_nodes(sorted({*names, *update(names)}))
+_DECIDED = ("causes", "held_back", "held_since", "uses_room", "standing", "action_id", "look_at")
 
 
 @trail.requires_write
@@ -56,61 +33,73 @@ def update(names: Collection[str]) -> set[str]:
     concerned = Node.objects.filter(WATCHED | Q(name__in=Removal.objects.values("node")))
     if not (nodes := list(bulk.filter_in(concerned.order_by("name"), "name", names))):
         return set()
-    reviewer = _Reviewer()
-    reviewer.review(nodes)
-    reviewer.fill_room()
-    return reviewer.changed
+    clusters, grouped, changed = all_clusters(), defaultdict(list), set[str]()
+    # A node that has changed schedulers is first returned to the one that had it.
+    owed = dict(bulk.filter_in(Removal.objects.values_list("node", "cluster"), "node", names))
+    for node in nodes:
+        home = next((name for name, each in clusters.items() if each.serves(node)), "")
+        if name := owed.get(node.name, home):
+            grouped[name].append(node)
+    for name, its in grouped.items():
+        if name in clusters:
+            changed |= _Review(clusters[name]).run(its)
+        else:
+            abandon(name, actor=trail.SYSTEM)
+    return changed
+
+
+@trail.requires_write
+def review(names: Collection[str]) -> None:
+    """Updates these nodes' removals, and the findings that tell of them."""
+    hardware_findings.review_nodes(sorted({*names, *update(names)}))
 
 
 def to_sweep() -> list[str]:
-    removed = Removal.objects.exclude(node__state=Node.State.RETIRED)
-    return sorted(suspects().union(removed.values_list("node", flat=True)))
+    return sorted(suspects().union(Removal.objects.values_list("node", flat=True)))
 
 
 def sweep() -> None:
     """Catches the changes that no write tells of, such as that of a server setting."""
     for names in bulk.chunks(to_sweep(), NODES_PER_WRITE):
         with trail.write_transaction():
-            review(names)
+            hardware_findings.review_nodes(sorted(update(names)))
 
 
 @trail.requires_write
 def settle(action: SchedulerAction, outcome: Outcome) -> None:
-    """Takes the outcome of a take-out or a return. Once that is done, it takes later news."""
-    removal = Removal.objects.filter(action=action).first()
-    if action.state != State.WAITING:
-        if removal:
-            observe(removal, outcome)
-        return
+    """Takes the outcome of a take-out or a return, which may have been overtaken meanwhile."""
     actions.finish(action, State.DONE, outcome.text)
-    if removal:
+    if removal := Removal.objects.filter(action=action).first():
         removal.was_sent = action.kind == Kind.TAKE_OUT
-        _set_standing(removal, outcome, is_news=outcome.standing == Standing.PUT_BACK)
+        removal.standing, removal.text = outcome
+        removal.save()
         review([removal.node_id])
-
-
-@trail.requires_write
-def note_failure(action: SchedulerAction, error: str) -> None:
-    if action.result != error:
-        actions.note_failure(action, error)
-        hardware_findings.review_nodes([action.node_id])
 
 
 @trail.requires_write
 def observe(removal: Removal, outcome: Outcome) -> None:
     """Takes what the scheduler says of a node for which no action waits."""
     is_in_service = outcome.standing == Standing.IN_SERVICE
-    if removal.is_overruled and is_in_service:
-        if removal.standing == Standing.PUT_BACK:
-            return
-        outcome = outcome._replace(standing=Standing.PUT_BACK)
-    elif is_in_service and removal.standing != Standing.IN_SERVICE:
-        removal.action = None  # so that it is taken out anew
+    if is_in_service and removal.standing == Standing.PUT_BACK:
+        return
+    if (removal.standing, removal.text) == outcome:
+        return
+    if outcome.standing != removal.standing:
+        trail.record(
+            RemovalEvent.CHANGED,
+            outcome.text.rstrip("."),
+            actor=trail.SYSTEM,
+            node=removal.node_id,
+            gpus=removal.gpus,
+            before={"standing": removal.standing},
+            after={"standing": outcome.standing},
+        )
+        if is_in_service:
+            removal.action = None  # so that it is taken out anew
     if not removal.causes and outcome.standing != Standing.OURS:
         removal.was_sent = False  # we were not allowed to return it, and a person has seen to it
-    elif (removal.standing, removal.text) == outcome:
-        return
-    _set_standing(removal, outcome, is_news=outcome.standing != removal.standing)
+    removal.standing, removal.text = outcome
+    removal.save(update_fields=["standing", "text", "was_sent", "action"])
     review([removal.node_id])
 
 
@@ -126,168 +115,121 @@ def abandon(cluster: str, *, actor: str) -> None:
     """Forgets a cluster that is being removed. What we took out of service there stays out."""
     waiting = SchedulerAction.objects.filter(cluster=cluster, state=State.WAITING)
     for action in waiting.select_related("allocation__job"):
-        actions.finish(action, State.SUPERSEDED, "Its mirror was removed.")
-    for removal in Removal.objects.filter(cluster=cluster):
-        _forget(removal, actor)
+        actions.finish(action, State.SUPERSEDED, actions.CLUSTER_GONE)
+    for name in Removal.objects.held_in(cluster).values_list("node", flat=True):
+        summary = f"gpuledger can no longer return {name} to service in {cluster}"
+        trail.record(RemovalEvent.ABANDONED, summary, actor=actor, node=name)
+    Removal.objects.filter(cluster=cluster).delete()
 
 
-def _forget(removal: Removal, actor: str) -> None:
-    if removal.was_sent and removal.standing != Standing.THEIRS:
-        summary = f"gpuledger can no longer return {removal} to service in {removal.cluster}"
-        trail.record(RemovalEvent.ABANDONED, summary, actor=actor, node=removal.node_id)
-    removal.delete()
+class _Review:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._rows = Removal.objects.filter(cluster=cluster.name)
+        self._changed: set[str] = set()
 
+    def run(self, nodes: Sequence[Node]) -> set[str]:
+        self._review(nodes)
+        held = self._rows.filter(held_since__isnull=False).order_by("held_since", "node")
+        if held.exists() and self._room > 0:
+            self._review([each.node for each in held.select_related("node")[: self._room]])
+        return self._changed
 
-def _set_standing(removal: Removal, outcome: Outcome, *, is_news: bool) -> None:
-    if is_news:
-        trail.record(
-            RemovalEvent.CHANGED,
-            outcome.text.rstrip("."),
-            actor=trail.SYSTEM,
-            node=removal.node_id,
-            gpus=removal.gpus,
-            before={"standing": removal.standing},
-            after={"standing": outcome.standing},
-        )
-    removal.standing, removal.text = outcome
-    removal.is_overruled |= outcome.standing == Standing.PUT_BACK
-    removal.save(update_fields=["standing", "text", "is_overruled", "was_sent", "action"])
+    @cached_property
+    def _room(self) -> int:
+        return self._cluster.cap() - self._rows.filter(uses_room=True).count()
 
-
-class _Reviewer:
-    def __init__(self) -> None:
-        self.changed: set[str] = set()
-        self._clusters = all_clusters()
-        self._touched: set[str] = set()  # the clusters that may have gained room
-        self._room: dict[str, int] = {}
-
-    def review(self, nodes: Sequence[Node]) -> None:
-        rows = Removal.objects.select_related("action").in_bulk([node.name for node in nodes])
-        homes = clusters_of(nodes, self._clusters.values())
-        by_cluster = defaultdict[str, list[Node]](list)
+    def _review(self, nodes: Sequence[Node]) -> None:
+        rows = self._rows.select_related("action").in_bulk([node.name for node in nodes])
+        refusals = self._cluster.refusals(Power.CORDON, nodes)
+        # Without the right, we follow only what we already have out.
+        ignored = refusals.keys() - {name for name, row in rows.items() if row.was_sent}
+        served = filter(self._cluster.serves, nodes)
+        causes = causes_of([node for node in served if node.name not in ignored])
         for node in nodes:
-            removal, home = rows.get(node.name), homes.get(node.name)
-            if removal and removal.cluster not in self._clusters:
-                _forget(rows.pop(node.name), trail.SYSTEM)
-            elif removal:
-                by_cluster[removal.cluster].append(node)
-            elif home:
-                by_cluster[home.name].append(node)
-        for name, its in by_cluster.items():
-            cluster = self._clusters[name]
-            refusals = cluster.refusals(Power.CORDON, its)
-            its = [node for node in its if node.name in rows or node.name not in refusals]
-            causes = causes_of([node for node in its if homes.get(node.name) is cluster])
-            for node in its:
-                self._touched.add(name)
-                if node.name in rows or node.name in causes:
-                    removal = rows.get(node.name) or Removal(cluster=name)
-                    removal.node = node
-                    found, refusal = causes.get(node.name, {}), refusals.get(node.name, "")
-                    self._review_one(removal, cluster, found, refusal)
+            if node.name in rows or node.name in causes:
+                removal = rows.get(node.name) or Removal(cluster=self._cluster.name)
+                removal.node = node
+                self._review_one(removal, causes.get(node.name, {}), refusals.get(node.name, ""))
 
-    def fill_room(self) -> None:
-        """Lets through what the cap has held back the longest."""
-        for name in sorted(self._touched):
-            held = Removal.objects.filter(cluster=name, held_since__isnull=False)
-            if held.exists() and (room := self._room_in(self._clusters[name])) > 0:
-                firsts = held.select_related("node").order_by("held_since", "node")[:room]
-                self.review([each.node for each in firsts])
-
-    def _room_in(self, cluster: Cluster) -> int:
-        if cluster.name not in self._room:
-            used = Removal.objects.filter(cluster=cluster.name, uses_room=True).count()
-            self._room[cluster.name] = cluster.cap() - used
-        return self._room[cluster.name]
-
-    def _review_one(self, removal: Removal, cluster: Cluster, found: Causes, refusal: str) -> None:
+    def _review_one(self, removal: Removal, found: Causes, refusal: str) -> None:
         before, acted_on = [getattr(removal, name) for name in _DECIDED], removal.causes
-        is_retired = removal.node.state == Node.State.RETIRED
-        self._decide(removal, cluster, {} if refusal and not removal.was_sent else found)
-        if is_retired:
-            # It stays out, since its card is still bad. If it comes back, it is reviewed anew.
-            self._drop_action(removal)
-            self._use_room(removal, cluster, False)
-        else:
-            self._act(removal, cluster, acted_on, refusal)
-        if is_retired:
+        if removal.standing == Standing.PUT_BACK and found != acted_on | removal.held_back:
+            removal.standing, removal.text, removal.action = Standing.IN_SERVICE, "", None
+        self._apply_cap(removal, found)
+        if removal.node.state == Node.State.RETIRED and self._cluster.has(removal.node):
+            # Its card was never mended, so it stays out. If it comes back, it is reviewed anew.
+            _drop_action(removal)
+            self._use_room(removal, False)
             removal.look_at = None
-        elif not removal.look_at:
-            is_sent = removal.action and removal.action.state == State.WAITING
-            removal.look_at = trail.now() + cluster.look_every if is_sent else trail.now()
+        else:
+            self._act(removal, removal.causes != acted_on, refusal)
+            removal.look_at = removal.look_at or trail.now()
         if not (removal.causes or removal.held_back or removal.was_sent):
-            if not removal._state.adding:
-                self.changed.add(removal.node_id)
-                removal.delete()
+            self._changed.add(removal.node_id)
+            removal.delete()
         elif before != [getattr(removal, name) for name in _DECIDED]:
-            self.changed.add(removal.node_id)
+            self._changed.add(removal.node_id)
             removal.save()
 
-    def _decide(self, removal: Removal, cluster: Cluster, found: Causes) -> None:
+    def _apply_cap(self, removal: Removal, found: Causes) -> None:
         """Divides the causes into those that are acted on and those that the cap holds back."""
-        if found.keys() - removal.causes.keys():
-            removal.is_overruled = False
-        chosen = {key: text for key, text in found.items() if not key.startswith(FAULT)}
-        if is_whole(chosen) or (chosen and not cluster.takes_cards):
-            beyond = []
-        else:
-            faulty = (key.removeprefix(FAULT) for key in found if key.startswith(FAULT))
-            beyond = [uuid for uuid in faulty if CARD_CORDON + uuid not in chosen]
         # A person's decision about a node, either way, is no removal of ours.
-        needs_room = beyond and not (removal.is_overruled or removal.standing == Standing.THEIRS)
-        is_held = needs_room and not removal.uses_room and self._room_in(cluster) <= 0
+        is_decided = removal.standing in (Standing.THEIRS, Standing.PUT_BACK)
+        capped = {} if is_decided else automatic(found, by_card=self._cluster.takes_cards)
+        has_room = bool(capped) and (removal.uses_room or self._room > 0)
         is_returning = not found and removal.was_sent and removal.uses_room
-        self._use_room(removal, cluster, is_returning or bool(needs_room and not is_held))
-        removal.causes = chosen if is_held else found
-        removal.held_back = {FAULT + uuid: found[FAULT + uuid] for uuid in beyond if is_held}
-        if is_held and not removal.held_since:
+        self._use_room(removal, has_room or is_returning)
+        removal.held_back = {} if has_room else capped
+        removal.causes = {key: text for key, text in found.items() if key not in removal.held_back}
+        if not removal.held_back:
+            removal.held_since = None
+        elif not removal.held_since:
+            removal.held_since = trail.now()
             trail.record(
                 RemovalEvent.HELD_BACK,
-                f"{removal} stays in service in {TITLES[cluster.scheduler]}, because the cap on "
-                "automatic removals is reached",
+                f"{removal} stays in service in {TITLES[self._cluster.scheduler]}, because the cap "
+                "on automatic removals is reached",
                 actor=trail.SYSTEM,
                 node=removal.node_id,
-                gpus=beyond,
+                gpus=gpus_of(removal.held_back),
                 reason=reason_of(removal.held_back),
             )
-        removal.held_since = (removal.held_since or trail.now()) if is_held else None
 
-    def _use_room(self, removal: Removal, cluster: Cluster, uses_room: bool) -> None:
-        if cluster.name in self._room:
-            self._room[cluster.name] -= uses_room - removal.uses_room
-        removal.uses_room = uses_room
+    def _use_room(self, removal: Removal, uses_room: bool) -> None:
+        if uses_room != removal.uses_room:
+            self._room -= uses_room - removal.uses_room
+            removal.uses_room = uses_room
 
-    def _act(self, removal: Removal, cluster: Cluster, acted_on: Causes, refusal: str) -> None:
+    def _act(self, removal: Removal, has_new_causes: bool, refusal: str) -> None:
         """Stores an action, unless the last one still does what is wanted."""
-        last, withheld = removal.action, actions.withholding(cluster, refusal)
-        kind = Kind.TAKE_OUT if removal.causes else Kind.GIVE_BACK
+        last, withheld = removal.action, actions.withholding(self._cluster, refusal)
         if last and last.state == State.WAITING and withheld:
             actions.finish(last, *withheld)
-            self.changed.add(removal.node_id)
-        is_rehearsal = last and last.kind == Kind.TAKE_OUT and cluster.dry_run and not refusal
-        if not (removal.causes or removal.was_sent or is_rehearsal):
-            if last and last.state == State.WAITING:
-                self._drop_action(removal)
+            self._changed.add(removal.node_id)
+        is_rehearsed = (
+            last and last.state == State.DRY_RUN and self._cluster.dry_run and not refusal
+        )
+        if not (removal.causes or removal.was_sent or (is_rehearsed and has_new_causes)):
+            _drop_action(removal)
             return
-        is_new = bool(removal.causes.keys() - acted_on.keys())
-        is_narrower = cluster.takes_cards and removal.causes.keys() != acted_on.keys()
         is_released = last and last.is_withheld and last.state != (withheld and withheld[0])
-        is_due = not last or last.kind != kind or is_new or is_narrower or is_released
-        if is_due and not (removal.causes and removal.is_overruled):
-            self._drop_action(removal)
+        is_overruled = removal.standing == Standing.PUT_BACK
+        if (not last or has_new_causes or is_released) and not is_overruled:
+            gpus = [] if removal.is_whole else removal.gpus or (last.gpus if last else [])
+            _drop_action(removal)
             removal.action = actions.enqueue(
-                kind,
-                cluster,
+                Kind.TAKE_OUT if removal.causes else Kind.GIVE_BACK,
+                self._cluster,
                 removal.node,
                 actor=trail.SYSTEM,
                 reason=removal.reason,
-                gpus=(() if removal.is_whole else removal.gpus)
-                if removal.causes
-                else (last.gpus if last else ()),
+                gpus=gpus,
                 refusal=refusal,
             )
 
-    def _drop_action(self, removal: Removal) -> None:
-        if removal.action:
-            actions.finish(removal.action, State.SUPERSEDED, "It was no longer wanted.")
-        removal.action = None
+
+def _drop_action(removal: Removal) -> None:
+    if removal.action:
+        actions.finish(removal.action, State.SUPERSEDED, "It was no longer wanted.")
+    removal.action = None

@@ -1,6 +1,5 @@
 """What people are told of a watched node that should be out of service, and what to run by hand."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
@@ -10,23 +9,18 @@ from django.db.models import Q, QuerySet
 from gpuledger_agent.observation import NOMAD
 from inventory.models import Node
 from inventory.watched_nodes import (
+    NOMAD_SELF,
     TITLES,
     CordonAdvice,
     cordon_advice,
     cordon_reasons,
-    give_back_command,
     take_out_command,
     watches_of,
 )
 from scheduling.acting.causes import causes_of
-from scheduling.acting.clusters import Cluster, Power, Standing, clusters_of
+from scheduling.acting.clusters import Cluster, Power, Standing, all_clusters
 from scheduling.models import Finding
-from scheduling.models.acting import (
-    Causes,
-    Removal,
-    SchedulerAction,
-    reason_of,
-)
+from scheduling.models.acting import Causes, Removal, SchedulerAction, reason_of
 
 ACTIONS_SHOWN = 10
 
@@ -36,6 +30,7 @@ class State(StrEnum):
     DRY_RUN = auto()
     HELD_BACK = auto()
     WAITING = auto()
+    FAILING = auto()
     OUT = auto()
     THEIRS = auto()
     PUT_BACK = auto()
@@ -60,27 +55,22 @@ def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:
     """By name, what there is to say of each of these nodes that is watched."""
     if not (watched := [node for node in nodes if node.watched_by]):
         return {}
-    watches, causes = watches_of(watched), causes_of(watched)
-    rows = Removal.objects.select_related("action").in_bulk([node.name for node in watched])
-    concerned = [node for node in watched if node.name in causes or node.name in rows]
+    watches = watches_of(watched)
     names = {name: watch.node_name for name, watch in watches.items() if watch.node_name}
-    ids: dict[str, str] = {}
-    refusals = {node.name: _no_mirror(node) for node in concerned}
-    for cluster, its in _by_cluster(concerned).items():
-        ids |= cluster.names(its)
-        refusals |= {node.name: "" for node in its} | cluster.refusals(Power.CORDON, its)
-    cordons, found = cordon_reasons(concerned), {}
+    statuses, found = _statuses(watched, names), {}
+    untold = {
+        name for name, it in statuses.items() if it.state in (State.NOT_ALLOWED, State.DRY_RUN)
+    }
+    cordons = cordon_reasons([node for node in watched if node.name in untold])
     for node in watched:
-        watch, its_causes = watches.get(node.name), causes.get(node.name, {})
-        error = watch.error if watch and node.mirror_kind != node.watched_by else ""
-        its_name = ids.get(node.name) or names.get(node.name, node.name)
-        status = advice = None
-        if node.name in refusals:
-            teller = _Teller(node, its_name, has_id=node.name in ids)
-            status = teller.status(rows.get(node.name), its_causes, refusals[node.name])
-        if status and status.state in (State.NOT_ALLOWED, State.DRY_RUN) and node.name in cordons:
-            advice = cordon_advice(node.watched_by, its_name, cordons[node.name])
-        found[node.name] = Watching(error, advice, status)
+        name, watch, reason = node.name, watches.get(node.name), cordons.get(node.name)
+        found[name] = Watching(
+            watch.error if watch and node.mirror_kind != node.watched_by else "",
+            None
+            if reason is None
+            else cordon_advice(node.watched_by, names.get(name, name), reason),
+            statuses.get(name),
+        )
     return found
 
 
@@ -91,12 +81,11 @@ def actions_on(node: str, gpu: str = "") -> QuerySet[SchedulerAction]:
 
 
 def actions_for_finding(finding: Finding) -> QuerySet[SchedulerAction]:
-    """Those asked for from the finding and, for a card, its node's removals since it opened."""
+    """Those asked for from the finding and, for a card, its node's removals while it was open."""
     chosen = Q(finding=finding)
     if finding.key.startswith("gpu:"):
-        chosen |= Q(finding=None, created_at__gte=finding.opened_at) & (
-            Q(created_at__lte=finding.closed_at) if finding.closed_at else Q()
-        )
+        until = Q(created_at__lte=finding.closed_at) if finding.closed_at else Q()
+        chosen |= Q(until, finding=None, created_at__gte=finding.opened_at)
     return _latest(SchedulerAction.objects.filter(chosen, node=finding.node_id))
 
 
@@ -104,73 +93,85 @@ def _latest(rows: QuerySet[SchedulerAction]) -> QuerySet[SchedulerAction]:
     return rows.order_by("-id")[:ACTIONS_SHOWN]
 
 
-def _by_cluster(nodes: Sequence[Node]) -> dict[Cluster, list[Node]]:
-    homes, grouped = clusters_of(nodes), defaultdict(list)
-    for node in nodes:
-        if node.name in homes:
-            grouped[homes[node.name]].append(node)
-    return grouped
+def _statuses(nodes: Sequence[Node], reported: dict[str, str]) -> dict[str, RemovalStatus]:
+    """`reported` has what the agents say that their schedulers call them."""
+    causes = causes_of(nodes)
+    rows = Removal.objects.select_related("action").in_bulk([node.name for node in nodes])
+    concerned = [node for node in nodes if node.name in causes or node.name in rows]
+    live = [node for node in concerned if node.state != Node.State.RETIRED]
+    found = {}
+    for cluster in all_clusters().values() if live else ():
+        if its := list(filter(cluster.serves, live)):
+            names, refusals = cluster.names(its), cluster.refusals(Power.CORDON, its)
+            for node in its:
+                name = names.get(node.name) or _fallback_name(node, reported)
+                case = _Case(node, name, causes.get(node.name, {}), refusals.get(node.name, ""))
+                if (row := rows.get(node.name)) and row.cluster == cluster.name:
+                    found[node.name] = case.status(cluster, row)
+                elif case.causes:
+                    found[node.name] = case.untold()
+    for node in live:
+        if node.name in causes and node.name not in found:
+            why = f'A mirror of {TITLES[node.watched_by]} with "cordon" in its `may` would do that.'
+            case = _Case(node, _fallback_name(node, reported), causes[node.name], why)
+            found[node.name] = case.untold()
+    return found
 
 
-def _no_mirror(node: Node) -> str:
-    return f'A mirror of {TITLES[node.watched_by]} with "cordon" in its `may` would see to that.'
+def _fallback_name(node: Node, reported: dict[str, str]) -> str:
+    return NOMAD_SELF if node.watched_by == NOMAD else reported.get(node.name, node.name)
 
 
 @dataclass
-class _Teller:
+class _Case:
     node: Node
-    its_name: str
-    has_id: bool
+    its_name: str  # in its scheduler's commands
+    causes: Causes
+    refusal: str
 
     @property
     def title(self) -> str:
         return TITLES[self.node.watched_by]
 
-    def status(self, removal: Removal | None, causes: Causes, refusal: str) -> RemovalStatus:
-        action = removal.action if removal else None
-        if not removal:
-            return self._still_in(State.NOT_ALLOWED, causes, refusal)
+    def status(self, cluster: Cluster, removal: Removal) -> RemovalStatus:
+        action, is_out = removal.action, removal.standing == Standing.OURS
         if removal.held_back:
             why = "The cap on automatic removals is reached. It is taken out when there is room, "
-            return self._still_in(State.HELD_BACK, causes, why + "or at once if you cordon it.")
+            return self.untold(State.HELD_BACK, why + "or at once if you cordon it.")
         if action and action.state == SchedulerAction.State.WAITING:
-            return self._waiting(action, causes)
-        if action and action.is_withheld and not causes:
+            return self._waiting(action, cluster.undo_command(removal, self.its_name))
+        if action and not removal.causes:
             text = f"{self.node} stays out of service in {self.title}. {action.result}"
-            return RemovalStatus(State(action.state), text, self._give_back())
+            state = State.NOT_ALLOWED if self.refusal else State.DRY_RUN
+            return RemovalStatus(state, text, cluster.undo_command(removal, self.its_name))
         if removal.standing == Standing.THEIRS:
             return RemovalStatus(State.THEIRS, removal.text)
-        if removal.is_overruled:
-            text = f"{removal.text} gpuledger leaves it so, until there is a new fault or cordon."
-            return RemovalStatus(State.PUT_BACK, text, self._take_out(causes))
-        if action and action.is_withheld:
-            return self._still_in(State(action.state), causes, action.result)
-        text = f"{removal.text} It returns when its last fault or cordon is cleared."
-        return RemovalStatus(State.OUT, text)
+        if removal.standing == Standing.PUT_BACK:
+            text = f"{removal.text} gpuledger leaves it so until its faults or cordons change."
+            return RemovalStatus(State.PUT_BACK, text, self._take_out())
+        if action and action.is_withheld and (cluster.takes_cards or not is_out):
+            return self.untold(State(action.state), action.result)
+        then = "It returns when its last fault or cordon is cleared."
+        if self.refusal or cluster.dry_run:
+            then = f"It will not return by itself. {self.refusal or 'A dry run is on.'}"
+        return RemovalStatus(State.OUT, f"{removal.text} {then}")
 
-    def _still_in(self, state: State, causes: Causes, why: str) -> RemovalStatus:
-        text = f"{self.title} has not been told to keep new work off {self.node}. {why}"
-        return RemovalStatus(state, text.strip(), self._take_out(causes))
-
-    def _waiting(self, action: SchedulerAction, causes: Causes) -> RemovalStatus:
-        if causes:
-            state, command = State.WAITING, self._take_out(causes)
-            text = f"gpuledger is asking {self.title} to keep new work off {self.node}."
-        else:
-            state, command = State.RETURNING, self._give_back()
-            text = f"gpuledger is asking {self.title} to return {self.node} to service."
-        if not action.result:
-            return RemovalStatus(state, text)
+    def untold(self, state: State = State.NOT_ALLOWED, why: str = "") -> RemovalStatus:
+        text = f"gpuledger has not asked {self.title} to keep new work off {self.node}."
+        where = " Run the command on the node." if self.its_name == NOMAD_SELF else ""
         return RemovalStatus(
-            state, f"{text} That failed, and is tried again. {action.result}", command
+            state, f"{text} {why or self.refusal}{where}".strip(), self._take_out()
         )
 
-    def _take_out(self, causes: Causes) -> str:
-        return take_out_command(self.node.watched_by, self._name(), reason_of(causes))
+    def _waiting(self, action: SchedulerAction, undo_command: str) -> RemovalStatus:
+        is_return = action.kind == SchedulerAction.Kind.GIVE_BACK
+        wish = f"return {self.node} to service" if is_return else f"keep new work off {self.node}"
+        text = f"gpuledger is asking {self.title} to {wish}."
+        if not action.result:
+            return RemovalStatus(State.RETURNING if is_return else State.WAITING, text)
+        text += f" That has failed, and is tried again. {action.result}"
+        return RemovalStatus(State.FAILING, text, undo_command if is_return else self._take_out())
 
-    def _give_back(self) -> str:
-        return give_back_command(self.node.watched_by, self._name())
-
-    def _name(self) -> str:
-        """Nomad's commands take only a node's id, or -self."""
-        return self.its_name if self.has_id or self.node.watched_by != NOMAD else "-self"
+    def _take_out(self) -> str:
+        reason = reason_of(self.causes).replace("`", "")  # a finding puts it between backticks
+        return take_out_command(self.node.watched_by, self.its_name, reason)

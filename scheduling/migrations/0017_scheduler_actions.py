@@ -134,12 +134,6 @@ class Migration(migrations.Migration):
                     models.BooleanField(default=False, help_text="There may be something to undo"),
                 ),
                 (
-                    "is_overruled",
-                    models.BooleanField(
-                        default=False, help_text="A person put it back, and no cause has come since"
-                    ),
-                ),
-                (
                     "standing",
                     models.CharField(
                         choices=[

@@ -1,5 +1,7 @@
 """What gpuledger has asked of other schedulers, and what it has taken out of service in them."""
 
+from typing import Self
+
 from django.db import models
 from django.db.models import Q
 
@@ -9,7 +11,9 @@ from scheduling.models.findings import Finding
 
 # How a cause's key starts. The last two are followed by a UUID.
 NODE_CORDON, MAINTENANCE, CARD_CORDON, FAULT = "node", "maintenance", "cordon:", "fault:"
-Causes = dict[str, str]  # a key for each reason to be out of service -> that reason in words
+Causes = dict[
+    str, str
+]  # a key for each reason to be out of service -> its words, or none for a slice
 
 
 def gpus_of(causes: Causes) -> list[str]:
@@ -21,8 +25,9 @@ def is_whole(causes: Causes) -> bool:
 
 
 def reason_of(causes: Causes) -> str:
-    """The first cause in words, on one line, and how many more there are."""
-    first, *others = [text for text in causes.values() if text] or [""]
+    """One cause on one line, an operator's for choice, and how many more there are."""
+    in_order = sorted(causes, key=lambda key: (key.startswith(FAULT), key))
+    first, *others = [causes[key] for key in in_order if causes[key]] or [""]
     first = " ".join("".join(each if each.isprintable() else " " for each in first).split())[:170]
     return f"{first} (and {len(others):,} more)" if others else first
 
@@ -87,6 +92,18 @@ class SchedulerAction(models.Model):
     def is_withheld(self) -> bool:
         return self.state in (self.State.DRY_RUN, self.State.NOT_ALLOWED)
 
+    @property
+    def needs_attention(self) -> bool:
+        is_failing = self.state == self.State.WAITING and bool(self.result)
+        return is_failing or self.state in (self.State.REFUSED, self.State.NOT_ALLOWED)
+
+
+class Removals(models.QuerySet["Removal"]):
+    def held_in(self, cluster: str) -> Self:
+        """Those that we may have something to undo for."""
+        others = (Removal.Standing.THEIRS, Removal.Standing.PUT_BACK)
+        return self.filter(cluster=cluster, was_sent=True).exclude(standing__in=others)
+
 
 class Removal(models.Model):
     """A node that is to be out of service in its scheduler, whole or in part, or that still is."""
@@ -104,9 +121,6 @@ class Removal(models.Model):
     held_since = models.DateTimeField(null=True)
     uses_room = models.BooleanField(default=False, help_text="It counts against the cap")
     was_sent = models.BooleanField(default=False, help_text="There may be something to undo")
-    is_overruled = models.BooleanField(
-        default=False, help_text="A person put it back, and no cause has come since"
-    )
     standing = models.CharField(
         max_length=20, choices=Standing.choices, default=Standing.IN_SERVICE
     )
@@ -116,6 +130,8 @@ class Removal(models.Model):
         SchedulerAction, null=True, related_name="+", on_delete=models.PROTECT
     )
     look_at = models.DateTimeField(null=True, db_index=True, help_text="When it is next read")
+
+    objects = Removals.as_manager()
 
     class Meta:
         indexes = [

@@ -114,7 +114,7 @@ def _with_removals(problems: Sequence[Problem]) -> Iterator[Problem]:
     for problem in problems:
         if status := watching.get(problem.node, Watching()).removal:
             by_hand = f" To do it by hand, run `{status.command}`." if status.command else ""
-            is_loud = status.state == State.HELD_BACK
+            is_loud = status.state in (State.HELD_BACK, State.FAILING)
             yield replace(
                 problem,
                 next_step=f"{problem.next_step} {status.text}{by_hand}",

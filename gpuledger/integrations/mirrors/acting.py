@@ -10,9 +10,8 @@ from gpuledger.integrations.mirrors.kinds import kind_of
 from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger_common import bulk
 from inventory.models import Node
-from inventory.watched_nodes import give_back_command
 from scheduling.acting import actions, removals
-from scheduling.acting.clusters import Cluster, Power, Standing
+from scheduling.acting.clusters import Cluster, Power
 from scheduling.models.acting import Removal, SchedulerAction
 
 
@@ -46,14 +45,16 @@ def find_clusters() -> Iterator[Cluster]:
 
 def held(mirror: Mirror) -> list[str]:
     """A sentence for each node that we have out of service there."""
-    rows = Removal.objects.filter(cluster=mirror.actor, was_sent=True).select_related("node")
-    ours = rows.exclude(standing__in=(Standing.THEIRS, Standing.PUT_BACK)).order_by("node")
-    nodes = [each.node for each in ours.exclude(node__state=Node.State.RETIRED)]
-    names = kind_of(mirror).cluster(mirror).names(nodes)
+    ours = Removal.objects.held_in(mirror.actor).exclude(node__state=Node.State.RETIRED)
+    rows, cluster = (
+        list(ours.select_related("node").order_by("node")),
+        kind_of(mirror).cluster(mirror),
+    )
+    names = cluster.names([each.node for each in rows])
     return [
-        f"{node} is out of service (`{give_back_command(mirror.kind, names[node.name])}`)."
-        for node in nodes
-        if node.name in names
+        f"{each} is out of service (`{cluster.undo_command(each, names[each.node_id])}`)."
+        for each in rows
+        if each.node_id in names
     ]
 
 

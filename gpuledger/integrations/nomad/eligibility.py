@@ -16,26 +16,28 @@ from gpuledger.integrations.mirrors.acting import MirrorCluster
 from gpuledger.integrations.mirrors.endpoints import endpoint_of
 from gpuledger.integrations.mirrors.errors import MirrorError
 from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.nomad import stops
 from gpuledger.integrations.nomad.client import Client, connect, segment
 from gpuledger.integrations.nomad.reading import UNREADABLE
 from gpuledger.integrations.nomad.replies import Reply
 from gpuledger_common import bulk
 from inventory.models import Node
 from scheduling.acting.clusters import Memo, Outcome, Standing
-from scheduling.models.acting import Removal
+from scheduling.models.acting import Removal, SchedulerAction
 
 ELIGIBLE, INELIGIBLE = "eligible", "ineligible"
 MADE_INELIGIBLE = "Node marked as ineligible for scheduling"
 MADE_ELIGIBLE = "Node marked as eligible for scheduling"
 EVENTS_KEPT = 10
 # After a crash, a change counts as ours only if Nomad made it this soon after we sent it.
-TAKES_EFFECT_WITHIN = timedelta(seconds=5)
+TAKES_EFFECT_WITHIN = timedelta(seconds=10)
+GONE = "Nomad no longer has the node {}."
 WORDS = {
     Standing.IN_SERVICE: "{} is eligible in Nomad.",
     Standing.PUT_BACK: "Someone made {} eligible in Nomad again.",
     Standing.OURS: "gpuledger made {} ineligible in Nomad.",
-    Standing.THEIRS: "{} is ineligible in Nomad, and stays so: someone else may have drained it "
-    "or made it ineligible.",
+    Standing.THEIRS: "{} is ineligible in Nomad, which may be someone else's doing, so gpuledger "
+    "will not make it eligible.",
 }
 
 
@@ -78,6 +80,8 @@ class NomadCluster(MirrorCluster):
     def give_back(self, removal: Removal, memo: Memo) -> Outcome:
         with self._connected() as client:
             found = [_give_back(client, id, memo) for id in sorted({*self._ids(removal), *memo})]
+        if not any(found):
+            return Outcome(Standing.IN_SERVICE, GONE.format(removal.node))
         standing = Standing.THEIRS if Standing.THEIRS in found else Standing.IN_SERVICE
         return Outcome(standing, WORDS[standing].format(removal.node))
 
@@ -85,6 +89,12 @@ class NomadCluster(MirrorCluster):
         with self._connected() as client:
             found = [_standing(_read(client, id), id, memo) for id in self._ids(removal)]
         return _outcome(removal, found)
+
+    def stop(self, action: SchedulerAction, memo: Memo) -> str:
+        return stops.stop(self.mirror, action, memo)
+
+    def restart(self, action: SchedulerAction, memo: Memo) -> str:
+        return stops.restart(self.mirror, action, memo)
 
     def _ids(self, removal: Removal) -> list[str]:
         """A machine can be in Nomad twice, as after its data folder is wiped."""
@@ -102,12 +112,12 @@ def _outcome(removal: Removal, found: Sequence[Standing | None]) -> Outcome:
     for standing, words in WORDS.items():
         if standing in found:
             return Outcome(standing, words.format(removal.node))
-    raise MirrorError(f"Nomad no longer has the node {removal.node}.")
+    raise MirrorError(GONE.format(removal.node))
 
 
 def _take_out(client: Client, id: str, memo: Memo) -> Standing | None:
     node = _read(client, id)
-    if (standing := _standing(node, id, memo)) != Standing.IN_SERVICE or not node:
+    if (standing := _standing(node, id, memo)) in (Standing.OURS, Standing.THEIRS) or not node:
         return standing
     sent_at = datetime.now(UTC).timestamp()  # the real time, to compare with Nomad's
     memo[id] = Mark(created=node.create_index, index=_latest_index(node), sent_at=sent_at)
@@ -145,9 +155,12 @@ def _standing(node: NodeState | None, id: str, memo: Memo) -> Standing | None:
         mark = _confirmed(node, mark)
     if not mark or mark["created"] != node.create_index:
         return Standing.IN_SERVICE if is_eligible else Standing.THEIRS
+    changes, was_theirs = _changes(node, mark), mark.get("is_taken_over")
     if is_eligible:
-        return Standing.PUT_BACK
-    if mark.get("is_taken_over") or _changes(node, mark) or _has_gap(node, mark):
+        # The end of a drain makes a node eligible too, which says nothing about its cards.
+        is_meant = not was_theirs and [each.message for each in changes] == [MADE_ELIGIBLE]
+        return Standing.PUT_BACK if is_meant else Standing.IN_SERVICE
+    if was_theirs or changes or _has_gap(node, mark):
         memo[id] = mark | {"is_taken_over": True}
         return Standing.THEIRS
     memo[id] = mark | {"index": _latest_index(node)}
