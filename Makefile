@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 READY = $(VENV)/.installed
 DEV_READY = $(VENV)/.installed-dev
 
-.PHONY: run demo test test-system test-host test-postgresql test-wheel lint lock
+.PHONY: run demo test test-system test-host test-gpu test-postgresql test-wheel lint lock
 
 run: $(READY)
 	@exec $(BIN)/python manage.py up --local-agent $(ARGS)
@@ -24,6 +24,10 @@ test-system: $(DEV_READY)
 # These tests take turns on two emulated machines, with systemd and only cgroup v2.
 test-host: $(DEV_READY)
 	$(BIN)/python -m pytest -m host tests/host --numprocesses 2 --dist loadgroup $(ARGS)
+
+# On this machine's own NVIDIA cards, which must be idle. CI has none, and does not run this.
+test-gpu: $(DEV_READY)
+	$(BIN)/python -m pytest tests/real_gpu $(ARGS)
 
 # The tests that use Django's database, on a throwaway PostgreSQL for each worker. The long walk of
 # every form in Chromium is about the browser, and test-system has it.

@@ -1,6 +1,10 @@
-"""What one poll's reading of 8 GPUs costs the agent, by how the node is being used."""
+"""What one poll's reading of 8 GPUs costs the agent, by how the node is being used.
+
+With --real, it reads this machine's own cards instead, as they are being used now.
+"""
 
 import os
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -35,16 +39,25 @@ def main():
 
 def measure(kernel, labels):
     work = kernel.start("python", labels=labels, computes=bool(labels))
-    with closing(NvmlReader(30, root=kernel.root)) as reader:
-        reader.read()
-        kernel.opened()
+    cost = time_reads(kernel.root, kernel.opened)
+    kernel.end(work)
+    return f"{cost}, {len(kernel.opened())} cards opened"
+
+
+def time_reads(root, after_first=lambda: None):
+    with closing(NvmlReader(30, root=root)) as reader:
+        if error := reader.read().error:
+            sys.exit(error)
+        after_first()
         before = cpu_seconds(os.getpid())
         for _ in range(READS):
             reader.read()
         each = (cpu_seconds(os.getpid()) - before) / READS
-    kernel.end(work)
-    return f"{each * 1000:.0f} ms of CPU a poll, {len(kernel.opened())} cards opened"
+    return f"{each * 1000:.0f} ms of CPU a poll"
 
 
 if __name__ == "__main__":
-    main()
+    if "--real" in sys.argv:
+        print(time_reads(Path("/")))
+    else:
+        main()

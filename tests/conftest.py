@@ -12,6 +12,9 @@ from tests.shared import ABSENT
 # No agent of a test asks this machine's own Docker or Podman.
 os.environ.update(DOCKER_HOST="unix:///dev/null", CONTAINER_HOST="unix:///dev/null")
 
+# Only `make test-gpu` collects these, as they need a real card.
+collect_ignore = ["real_gpu"]
+
 # These fixtures start real servers, containers or schedulers.
 SYSTEM_FIXTURES = {
     *("install", "site", "saved", "demo", "lab"),

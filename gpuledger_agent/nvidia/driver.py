@@ -40,7 +40,7 @@ class Driver:
 
 def read_driver(root: Path) -> Driver:
     module, bus = root / "sys/module/nvidia", PciBus(root)
-    if not (identity := file_identity(module / "refcnt")):
+    if not (identity := file_identity(module)):
         return Driver()
     addresses = sorted(each for each in _names(root / "sys/bus/pci/drivers/nvidia") if ":" in each)
     try:
@@ -63,6 +63,8 @@ def read_driver(root: Path) -> Driver:
 
 def _users(module: Path) -> int:
     """Each open device file counts as a reference, and so does each module that needs this one."""
+    if module.exists() and not (module / "refcnt").exists():
+        return 1  # a kernel that cannot unload modules keeps no count, so there may be users
     return max(0, _number(module / "refcnt") - len(_names(module / "holders")))
 
 

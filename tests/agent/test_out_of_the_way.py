@@ -178,6 +178,22 @@ def test_a_kernel_that_shows_no_interrupts_has_no_card_taken_for_idle(kernel, ag
     assert len(reader.read().unlisted) >= 3
 
 
+@needs_landlock
+def test_a_kernel_that_cannot_unload_modules_has_work_seen_and_resets_waited_for(kernel, agent):
+    def start(*command, **options):
+        process = kernel.start(*command, **options)
+        for count in kernel.root.glob("sys/module/*/refcnt"):
+            count.unlink()
+        return process
+
+    work = start("python", labels="a", computes=True)
+    reader = agent(kernel)
+    assert [each.pid for each in reader.read().processes] == [work.pid]
+    start("nvidia-smi", "-r", "-i", "1")
+    kernel.opened()
+    assert (reader.read().error, kernel.opened()) == ("", "a")
+
+
 def test_a_stopped_card_that_fails_to_start_for_a_job_is_noticed_at_once(kernel, agent):
     reader = agent(kernel)
     append(kernel.node, "[gpu b]", "present = no")
