@@ -33,7 +33,7 @@ _GIVES_A_CARD = re.compile(rb"NVIDIA_VISIBLE_DEVICES|/dev/nvidia[0-9]")
 _REPLICA = re.compile(r"(::|/vgpu)[0-9]+$")
 
 _DOUBTFUL = "Pods with the resource {} are not checked: it may be GPUs, but its ids name none."
-_DRA = "Pods that get GPUs by DRA are not checked: the kubelet records no UUIDs."
+DRA_UNCHECKED = "Pods that get GPUs by DRA are not checked: the kubelet records no UUIDs."
 
 Names = dict[str, tuple[str, str]]  # a pod's UID -> its namespace and name
 
@@ -71,7 +71,7 @@ class Kubernetes:
         claimants = _dra_claimants(daemon, folder, pods)
         doubtful = _doubtful_resources(gpus, offered, entries, pods) - ours
         causes = [_DOUBTFUL.format(min(doubtful)[:80])] if doubtful else []
-        causes += [_DRA] if claimants else []
+        causes += [DRA_UNCHECKED] if claimants else []
         if not (live or ours & offered.keys() or claimants is not None):
             return Watch(KUBERNETES, error=causes[0], node_name=name) if doubtful else None
         unchecked = {each.pod for each in entries if each.resource in doubtful}
@@ -212,7 +212,21 @@ def _dra_claimants(daemon: Daemon, folder: str, pods: set[str]) -> set[str] | No
         claims = daemon.file(f"{folder}/dra_manager_state").read_text(errors="replace")
     except OSError:
         return pods if has_driver else None
-    # A driver is named like a host. The claims' own names have no dots.
-    if any(_is_gpu_like(name) for name in re.findall(r"[\w.-]+", claims) if "." in name):
-        return {pod for pod in pods if pod in claims}
+    # A driver is named like a host. The claims' own names seldom have dots.
+    of_gpus = [
+        claim
+        for claim in _each_claim(claims)
+        if any(_is_gpu_like(name) for name in re.findall(r"[\w.-]+", claim) if "." in name)
+    ]
+    if of_gpus:
+        return {pod for pod in pods if any(pod in claim for claim in of_gpus)}
     return set() if has_driver else None
+
+
+def _each_claim(state: str) -> list[str]:
+    """The text of each claim, or in a format that is not known, the whole text as one."""
+    try:
+        claims = json.loads(json.loads(state)["Data"])["ClaimInfoStateList"]
+        return [json.dumps([each["PodUIDs"], list(each["DriverState"])]) for each in claims or ()]
+    except (ValueError, LookupError, TypeError):
+        return [state]

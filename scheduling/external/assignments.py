@@ -9,12 +9,13 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from audit import trail
-from gpuledger_agent.observation import NOMAD, SCHEDULERS, SLURM, Assignment, Observation, Watch
+from gpuledger_agent.observation import SCHEDULERS, SLURM, Assignment, Observation, Watch
 from inventory.local_users import person_of
 from inventory.models import Node
 from inventory.watched_nodes import note_scheduler
 from scheduling.engine.types import Placement
 from scheduling.external import allocations as external_allocations
+from scheduling.external.mirrored import is_from_mirror, replaces_agent
 from scheduling.external.team_rules import team_for
 from scheduling.models import Allocation
 
@@ -35,7 +36,7 @@ def follow(node: Node, observation: Observation, unseen_since: datetime | None =
     present = []
     for scheduler in SCHEDULERS:
         watch = watches.get(scheduler)
-        is_mirrored = scheduler == NOMAD and node.mirror
+        is_mirrored = replaces_agent(node, scheduler)
         has_work = not is_mirrored and _follow(node, scheduler, watch, observation, not_before)
         if watch or has_work:
             present.append(scheduler)
@@ -50,8 +51,7 @@ def record_ended(node: Node, watch: Watch, seen_at: datetime) -> Allocation | No
     `watch` is about that work alone. It is known to have held its GPUs only until `seen_at`.
     """
     assigned = next((each for each in watch.assignments or () if any(each.gpus.values())), None)
-    is_mirrored = watch.scheduler == NOMAD and node.mirror
-    if not assigned or is_mirrored or watch.scheduler not in SCHEDULERS:
+    if not assigned or replaces_agent(node, watch.scheduler) or watch.scheduler not in SCHEDULERS:
         return None
     actor, end = f"agent:{node}", seen_at.timestamp()
     began = end - external_allocations.SHORTEST.total_seconds()
@@ -73,8 +73,10 @@ def _follow(
     """Returns whether any of the scheduler's earlier allocations are still live."""
     actor = f"agent:{node}"
     live = {id: row for (_, id), row in external_allocations.live(scheduler, [node.name]).items()}
+    mirrors = {id for id, row in live.items() if is_from_mirror(row)}
+    live = {id: row for id, row in live.items() if id not in mirrors}
     listed = (watch and watch.assignments) or ()
-    assigned = {each.id: each for each in listed if any(each.gpus.values())}
+    assigned = {e.id: e for e in listed if any(e.gpus.values()) and e.id not in mirrors}
     staying = {
         id
         for id, row in live.items()

@@ -1,6 +1,6 @@
-"""Keeps the sightings of Nomad's tasks that come before the mirror has their allocations.
+"""Keeps the sightings of containers that come before a mirror has their allocations.
 
-An agent tells of a task within a second of its start, and the task may be gone by the next sync.
+An agent tells of a container within a second of its start, and it may be gone by the next sync.
 """
 
 from collections import defaultdict
@@ -10,7 +10,6 @@ import msgspec
 from django.db.models import Exists, OuterRef
 
 from audit import trail
-from gpuledger_agent.observation import NOMAD
 from gpuledger_common import bulk
 from inventory.polling import news, schedule
 from inventory.polling.news import Sighted
@@ -28,7 +27,7 @@ def keep(node: str, early: Sequence[Sighted]) -> None:
     EarlySighting.objects.bulk_create(
         EarlySighting(
             node_id=node,
-            binding=binding(NOMAD, sighting.workload.scheduler_id),
+            binding=binding(sighting.workload.scheduler, sighting.workload.scheduler_id),
             at=at,
             sighting_json=msgspec.json.encode(sighting).decode(),
         )

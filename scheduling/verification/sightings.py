@@ -10,9 +10,9 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from audit import trail
-from gpuledger_agent.observation import NOMAD
 from inventory.polling.news import Sighted
 from scheduling.external import assignments
+from scheduling.external.mirrored import replaces_agent
 from scheduling.models import Allocation
 from scheduling.verification import (
     early_sightings,
@@ -64,14 +64,19 @@ def _is_reviewed(state: NodeState, allocation: Allocation) -> bool:
 
 
 def _is_mirrored(state: NodeState, sighted: Sighted) -> bool:
-    return bool(state.node.mirror) and sighted.sighting.workload.scheduler == NOMAD
+    """Whether only the node's mirror can say what the workload was given."""
+    watch, workload = sighted.sighting.watch, sighted.sighting.workload
+    if not state.node.mirror or workload.scheduler != state.node.mirror_kind:
+        return False
+    is_unknown = not watch or watch.assignments is None or workload.id in watch.excused
+    return is_unknown or replaces_agent(state.node, workload.scheduler)
 
 
 def _awaits_mirror(state: NodeState, sighted: Sighted) -> bool:
-    """Whether it is a mirrored task to which Nomad may have given a GPU."""
+    """Whether it is mirrored work to which its scheduler may have given a GPU."""
     watch, workload = sighted.sighting.watch, sighted.sighting.workload
-    may_have_gpus = watch.assignments != () if watch else bool(workload.access)
-    return may_have_gpus and _is_mirrored(state, sighted)
+    may_have_gpus = (watch.excused or watch.assignments != ()) if watch else workload.access
+    return bool(may_have_gpus) and _is_mirrored(state, sighted)
 
 
 def _not_among(runs: set[str], news: Sequence[Sighted]) -> list[Sighted]:
@@ -99,7 +104,7 @@ def _by_allocation(
 
 
 def _was_in_time(state: NodeState, sighted: Sighted, former: Allocation) -> bool:
-    """A mirror dates an allocation's end by Nomad's clock, and Nomad never uses an id again."""
+    """A mirror dates an allocation's end by its cluster's clock, and no id is used again."""
     is_before_end = former.ended_at and sighted.at <= former.ended_at + LATE
     return bool(is_before_end) or _is_mirrored(state, sighted)
 
@@ -162,12 +167,11 @@ def _holders_then(state: NodeState, sighted: Sighted) -> dict[str, str]:
 
 
 def _note_strays(state: NodeState, news: Sequence[Sighted]) -> None:
-    mirrored = NOMAD if state.node.mirror else ""
     left = {
         workload.id: (workload, each)
         for each in news
         if (workload := state.allowed.remainder(each.sighting.workload)).access
-        and not rules.is_excused(each.sighting, state.usable, mirrored=mirrored)
+        and not rules.is_excused(each.sighting, state.usable, mirrored=state.node.mirror_kind)
     }
     if not left:
         return

@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from accounts.models import User
 from audit import trail
 from audit.kinds import Touches
-from gpuledger_agent.observation import CONTAINER, NOMAD, Workload
+from gpuledger_agent.observation import CONTAINER, Workload
 from gpuledger_common import bulk
 from inventory.events import GpuEvent
 from inventory.local_users import people_on, person_of
 from inventory.models import Node
 from inventory.models.nodes import VOUCHED
+from scheduling.external.mirrored import is_from_mirror
 from scheduling.models import Allocation, Finding, Occupation
 from scheduling.selectors import allocations_with_jobs
 from scheduling.verification import findings
@@ -33,7 +34,9 @@ def review(state: NodeState) -> list[Problem]:
     left = [strays.without_doubtful_use(state.allowed.remainder(each), holders) for each in unbound]
     left = [each for each in left if each.processes or each.access]
     ended = ended_allocations(state, left)
-    unexcused = [each for each in left if each.id in ended or not _is_excused(state, each)]
+    # A mirror ends a node's allocations when it loses the node, though their work may go on.
+    over = {id for id, former in ended.items() if state.node.mirror or not is_from_mirror(former)}
+    unexcused = [each for each in left if each.id in over or not _is_excused(state, each)]
     each_alone = list(_problems(state, unexcused, ended))
     known = findings.about_strays(state.node.name) if each_alone else ()
     problems, descriptions = repeats.gather(
@@ -116,7 +119,7 @@ def undecided(state: NodeState, open_ones: Iterable[Finding]) -> Iterator[str]:
 
 def _is_excused(state: NodeState, workload: Workload) -> bool:
     assert state.observation
-    mirrored = NOMAD if state.node.mirror else ""
+    mirrored = state.node.mirror_kind
     return strays.is_excused(workload, state.observation, state.usable, mirrored=mirrored)
 
 

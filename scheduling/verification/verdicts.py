@@ -13,7 +13,7 @@ from scheduling.models import Allocation, Evidence
 from scheduling.selectors import all_holders_of, polls_run_out_before
 from scheduling.verification import share_use
 from scheduling.verification.node_state import NodeState
-from scheduling.verification.rules import allocation_problems, compare, slurm_jobs
+from scheduling.verification.rules import allocation_problems, commands, compare, slurm_jobs
 from scheduling.verification.rules.readings import Poll, after_poll
 from scheduling.verification.rules.types import (
     USE,
@@ -95,7 +95,7 @@ class AllocationReview:
         self, state: NodeState, allocation: Allocation, workloads: Sequence[Workload], actor: str
     ) -> None:
         self._state, self._allocation, self._workloads = state, allocation, workloads
-        self._allocated = allocation.allocated
+        self._allocated = commands.with_command_id(allocation.allocated, state.observation)
         # An observation from before the allocation began is ignored.
         self._observed_at = state.observed_after(allocation.timers_start)
         rows = state.evidence[allocation.id]

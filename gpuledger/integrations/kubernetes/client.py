@@ -154,7 +154,7 @@ class Client:
         body: Mapping[str, Any] | None = None,
     ) -> urllib3.HTTPResponse:
         self.keepalive()
-        headers = {"Accept": JSON}
+        headers = {"Accept": f"{JSON}, */*"}  # /openid/v1/jwks has a media type of its own
         if body is not None:
             headers["Content-Type"] = MERGE_PATCH if method == "PATCH" else JSON
         request = self.api.param_serialize(

@@ -44,6 +44,7 @@ class Device(Struct, frozen=True, omit_defaults=True):
     uuid: str = ""  # empty for a MIG slice that is cut on demand
     parent: str = ""
     model: str = ""
+    profile: str = ""  # of a MIG slice
     memory_mib: int | None = None
     pci_bus_id: str | None = None
     compute_capability: str | None = None
@@ -88,7 +89,7 @@ class Use(Struct, frozen=True):
 class Pod(Kept, frozen=True):
     name: str
     namespace: str
-    scheduled_at: datetime | None = None
+    scheduled: int = 0  # Unix time
     claims: tuple[str, ...] = ()  # their keys; empty text for one that has yet to be made
     uses: tuple[Use, ...] = ()
     has_plugin_gpus: bool = False
@@ -108,7 +109,7 @@ def node_of(node: replies.Node) -> Node:
     metadata, capacity = node.metadata, node.status.capacity
     return Node(
         *(metadata.name, metadata.uid, metadata.name),
-        created=int(metadata.creation_timestamp.timestamp()) if metadata.creation_timestamp else 0,
+        created=_seconds(metadata.creation_timestamp),
         is_ready=any((e.type, e.status) == ("Ready", "True") for e in node.status.conditions),
         is_cordoned=node.spec.unschedulable,
         has_plugin_gpus=bool(_gpu_resources(capacity)),
@@ -152,14 +153,14 @@ def claim_of(claim: replies.ResourceClaim) -> Claim | None:
 
 
 def pod_of(pod: replies.Pod) -> Pod | None:
-    """None unless the pod is on a node, and has claims or may have a device plugin's GPUs."""
+    """None unless the pod is on a node, and has claims."""
     metadata, spec = pod.metadata, pod.spec
     extended = pod.status.extended_resource_claim_status
+    if not (spec.node_name and (spec.resource_claims or extended)):
+        return None
     by_claim = {each.resource_name for each in extended.request_mappings} if extended else set()
     containers = [*spec.init_containers, *spec.containers]
     has_plugin_gpus = any(_gpu_resources(each.resources.limits) - by_claim for each in containers)
-    if not (spec.node_name and (spec.resource_claims or extended or has_plugin_gpus)):
-        return None
     keys = _claim_keys(pod)
     claims = list(keys.values())
     uses = [
@@ -174,7 +175,7 @@ def pod_of(pod: replies.Pod) -> Pod | None:
     scheduled = (e.last_transition_time for e in pod.status.conditions if e.type == "PodScheduled")
     return Pod(
         *(metadata.uid, metadata.uid, spec.node_name, metadata.name, metadata.namespace),
-        scheduled_at=next(scheduled, None) or metadata.creation_timestamp,
+        scheduled=_seconds(next(scheduled, None) or metadata.creation_timestamp),
         claims=tuple(dict.fromkeys(claims)),
         uses=tuple(uses),
         has_plugin_gpus=has_plugin_gpus,
@@ -211,21 +212,38 @@ def _device(device: replies.Device) -> Device:
         name.removeprefix(f"{DRIVER}/"): each.string or each.version
         for name, each in device.attributes.items()
     }
+    address = _bus_id(texts.get("resource.kubernetes.io/pciBusID") or texts.get("pcieBusID"))
     if texts.get("type") == PASSED_THROUGH:
-        return Device(device.name, is_passed_through=True)
+        return Device(device.name, pci_bus_id=address, is_passed_through=True)
     memory = device.capacity.get("memory") or device.capacity.get(f"{DRIVER}/memory")
-    model, profile = texts.get("productName") or "NVIDIA GPU", texts.get("profile")
     return Device(
         device.name,
         normalise_uuid(texts.get("uuid") or "") or "",
         normalise_uuid(texts.get("parentUUID") or "") or "",
-        f"{model} MIG {profile}" if profile else model,
+        texts.get("productName") or "NVIDIA GPU",
+        texts.get("profile") or "",
         _mib(memory.value if memory else None),
-        texts.get("resource.kubernetes.io/pciBusID") or texts.get("pcieBusID"),
+        address,
         _major_and_minor(texts.get("cudaComputeCapability")),
-        texts.get("driverVersion"),
+        _driver_version(texts.get("driverVersion")),
         _major_and_minor(texts.get("cudaDriverVersion")),
     )
+
+
+def _seconds(moment: datetime | None) -> int:
+    return int(moment.timestamp()) if moment else 0
+
+
+def _bus_id(address: str | None) -> str | None:
+    """As NVML writes it."""
+    return address and address.upper().rjust(len("00000000:00:00.0"), "0")
+
+
+def _driver_version(semantic: str | None) -> str | None:
+    """As NVML writes it: 580.82.07 for 580.82.7, and 550.120 for 550.120.0."""
+    if not semantic:
+        return None
+    return ".".join(part.zfill(2) for part in semantic.removesuffix(".0").split("."))
 
 
 def _major_and_minor(version: str | None) -> str | None:

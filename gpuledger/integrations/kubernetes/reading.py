@@ -73,6 +73,10 @@ class Update(NamedTuple):
     object: objects.Kept | None  # None if there is nothing to keep of it
     is_deleted: bool = False
 
+    @property
+    def is_over(self) -> bool:
+        return self.is_deleted or not self.object or self.object.has_ended
+
 
 @dataclass
 class Feed:
@@ -112,7 +116,7 @@ def _list(client: Client, resource: Resource) -> Feed:
     raise client.error(f"lists more than {MAX_ITEMS:,} {resource.name}, the limit")
 
 
-def watch(client: Client, versions: Mapping[str, str], seconds: float) -> Feeds:
+def watch(client: Client, versions: Mapping[str, str], seconds: float = 0) -> Feeds:
     """The updates since these versions. It waits up to `seconds`, or 1, for the first."""
     seconds = max(1, round(seconds))
     feeds = {each: Feed(versions[each.name]) for each in RESOURCES}
@@ -167,7 +171,7 @@ def _open_watch(
 
 def _refusal(client: Client, resource: Resource, reply: Reply) -> KubernetesError:
     if reply.status == GONE:
-        return Expired(f"The watch of {resource.name} expired, so all was listed again.")
+        return Expired(f"The watch of {resource.name} had expired.")
     try:
         client.checked(reply, f"watch {resource.name}")
     except KubernetesError as error:

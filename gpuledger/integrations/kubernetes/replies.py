@@ -1,11 +1,14 @@
 """The parts of Kubernetes' objects that are read. All else in a reply is skipped."""
 
 from datetime import datetime
-from typing import Generic, TypeVar
+from typing import Annotated, Generic, TypeVar
 
-from msgspec import Raw, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 T = TypeVar("T")
+# An API server allows no more than these do, so they can be stored and shown as they are.
+Name = Annotated[str, Meta(pattern=r"\A[!-~]{0,253}\Z")]
+Uid = Annotated[str, Meta(pattern=r"\A[!-~]{0,64}\Z")]
 
 
 class Shape(Struct, rename="camel", kw_only=True):
@@ -13,10 +16,10 @@ class Shape(Struct, rename="camel", kw_only=True):
 
 
 class Metadata(Shape):
-    name: str = ""
-    namespace: str = ""
-    uid: str = ""
-    resource_version: str = ""
+    name: Name = ""
+    namespace: Name = ""
+    uid: Uid = ""
+    resource_version: Uid = ""
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
 
@@ -26,7 +29,7 @@ class Versioned(Shape):
 
 
 class ListMetadata(Shape):
-    resource_version: str
+    resource_version: Uid
     next_page: str = field(default="", name="continue")
 
 
@@ -89,13 +92,13 @@ class Capacity(Shape):
 
 
 class Device(Shape):
-    name: str
+    name: Name
     attributes: dict[str, Attribute] = {}
     capacity: dict[str, Capacity] = {}
 
 
 class Pool(Shape):
-    name: str
+    name: Name
     generation: int = 0
     resource_slice_count: int = 1
 
@@ -103,7 +106,7 @@ class Pool(Shape):
 class SliceSpec(Shape):
     driver: str
     pool: Pool
-    node_name: str = ""
+    node_name: Name = ""
     devices: list[Device] = []
 
 
@@ -114,8 +117,8 @@ class ResourceSlice(Versioned):
 class Result(Shape):
     request: str
     driver: str
-    pool: str
-    device: str
+    pool: Name
+    device: Name
     admin_access: bool | None = None
     share_id: str | None = field(default=None, name="shareID")
     tolerations: list[Raw] = []
@@ -131,7 +134,7 @@ class ClaimAllocation(Shape):
 
 class Consumer(Shape):
     resource: str
-    uid: str
+    uid: Uid
 
 
 class ClaimStatus(Shape):
@@ -144,7 +147,7 @@ class ResourceClaim(Versioned):
 
 
 class ContainerClaim(Shape):
-    name: str
+    name: Name
     request: str = ""
 
 
@@ -154,24 +157,24 @@ class Resources(Shape):
 
 
 class Container(Shape):
-    name: str
+    name: Name
     resources: Resources = field(default_factory=Resources)
 
 
 class PodClaim(Shape):
-    name: str
-    resource_claim_name: str | None = None
+    name: Name
+    resource_claim_name: Name | None = None
 
 
 class PodSpec(Shape):
-    node_name: str = ""
+    node_name: Name = ""
     containers: list[Container] = []
     init_containers: list[Container] = []
     resource_claims: list[PodClaim] = []
 
 
 class RequestMapping(Shape):
-    container_name: str
+    container_name: Name
     resource_name: str
     request_name: str
 
@@ -179,7 +182,7 @@ class RequestMapping(Shape):
 class ExtendedResourceClaim(Shape):
     """The claim that the scheduler makes where a DRA driver stands behind `nvidia.com/gpu`."""
 
-    resource_claim_name: str
+    resource_claim_name: Name
     request_mappings: list[RequestMapping] = []
 
 
