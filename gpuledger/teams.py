@@ -13,6 +13,7 @@ from accounts.roles import Actor, Role
 from accounts.services import claim_team_name, record_user, set_quota
 from audit import trail
 from gpuledger.integrations.alerts.models import Route
+from gpuledger.integrations.mirrors.mirrors import move_namespaces
 from gpuledger_common.errors import NotFound
 from scheduling.bookings.services import move_bookings
 from scheduling.external.team_rules import move_team_rules
@@ -71,6 +72,7 @@ def _replace(
         user.save(update_fields=["team"])
         record_user(user=user, stored=stored, actor=actor)
     move_team_rules(old=old.name, new=new.name, actor=actor)
+    move_namespaces(old=old.name, new=new.name, actor=actor)
     move_bookings(old=old.name, new=new.name, actor=actor)
     # A job that was stopped may hold its GPUs for a while yet.
     holding = Allocation.objects.filter(ended_at=None).values("job")

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from accounts.models import Team
+from accounts.roles import COMMAND_LINE
 from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.teams import merge_team, rename_team
 from tests.dashboard.browser import last_event, send, sign_in, text_of
 
 ADMIN = "/admin/nomad/mirror/"
@@ -84,14 +86,14 @@ def test_the_default_cap_is_a_tenth_and_at_least_one(nodes, cap):
     assert Mirror(max_removals=0).removal_cap(nodes) == 0
 
 
-def test_a_teams_namespaces_follow_it_when_it_is_renamed(root, prod):
-    Team.objects.create(name="vision")
-    edit(root, namespaces={"*": ["default"], "vision": ["cv"]})
-    root.call("PATCH", "/teams/vision", {"name": "sight"})
-    assert settings_of(root)["namespaces"] == {"*": ["default"], "sight": ["cv"]}
-    mirror = Mirror.objects.get()
-    assert mirror.namespaces_for("sight") == ["cv", "default"]
-    assert mirror.namespaces_for("speech") == mirror.namespaces_for(None) == ["default"]
+def test_namespaces_follow_a_team_that_is_renamed_or_merged(root, prod):
+    for name in ("vision", "speech"):
+        Team.objects.create(name=name)
+    edit(root, namespaces={"vision": ["cv"], "speech": ["asr"]})
+    rename_team(name="vision", new_name="sight", actor=COMMAND_LINE)
+    assert settings_of(root)["namespaces"] == {"sight": ["cv"], "speech": ["asr"]}
+    merge_team(name="speech", into="sight", actor=COMMAND_LINE)
+    assert settings_of(root)["namespaces"] == {"sight": ["asr", "cv"]}
 
 
 def test_the_admin_adds_a_mirror_with_the_same_defaults(root):

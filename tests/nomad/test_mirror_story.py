@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from tests.api_client import node
+from tests.nomad.clients import node_id
 from tests.nomad.front import in_front_of
 from tests.nomad.mirrored import A, B, clear, gpu_job
 from tests.nomad.server import nomad_binary
@@ -23,10 +24,10 @@ from tests.story.installation import CHECKOUT
 from tests.story.processes import until
 
 
-def walk_through(**variables):
+def walk_through(*headings, **variables):
     sections = (CHECKOUT / "docs/other-schedulers.md").read_text().split("\n## ")
-    [mirroring] = [each for each in sections if each.startswith("Mirror a Nomad cluster")]
-    script = "".join(re.findall(r"```sh\n(.*?)```", sections[0] + mirroring, re.S))
+    chosen = [next(each for each in sections if each.startswith(head)) for head in headings]
+    script = "".join(re.findall(r"```sh\n(.*?)```", "".join([sections[0], *chosen]), re.S))
     path = f"{Path(nomad_binary()).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
         ["bash", "-ec", script], env={"PATH": path, **variables}, capture_output=True, text=True
@@ -40,15 +41,25 @@ def test_the_walk_through_finds_a_wrong_card_and_the_mirror_keeps_up(nomad, eith
     nomad.add_nodes([node("n1")])
     avoiding = nomad.run(gpu_job("avoid", ("ids", "!=", f"{A},{B}"), count=4, type="batch"))
     api = either_site.api("root", "admin")
-    printed = walk_through(
-        NOMAD_ADDR=nomad.url,
-        NOMAD_TOKEN=nomad.token,
-        GPULEDGER_URL=either_site.url,
-        GPULEDGER_TOKEN=api.token,
-    )
+    variables = {
+        "NOMAD_ADDR": nomad.url,
+        "NOMAD_TOKEN": nomad.token,
+        "GPULEDGER_URL": either_site.url,
+        "GPULEDGER_TOKEN": api.token,
+    }
+    printed = walk_through("Mirror a Nomad cluster", **variables)
     assert printed.count('"kind":"constraint"') == 2
     nomad.set_status(avoiding.allocations, "complete")
     until(lambda: not api.items("/findings?open=true"))
+
+    def eligibility():
+        return nomad.api("GET", f"/v1/node/{node_id('n1')}")["SchedulingEligibility"]
+
+    printed = walk_through("Let the mirror act", "Take bad cards out of service", **variables)
+    assert '"state":"dry_run"' in printed
+    until(lambda: eligibility() == "ineligible")
+    api.post("/nodes/n1/uncordon")
+    until(lambda: eligibility() == "eligible")
 
     # The server stops while Nomad holds a query of its own.
     with in_front_of(nomad.url) as front:

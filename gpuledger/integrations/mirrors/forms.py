@@ -90,7 +90,6 @@ class MirrorForm(EditForm[Mirror]):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.initial["namespaces"] = self.instance.namespaces_by_team()
         if "may" in self.fields and self.instance.kind != Mirror.Kind.NOMAD:
             rights = [each for each in Mirror.Right.choices if each[0] != Mirror.Right.PLACE]
             cast(forms.ChoiceField, self.fields["may"]).choices = rights

@@ -92,6 +92,22 @@ def remove_mirror(*, name: str, reason: str = "", force: bool = False, actor: Ac
     return mirror
 
 
+@trail.requires_write
+def move_namespaces(*, old: str, new: str, actor: Actor) -> None:
+    """Gives a team's namespaces to the team that it is renamed to or merged into."""
+    for mirror in [each for each in Mirror.objects.all() if old in each.namespaces]:
+        was = dict(mirror.namespaces)
+        mirror.namespaces[new] = sorted({*mirror.namespaces.pop(old), *was.get(new, ())})
+        mirror.save(update_fields=["namespaces"])
+        trail.record(
+            MirrorEvent.EDITED,
+            f"The namespaces of {old} in the mirror {mirror} now belong to {new}",
+            actor=actor.name,
+            before={"namespaces": was},
+            after={"namespaces": mirror.namespaces},
+        )
+
+
 def held(mirror: Mirror) -> list[str]:
     """Sentences about what would stay in its cluster if the mirror were removed."""
     found = [*kind_of(mirror).handed_over(mirror), *acting.held(mirror)]

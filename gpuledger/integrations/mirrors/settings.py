@@ -61,12 +61,6 @@ class Settings(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 def public_settings(mirror: Mirror) -> dict[str, object]:
-    own = {
-        "namespaces": mirror.namespaces_by_team(),
-        "drivers": mirror.drivers,
-        "allow": mirror.allow,
-        "join_account": mirror.join_account,
-    }
     return {
         "url": mirror.url,
         "has_token": bool(mirror.sealed_token),
@@ -76,7 +70,7 @@ def public_settings(mirror: Mirror) -> dict[str, object]:
         "may": mirror.may,
         "dry_run": mirror.dry_run,
         "max_removals": mirror.max_removals,
-        **{name: own[name] for name in OWN_SETTINGS[mirror.kind]},
+        **{name: getattr(mirror, name) for name in OWN_SETTINGS[mirror.kind]},
     }
 
 

@@ -4,7 +4,6 @@ from functools import cached_property
 import msgspec
 from django.db import models
 
-from accounts.selectors import teams_by_name
 from gpuledger.integrations.mirrors.errors import NotAllowed
 from gpuledger_agent.wire import NodeDescription
 from gpuledger_common import ledger_time
@@ -129,18 +128,7 @@ class Mirror(models.Model):
         return max(1, node_count // 10) if self.max_removals is None else self.max_removals
 
     def namespaces_by_team(self) -> dict[str, list[str]]:
-        """`namespaces`, under the names that the teams have now."""
-        teams = teams_by_name() if self.namespaces.keys() - {EVERY_TEAM} else {}
-        found: dict[str, list[str]] = {}
-        for name, namespaces in self.namespaces.items():
-            team = name if name == EVERY_TEAM else teams.get(name, name)
-            found[team] = sorted({*found.get(team, ()), *namespaces})
-        return found
-
-    def namespaces_for(self, team: str | None) -> list[str]:
-        """The namespaces that this team's jobs may be handed over to."""
-        by_team = self.namespaces_by_team()
-        return sorted({*by_team.get(EVERY_TEAM, ()), *by_team.get(team or EVERY_TEAM, ())})
+        return dict(self.namespaces)
 
     @property
     def problem(self) -> str:
