@@ -19,7 +19,7 @@ from scheduling.acting.clusters import Memo, Outcome, Refused, Standing
 from scheduling.models.acting import Removal, SchedulerAction
 
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
-CAUSES = "causes"
+NAME = "node"  # in the memo
 NODE_WORDS = {
     Standing.IN_SERVICE: "{} takes new pods in Kubernetes.",
     Standing.PUT_BACK: "Someone uncordoned {} in Kubernetes.",
@@ -32,15 +32,13 @@ class KubernetesCluster(MirrorCluster):
     takes_cards = True
 
     def take_out(self, removal: Removal, memo: Memo) -> Outcome:
-        return self._with_node(removal, memo, _NodeState.take_out)
+        return self._connected(memo, lambda client: self._read(client, removal, memo).take_out())
 
     def look(self, removal: Removal, memo: Memo) -> Outcome:
-        return self._with_node(removal, memo, _NodeState.outcome)
+        return self._connected(memo, lambda client: self._read(client, removal, memo).outcome())
 
     def give_back(self, removal: Removal, memo: Memo) -> Outcome:
-        with suppress(cordons.NodeChanged):
-            return self._give_back(removal, memo)
-        return self._give_back(removal, memo)
+        return self._connected(memo, lambda client: self._give_back(client, removal, memo))
 
     def undo_command(self, removal: Removal, name: str) -> str:
         delete = ["kubectl", "delete", "devicetaintrules", "-l", taints.selector(removal.memo)]
@@ -55,34 +53,37 @@ class KubernetesCluster(MirrorCluster):
         with connect(endpoint_of(self.mirror), memo.save) as client:
             if not (pod := evictions.running_pod(client, node, action.parameters["id"])):
                 return f"The pod {action.parameters['name']} has stopped, or is stopping."
-            if action.finding and action.finding.closed_at:
-                raise Refused("Its finding closed before it was evicted, so it was left running.")
             evictions.evict(client, pod)
         return f"Kubernetes is evicting the pod {pod.name}."
 
-    def _with_node(
-        self, removal: Removal, memo: Memo, step: Callable[["_NodeState"], Outcome]
-    ) -> Outcome:
-        name = self._name_of(removal.node)
+    def _connected(self, memo: Memo, step: Callable[[Client], Outcome]) -> Outcome:
+        # Saving the memo renews the worker's claim on the node.
         with connect(endpoint_of(self.mirror), memo.save) as client:
             # The kubelet writes its node often, so one clash is no failure.
             with suppress(cordons.NodeChanged):
-                return step(_NodeState(client, name, removal, memo))
-            return step(_NodeState(client, name, removal, memo))
+                return step(client)
+            return step(client)
 
-    def _give_back(self, removal: Removal, memo: Memo) -> Outcome:
-        # The node may have left the mirror since. Its rules would outlive it.
-        name = self._name_of(removal.node) or memo.get("node", "")
-        with connect(endpoint_of(self.mirror), memo.save) as client:
-            node = cordons.read_node(client, name) if name else None
-            standing = cordons.lift(client, node, memo) if node else Standing.IN_SERVICE
-            if taints.MARK in memo:
-                (tainted := Taints(client, memo)).keep_only({})
-                if edited := [each.metadata.name for each in tainted.rules.values()]:
-                    text = f"Someone has edited the DeviceTaintRule {edited[0]}, so it stays."
-                    return Outcome(Standing.THEIRS, text)
+    def _read(self, client: Client, removal: Removal, memo: Memo) -> "_NodeState":
+        name = self._name_of(removal.node)
+        if not (name and (node := cordons.read_node(client, name))):
+            raise KubernetesError(f"Kubernetes no longer has the node {removal.node}.")
+        memo[NAME] = name
+        return _NodeState(client, node, removal, memo)
+
+    def _give_back(self, client: Client, removal: Removal, memo: Memo) -> Outcome:
+        """The node may have left the mirror or the cluster since, and its rules outlive it."""
+        node = cordons.read_node(client, memo[NAME]) if NAME in memo else None
+        outcome = _of_node(
+            cordons.lift(client, node, memo) if node else Standing.IN_SERVICE, removal
+        )
+        if taints.MARK in memo:
+            (tainted := Taints(client, memo)).keep_only({})
+            if edited := [each.metadata.name for each in tainted.rules.values()]:
+                text = f"Someone has edited the DeviceTaintRule {edited[0]}, so it stays."
+                outcome = Outcome(Standing.THEIRS, text)
         memo.clear()
-        return _of_node(standing, removal)
+        return outcome
 
     def _name_of(self, node: Node) -> str:
         return self.names([node]).get(node.name, "")
@@ -91,24 +92,17 @@ class KubernetesCluster(MirrorCluster):
 class _NodeState:
     """A removal's node, its devices and our taints on them, as the cluster has them now."""
 
-    def __init__(self, client: Client, name: str, removal: Removal, memo: Memo) -> None:
-        if not (name and (node := cordons.read_node(client, name))):
-            raise KubernetesError(f"Kubernetes no longer has the node {removal.node}.")
+    def __init__(self, client: Client, node: cordons.Node, removal: Removal, memo: Memo) -> None:
         self._client, self._node, self._removal, self._memo = client, node, removal, memo
-        memo["node"] = name
         self._standing = cordons.standing(node, memo)
         self._taints = Taints(client, memo)
         can_taint = removal.gpus and not self._taints.obstacle
-        self._published = dict(_published(client, name)) if can_taint else {}
+        self._published = dict(_published(client, node.metadata.name)) if can_taint else {}
         self._devices = self._devices_by_gpu()
 
     def take_out(self) -> Outcome:
         """Adds what is missing before it drops what is not needed, so that there is no gap."""
         removal, memo = self._removal, self._memo
-        has_new_cause = removal.causes.keys() - set(memo.get(CAUSES, ()))
-        memo[CAUSES] = sorted(removal.causes)
-        if (found := self.outcome()).standing == Standing.PUT_BACK and not has_new_cause:
-            return found
         wanted = {device: uuid for uuid, its in self._devices.items() for device in its}
         self._taints.add(wanted, removal.reason)
         if not (removal.is_whole or self._why_taints_fall_short()):
@@ -117,7 +111,7 @@ class _NodeState:
             cordons.cordon(self._client, self._node, memo, removal.reason)
             self._standing = Standing.OURS
         self._taints.keep_only(wanted)
-        self._taints.was_one_deleted = False
+        self._taints.was_one_deleted = False  # it has been made again
         return self.outcome()
 
     def outcome(self) -> Outcome:
