@@ -8,6 +8,7 @@ from django.views.decorators.csrf import csrf_exempt
 from ninja.errors import AuthenticationError, ValidationError
 
 from gpuledger.api import (
+    acting,
     agents,
     alerts,
     allocations,
@@ -59,6 +60,7 @@ for module in (
     capacity,
     proofs,
     watching,
+    acting,
     mirrors,
     alerts,
     people,

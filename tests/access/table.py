@@ -129,6 +129,11 @@ API = [
     Row("GET /findings", READERS),
     Row("GET /findings/<mismatch>", READERS),
     Row("POST /findings/<mismatch>/acknowledge", OPERATORS, {"note": "seen"}),
+    # No other scheduler runs this finding's allocation.
+    Row("POST /findings/<mismatch>/stop", OPERATORS, _WHY, 409),
+    Row("POST /findings/<mismatch>/restart", OPERATORS, _WHY, 409),
+    Row("GET /scheduler-actions", READERS),
+    Row("GET /scheduler-actions/<scheduler_action>", READERS),
     Row("POST /findings/<unmanaged>/adopt", OPERATORS, {"name": "<name>"}),
     Row("GET /allow-list", READERS),
     Row("POST /allow-list", OPERATORS, {"field": "image", "pattern": "<name>"}),
@@ -227,6 +232,8 @@ PAGES = [
     _button("release", "<allocation>"),
     _button("acknowledge", "<mismatch>"),
     _button("acknowledge-all", "state=open", newest="<mismatch>"),
+    _button("stop-allocation", "<mismatch>")._replace(status=409),  # no other scheduler runs it
+    _button("restart-allocation", "<mismatch>")._replace(status=409),
     _button("adopt", "<unmanaged>"),
     _button("allow", "<unmanaged>", field="image"),
     _button("cordon", "<gpu>"),

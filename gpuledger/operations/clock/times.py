@@ -36,6 +36,7 @@ from scheduling.models import (
     StopWarning,
     Tenure,
 )
+from scheduling.models.acting import Removal, SchedulerAction
 from scheduling.models.bookings import Booking
 from scheduling.models.policy import Policy
 
@@ -78,6 +79,8 @@ TIMERS = (
     Timers(EarlySighting, ("at",)),
     Timers(Finding, ("quiet_since",), Q(closed_at=None)),
     Timers(Mirror, ("edited_at", "synced_at", "reread_at", "nodes_fresh_until")),
+    Timers(SchedulerAction, ("next_try_at", "claimed_until")),
+    Timers(Removal, ("held_since", "look_at")),
     Timers(Alert, ("changed_at", "ready_at")),
     Timers(Route, ("head_due_at",)),
     Timers(Message, ("created_at", "next_try_at"), Q(state=Message.State.WAITING)),
@@ -102,6 +105,7 @@ HISTORY = (
     History(Tenure, ("since", "until"), Q(allocation__ended_at=None)),
     History(Job, ("submitted_at", "requeued_at", "ended_at"), order="number"),
     History(Finding, ("opened_at", "acknowledged_at", "closed_at"), Q(closed_at=None)),
+    History(SchedulerAction, ("created_at", "finished_at"), Q(finished_at=None)),
     History(Occupation, ("started_at", "ended_at")),
     History(Watch, ("started_at", "lapsed_at", "ended_at")),
     History(Level, ("queued_since", "started_at", "ended_at")),
