@@ -8,11 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from gpuledger.integrations.kubernetes import cordons, evictions, objects, replies, taints
+from gpuledger.integrations.kubernetes import cache, cordons, evictions, objects, replies, taints
 from gpuledger.integrations.kubernetes.client import Client, KubernetesError, connect
+from gpuledger.integrations.kubernetes.descriptions import current_slices
 from gpuledger.integrations.kubernetes.taints import Device, Taints
 from gpuledger.integrations.mirrors.acting import MirrorCluster
 from gpuledger.integrations.mirrors.endpoints import endpoint_of
+from gpuledger.integrations.mirrors.models import Mirror
 from inventory.models import Gpu, Node
 from inventory.watched_nodes import give_back_command
 from scheduling.acting.clusters import Memo, Outcome, Refused, Standing
@@ -69,7 +71,7 @@ class KubernetesCluster(MirrorCluster):
         if not (name and (node := cordons.read_node(client, name))):
             raise KubernetesError(f"Kubernetes no longer has the node {removal.node}.")
         memo[NAME] = name
-        return _NodeState(client, node, removal, memo)
+        return _NodeState(self.mirror, client, node, removal, memo)
 
     def _give_back(self, client: Client, removal: Removal, memo: Memo) -> Outcome:
         """The node may have left the mirror or the cluster since, and its rules outlive it."""
@@ -92,13 +94,16 @@ class KubernetesCluster(MirrorCluster):
 class _NodeState:
     """A removal's node, its devices and our taints on them, as the cluster has them now."""
 
-    def __init__(self, client: Client, node: cordons.Node, removal: Removal, memo: Memo) -> None:
+    def __init__(
+        self, mirror: Mirror, client: Client, node: cordons.Node, removal: Removal, memo: Memo
+    ) -> None:
         self._client, self._node, self._removal, self._memo = client, node, removal, memo
         self._standing = cordons.standing(node, memo)
         self._taints = Taints(client, memo)
         can_taint = removal.gpus and not self._taints.obstacle
         self._published = dict(_published(client, node.metadata.name)) if can_taint else {}
         self._devices = self._devices_by_gpu()
+        self._users = list(_users(mirror, node.metadata.name)) if can_taint else []
 
     def take_out(self) -> Outcome:
         """Adds what is missing before it drops what is not needed, so that there is no gap."""
@@ -146,6 +151,18 @@ class _NodeState:
                 return self._taints.obstacle or f"no ResourceSlice has {uuid}"
             if not devices <= self._taints.rules.keys():
                 return self._taints.obstacle or f"{uuid} has no taint"
+            if way := self._way_past_taints(uuid):
+                return way
+        return ""
+
+    def _way_past_taints(self, uuid: str) -> str:
+        """A taint stops only new allocations, and only if the scheduler has that feature on."""
+        for device, claim, pod in self._users:
+            if device in self._devices[uuid]:
+                if len(claim.pods) > 1 or claim.is_for_a_group:
+                    return f"more pods could share the claim {claim.key}, which has {uuid}"
+                if pod.scheduled > self._taints.rules[device].created:
+                    return f"the pod {pod.namespace}/{pod.name} got {uuid} despite its taint"
         return ""
 
     def _devices_by_gpu(self) -> dict[str, set[Device]]:
@@ -167,10 +184,19 @@ def _published(client: Client, node: str) -> Iterator[tuple[Device, objects.Devi
     reply = client.get(SLICES, fieldSelector=f"spec.nodeName={node},spec.driver={objects.DRIVER}")
     page = client.decoded(reply, replies.Page[replies.ResourceSlice], "list resourceslices")
     slices = list(filter(None, map(objects.slice_of, page.items or ())))
-    latest = {each.pool: each.generation for each in sorted(slices, key=lambda e: e.generation)}
-    for each in slices:
-        if each.generation == latest[each.pool]:
-            yield from ((Device(each.pool, device.name), device) for device in each.devices)
+    for each in current_slices(slices):
+        yield from ((Device(each.pool, device.name), device) for device in each.devices)
+
+
+def _users(mirror: Mirror, node: str) -> Iterator[tuple[Device, objects.Claim, objects.Pod]]:
+    """As last synced. A claim with admin access, or that tolerates taints, is meant to get in."""
+    pods = [e for e in cache.by_node(mirror, objects.Pod, [node])[node] if not e.has_ended]
+    claims = cache.by_key(mirror, objects.Claim, {key for pod in pods for key in pod.claims})
+    for pod in pods:
+        for claim in filter(None, map(claims.get, pod.claims)):
+            for each in claim.results:
+                if not (each.is_admin or each.tolerates_taints):
+                    yield Device(each.pool, each.device), claim, pod
 
 
 def _of_node(standing: Standing, removal: Removal) -> Outcome:

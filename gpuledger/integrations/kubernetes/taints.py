@@ -56,6 +56,10 @@ class Rule(replies.Shape):
         return self.metadata.annotations.get(GPU, "")
 
     @property
+    def created(self) -> float:
+        return made.timestamp() if (made := self.metadata.creation_timestamp) else 0
+
+    @property
     def is_edited(self) -> bool:
         return self.metadata.generation > 1
 

@@ -46,16 +46,18 @@ def store(mirror: Mirror, rows: Sequence[MirroredNode]) -> None:
 
 @trail.requires_write
 def link_named(mirror: Mirror, pairs: Sequence[tuple[MirroredNode, Node]]) -> None:
-    """Links stored rows that have no GPUs to match by, to nodes that no other mirror has."""
+    """Links stored rows by other proof than their GPUs, to nodes that no other mirror has."""
     joining = {node.name: (row, node) for row, node in pairs if node.mirror != mirror.name}
     for row, node in joining.values():
         _link(mirror, node, row)
+    left = {row.node_id for row, node in pairs if row.node_id and row.node_id != node.name}
     for row, node in pairs:
-        row.node_id = node.name
-    MirroredNode.objects.bulk_update([row for row, _ in pairs], ["node"])
+        row.node_id, row.warning = node.name, ""
+    MirroredNode.objects.bulk_update([row for row, _ in pairs], ["node", "warning"])
     Node.objects.bulk_update([node for _, node in joining.values()], ["mirror", "mirror_kind"])
-    if joining:
-        nodes_changed.send(Node, names=sorted(joining))
+    why = f"The node in {mirror.title} is another machine."
+    if affected := joining.keys() | _unlink(mirror, left, why=why):
+        nodes_changed.send(Node, names=sorted(affected))
 
 
 @trail.requires_write

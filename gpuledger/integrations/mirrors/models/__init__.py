@@ -1,3 +1,4 @@
+from gpuledger.integrations.mirrors.models.kubernetes import CachedObject
 from gpuledger.integrations.mirrors.models.mirrors import Mirror, MirroredNode
 
-__all__ = ["Mirror", "MirroredNode"]
+__all__ = ["CachedObject", "Mirror", "MirroredNode"]
