@@ -17,7 +17,7 @@ from scheduling.verification.rules.types import Verdict
 M = TypeVar("M", bound=Model)
 _NEVER = datetime.max.replace(tzinfo=UTC)
 _OWN_FIELDS = [field.name for field in Allocation._meta.concrete_fields]
-_SHOWN_OF_JOB = ("name", "team", "scheduler", "submitter", "unix_user", "owner", "ends_by")
+_SHOWN_OF_JOB = ("name", "team", "scheduler", "via", "submitter", "unix_user", "owner", "ends_by")
 
 
 class Holder(NamedTuple):

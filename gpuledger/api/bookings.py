@@ -25,6 +25,7 @@ class NewBooking(Struct, forbid_unknown_fields=True):
     model: str | None = None
     min_memory: str | int | float | None = None
     uuids: list[str] | None = None
+    via: Annotated[str | None, says("Book GPUs of this mirror, for jobs that it runs")] = None
     team: Annotated[str | None, says("Anyone in this team may use it")] = None
     note: str | None = None
 
@@ -45,6 +46,7 @@ class Booking(Struct, kw_only=True):
     model: str | None
     min_memory: str | None
     uuids: Annotated[list[str], says("The GPUs that it asked for by name")]
+    via: Annotated[str | None, says("The mirror to which its jobs must be handed over")]
     problem: Annotated[str | None, says("Why it cannot be kept as things stand")]
     lapses_at: Annotated[Time | None, says("When it lapses, unless a job runs on it first")]
     ended_at: Time | None
@@ -73,6 +75,7 @@ def shape(booking: models.Booking) -> Booking:
         model=booking.model or None,
         min_memory=booking.min_memory or None,
         uuids=booking.uuids,
+        via=booking.via or None,
         problem=booking.problem or None,
         lapses_at=booking.lapses_at,
         ended_at=booking.ended_at,
@@ -92,7 +95,9 @@ def book(request: Posted[NewBooking]) -> Reply[Booking]:
     memory = "" if asked.min_memory is None else str(asked.min_memory)
     try:
         booking = services.book(
-            wanted=Wanted(asked.gpus, asked.model or "", memory, tuple(asked.uuids or ())),
+            wanted=Wanted(
+                asked.gpus, asked.model or "", memory, tuple(asked.uuids or ()), asked.via or ""
+            ),
             starts_at=None if asked.start is None else parse_time("from", asked.start),
             ends_at=parse_time("to", asked.to),
             team=(asked.team or "").strip(),

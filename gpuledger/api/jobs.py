@@ -1,5 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC
+from functools import partial
 from itertools import accumulate, islice
 from typing import Annotated
 
@@ -29,7 +30,9 @@ from gpuledger.api.report_urls import add_report_urls
 from gpuledger.api.selection import filters_of
 from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.selectors.jobs import without_text
+from gpuledger.integrations.nomad import comparison, intake
 from gpuledger_common.errors import Invalid
+from scheduling.handover import status as handovers
 from scheduling.lifecycle import declining, next_steps, renewals, stop_warnings, stopping
 from scheduling.lifecycle.leases import renewal_seconds
 from scheduling.models import Allocation, Job
@@ -86,11 +89,14 @@ class Renewal(Struct):
 
 @router.post("/jobs")
 @about(needs=Role.SUBMITTER, query=(Variables, SubmitOptions))
-def submit(request: Posted[JobText], replace: bool = False, team: str = "") -> Reply[shapes.Job]:
+def submit(
+    request: Posted[JobText], replace: bool = False, team: str = "", via: str = ""
+) -> Reply[shapes.Job]:
     """Submit a job.
 
     It answers once the job is placed or queued. Sending a live job again returns it, with `reused`
-    true. Other content under its name is a 409, unless `replace` is given.
+    true. Other content under its name is a 409, unless `replace` is given. With `via`, that
+    mirror's Nomad runs the job on the GPUs that are chosen here.
     """
     submitted = submission.submit_job(
         source=read_text(request, MAX_JOB_BYTES),
@@ -98,6 +104,7 @@ def submit(request: Posted[JobText], replace: bool = False, team: str = "") -> R
         team=team,
         replace=replace,
         options=submit_options(request),
+        handover=partial(intake.prepare, via) if via else None,
         actor=request.auth,
     )
     return reply(submitted_shape(request, submitted))
@@ -107,7 +114,9 @@ def submitted_shape(request: Request, submitted: submission.Submitted) -> shapes
     job, reused, allocations, why = submitted
     stops = stop_warnings.of_jobs([job.id]).get(job.id, ()) if reused else ()
     shown = shapes.job(
-        job, allocations, why, job.spec.warnings, request.auth, reused, stop_warnings=stops
+        *(job, allocations, why, job.spec.warnings, request.auth, reused),
+        stop_warnings=stops,
+        handovers=handovers.of_job(job, request.auth),
     )
     add_report_urls(request, shown.allocations)
     return shown
@@ -128,7 +137,11 @@ def submit_options(request: Request, shape: type[Struct] = SubmitOptions) -> Sub
 @router.post("/jobs/plan")
 @about(query=(Variables, PlanOptions))
 def plan(
-    request: Posted[JobText], node: str | None = None, team: str = "", replace: bool = False
+    request: Posted[JobText],
+    node: str | None = None,
+    team: str = "",
+    replace: bool = False,
+    via: str = "",
 ) -> Reply[Plan]:
     """Preview what a job would get now.
 
@@ -142,10 +155,16 @@ def plan(
         node=node,
         replace=replace,
         options=submit_options(request, PlanOptions),
+        handover=partial(intake.prepare, via) if via else None,
         actor=request.auth,
     )
+    differences = comparison.differences(preview.handover, preview.plan) if preview.handover else ()
     return reply(
-        plan_shape(preview.plan, preview.explanation, preview.warnings, preview.about_earlier_job)
+        plan_shape(
+            *(preview.plan, preview.explanation, preview.warnings, preview.about_earlier_job),
+            via=via,
+            differences=differences,
+        )
     )
 
 
@@ -250,6 +269,7 @@ def _present(
     allocations = load([row.id for row in rows])
     warnings = shapes.warnings_of([row.id for row in rows])
     stops = stop_warnings.of_jobs(row.id for row in rows if not row.ended_at)
+    handed = handovers.of_jobs(rows, viewer)
     live = (each for its in allocations.values() for each in its if not each.ended_at)
     used = memory_used(islice(live, MAX_OF_JOB)) if in_full else {}
     # The holders and nodes would tell of a private job's request.
@@ -258,6 +278,7 @@ def _present(
         shapes.job(
             *(row, allocations[row.id], reasons.get(row.id), warnings.get(row.id, ()), viewer),
             stop_warnings=stops.get(row.id, ()),
+            handovers=handed.get(row.id, ()),
             prospect=expected.get(row.id),
             used=used,
         )

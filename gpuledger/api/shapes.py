@@ -17,9 +17,11 @@ from inventory import models as inventory
 from inventory.models.gpus import Departure
 from inventory.models.nodes import current_state
 from inventory.selectors import groups_of
-from inventory.watched_nodes import CordonAdvice, Watching, watching_of
+from inventory.watched_nodes import CordonAdvice
 from scheduling import models as scheduling
+from scheduling.acting.status import RemovalStatus, Watching, watching_of
 from scheduling.engine.types import Explanation
+from scheduling.handover.status import Status as HandoverStatus
 from scheduling.placement.prospects import Prospect
 from scheduling.privacy import reason_for, shows_request
 from scheduling.verification.rules.types import Kind, Severity, Verdict
@@ -51,6 +53,9 @@ class Node(Struct):
     maintenance_until: Time | None
     maintenance_reason: str
     cordon_advice: CordonAdvice | None
+    removal: Annotated[
+        RemovalStatus | None, says("Whether its scheduler keeps new work off it, if it should")
+    ]
     vouched: Annotated[bool, says("The server believes it about who its local users are")]
     watched_by: str | None
     watch_override: str | None
@@ -151,6 +156,8 @@ class Job(Waits):
     submitter: str
     unix_user: str
     started_by_agent: Annotated[bool, says("Its nodes start its command")]
+    via: Annotated[str | None, says("The mirror whose Nomad runs it")]
+    handovers: Annotated[Sequence[HandoverStatus], says("Its jobs in that Nomad, oldest first")]
     preemptible: bool
     booking: str | None
     time_limit: Annotated[int | None, says("Seconds")]
@@ -237,6 +244,7 @@ def _node(
         maintenance_until=row.maintenance_until,
         maintenance_reason=row.maintenance_reason,
         cordon_advice=watching.advice,
+        removal=watching.removal,
         vouched=row.is_vouched,
         watched_by=row.watched_by or None,
         watch_override=row.watch_override or None,
@@ -337,6 +345,7 @@ def job(
     reused: bool = False,
     *,
     stop_warnings: Sequence[scheduling.StopWarning] = (),
+    handovers: Sequence[HandoverStatus] = (),
     prospect: Prospect | None = None,
     used: Mapping[str, int | None] = MappingProxyType({}),
 ) -> Job:
@@ -355,6 +364,8 @@ def job(
         submitter=row.submitter,
         unix_user=row.unix_user,
         started_by_agent=row.started_by_agent,
+        via=row.via or None,
+        handovers=handovers,
         preemptible=row.preemptible,
         booking=row.booking or None,
         ends_by=row.ends_by,

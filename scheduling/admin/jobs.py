@@ -31,7 +31,7 @@ class JobAdmin(ServiceAdmin[Job]):
     form = JobForm
     readonly_fields = (
         *("name", "id", "state", "submitter", "submitted_at", "ends_by", "ended_at", "namespace"),
-        *("form", "preemptible", "booking", "scheduler", "as_submitted"),
+        *("form", "preemptible", "booking", "scheduler", "via", "as_submitted"),
     )
     fields = ["priority", "team", *readonly_fields]
     list_display = ("name", "state", "team", "submitter", "rank", "scheduler", "submitted_at")
@@ -69,6 +69,6 @@ class JobAdmin(ServiceAdmin[Job]):
         editing.revise_job(id=row.id, priority=row.priority, team=row.team, actor=actor)
 
     def actions_for(self, row: Job) -> list[str]:
-        if row.ended_at or row.is_run_externally:
+        if row.ended_at or row.is_placed_externally:
             return []
         return ["stop", "extend"] if row.time_limit or row.ends_by else ["stop"]

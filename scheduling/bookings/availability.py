@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from itertools import chain, islice
 from typing import NamedTuple
@@ -58,6 +58,10 @@ class Availability:
     guarded: Collection[str] = ()  # the cards that are kept for a job that has waited long
     preferred: Collection[str] = ()  # the names of the nodes that start jobs
     nodes: int = -1  # the slots of the nodes to look at
+
+    def for_jobs(self, via: str) -> "Availability":
+        """Looks only at the nodes for jobs that are handed over to this mirror, or to none."""
+        return replace(self, nodes=self.nodes & self.fleet.roster.nodes_for(via))
 
     def installed(self, card: DeviceRequest) -> Iterator[Cards]:
         """The cards that meet a request for one card, in service or not. Preferred nodes lead."""

@@ -80,7 +80,7 @@ class Inspection:
         back = {name for name, at in self._back_at.items() if not at or at <= booking.starts_at}
         found = {}
         for uuid in booking.gpus:
-            outage = self._cards.outage(uuid, back)
+            outage = self._cards.outage(uuid, back) or self._in_other_hands(booking, uuid)
             is_own_use = outage.startswith("in use by") and self.is_used_by_hand(booking, uuid)
             late = (_still_held(e) for e in self._holds(uuid) if self._is_in_the_way(e, booking))
             if cause := ("" if is_own_use else outage) or next(late, ""):
@@ -103,6 +103,12 @@ class Inspection:
 
     def is_being_cleared(self, uuid: str) -> bool:
         return not self._cards.outage(uuid) and all(e.preemptible for e in self._holds(uuid))
+
+    def _in_other_hands(self, booking: Booking, uuid: str) -> str:
+        found = self._cards.card(uuid)
+        if not found or (via := found[0].node.via) == booking.via:
+            return ""
+        return f"only for jobs via {via}" if via else f"no longer in the mirror {booking.via}"
 
     def _holds(self, uuid: str) -> Sequence[Hold]:
         found = self._cards.card(uuid)
@@ -155,7 +161,7 @@ def _find(
         uuid: Booked(node, "", 0) if booking.uuids else Booked(node, model, memory or 0)
         for uuid, node, model, memory in rows.values_list("uuid", "node", "model", "memory_mib")
     }
-    in_use = seen.in_use(booking)
+    cards, in_use = cards.for_jobs(booking.via), seen.in_use(booking)
     period = Period(max(booking.starts_at, cards.now), booking.ends_at)
     found = substitutes(cards, card, period, booked, lost, in_use)
     # A card that comes late, once its holder has been preempted, is better than none.

@@ -64,12 +64,14 @@ def book(
     reader.catch_up()
     with reader.held():
         period = _period(starts_at, ends_at, now, actor)
-        _choose(keeping.availability(reader, now), wanted, period, team, actor)
+        cards = keeping.availability(reader, now)
+        booking.via = _via_for(cards, wanted)
+        _choose(cards.for_jobs(booking.via), wanted, period, team, actor)
     with trail.write_transaction():
         booking.starts_at, booking.ends_at = period = _period(
             starts_at, ends_at, trail.now(), actor
         )
-        cards = keeping.availability(snapshots.current(), trail.now())
+        cards = keeping.availability(snapshots.current(), trail.now()).for_jobs(booking.via)
         _store(booking, _choose(cards, wanted, period, team, actor), actor)
         review.review([booking.id])
     return get_booking(booking.id)
@@ -91,6 +93,20 @@ def _period(starts_at: datetime | None, ends_at: datetime, now: datetime, actor:
 
 def _horizon(now: datetime, actor: Actor) -> datetime:
     return now + timedelta(DAYS_AHEAD_FOR_OPERATORS if actor.can(Role.OPERATOR) else DAYS_AHEAD)
+
+
+def _via_for(cards: Availability, wanted: Wanted) -> str:
+    """A mirror's cards are booked if it is named, or if no other node has enough of the kind."""
+    mirrors, card = cards.fleet.roster.mirrors, wanted.any_card()
+    if wanted.via and wanted.via not in mirrors:
+        raise Invalid(f"via must name a mirror that may place and has nodes, not {wanted.via}.")
+    if wanted.via or not mirrors:
+        return wanted.via
+    counts = {
+        via: sum(each.size for each in cards.for_jobs(via).installed(card))
+        for via in ("", *mirrors)
+    }
+    return max(counts, key=lambda via: min(counts[via], wanted.count))
 
 
 def _choose(
@@ -157,10 +173,17 @@ def move_bookings(*, old: str, new: str, actor: Actor) -> None:
 
 
 def warnings_of(booking: Booking) -> list[str]:
-    sizes = sorted(map(len, booking.gpus_by_node.values()))
-    if booking.ended_at or len(sizes) < 2:
+    if booking.ended_at:
         return []
-    return [
-        f"Its GPUs are on {len(sizes)} nodes. One instance of a job stays on one node, so it can "
-        f"have at most {sizes[-1]} of them."
-    ]
+    warnings, sizes = [], sorted(map(len, booking.gpus_by_node.values()))
+    if len(sizes) > 1:
+        warnings.append(
+            f"Its GPUs are on {len(sizes)} nodes. One instance of a job stays on one node, so it "
+            f"can have at most {sizes[-1]} of them."
+        )
+    if booking.via:
+        warnings.append(
+            f"Its GPUs are Nomad's, so submit its jobs via {booking.via}. Nomad does not know of "
+            "the booking. If it gives one of them to a job of its own, a like one is looked for."
+        )
+    return warnings

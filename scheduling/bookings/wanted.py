@@ -15,6 +15,7 @@ class Wanted(Struct, frozen=True):
     model: str = ""
     min_memory: str = ""
     uuids: tuple[str, ...] = ()
+    via: str = ""  # the mirror whose cards it wants
 
     @property
     def count(self) -> int:
@@ -28,6 +29,7 @@ class Wanted(Struct, frozen=True):
                 f"gpus is {self.count}, but uuids names only {len(self.uuids)}. "
                 "Name more, or leave gpus out."
             )
+        check_text("via", self.via)
         check_text("model", self.model)
         check_text("min_memory", self.min_memory)
 

@@ -171,6 +171,8 @@ def _availability(
 ) -> Iterator[str]:
     if node.unavailable:
         yield f"{placement.node} is {node.unavailable}"
+    if node.via != request.via:
+        yield f"{placement.node} is run by another scheduler than the job"
     if request.only_node not in (None, placement.node):
         yield f"{placement.node} is not {request.only_node}"
     gpus = node.description.fingerprint.gpus
@@ -229,10 +231,11 @@ def _capacity(
                 yield f"{uuid} has two holders"
             elif sum(filter(None, shares)) > (placement.card_mib or 0):
                 yield f"the shares of {uuid} are more than it has"
-        host = fleet[placement.node].description.fingerprint.host
+        node = fleet[placement.node]
+        host = node.description.fingerprint.host
         here = [other for other in held + new if other.node == placement.node]
-        for resource in ("cpu_mhz", "memory_mib", "disk_mib"):
-            used = sum(getattr(other, resource) for other in here)
+        for resource, taken in zip(("cpu_mhz", "memory_mib", "disk_mib"), node.taken, strict=True):
+            used = taken + sum(getattr(other, resource) for other in here)
             # A request for zero fits even on a node whose allocations hold more than it has.
             if getattr(placement, resource) and used > getattr(host, resource):
                 yield f"{placement.node} is short of {resource}"

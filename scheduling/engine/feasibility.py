@@ -11,12 +11,14 @@ from scheduling.engine.fleet import Fleet
 from scheduling.engine.machine import Machine
 from scheduling.engine.needs import Need
 from scheduling.engine.node_tests import NodeTest
+from scheduling.engine.types import Request
 
 
-def eligible(fleet: Fleet, only_node: str | None) -> int:
-    if only_node is None:
-        return fleet.roster.all_nodes
-    return bitset([fleet.roster.slots[only_node]]) if only_node in fleet.roster.slots else 0
+def eligible(fleet: Fleet, request: Request) -> int:
+    nodes, slots = fleet.roster.nodes_for(request.via), fleet.roster.slots
+    if (name := request.only_node) is None:
+        return nodes
+    return nodes & bitset([slots[name]]) if name in slots else 0
 
 
 def candidates(fleet: Fleet, view: View, need: Need, nodes: int) -> tuple[int, bool]:

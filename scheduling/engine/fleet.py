@@ -179,18 +179,22 @@ class Fleet:
         machine = self.roster.machines.get(slot)
         if machine is None or machine.node.unavailable:
             return None
-        room = self._whole(machine, machine.in_service, self.holdings.blocked(machine.gpus))
+        room = self._offered(machine, self.holdings.blocked(machine.gpus))
         return room.after(self._kept_once_drained.claims_on(machine))
 
     def _room_if_idle(self, slot: int) -> Room | None:
         machine = self.roster.machines.get(slot)
         if machine is None or machine.node.unavailable:
             return None
-        return self._whole(machine, machine.in_service)
+        return self._offered(machine)
 
     def _room_as_installed(self, slot: int) -> Room | None:
         machine = self.roster.machines.get(slot)
         return None if machine is None else self._whole(machine, machine.layout.topology.cards)
+
+    def _offered(self, machine: Machine, busy: int = 0) -> Room:
+        room, taken = self._whole(machine, machine.in_service, busy), machine.node.taken
+        return room if taken == NOTHING else room.less(Claim(0, amounts=taken))
 
     def _whole(self, machine: Machine, cards: int, busy: int = 0) -> Room:
         cards &= self.roster.at_home(machine)

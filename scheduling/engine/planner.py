@@ -38,6 +38,7 @@ class PendingWork(Struct, frozen=True):
         return (
             request.demand,
             request.only_node,
+            request.via,
             booked,
             msgpack.encode((self.live, request.finished)),
         )
@@ -106,7 +107,7 @@ def pending_work_of(fleet: Fleet, request: Request) -> PendingWork:
 
 
 def group_requests_of(fleet: Fleet, view: View, pending: PendingWork) -> list[GroupRequest]:
-    nodes = eligible(fleet, pending.request.only_node)
+    nodes = eligible(fleet, pending.request)
     if pending.request.demand.system:
         group_requests = [
             _system_request(fleet, view, pending, need, nodes) for need in pending.needs

@@ -76,6 +76,7 @@ class Roster:
         self.machines: dict[int, Machine] = {}
         self.slots: dict[str, int] = {}
         self.all_nodes = 0
+        self._by_via: dict[str, int] = {}
         self.by_name = NameOrder()
         self.pools: Counter[str] = Counter()
         self.kinds: Counter[Kind] = Counter()  # how many GPUs there are of each
@@ -107,6 +108,15 @@ class Roster:
         self._spare_slots.append(slot)
         return self._unlist(self.machines.pop(slot))
 
+    def nodes_for(self, via: str) -> int:
+        """The nodes that take jobs that are handed over to this mirror, or with "", to none."""
+        return self._by_via.get(via, 0)
+
+    @property
+    def mirrors(self) -> list[str]:
+        """The mirrors that have nodes for handed-over jobs."""
+        return sorted(via for via, nodes in self._by_via.items() if via and nodes)
+
     def listing(self, uuids: Iterable[str]) -> set[int]:
         """The slots of the nodes that list any of these GPUs, or a slice of one."""
         return {slot for uuid in uuids for slot in self._listed_on.get(uuid, ())}
@@ -133,6 +143,7 @@ class Roster:
 
     def _list(self, machine: Machine) -> set[int]:
         self.pools[machine.description.labels.pool] += 1
+        self._by_via[machine.node.via] = self.nodes_for(machine.node.via) | 1 << machine.slot
         self.kinds.update(machine.layout.kinds)
         self.departed |= _departed(machine)
         here, affected = (machine.slot,), {machine.slot}
@@ -144,6 +155,7 @@ class Roster:
 
     def _unlist(self, machine: Machine) -> set[int]:
         self.pools -= Counter([machine.description.labels.pool])
+        self._by_via[machine.node.via] ^= 1 << machine.slot
         self.kinds -= Counter(machine.layout.kinds)
         for uuid in _departed(machine):
             self.departed.pop(uuid, None)

@@ -25,6 +25,8 @@ class Node(Struct, frozen=True):
     withheld: Mapping[str, str] = {}  # UUID -> reason; a GPU's own `fault` withholds it too
     degraded: frozenset[str] = frozenset()  # cards that are chosen last, and so are their slices
     assumed: tuple[str, ...] = ()  # the fields of its host that are only defaults
+    via: str = ""  # if set, it takes only the jobs that are handed over to this mirror
+    taken: tuple[int, int, int] = (0, 0, 0)  # the CPU, memory and disk of that mirror's own work
 
 
 class Placement(Struct, frozen=True):
@@ -126,6 +128,7 @@ class Request(Struct, frozen=True):
     booking: str | None = None  # it runs only on this booking's GPUs, and in its period
     reservations: tuple[Reservation, ...] = ()  # those of the jobs that are ahead of it
     evictable: frozenset[str] = frozenset()  # allocations that a forecast need not wait for
+    via: str = ""  # the mirror that it is handed over to, and on whose nodes alone it runs
 
     @property
     def quota_left(self) -> GpuCount | None:

@@ -65,8 +65,8 @@ class ExternalAllocation(Struct, frozen=True):
 
 
 def live(scheduler: str, nodes: Sequence[str]) -> dict[tuple[str, str], Allocation]:
-    """The scheduler's live allocations on these nodes, by node and by the scheduler's own id."""
-    rows = allocations_with_jobs().run_by(scheduler).filter(ended_at=None)
+    """The live allocations that the scheduler placed on these nodes, by node and by its own id."""
+    rows = allocations_with_jobs().placed_by(scheduler).filter(ended_at=None)
     prefix = binding(scheduler, "")
     return {
         (each.node_id, each.binding.removeprefix(prefix)): each

@@ -14,7 +14,13 @@ def check_may_start(job: Job) -> None:
         raise Conflict(f"Job {job.name} is started by its node's agent.")
 
 
+def check_may_stop(job: Job) -> None:
+    if job.is_placed_externally:
+        raise _belongs_to(job.placed_by, job)
+
+
 def check_may_end(job: Job) -> None:
+    """Only whoever runs a job's work can say how that ended."""
     if job.is_run_externally:
         raise _belongs_to(job.run_by, job)
 

@@ -33,6 +33,7 @@ def _unheard_runs() -> QuerySet[Allocation]:
         ended_at=None,
         stopping_since__lte=ledger_time.now() - timing.time_to_hear_from_run(),
         node__observed_at=None,
+        job__via="",
     )
 
 

@@ -10,6 +10,7 @@ from gpuledger_common import bulk
 from scheduling.asked import asked_by
 from scheduling.engine.types import Explanation, Placement
 from scheduling.events import AllocationEvent, JobEvent
+from scheduling.handover import outbox as handovers
 from scheduling.lifecycle import stop_warnings
 from scheduling.models import Allocation, Holding, Job, new_id
 from scheduling.privacy import reason_for
@@ -136,6 +137,7 @@ def tidy_up(job: Job) -> None:
     """Deletes what is kept only while a job is live."""
     stop_warnings.forget("job", [job.id])
     outbox.erase_secrets(job)
+    handovers.erase_secrets(job)
 
 
 def conclude(job: Job) -> None:

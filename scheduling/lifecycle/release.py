@@ -8,6 +8,7 @@ from audit import trail
 from gpuledger_common import bulk
 from inventory.polling import schedule
 from scheduling.events import AllocationEvent, JobEvent
+from scheduling.handover import outbox as handovers
 from scheduling.lifecycle import records, stop_warnings
 from scheduling.models import Allocation, Finding, Holding, Job
 from scheduling.starting import outbox
@@ -25,6 +26,7 @@ _HOW = {
     Ending.LOST: "was cut short",
     Ending.PREEMPTED: "was preempted",
     Ending.DECLINED: "declined its GPUs",
+    Ending.WITHDRAWN: "was withdrawn",
 }
 
 
@@ -47,6 +49,7 @@ def wind_down(allocations: Sequence[Allocation], *, actor: str, reason: str = ""
     bulk.update(allocations, ["ending", "exit_code", "stopping_since", "review_at"])
     stop_warnings.forget("allocation", (each.id for each in allocations))
     outbox.order_stops(allocations)
+    handovers.order_stops(allocations)
     schedule.poll_soon({each.node_id for each in allocations})
 
 
@@ -83,6 +86,7 @@ def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> N
     hardware_findings.review_ended(allocations)
     fair_share.charge(allocations)
     outbox.order_stops(allocations)
+    handovers.order_stops(allocations)
     jobs = {each.job_id: each.job for each in allocations}
     for id in dict.fromkeys(e.job_id for e in allocations if e.ending in Allocation.WAITS_AGAIN):
         _requeue(jobs[id])

@@ -8,6 +8,7 @@ from gpuledger_common.errors import Conflict, Invalid
 from inventory.models import Node
 from scheduling.events import JobEvent
 from scheduling.external import policy
+from scheduling.handover import outbox as handovers
 from scheduling.lifecycle import records, release
 from scheduling.lifecycle.ownership import live_allocation, require_owner
 from scheduling.models import Allocation, Job, UnfinishedStop
@@ -25,7 +26,7 @@ def stop_job(*, id: str, reason: str = "", actor: Actor) -> Job:
     with trail.write_transaction():
         job = get_job(id)
         require_owner(job, actor)
-        policy.check_may_end(job)
+        policy.check_may_stop(job)
         if job.ended_at:
             return job
         if end_job(job, reason=trail.checked_reason(reason), actor=actor):
@@ -151,10 +152,10 @@ def force_release(*, id: str, reason: str, actor: Actor) -> Allocation:
 def _release(
     allocations: Sequence[Allocation], actor: str, *, await_poll: bool = False, reason: str = ""
 ) -> None:
-    handed_out = outbox.handed_out(allocations)
+    handed_out = outbox.handed_out(allocations) | handovers.sent(allocations)
 
     def must_wait(each: Allocation) -> bool:
-        if each.job.started_by_agent:
+        if each.job.started_by_agent or each.job.via:
             return each.id in handed_out
         is_observed = each.node.source == Node.Source.AGENT and each.node.observed_at is not None
         if each.ending == Allocation.Ending.PREEMPTED:

@@ -1,6 +1,8 @@
+from scheduling.models.acting import Removal, SchedulerAction
 from scheduling.models.allocations import Allocation, Evidence, Holding, Occupation, Tenure
 from scheduling.models.bookings import BookedGpu, Booking
 from scheduling.models.findings import AllowRule, Finding
+from scheduling.models.handover import HandedInstance, HandedJob, Handover, Offer
 from scheduling.models.jobs import Job, new_id
 from scheduling.models.policy import Policy, RecentUse
 from scheduling.models.queue import StoredGuards, UnfinishedStop
@@ -17,11 +19,17 @@ __all__ = [
     "EarlySighting",
     "Evidence",
     "Finding",
+    "HandedInstance",
+    "HandedJob",
+    "Handover",
     "Holding",
     "Job",
     "Occupation",
+    "Offer",
     "Policy",
     "RecentUse",
+    "Removal",
+    "SchedulerAction",
     "Start",
     "StopWarning",
     "StoredGuards",

@@ -34,9 +34,9 @@ class Allocations(models.QuerySet["Allocation"]):
 
     def run_here(self) -> Self:
         """Leaves out the allocations that another scheduler starts and ends."""
-        return self.run_by("")
+        return self.filter(job__scheduler="", job__via="")
 
-    def run_by(self, scheduler: str) -> Self:
+    def placed_by(self, scheduler: str) -> Self:
         return self.filter(job__scheduler=scheduler)
 
 
@@ -51,8 +51,10 @@ class Allocation(models.Model):
         LOST = "lost"  # its node rebooted, or systemd stopped it
         PREEMPTED = "preempted"
         DECLINED = "declined"  # `gpuledger run` found its GPUs busy or faulty
+        WITHDRAWN = "withdrawn"  # Nomad did not place it, or its node or card died
 
-    WAITS_AGAIN = (Ending.PREEMPTED, Ending.DECLINED)  # its instance goes back to the queue
+    # Its instance goes back to the queue.
+    WAITS_AGAIN = (Ending.PREEMPTED, Ending.DECLINED, Ending.WITHDRAWN)
 
     id = models.CharField(primary_key=True, max_length=40)
     number = models.BigIntegerField(unique=True, help_text="Of the event that started it")
@@ -202,8 +204,11 @@ class Allocation(models.Model):
     def allocated(self) -> Allocated:
         job = self.job
         owner = job.team or job.owner_name
+        kind, _, id = self.binding.partition(":")
         return Allocated(
-            self.id, job.name, owner, self.node_id, self.gpus_by_task, job.placed_by, job.run_by
+            *(self.id, job.name, owner, self.node_id, self.gpus_by_task, job.placed_by, job.run_by),
+            scheduler_id=id if kind == job.run_by else "",
+            namespace=job.namespace,
         )
 
     @property

@@ -30,6 +30,9 @@ class Booking(models.Model):
     model = models.CharField(max_length=200, blank=True)
     min_memory = models.CharField(max_length=200, blank=True)
     uuids = models.JSONField(default=list, help_text="The GPUs that it named, if any")
+    via = models.CharField(
+        max_length=200, blank=True, default="", help_text="The mirror that its GPUs are in"
+    )
     starts_at = models.DateTimeField()
     ends_at = models.DateTimeField()
     state = models.CharField(max_length=20, choices=State.choices, default=State.BOOKED)

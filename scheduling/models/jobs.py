@@ -6,6 +6,7 @@ import msgspec
 from django.db import models
 from django.db.models import Q
 
+from gpuledger_agent.observation import NOMAD
 from scheduling.spec.types import JobSpec
 
 
@@ -50,6 +51,9 @@ class Job(models.Model):
     form = models.CharField(max_length=20)
     scheduler = models.CharField(
         max_length=20, blank=True, help_text="Set if another scheduler placed it, and we only check"
+    )
+    via = models.CharField(
+        max_length=200, blank=True, default="", help_text="The mirror whose Nomad runs it for us"
     )
     external_id = models.CharField(max_length=500, blank=True, help_text="What groups it there")
     unix_user = models.CharField(max_length=200, blank=True)
@@ -128,7 +132,7 @@ class Job(models.Model):
     @property
     def can_be_stopped(self) -> bool:
         """Whether something of ours ends the job's processes when the ledger says to."""
-        return bool(self.run_key or self.started_by_agent)
+        return bool(self.run_key or self.started_by_agent or self.via)
 
     @property
     def is_foreground(self) -> bool:
@@ -143,7 +147,7 @@ class Job(models.Model):
     @property
     def run_by(self) -> str:
         """The other scheduler that starts and ends the job's work, or empty if there is none."""
-        return self.scheduler
+        return NOMAD if self.via else self.scheduler
 
     @property
     def is_placed_externally(self) -> bool:

@@ -8,6 +8,7 @@ from audit import trail
 from audit.kinds import Touches
 from gpuledger_common import bulk
 from scheduling.engine.types import Placement, Plan
+from scheduling.handover import outbox as handovers
 from scheduling.lifecycle import records
 from scheduling.models import Allocation, Job
 from scheduling.placement.holds import Held
@@ -28,6 +29,7 @@ class Changes:
         self.allocations: dict[str, list[Allocation]] = defaultdict(list)
         self._advanced: list[Job] = []
         self._to_start: list[Allocation] = []
+        self._to_hand_over: list[Allocation] = []
 
     def add_job(self, job: Job, actor: str) -> Waiting:
         records.note_submitted(job, actor)
@@ -46,9 +48,8 @@ class Changes:
             return
         job, terms = self.arrivals.get(waiting.id), waiting.terms
         if not job:
-            job = Job(
-                terms.id, name=terms.name, team=terms.team, started_by_agent=terms.started_by_agent
-            )
+            job = Job(terms.id, name=terms.name, team=terms.team, via=terms.via)
+            job.started_by_agent = terms.started_by_agent
             self._advanced.append(job)
         job.state, job.in_queue, job.ends_by = Job.State.PLACED, not leaves_queue, terms.ends_by
         if leaves_queue:
@@ -67,6 +68,8 @@ class Changes:
         self.allocations[job.id].append(allocation)
         if job.terms.started_by_agent:
             self._to_start.append(allocation)
+        elif job.terms.via:
+            self._to_hand_over.append(allocation)
         self._snapshot.hold(Held(allocation.id, job.terms, allocation.number, placement))
 
     def save(self) -> None:
@@ -75,3 +78,4 @@ class Changes:
         bulk.update(self._advanced, self.JOB_FIELDS)
         records.insert_allocations(allocations)
         outbox.order_starts(self._to_start)
+        handovers.order_starts(self._to_hand_over)

@@ -14,6 +14,7 @@ from gpuledger_common.errors import Conflict, Refusal
 from scheduling.events import JobEvent
 from scheduling.lifecycle import editing, records, stopping
 from scheduling.models import Allocation, Finding, Job
+from scheduling.spec.handover.prepared import Prepared
 from scheduling.starting.requests import Pending
 from scheduling.verification.rules.types import Kind
 
@@ -81,6 +82,7 @@ class Submission(NamedTuple):
     actor: Actor
     replace: bool
     start: Pending | None = None  # if agents are to start it
+    handover: Prepared | None = None  # if a Nomad is to run it
 
 
 class Outcome(StrEnum):

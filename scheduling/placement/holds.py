@@ -18,13 +18,13 @@ _REPORTS = Evidence.objects.filter(allocation=OuterRef("pk"), source=REPORT)
 _HAS_WORK = Q(seen_at__isnull=False) | Q(Exists(_REPORTS))
 _TERMS = Job.objects.values_list(
     *("id", "name", "team", "owner", "submitter", "unix_user", "priority", "booking", "ends_by"),
-    *("preemptible", "started_by_agent", "run_key"),
+    *("preemptible", "started_by_agent", "run_key", "via"),
     Case(When(preemptible=True, then=_GANG), default=False),
 )
 # The fields of `Terms.of`, for a query's `only`.
 TERMS_FIELDS = (
     *("name", "team", "owner", "submitter", "unix_user", "priority", "booking", "ends_by"),
-    *("preemptible", "started_by_agent", "run_key"),
+    *("preemptible", "started_by_agent", "run_key", "via"),
 )
 ALLOCATIONS = Allocation.objects.placed_here().values_list(
     *("id", "job", "number", "placement_json", "stopping_since", "ending"),
@@ -48,6 +48,7 @@ class Terms(Struct, frozen=True):
     asks_preemption: bool
     started_by_agent: bool
     run_key: str
+    via: str
     is_evicted_whole: bool
 
     @classmethod
@@ -76,7 +77,7 @@ class Terms(Struct, frozen=True):
 
     @property
     def can_be_stopped(self) -> bool:
-        return bool(self.run_key or self.started_by_agent)
+        return bool(self.run_key or self.started_by_agent or self.via)
 
 
 class Held(Struct, frozen=True):

@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from django.db.models import F, QuerySet
 
+from gpuledger_agent.observation import NOMAD
 from gpuledger_agent.wire import Fingerprint, NodeDescription
 from inventory.models import Gpu, Node
 from inventory.models.gpus import DEGRADED, MARKED
-from inventory.models.nodes import Nodes, cordon_text
+from inventory.models.nodes import NOT_WATCHED, Nodes, cordon_text
 from scheduling.engine import types as engine
 from scheduling.engine.reasons.wording import held_by
-from scheduling.models import Finding, Holding, Occupation
+from scheduling.models import Finding, Holding, Occupation, Offer
+from scheduling.models.handover import OfferedNode
 from scheduling.models.jobs import owner_name
 from scheduling.spec.units import MHZ_PER_CORE
 from scheduling.verification.rules.types import Kind
@@ -36,23 +38,52 @@ def engine_nodes(
     """Retired nodes are left out, and those in `overdue` count as stale."""
     withheld, degraded = _withheld(gpus), _degraded(gpus)
     texts: dict[str, str] = {}
+    offers: dict[str, Offer] | None = None
     for node in nodes.exclude(state=Node.State.RETIRED).with_fingerprints().iterator(NODES_AT_ONCE):
         if not node.fingerprint:
             continue
         fingerprint = _by_cores(node.fingerprint) if agents.get(node.name) else node.fingerprint
         description = NodeDescription(node.name, node.labels, fingerprint)
+        offer = None
+        if node.mirror and node.watched_by == NOMAD:
+            offers = Offer.objects.filter(node__in=nodes).in_bulk() if offers is None else offers
+            if offer := offers.get(node.name):
+                description = _as_offered(description, offer.offered)
+                node.watch_override = NOT_WATCHED  # for the jobs that are handed over
         if (shared := _descriptions.get(node.name)) is None or shared != description:
             intern_strings(description.fingerprint, texts)
             shared = _descriptions[node.name] = description
         if node.name in overdue:
             node.state = Node.State.STALE
-        yield engine.Node(
+        found = engine.Node(
             shared,
             node.unavailable,
             withheld.get(node.name, {}),
             degraded.get(node.name, _NONE),
             node.assumed,
         )
+        yield _with_offer(found, offer) if offer else found
+
+
+def _as_offered(ours: NodeDescription, theirs: OfferedNode) -> NodeDescription:
+    """A Nomad job's rules mean the node as Nomad has it. What only we know of it is added."""
+    labels = replace(theirs.labels, meta={**ours.labels.meta, **theirs.labels.meta})
+    attributes = {**ours.fingerprint.host.attributes, **theirs.host.attributes}
+    host = replace(theirs.host, attributes=attributes)
+    return NodeDescription(ours.name, labels, replace(ours.fingerprint, host=host))
+
+
+def _with_offer(node: engine.Node, offer: Offer) -> engine.Node:
+    theirs, gpus = offer.offered, node.description.fingerprint.gpus
+    unlisted = (gpu.uuid for gpu in gpus if not (gpu.mig_enabled or gpu.uuid in theirs.uuids))
+    return engine.Node(
+        node.description,
+        node.unavailable or theirs.unavailable,
+        {**dict.fromkeys(unlisted, "not listed by Nomad"), **theirs.withheld, **node.withheld},
+        node.degraded,
+        via=offer.via,
+        taken=theirs.taken,
+    )
 
 
 def agents_of(nodes: Nodes) -> dict[str, bool]:

@@ -49,6 +49,7 @@ def request_of(
         overrun=timing.eviction_time() if preemptible else timing.overrun(),
         preemptible=preemptible,
         booking=terms.booking or None,
+        via=terms.via,
         reservations=_reservations_against(snapshot, job, is_last=is_last),
     )
 

@@ -1,7 +1,7 @@
 """Submitting a job, and previewing one."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from copy import copy
 from functools import partial
@@ -20,6 +20,7 @@ from scheduling.caching import MIB
 from scheduling.engine.admission import check_against, check_effort
 from scheduling.engine.allowance import OutOfTime
 from scheduling.engine.types import Explanation, Plan
+from scheduling.handover import outbox as handovers
 from scheduling.lifecycle import records, stopping
 from scheduling.lifecycle.deadlines import set_deadlines
 from scheduling.lifecycle.renewals import launch_of
@@ -32,6 +33,7 @@ from scheduling.placement.group_commit import GroupCommit
 from scheduling.placement.options import NO_OPTIONS, SubmitOptions
 from scheduling.placement.snapshot import Snapshot
 from scheduling.selectors import allocations_of
+from scheduling.spec.handover.prepared import Prepared
 from scheduling.spec.reader import read_job
 from scheduling.spec.types import SpecError
 from scheduling.starting import requests as starting
@@ -45,6 +47,9 @@ from scheduling.turns.admission import admit
 MAX_WAITING_JOBS = 50_000
 MAX_WAITING_MIB = 64
 LARGE_JOB = 32_768  # characters; a caller's larger jobs are stored one at a time
+
+# Takes a job's text and variables, and asks the Nomad that is to run the job.
+Preparer = Callable[[str, Mapping[str, str]], Prepared]
 
 
 class Submitted(NamedTuple):
@@ -67,6 +72,7 @@ class Preview(NamedTuple):
     # What submitting would do about an earlier job of the same name or content.
     match: Match | Refusal
     held_because: str = ""  # why no agent would start it, if that was asked
+    handover: Prepared | None = None
 
     @property
     def about_earlier_job(self) -> str:
@@ -94,15 +100,18 @@ def submit_job(
     replace: bool = False,
     options: SubmitOptions = NO_OPTIONS,
     start: StartRequest | None = None,
+    handover: Preparer | None = None,
     actor: Actor,
 ) -> Submitted:
     """Returns once the job is placed or queued and the transaction is on disk."""
     actor.require(Role.SUBMITTER)
     with _lock_for(actor):
-        job = _draft(source, variables, team, actor, options)
+        prepared = _prepared(handover, source, variables, options)
+        job = _draft(source, variables, team, actor, options, prepared)
         if options.launch:
             launch_of(job)
-        submission = Submission(job, actor, replace, starting.prepare(job, start, options, actor))
+        pending = None if prepared else starting.prepare(job, start, options, actor)
+        submission = Submission(job, actor, replace, pending, prepared)
         if len(job.spec_json) > LARGE_JOB:
             return _submit(submission)
     return _submit(submission)
@@ -156,18 +165,21 @@ def preview_job(
     replace: bool = False,
     options: SubmitOptions = NO_OPTIONS,
     asks_if_started: bool = False,
+    handover: Preparer | None = None,
     actor: Actor,
 ) -> Preview:
     """What submitting would do now. If it would make no job, the plan is that of a new one."""
-    actor.require(Role.VIEWER)
+    # Preparing a job uses the mirror's token.
+    actor.require(Role.SUBMITTER if handover else Role.VIEWER)
     with _lock_for(actor):
-        job = _draft(source, variables, team, actor, options)
+        prepared = _prepared(handover, source, variables, options)
+        job = _draft(source, variables, team, actor, options, prepared)
         if node is not None:
             get_node(node)
         held_because = ""
-        if starting.prepare(job, None, options, actor):
+        if not prepared and starting.prepare(job, None, options, actor):
             job.start_nodes = list(starting_nodes())
-        elif asks_if_started:
+        elif not prepared and asks_if_started:
             held_because = starting.why_job_is_held(
                 job.spec, job.source, job.variables, actor, options.node
             )
@@ -176,8 +188,19 @@ def preview_job(
             match = Deduplicator([job]).match(Submission(job, actor, replace))
         replaced = match.replaced if isinstance(match, Match) else None
         return Preview(
-            *previews.preview(job, node, replaced), job.spec.warnings, match, held_because
+            *previews.preview(job, node, replaced), job.spec.warnings, match, held_because, prepared
         )
+
+
+def _prepared(
+    handover: Preparer | None,
+    source: str,
+    variables: Mapping[str, str] | None,
+    options: SubmitOptions,
+) -> Prepared | None:
+    if handover and (options.run or options.launch or not options.start):
+        raise Invalid("Nomad starts a job that has via, so it can have no run, launch or start.")
+    return handover(source, variables or {}) if handover else None
 
 
 def _draft(
@@ -186,8 +209,9 @@ def _draft(
     team: str,
     actor: Actor,
     options: SubmitOptions,
+    handover: Prepared | None,
 ) -> Job:
-    spec = options.applied_to(read_job(source, variables or {}))
+    spec = options.applied_to(handover.spec if handover else read_job(source, variables or {}))
     check_effort(spec.demand)
     team, own = (
         name if name in ("", actor.team) else team_meant(name) for name in (team, spec.team)
@@ -209,9 +233,12 @@ def _draft(
         unix_user=options.unix_user,
         run_key=options.run,
         booking=options.booking,
+        via=handover.via if handover else "",
         submitted_at=ledger_time.now(),
     )
     admit(job, actor)
+    if handover:
+        handover.check(spec, job.team)  # a booking may have given it a team
     set_deadlines(job)
     return job
 
@@ -236,6 +263,8 @@ def _submit_all(submissions: Sequence[Submission]) -> list[_Stored | Refusal]:
     ]
     _check_room_in_queue(snapshot, deduplicator.new)
     starting.store([(e.job, e.start) for e in submissions if e.start and e.job in deduplicator.new])
+    handed = [(e.job, e.handover) for e in submissions if e.handover and e.job in deduplicator.new]
+    handovers.store(handed)
     snapshot.advance(trail.revision())
     changes = queue.serve(snapshot, arrivals=deduplicator.new.items())
     found = {} if deduplicator.stopping else _reasons(snapshot, list(deduplicator.new))

@@ -90,6 +90,7 @@ class Waiting:
             terms.preemptible,
             terms.preemptible and terms.can_be_stopped,
             terms.booking,
+            terms.via,
         )
 
 

@@ -46,6 +46,9 @@ def _join_booking(job: Job, actor: Actor) -> None:
         raise Forbidden(f"Booking {booking} is for {booking.whose}. Make a booking of your own.")
     if booking.ended_at:
         raise Conflict(f"Booking {booking} is {booking.state}. Submit the job without it.")
+    if job.via != booking.via:
+        how = f"via {booking.via}" if booking.via else "without via"
+        raise Invalid(f"The GPUs of booking {booking} take only jobs that are submitted {how}.")
     job.team = job.team or booking.team
     most = max(map(len, booking.gpus_by_node.values()))
     for group in job.spec.demand.groups:

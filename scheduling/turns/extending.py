@@ -12,7 +12,7 @@ from gpuledger_common.errors import Conflict, Invalid
 from scheduling.bookings.availability import Period
 from scheduling.bookings.quotas import quotas_of
 from scheduling.engine.types import Placement
-from scheduling.external.policy import check_may_end
+from scheduling.external.policy import check_may_stop
 from scheduling.lifecycle import stop_warnings, timing
 from scheduling.lifecycle.ownership import require_owner
 from scheduling.models import Job, StopWarning
@@ -38,7 +38,7 @@ def extend_job(*, id: str, by: str | int, actor: Actor) -> Job:
     """Adds `by`, such as 2h, to the job's time limit. A refusal says how much it could have."""
     job = get_job(id)
     require_owner(job, actor)
-    check_may_end(job)
+    check_may_stop(job)
     if not (seconds := seconds_in(by, "by")):
         raise Invalid("by must be a length of time, such as 30m or 2h.")
     if job.ended_at:

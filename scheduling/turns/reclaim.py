@@ -72,6 +72,7 @@ def _findings() -> QuerySet[Finding]:
 def _idle() -> list[str]:
     """The allocations that we can stop and that fresh polls show wholly idle, longest first."""
     can_be_stopped = ~Q(allocation__job__run_key="") | Q(allocation__job__started_by_agent=True)
+    can_be_stopped |= ~Q(allocation__job__via="")
     found = _findings().filter(
         can_be_stopped,
         allocation__ended_at=None,

@@ -88,7 +88,7 @@ def move(*, old: str, new: str) -> None:
 
 
 def _live(mirror: Mirror) -> QuerySet[Allocation]:
-    return Allocation.objects.run_by(NOMAD).filter(ended_at=None, node__mirror=mirror.name)
+    return Allocation.objects.placed_by(NOMAD).filter(ended_at=None, node__mirror=mirror.name)
 
 
 def _linked_rows(mirror: Mirror) -> QuerySet[MirroredNode]:

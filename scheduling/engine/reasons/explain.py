@@ -37,6 +37,10 @@ NEVER_IN_QUOTA = "Can never fit in its quota."
 NEVER_IN_BOOKING = "Can never fit on the GPUs of its booking."
 BOOKING_OVER = "Can never start, because its booking has ended."
 NO_NODES = "Can never fit while there are no nodes: join an agent, or declare a fleet."
+NO_OFFERS = (
+    "Waiting for the mirror {} to have a node for it. Check that the mirror may place, and that "
+    "its Nomad has nodes with GPUs."
+)
 
 MAX_GROUPS = 3
 MAX_STEPS = 12
@@ -64,6 +68,8 @@ def explain(fleet: Fleet, request: Request) -> Explanation | None:
             return Explanation("capacity", reason)
     if not now.short and excess is None:
         return None
+    if request.via and not fleet.roster.nodes_for(request.via):
+        return Explanation("capacity", NO_OFFERS.format(clipped(request.via)))
     if not fleet.roster.all_nodes:
         return Explanation("never", NO_NODES)
     diagnosis = diagnose(pending, now) if now.short else Diagnosis("capacity", BUSY, now)

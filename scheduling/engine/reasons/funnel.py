@@ -66,6 +66,7 @@ TOGETHER = "having too few GPUs for all its device blocks together"
 SLICES = "offering MIG slices, not whole cards"
 SMALL_CARDS = "having no card as large as its share"
 BOOKED_GPUS = "having no GPU of its booking"
+HANDED_OVER_ONLY = "taking only jobs that Nomad runs"
 LIST_STEP, PASSED = 0, sys.maxsize
 MAX_DIAGNOSED = 256  # the most escaped nodes that are diagnosed one by one
 
@@ -149,13 +150,20 @@ def removals_of(
 
 
 def _filter_rules(funnel: _Funnel, fleet: Fleet, need: Need, request: Request) -> None:
-    funnel.keep(f"not being {request.only_node}", eligible(fleet, request.only_node))
+    others = f"not being in the mirror {request.via}" if request.via else HANDED_OVER_ONLY
+    funnel.keep(others, fleet.roster.nodes_for(request.via), notes=partial(_ways_via, fleet))
+    funnel.keep(f"not being {request.only_node}", eligible(fleet, request))
     funnel.keep(
         BOOKED_GPUS if request.booking else NAMED_GPUS, listing_its_gpus(fleet, need, funnel.nodes)
     )
     _filter_tests(funnel, fleet, need.lookups)
     funnel.keep(SEARCH_LIMIT, fleet.roster.by_name.first(funnel.nodes, need.budget.nodes))
     _filter_tests(funnel, fleet, need.tests)
+
+
+def _ways_via(fleet: Fleet, nodes: int) -> list[str]:
+    mirrors = [each for each in fleet.roster.mirrors if nodes & fleet.roster.nodes_for(each)]
+    return [f"To use Nomad's nodes, submit it via {listed(mirrors, 'or')}."] if mirrors else []
 
 
 def _filter_tests(funnel: _Funnel, fleet: Fleet, tests: Sequence[NodeTest]) -> None:
