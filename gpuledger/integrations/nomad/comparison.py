@@ -14,6 +14,7 @@ from gpuledger.integrations.mirrors.selectors import get_mirror
 from gpuledger.integrations.nomad import intake
 from gpuledger.integrations.nomad.client import Client, segment
 from gpuledger.integrations.nomad.replies import Identified, Reply
+from gpuledger_agent.wire import Labels, NodeDescription
 from inventory.models import Gpu, Node
 from scheduling.engine import types as engine
 from scheduling.engine.checker import block_violations
@@ -118,7 +119,9 @@ def _of_links(spec: JobSpec, ours: engine.Plan) -> Iterator[str]:
     nodes = Node.objects.with_fingerprints().in_bulk({placement.node for placement, *_ in given})
     held = _held_on(list(nodes))
     for placement, block, uuids in given:
-        node = nodes[placement.node].description
+        if not (fingerprint := nodes[placement.node].fingerprint):
+            continue
+        node = NodeDescription(placement.node, Labels(), fingerprint)
         links = {gpu.uuid: gpu.nvlinks for gpu in node.fingerprint.gpus}
         if not all(b in links.get(a, ()) for a, b in combinations(uuids, 2)):
             continue

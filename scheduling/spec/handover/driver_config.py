@@ -33,6 +33,7 @@ _GUARDED = {
     "devices": ("devices", ""),
     "runtime": ("devices", "runc"),
     "volume_driver": ("host_mounts", ""),
+    "init_path": ("host_mounts", ""),
     "network_mode": ("host_namespaces", r"bridge|none|slirp4netns|task:[\w.-]+"),
     "ipc_mode": ("host_namespaces", "private|none"),
     "pid_mode": ("host_namespaces", "private"),
@@ -41,9 +42,12 @@ _GUARDED = {
     "userns": ("host_namespaces", ""),
     "cgroupns": ("host_namespaces", "private"),
 }
-_OWN_FILE = re.compile(r"(\./)?(local|secrets)(/(?!\.\.(/|$))[\w.-]+)*/?", re.ASCII)
+# A task can swap any path inside these folders for a link, which the runtime follows on the host
+# when the task restarts. So only the folders themselves are safe to mount.
+_OWN_FOLDER = re.compile(r"(\./)?(local|secrets)/?")
 # NVIDIA's runtime can be set to read a mount below this folder as a request for a card.
 _TARGET = re.compile(r"(?!.*nvidia-container-devices)/[\w./@+-]*", re.ASCII)
+_MOUNTS = ("volumes", "mount", "mounts")
 _MOUNT_KEYS = {"type", "source", "target", "readonly", "tmpfs_options"}
 # Podman reads an image from the host's files if its name begins with such a transport.
 _HOST_IMAGE = re.compile(r"(oci|docker)-archive:|(dir|oci|containers-storage):/|[^/:]*[$%]\{")
@@ -62,7 +66,8 @@ def config_needs(driver: str, config: dict[str, Any], *, has_gpus: bool) -> Iter
         if key == "runtime" and value == "nvidia" and has_gpus:
             continue  # Nomad chooses that runtime anyway
         if allowance := _allowance_for(driver, key, value):
-            yield Need(allowance, f"config.{quoted(key)[1:-1]}")
+            but = " (other than the whole of local or secrets)" if key in _MOUNTS else ""
+            yield Need(allowance, f"config.{quoted(key)[1:-1]}{but}")
 
 
 def _allowance_for(driver: str, key: str, value: Any) -> str | None:
@@ -89,22 +94,22 @@ def _is_own_volume(volume: Any) -> bool:
     if not isinstance(volume, str):
         return False
     source, target, mode, *_ = *volume.split(":", 2), "", ""
-    return _is_own_file(source, target) and mode in ("", "ro", "rw")
+    return _is_own_folder(source, target) and mode in ("", "ro", "rw")
 
 
 def _is_own_mount(mount: Any) -> bool:
     if not isinstance(mount, dict) or not mount.keys() <= _MOUNT_KEYS:
         return False
     if mount.get("type") == "tmpfs":
-        return _is_own_file("local", mount.get("target")) and not mount.get("source")
-    return mount.get("type") == "bind" and _is_own_file(mount.get("source"), mount.get("target"))
+        return _is_own_folder("local", mount.get("target")) and not mount.get("source")
+    return mount.get("type") == "bind" and _is_own_folder(mount.get("source"), mount.get("target"))
 
 
-def _is_own_file(source: object, target: object) -> bool:
-    """Whether the source is in the task's own folders, where its templates are written."""
+def _is_own_folder(source: object, target: object) -> bool:
+    """Whether the source is one of the task's folders, where its templates are written."""
     if not (isinstance(source, str) and isinstance(target, str)):
         return False
-    return bool(_OWN_FILE.fullmatch(source) and _TARGET.fullmatch(target))
+    return bool(_OWN_FOLDER.fullmatch(source) and _TARGET.fullmatch(target))
 
 
 def _is_local_log(logging: Any) -> bool:

@@ -76,6 +76,8 @@ def _unfaithful(job: api.Job, spec: JobSpec) -> Iterator[str]:
     yield from _of_updates(details_of(job).update)
     for group, read in zip(job.task_groups or (), spec.demand.groups, strict=True):
         yield from _of_group(group)
+        if any(block.type not in ("", "gpu") for task in read.tasks for block in task.devices):
+            yield "a device that is not a GPU (gpuledger does not know which nodes have it)"
         if read.count > 1:
             yield from _of_splitting(group, job)
     for task in tasks_of(job):
@@ -97,9 +99,9 @@ def _of_group(group: api.Group) -> Iterator[str]:
         yield "a sticky or migrating ephemeral_disk (an instance that is placed again starts empty)"
     if any(volume.sticky for volume in (group.volumes or {}).values()):
         yield "a sticky volume (gpuledger does not know which node has it)"
-    if set(keys_set(details.disconnect, Replace=True, Reconcile="best_score")) - {
-        "StopOnClientAfter"
-    } or (details.disconnect and details.disconnect.get("Replace") is False):
+    disconnect = details.disconnect or {}
+    asked = keys_set(disconnect, Replace=True, Reconcile="best_score")
+    if disconnect.get("Replace") is False or set(asked) - {"StopOnClientAfter"}:
         yield f"disconnect, except for stop_on_client_after ({_REPLACES})"
     if group.max_client_disconnect or group.prevent_reschedule_on_lost:
         yield f"max_client_disconnect or prevent_reschedule_on_lost ({_REPLACES})"
@@ -118,7 +120,6 @@ def _of_splitting(group: api.Group, job: api.Job) -> Iterator[str]:
 
 
 def _of_task(task: api.Task) -> Iterator[str]:
-    details_of(task)
     if task.scaling_policies:
         yield "scaling (Nomad would change resources that gpuledger has counted)"
     if task.dispatch_payload:

@@ -76,7 +76,7 @@ def pinned_job(
     meta: Mapping[str, str] = MappingProxyType({}),
 ) -> Document:
     """The job with a group for each pin. Raises SpecError if a node lacks a pinned card."""
-    job = _without(document, *_RULES, "Region", "Reschedule", "Update", "Migrate", "TaskGroups")
+    job = _without(document, *_RULES, "Region", "Reschedule", "Update", "TaskGroups")
     pools = {pin.node.labels.pool for pin in pins}
     job |= {
         "ID": id,
