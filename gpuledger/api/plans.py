@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from scheduling.engine import types as engine
 from scheduling.spec.text import read_assignment
@@ -45,13 +46,27 @@ def plan_shape(
     *,
     via: str = "",
     differences: Sequence[str] = (),
+    obstacle: str = "",
 ) -> Plan:
+    """`obstacle` is why the Nomad of `via` would not run the plan."""
+    if obstacle:
+        why = (
+            replace(why, reason=f"{why.reason} {obstacle}")
+            if why
+            else engine.Explanation(None, obstacle)
+        )
     allocations = [
         Proposal(each.node, each.group, each.uuids, each.uuids_by_task, each.gpu_memory_mib)
         for each in plan.placements
     ]
     return Plan(
-        *waits(why), plan.fits, allocations, warnings, earlier_job or None, via or None, differences
+        *waits(why),
+        plan.fits and not obstacle,
+        allocations,
+        warnings,
+        earlier_job or None,
+        via or None,
+        differences,
     )
 
 

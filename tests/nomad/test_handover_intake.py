@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from uuid import uuid4
 
 import httpx
 import pytest
@@ -89,7 +90,7 @@ def pin(name, group, instance, gpus):
 
 
 def hand_over(cluster, prepared, *pins):
-    job = pinned_job(prepared.document, id=nomad_job_id(prepared.spec.name, "1"), pins=pins)
+    job = pinned_job(prepared.document, id=nomad_job_id(prepared.spec.name, uuid4().hex), pins=pins)
     check_allowed(job, prepared.allowances, "")
     result = cluster.rig.run(job)
     assert not result.failures
@@ -103,7 +104,8 @@ def refusal(source, variables=None):
 
 
 def test_each_instance_runs_on_its_own_cards_with_its_templates_services_and_ports(cluster):
-    cluster.add_node("n2")
+    for name in "n1", "n2":
+        cluster.add_node(name, attributes={"nomad.service_discovery": "true"})
     cluster.sync()
     far = [gpu_uuid("n2/3"), gpu_uuid("n2/0")]
     prepared = prepare("prod", SERVING, VARIABLES)
@@ -184,12 +186,11 @@ def test_the_examples_can_be_handed_over(cluster, name):
 
 
 def test_the_guard_reads_what_nomad_makes_of_the_hcl(cluster):
-    dynamic = 'dynamic "mount" {\nfor_each = ["/"]\ncontent {\ntype = "bind"\n'
     template = 'template {\ndestination = "local/a"\ndata = %s\n}'
     cases = [
         ("privileged", {"config": 'privileged = md5("") != ""'}),
         ("privileged", {"config": 'privileged = "${meta.yes}"'}),
-        ("host_mounts", {"config": dynamic + 'source = mount.value\ntarget = "/host"\n}\n}'}),
+        ("host_mounts", {"config": 'mount {\ntype = "bind"\nsource = "/"\ntarget = "/a"\n}'}),
         ("host_mounts", {"group": 'volume "a" {\ntype = "host"\nsource = "a"\n}'}),
         ("host_namespaces", {"config": 'pid_mode = lower("HOST")'}),
         ("cap_add", {"config": 'cap_add = ["sys_admin"]'}),
@@ -231,8 +232,8 @@ def test_what_cannot_be_handed_over_is_refused_by_name(cluster):
 
 
 def test_what_nomad_would_refuse_is_refused_before_the_job_waits(cluster):
-    unknown_port = job_with(group='service {\nprovider = "nomad"\nport = "none"\n}')
-    assert "Nomad would refuse the job" in refusal(unknown_port)[1]
+    escaping = job_with(task='template {\ndata = "a"\ndestination = "../../../a"\n}')
+    assert "Nomad would refuse the job" in refusal(escaping)[1]
     assert "Nomad cannot read the job" in refusal(job_with(config='args = [file("a")]'))[1]
 
 

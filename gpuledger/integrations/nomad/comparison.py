@@ -23,7 +23,7 @@ from scheduling.engine.planner import plan
 from scheduling.models import Holding
 from scheduling.spec.documents import Document
 from scheduling.spec.handover.differences import misreadings
-from scheduling.spec.handover.pinning import namespace_of, nomad_job_id
+from scheduling.spec.handover.pinning import Pin, group_name, namespace_of, nomad_job_id, pinned_job
 from scheduling.spec.handover.prepared import Prepared
 from scheduling.spec.text import quoted
 from scheduling.spec.types import JobSpec
@@ -74,9 +74,36 @@ def differences(prepared: Prepared, ours: engine.Plan) -> list[str]:
     return found
 
 
+def obstacle(prepared: Prepared, ours: engine.Plan) -> str:
+    """Why Nomad would not now run our plan, such as a port in use, or "" if it would."""
+    mirror = get_mirror(prepared.via)
+    rows = mirror.nodes.filter(is_up=True, node__in={each.node for each in ours.placements})
+    by_node = {row.node_id: row for row in rows.order_by("modify_index")}
+    pins = [
+        Pin(each.group, each.instance, each.gpus, row.remote_id, row.description)
+        for each in ours.placements
+        if (row := by_node.get(each.node))
+    ]
+    if not pins:
+        return ""
+    with intake.asking(mirror) as client:
+        failed = _dry_run(client, pinned_job(prepared.document, id=_unused_id(), pins=pins)).failed
+    for pin in pins:
+        if short := (failed or {}).get(group_name(prepared.document, pin.group, pin.instance)):
+            return (
+                f"Nomad would not now place the group {quoted(pin.group)} on {pin.node.name}, "
+                f"because of {_cause(short)}."
+            )
+    return ""
+
+
+def _unused_id() -> str:
+    """Under a job's own ID, a dry run would be that of an update to whichever job has that ID."""
+    return nomad_job_id("plan", secrets.token_hex(8))
+
+
 def _by_dry_run(client: Client, prepared: Prepared, ours: engine.Plan) -> Iterator[str]:
-    # Under its own ID, the dry run would be that of an update to whichever job has that ID.
-    job = {**prepared.document, "ID": nomad_job_id("plan", secrets.token_hex(8)), "Region": None}
+    job = {**prepared.document, "ID": _unused_id(), "Region": None}
     if objection := intake.objection_to(client, job):
         yield f"Nomad alone would refuse the job: {objection}."
         return
@@ -85,10 +112,10 @@ def _by_dry_run(client: Client, prepared: Prepared, ours: engine.Plan) -> Iterat
         short = (theirs.failed or {}).get(group.name)
         count = group.count - (short.coalesced_failures + 1 if short else 0)
         if count != placed[group.name]:
-            cause = f" Nomad says: {_cause(short)}." if short and count < placed[group.name] else ""
+            cause = f", because of {_cause(short)}" if short and count < placed[group.name] else ""
             yield (
-                f"Of the group {quoted(group.name)}, Nomad alone would now place {count:,} of "
-                f"{group.count:,}, and gpuledger {placed[group.name]:,}.{cause}"
+                f"In the group {quoted(group.name)}, gpuledger would now place "
+                f"{placed[group.name]:,} of {group.count:,}, and Nomad alone {count:,}{cause}."
             )
     if theirs.annotations and (evicted := theirs.annotations.preempted_allocs):
         yield f"Nomad alone would preempt {len(evicted):,} of its allocations to make room."
@@ -101,9 +128,11 @@ def _dry_run(client: Client, job: Document) -> DryRun:
 
 
 def _cause(short: Shortfall) -> str:
-    counts = Counter(short.constraint_filtered) + Counter(short.dimension_exhausted)
-    causes = (f"{quoted(cause)} on {n:,} of its nodes" for cause, n in counts.most_common(3))
-    return ", ".join(causes) or "it has no node in the job's pool and datacenters"
+    """Nomad counts the nodes that each rule or resource ruled out."""
+    counts = Counter(short.dimension_exhausted) or Counter(short.constraint_filtered)
+    # On a pinned job, these rule out only the other nodes.
+    causes = [e for e, _ in counts.most_common() if not e.startswith("${node.unique.id} =")]
+    return " and ".join(map(quoted, causes[:3])) or "having no such node in service"
 
 
 def _of_links(spec: JobSpec, ours: engine.Plan) -> Iterator[str]:
