@@ -1,0 +1,82 @@
+"""Pods that get GPUs by DRA, under the real scheduler, kubelet, server and agent."""
+
+import pytest
+
+from gpuledger.integrations.kubernetes.rbac import READ_RULES
+from tests.kubernetes.driver import SLICES, split_card_lines
+from tests.kubernetes.objects import claim, claim_template, pod
+from tests.nvml_stub import stub
+from tests.story.processes import until
+from tests.watching.sandbox import GPUS, A, B, C, D
+from tests.watching.site import Site
+
+
+@pytest.fixture(scope="module")
+def site(shared_cluster):
+    shared_cluster.start_driver()
+    site, api = Site(shared_cluster.box, agent=False), shared_cluster.api
+    stub.append(site.cards, *split_card_lines())
+    site.join()
+    settings = {"url": api.url, "ca_certificate": api.ca, "token": api.token("mirror", READ_RULES)}
+    site.post("/mirrors", {"name": "prod", "kind": "kubernetes", **settings})
+    until(lambda: site.get("/nodes/n1")["mirror"], lambda: site.get("/mirrors/prod"))
+    return site
+
+
+@pytest.fixture
+def cluster(shared_cluster, site):
+    shared_cluster.clear()
+    site.wait_for()
+    return shared_cluster
+
+
+def test_a_pod_is_verified_on_the_cards_of_its_claim(cluster, site):
+    site.post("/team-rules", {"field": "namespace", "pattern": "default", "team": "eyes"})
+    pair = claim_template("pair", count=2)
+    cluster.api.apply(pair, pod("train", pair, sidecar=True), pod("web"))
+    cluster.running("web")
+
+    train = site.wait_for(train="verified")["train"]
+
+    files = cluster.api.kubectl("exec", "train", "-c", "main", "--", "/busybox", "ls", "/dev")
+    given = {gpu.uuid for gpu in GPUS if f"nvidia{gpu.minor}" in files.split()}
+    assert (set(train["gpus"]), len(given), train["team"]) == (given, 2, "eyes")
+    assert (site.findings(), site.poll()["watch_error"]) == ([], None)
+
+
+def test_a_pod_that_is_handed_another_card_is_caught(cluster, site):
+    cluster.driver.mix_up({C: D})
+    wanted = claim("wanted", C)
+    cluster.api.apply(wanted, pod("wrong", wanted))
+
+    site.wait_for(wrong="drift")
+
+    [finding] = site.findings()
+    assert (finding["kind"], finding["missing"], finding["unexpected"]) == ("mismatch", [C], [D])
+    assert "kubectl" in finding["next_step"]
+
+
+def test_pods_share_a_claim(cluster, site):
+    shared = claim("shared", A, B)
+    cluster.api.apply(shared, pod("one", shared), pod("two", shared))
+
+    live = site.wait_for(one="verified", two="verified")
+
+    assert set(live["one"]["gpus"]) == set(live["two"]["gpus"]) == {A, B}
+    assert site.findings() == []
+    cluster.api.delete("Pod", "one", now=False)
+    assert site.wait_for(two="verified")["two"]["id"] == live["two"]["id"]
+
+
+def test_slices_of_one_card_are_told_apart(cluster, site):
+    first, second = SLICES
+    cluster.driver.mix_up({second: first})
+    for name, uuid in (("right", first), ("wrong", second)):
+        piece = claim(name, uuid, device_class="mig.nvidia.com")
+        cluster.api.apply(piece, pod(name, piece))
+
+    live = site.wait_for(right="verified", wrong="drift")
+
+    assert (live["right"]["gpus"], live["wrong"]["gpus"]) == ([first], [second])
+    [finding] = site.findings()
+    assert (finding["missing"], finding["unexpected"]) == ([second], [first])
