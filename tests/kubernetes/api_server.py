@@ -6,7 +6,7 @@ import secrets
 import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from itertools import count
 from pathlib import Path
 
@@ -61,6 +61,7 @@ class Loopback:
 
     def start(self, *command):
         log = self.folder / f"{next(self._numbers)}.log"
+        command = ["setpriv", "--pdeathsig=KILL", *command]  # in case the tests are killed
         self._processes.append(Process(command, log, cwd=self.folder, env={}))
         return self._processes[-1]
 
@@ -77,7 +78,8 @@ class Loopback:
     def close(self):
         for process in reversed(self._processes):
             process.kill()
-            print(process.output[-2000:])  # pytest shows it if the test failed
+            if "PYTEST_CURRENT_TEST" in os.environ:
+                print(process.output[-2000:])  # pytest shows it if the test failed
 
 
 class ApiServer:
@@ -85,7 +87,8 @@ class ApiServer:
         """`users` are (name, group) pairs, each of which gets a kubeconfig."""
         self.box, self.folder, self.gates = box, box.folder, tuple(gates)
         self.port, self.address, self.url = port, address, f"https://127.0.0.1:{port}"
-        self._tls = write_certificates(self.folder, ["127.0.0.1", SERVICE_ADDRESS])
+        tls = write_certificates(self.folder, ["127.0.0.1", SERVICE_ADDRESS])
+        self._client = httpx.Client(verify=tls, trust_env=False)
         self.ca_file = self.folder / "ca.crt"
         self.ca = self.ca_file.read_text()
         self.admin_token = self._add_user("admin", "system:masters")
@@ -113,6 +116,9 @@ class ApiServer:
             self.box.kill(self._server)
         self._server = None
 
+    def close(self):
+        self._client.close()
+
     def restart(self, gates=None):
         self.stop()
         self.gates = self.gates if gates is None else tuple(gates)
@@ -130,8 +136,8 @@ class ApiServer:
 
     def request(self, method, path, body=None, token=None, content_type="application/json"):
         headers = {"Authorization": f"Bearer {token or self.admin_token}"}
-        with self.box.network(), httpx.Client(verify=self._tls, trust_env=False) as client:
-            return client.request(
+        with self.box.network():
+            return self._client.request(
                 method,
                 self.url + path,
                 content=None if body is None else json.dumps(body),
@@ -158,10 +164,8 @@ class ApiServer:
             kind, metadata = each["kind"], each["metadata"]
             version, is_namespaced = KINDS[kind]
             namespace = metadata.get("namespace", "default")
-            if is_namespaced and not self.get("Namespace", namespace):
-                self.apply({"kind": "Namespace", "metadata": {"name": namespace}})
-            if kind == "Pod":  # The controller that makes this may be absent, or late.
-                self._add_account("default", namespace)
+            if is_namespaced:
+                self.add_namespace(namespace)
             path = path_of(kind, metadata["name"], namespace)
             for part in ["", "/status"] if "status" in each else [""]:
                 stored = self.call(
@@ -171,6 +175,20 @@ class ApiServer:
                     content_type="application/apply-patch+yaml",
                 )
         return stored
+
+    def create(self, item):
+        """Quicker than `apply`, for a new object whose namespace is there."""
+        kind, metadata = item["kind"], item["metadata"]
+        namespace = metadata.get("namespace", "default")
+        stored = self.call("POST", path_of(kind, namespace=namespace), item)
+        if "status" not in item:
+            return stored
+        return self.patch(kind, metadata["name"], {"status": item["status"]}, namespace, "status")
+
+    def add_namespace(self, name):
+        """With the account that pods need, whose controller may be absent or late."""
+        self._add("Namespace", name)
+        self._add("ServiceAccount", "default", name)
 
     def patch(self, kind, name, changes, namespace="default", subresource=""):
         path = f"{path_of(kind, name, namespace)}/{subresource}".rstrip("/")
@@ -197,8 +215,8 @@ class ApiServer:
 
     def token(self, name, rules):
         """A service account's token with just these rights, which are in force on return."""
-        self.apply({"kind": "Namespace", "metadata": {"name": ACCOUNTS}})
-        self._add_account(name, ACCOUNTS)
+        self._add("Namespace", ACCOUNTS)
+        self._add("ServiceAccount", name, ACCOUNTS)
         # The server learns of roles late. A rule that is unique to this call shows when it has.
         marker = {"nonResourceURLs": [f"/{secrets.token_hex(8)}"], "verbs": ["get"]}
         self.apply(
@@ -237,8 +255,8 @@ class ApiServer:
         path = f"{path_of('ServiceAccount', name, ACCOUNTS)}/token"
         return self.call("POST", path, {"spec": {"expirationSeconds": 86400}})["status"]["token"]
 
-    def _add_account(self, name, namespace):
-        path = path_of("ServiceAccount", namespace=namespace)
+    def _add(self, kind, name, namespace=None):
+        path = path_of(kind, namespace=namespace)
         reply = self.request("POST", path, {"metadata": {"name": name}})
         assert reply.status_code in (201, 409), reply.text
 
@@ -317,4 +335,4 @@ def api_server(gates=()):
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         holder.bind(("127.0.0.1", 0))
         cleanup.callback(box.close)
-        yield ApiServer(box, holder.getsockname()[1], gates)
+        yield cleanup.enter_context(closing(ApiServer(box, holder.getsockname()[1], gates)))

@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 import pytest
 
@@ -68,7 +68,8 @@ class Cluster:
         self.box.stop(self.kubelet.kubelet)
         if as_new_node:
             self.api.delete("Node", self.node_name)
-        self.kubelet.start()
+        with self.driver.registering() if self.driver else nullcontext():
+            self.kubelet.start()
         self._wait_for_node()
 
     def logs(self, pod, namespace="default"):
@@ -83,6 +84,15 @@ class Cluster:
 
         return until(pod, self.describe)
 
+    def unschedulable(self, name):
+        """Waits until the scheduler has found no room for the pod, and returns why."""
+
+        def reasons():
+            conditions = self.api.get("Pod", name)["status"].get("conditions", ())
+            return [each["message"] for each in conditions if each.get("reason") == "Unschedulable"]
+
+        return until(reasons, self.describe)[0]
+
     def describe(self):
         return self.api.kubectl("get", "nodes,pods,resourceclaims,events", "--all-namespaces")
 
@@ -96,8 +106,16 @@ class Cluster:
 
     def _start_control_plane(self, gates):
         common = [f"--kubeconfig={self.api.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
-        self.box.start(kubernetes_program("kube-scheduler"), *common, *gates)
         self.box.start(
+            kubernetes_program("kube-scheduler"),
+            *common,
+            *gates,
+            # If it misses the event that makes room for a pod, it tries again 5 minutes later.
+            "--pod-max-in-unschedulable-pods-duration=5s",
+        )
+        self.box.start(
+            # It gives up if a busy machine makes the API server take 10 s to answer.
+            *("sh", "-c", 'until "$@"; do sleep 1; done', "sh"),
             kubernetes_program("kube-controller-manager"),
             *common,
             *gates,
@@ -142,4 +160,6 @@ def cluster(gates=()):
     if not (CNI_PLUGINS / "ptp").exists():
         pytest.skip(f"needs the CNI plugins in {CNI_PLUGINS}")
     with sandbox() as box:
-        yield Cluster(box, gates)
+        started = Cluster(box, gates)
+        with closing(started.api):
+            yield started

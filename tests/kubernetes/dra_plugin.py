@@ -9,6 +9,7 @@ import ssl
 import sys
 import time
 from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -83,9 +84,8 @@ class Plugin:
         }
         self._server = serve(socket, services)
         while True:  # A kubelet deletes its node's slices whenever it starts.
-            with suppress(OSError):
-                if not self.call(f"{DRA}/resourceslices")["items"]:
-                    self.call(f"{DRA}/resourceslices", self.settings["slice"])
+            with suppress(OSError, HTTPException):  # as when it is there already
+                self.call(f"{DRA}/resourceslices", self.settings["slice"])
             time.sleep(0.5)
 
     def _registered(self, request):

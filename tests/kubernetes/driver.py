@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from gpuledger_agent.wire import Gpu
@@ -69,8 +70,14 @@ class Driver:
         api.apply(*objects.device_classes())
         program = [sys.executable, "-m", "tests.kubernetes.dra_plugin", self._file]
         self._plugin = api.box.start(*program, PYTHONPATH=Path(__file__).parents[2])
-        self._plugin.wait_for("registered")
-        until(lambda: api.items("ResourceSlice"), lambda: self._plugin.output)
+        self._wait_for_registration(1)
+
+    @contextmanager
+    def registering(self):
+        """Waits afterwards until a kubelet that was started meanwhile has found the driver."""
+        before = self._plugin.output.count("registered")
+        yield
+        self._wait_for_registration(before + 1)
 
     def mix_up(self, wrong):
         """From now on, a claim that was allocated a UUID among the keys is given its value."""
@@ -86,6 +93,11 @@ class Driver:
         }
         (draft := self._file.with_suffix(".draft")).write_text(json.dumps(settings))
         draft.replace(self._file)
+
+    def _wait_for_registration(self, count):
+        until(lambda: self._plugin.output.count("registered") >= count, lambda: self._plugin.output)
+        name = objects.resource_slice(self._node, [])["metadata"]["name"]
+        until(lambda: self._api.get("ResourceSlice", name), lambda: self._plugin.output)
 
     def _show_capabilities(self):
         """In the sandbox, /proc tells of the slices' devices as NVIDIA's kernel driver would."""

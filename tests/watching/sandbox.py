@@ -55,11 +55,15 @@ class Sandbox:
         # With no address but 127.0.0.1, the C library resolves nothing for Slurm.
         network = "ip link set lo up && ip address add 127.0.0.2/8 dev lo"
         apart = ["unshare", "--mount", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
-        first = f"{network} && echo ready; sleep 1d & wait"
-        self._holder = self._start([*apart, "sh", "-c", first]).wait_for("ready")
+        # Its input ends if the tests are killed, and so then does all that runs here.
+        first = f"{network} && echo ready && cat; exit"
+        theirs, self._lifeline = os.pipe()
+        self._holder = self._start([*apart, "sh", "-c", first], {}, stdin=theirs)
+        os.close(theirs)
+        self._holder.wait_for("ready")
 
     def start(self, *command, **variables):
-        return self._start(self._inside(command), **variables)
+        return self._start(self._inside(command), variables)
 
     def run(self, *command, input=None, **variables):
         options = {"env": _environment(variables), "input": input}
@@ -92,6 +96,7 @@ class Sandbox:
             print(process.output[-4000:])  # pytest shows it if the test failed
         if self._processes:
             self._holder.kill()
+            os.close(self._lifeline)
         for process in self._processes:
             process.wait()
         for hierarchy in self.hierarchies:
@@ -102,9 +107,9 @@ class Sandbox:
         enter = ["nsenter", f"--target={_child_of(self._holder)}", "-m", "-n", "-u", "-p"]
         return [*enter, "env", f"--chdir={self.folder}", *map(str, command)]
 
-    def _start(self, command, **variables):
+    def _start(self, command, variables, **options):
         log = self.folder / f"{next(self._numbers)}.log"
-        self._processes.append(Process(command, log, env=_environment(variables)))
+        self._processes.append(Process(command, log, env=_environment(variables), **options))
         return self._processes[-1]
 
 
