@@ -82,6 +82,12 @@ def peak_mib(pid):
     return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) // 1024
 
 
+def count(ledger, path):
+    page = ledger.get(path)
+    rest = count(ledger, page["next"].partition("/api/v1")[2]) if page["next"] else 0
+    return len(page["items"]) + rest
+
+
 def measure(api, site, nodes, pods, claimants):
     site.up()
     ledger = site.api("root", "admin")
@@ -91,15 +97,14 @@ def measure(api, site, nodes, pods, claimants):
         ledger.post("/mirrors", {"name": "prod", "kind": "kubernetes", **access})
         until(lambda: time.sleep(0.2) or ledger.get("/mirrors/prod")["state"] == "ok")
     print(f"the server's peak memory: {peak_mib(site.server.pid)} MiB")
-    found = ledger.get("/mirrors/prod")
-    assert (found["nodes"], found["allocations"]) == (nodes, claimants), found
+    assert (count(ledger, "/nodes"), count(ledger, "/allocations")) == (nodes, claimants)
     with measured("sync on request, with nothing new", site):
         ledger.post("/mirrors/prod/sync")
     with measured("idle", site):
         time.sleep(IDLE_SECONDS)
     add_node(api, nodes, pods=1, claimants=1)
     with measured("a new node and its pod show", site):
-        until(lambda: time.sleep(0.1) or ledger.get("/mirrors/prod")["allocations"] > claimants)
+        until(lambda: time.sleep(0.1) or ledger.items(f"/allocations?node=n{nodes}"))
     with measured("removal", site):
         ledger.delete("/mirrors/prod")
 

@@ -2,25 +2,16 @@
 
 import pytest
 
-from gpuledger.integrations.kubernetes.rbac import READ_RULES
-from tests.kubernetes.driver import SLICES, split_card_lines
+from tests.kubernetes.driver import SLICES
+from tests.kubernetes.mirrored_site import MirroredSite
 from tests.kubernetes.objects import claim, claim_template, pod
-from tests.nvml_stub import stub
 from tests.story.processes import until
 from tests.watching.sandbox import GPUS, A, B, C, D
-from tests.watching.site import Site
 
 
 @pytest.fixture(scope="module")
 def site(shared_cluster):
-    shared_cluster.start_driver()
-    site, api = Site(shared_cluster.box, agent=False), shared_cluster.api
-    stub.append(site.cards, *split_card_lines())
-    site.join()
-    settings = {"url": api.url, "ca_certificate": api.ca, "token": api.token("mirror", READ_RULES)}
-    site.post("/mirrors", {"name": "prod", "kind": "kubernetes", **settings})
-    until(lambda: site.get("/nodes/n1")["mirror"], lambda: site.get("/mirrors/prod"))
-    return site
+    return MirroredSite(shared_cluster)
 
 
 @pytest.fixture
@@ -80,3 +71,33 @@ def test_slices_of_one_card_are_told_apart(cluster, site):
     assert (live["right"]["gpus"], live["wrong"]["gpus"]) == ([first], [second])
     [finding] = site.findings()
     assert (finding["missing"], finding["unexpected"]) == ([second], [first])
+
+
+def test_an_outage_accuses_nobody_and_heals(cluster, site):
+    held = claim("held", A)
+    cluster.api.apply(held, pod("steady", held))
+    before = site.wait_for(steady="verified")["steady"]
+
+    cluster.api.stop()
+    assert "could not be reached" in site.wait_for_mirror("failing")["error"]
+    site.poll()
+    assert (site.live()["steady"]["id"], site.findings()) == (before["id"], [])
+    cluster.api.expire_watches()
+
+    site.wait_for_mirror("ok")
+    assert site.wait_for(steady="verified")["steady"]["id"] == before["id"]
+    assert site.findings() == []
+
+
+def test_a_pod_stays_verified_while_its_kubelet_restarts(cluster, site):
+    """A kubelet deletes its node's ResourceSlices when it starts."""
+    held = claim("held", B)
+    cluster.api.apply(held, pod("steady", held))
+    before = site.wait_for(steady="verified")["steady"]
+    known = site.items("/findings")
+
+    cluster.restart_kubelet()
+    cluster.api.apply(later := claim("later", C), pod("later", later))
+
+    assert site.wait_for(steady="verified", later="verified")["steady"]["id"] == before["id"]
+    assert site.items("/findings") == known
