@@ -113,9 +113,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--pods", type=int, help="20 a node by default")
-    parser.add_argument(
-        "--claimants", type=int, help="pods with claims, 4 a node by default"
-    )
+    parser.add_argument("--claimants", type=int, help="pods with claims, 4 a node by default")
     given = parser.parse_args()
     pods = given.pods or 20 * given.nodes
     sizes = given.nodes, pods, min(pods, given.claimants or CLAIMS_PER_NODE * given.nodes)

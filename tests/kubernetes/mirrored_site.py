@@ -1,6 +1,6 @@
 """A real server and agent in the test cluster, with a mirror of that cluster."""
 
-from gpuledger.integrations.kubernetes.rbac import RULES
+from gpuledger.integrations.kubernetes.rbac import READ_RULES
 from tests.kubernetes.driver import split_card_lines
 from tests.nvml_stub import stub
 from tests.story.processes import until
@@ -22,8 +22,7 @@ class MirroredSite(Site):
         self.wait_for_mirror("ok")
 
     def new_token(self):
-        rules = [rule for power in ("read", *self._rights) for rule in RULES[power]]
-        return self._api.token(ACCOUNT, rules)
+        return self._api.token(ACCOUNT, READ_RULES)
 
     def wait_for_mirror(self, state):
         def mirror():

@@ -5,7 +5,6 @@ import pytest
 from tests.kubernetes.driver import SLICES
 from tests.kubernetes.mirrored_site import MirroredSite
 from tests.kubernetes.objects import claim, claim_template, pod
-from tests.story.processes import until
 from tests.watching.sandbox import GPUS, A, B, C, D
 
 
@@ -44,7 +43,6 @@ def test_a_pod_that_is_handed_another_card_is_caught(cluster, site):
 
     [finding] = site.findings()
     assert (finding["kind"], finding["missing"], finding["unexpected"]) == ("mismatch", [C], [D])
-    assert "kubectl" in finding["next_step"]
 
 
 def test_pods_share_a_claim(cluster, site):

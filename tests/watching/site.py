@@ -11,10 +11,10 @@ from tests.story.installation import GPULEDGER
 from tests.story.processes import until
 from tests.watching.sandbox import GPUS
 
-URL = "http://127.0.0.1:8000"  # in the sandbox's own network
-
 
 class Site(Api):
+    url = "http://127.0.0.1:8000"  # in the sandbox's own network
+
     def __init__(self, box, *options, agent=True, **settings):
         """The options and settings are those of `gpuledger up`."""
         self.box = box
@@ -33,7 +33,8 @@ class Site(Api):
         until(lambda: self.items("/nodes"), lambda: self.agent.output)
 
     def start_agent(self):
-        where = ["--server", URL, "--token", self.token, "--name", "n1", "--state-dir", "agent"]
+        where = ["--server", self.url, "--token", self.token]
+        where += ["--name", "n1", "--state-dir", "agent"]
         nvml = stub.environment(stub.build(self.box.folder / "nvml"), self.cards)
         self.agent = self.box.start(*GPULEDGER, "agent", *where, **nvml)
 
@@ -41,7 +42,9 @@ class Site(Api):
         """The server has its own."""
 
     def call(self, method, path, body="", status=200):
-        request = ["-X", method, "-H", f"Authorization: Bearer {self.token}", f"{URL}/api/v1{path}"]
+        request = ["-X", method, "-H", f"Authorization: Bearer {self.token}"]
+        request += [f"{self.url}/api/v1{path}"]
+        request += ["--cacert", "ledger/ca.crt"] if self.url.startswith("https:") else []
         request += ["-d", json.dumps(body)] if body else []
         text, _, code = self.box.run("curl", "-sw", "\n%{http_code}", *request).rpartition("\n")
         assert status in (None, int(code)), text
