@@ -11,9 +11,11 @@ from tests.story.installation import GPULEDGER
 from tests.story.processes import until
 from tests.watching.sandbox import GPUS
 
+URL = "http://127.0.0.1:8000"  # in the sandbox's own network
+
 
 class Site(Api):
-    url = "http://127.0.0.1:8000"  # in the sandbox's own network
+    url = URL
 
     def __init__(self, box, *options, agent=True, **settings):
         """The options and settings are those of `gpuledger up`."""
