@@ -1,10 +1,13 @@
 import json
+from functools import partial
 from typing import Any
 
 from django import forms
 
 from accounts.admin_forms import TeamInput
 from gpuledger.api.plans import read_variables
+from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.nomad import intake
 from inventory.pasted_gpus import gpus_listed
 from scheduling.models import Allocation
 from scheduling.placement.options import SubmitOptions
@@ -59,7 +62,7 @@ class JobForm(forms.Form):
 
 
 class PastedJobForm(JobForm):
-    field_order = ("source", "variables")
+    field_order = ("source", "variables", "via")
 
     source = PastedText(
         label="Job",
@@ -68,6 +71,25 @@ class PastedJobForm(JobForm):
         help_text="Nomad HCL or JSON, an Arvados container request, or the short form.",
     )
     variables = PastedText(rows=2, required=False, help_text="For HCL: NAME=VALUE, one a line.")
+    via = forms.CharField(label="Run by", required=False, widget=forms.Select)
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        mirrors = [each.name for each in Mirror.objects.order_by("name") if each.can(intake.PLACE)]
+        choices = [(name, f"Nomad, via the mirror {name}") for name in mirrors]
+        self.fields["via"].widget.choices = [("", "No other scheduler"), *choices]
+        # A choice that was made must be refused, and not dropped, if its mirror has since gone.
+        if not (choices or self.data.get("via")):
+            del self.fields["via"]
+
+    def submission(self) -> dict[str, Any]:
+        via = self.cleaned_data.get("via")
+        return super().submission() | {"handover": partial(intake.prepare, via) if via else None}
+
+    def clean_folder(self) -> str:
+        if self.cleaned_data.get("via") and self.cleaned_data["folder"]:
+            raise forms.ValidationError("Nomad gives each task a folder. Leave this empty.")
+        return str(self.cleaned_data["folder"])
 
     def clean_variables(self) -> dict[str, str]:
         lines = self.cleaned_data["variables"].splitlines()

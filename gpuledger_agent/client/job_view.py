@@ -10,7 +10,7 @@ from gpuledger_agent.client.server import Json, Server
 
 _MOST_HOLDERS = 8
 _MOST_HANDOVERS = 10
-_GIVEN_BACK = ("declined", "withdrawn")
+GIVEN_BACK = ("declined", "withdrawn")
 _ENDINGS = {"forced": "released", "finished": "ended"}
 
 
@@ -77,8 +77,8 @@ def _state(allocation: Json) -> str:
 
 def instances_in_words(job: Json) -> str:
     """Such as "exit 0", or "2 x exit 0, 1 x waiting"."""
-    states = Counter(_state(e) for e in job["allocations"] if e["ending"] not in _GIVEN_BACK)
-    waits_again = _GIVEN_BACK if job["ended_at"] else (*_GIVEN_BACK, "preempted")
+    states = Counter(_state(e) for e in job["allocations"] if e["ending"] not in GIVEN_BACK)
+    waits_again = GIVEN_BACK if job["ended_at"] else (*GIVEN_BACK, "preempted")
     placed = sum(each["ending"] not in waits_again for each in job["allocations"])
     if "all_allocations" in job:
         states["not listed"] = job["all_allocations"]["count"] - len(job["allocations"])

@@ -177,5 +177,5 @@ def _has(server: Server, job: Json, verdict: str) -> bool:
 
 def _verdict(job: Json) -> str:
     """The worst verdict among the job's allocations."""
-    verdicts = {each["verdict"] for each in job["allocations"] if each["ending"] != "declined"}
+    verdicts = {e["verdict"] for e in job["allocations"] if e["ending"] not in job_view.GIVEN_BACK}
     return next((each for each in _VERDICTS if each in verdicts), "")

@@ -21,6 +21,7 @@ def main(arguments: list[str]) -> int:
             continue
         console.show(f"Job {job['name']} ({job['id']}): {job['state']}")
         if any(not each["ended_at"] for each in job["allocations"]):
-            console.show("Its GPUs stay held until a poll shows that its work has gone.")
+            witness = "Nomad" if job.get("via") else "a poll"
+            console.show(f"Its GPUs stay held until {witness} shows that its work has gone.")
             console.show_warnings(job)
     return YES

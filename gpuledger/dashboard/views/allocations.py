@@ -9,6 +9,7 @@ from gpuledger.dashboard.http import Request, page, refusal_shown_in
 from gpuledger.dashboard.lists.allocations import ALLOCATIONS
 from gpuledger.dashboard.selectors import comparisons, events, findings
 from gpuledger_common import ledger_time
+from scheduling.handover import status as handovers
 from scheduling.lifecycle import stop_warnings
 from scheduling.selectors import get_allocation
 from scheduling.verification import reports, share_use
@@ -35,6 +36,7 @@ def show_allocation(request: Request, id: str) -> HttpResponse:
     standing = [each for each in its_findings if each.closed_at in (None, allocation.ended_at)]
     seconds = allocation.seconds_by_verdict(ledger_time.now())
     warnings = () if allocation.ended_at else stop_warnings.of_jobs([job.id]).get(job.id, ())
+    handover = handovers.of_allocation(allocation, request.user.actor)
     context = {
         "allocation": allocation,
         "comparison": comparisons.of_allocation(allocation, standing, request.user.actor),
@@ -42,6 +44,8 @@ def show_allocation(request: Request, id: str) -> HttpResponse:
         "actions": list(offers.for_allocation(allocation, request.user.actor)),
         "memory_used_mib": share_use.memory_used([allocation]).get(id),
         "stop_warnings": [e for e in warnings if e.allocation_id in (None, id)],
+        "handovers": [handover] if handover else (),
+        "nomad_id": allocation.allocated.scheduler_id,
         "form": form,
         "env": allocation.env | report_variables(request, id),
         "is_owner": request.user.actor.may_see(job),

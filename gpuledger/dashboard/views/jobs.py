@@ -10,6 +10,7 @@ from gpuledger.dashboard.lists import allocations
 from gpuledger.dashboard.lists.jobs import JOBS
 from gpuledger.dashboard.selectors import events, findings, jobs
 from scheduling.asked import asked_by
+from scheduling.handover import status as handovers
 from scheduling.lifecycle import stop_warnings
 from scheduling.lifecycle.next_steps import how_to_start
 from scheduling.privacy import shows_request
@@ -40,12 +41,16 @@ def show_job(request: Request, id: str) -> HttpResponse:
     is_owner = actor.may_see(job)
     spec = job.spec if shows_request(job, actor) else None
     [row] = jobs.job_rows([job], actor, in_full=bool(spec))
+    # Those that are held up come first.
+    handed = sorted(handovers.of_job(job, actor), key=lambda each: not each.error)
     context = {
         "job": job,
         "row": row,
         "prospect": row.prospect,
         "stop_warnings": stop_warnings.of_jobs([job.id]).get(job.id),
         "units": units_of(job)[-UNITS_SHOWN:] if is_owner else (),
+        "handovers": handed[:UNITS_SHOWN],
+        "more_handovers": len(handed[UNITS_SHOWN:]),
         "folder": folder_of(job) if is_owner and job.started_by_agent else "",
         "funnels": jobs.funnels(row.why.funnel if row.why else ()),
         "is_owner": is_owner,

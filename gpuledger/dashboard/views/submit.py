@@ -11,6 +11,7 @@ from gpuledger.dashboard.forms import JobForm, PastedJobForm, ShortJobForm
 from gpuledger.dashboard.http import Request, page, refusal_shown_in, wants_fragment
 from gpuledger.dashboard.listing import values_of
 from gpuledger.dashboard.selectors.jobs import funnels
+from gpuledger.integrations.nomad import comparison
 from gpuledger_common.errors import Refusal
 from inventory.models import GpuGroup
 from scheduling.placement import submission
@@ -45,7 +46,7 @@ def submit_job(request: Request) -> HttpResponse:
     if not is_pasted and (limit := rules.default_time_limit or rules.max_time_limit):
         form.fields["time_limit"].widget.attrs["placeholder"] = f"{span(limit)}, by the policy"
     context: dict[str, object] = {"form": form, "is_pasted": is_pasted}
-    context["nothing_starts"] = why_nothing_starts(request.user.actor)
+    context["nothing_starts"] = not typed.get("via") and why_nothing_starts(request.user.actor)
     if form.is_valid():
         source = form.job_source()
         with refusal_shown_in(form):
@@ -74,6 +75,12 @@ def _preview(request: Request, form: JobForm) -> dict[str, object]:
         return {**shown, "is_reused": True}
     why = preview.explanation
     shown |= {"plan": preview.plan, "held_because": preview.held_because}
+    if prepared := preview.handover:
+        # A job that is to be replaced still has its cards in Nomad.
+        is_replacing = preview.match.outcome == Outcome.REPLACES
+        shown["via"] = prepared.via
+        shown["obstacle"] = not is_replacing and comparison.obstacle(prepared, preview.plan)
+        shown["differences"] = comparison.differences(prepared, preview.plan)
     return {**shown, "why": why, "funnels": why and funnels(why.funnel)}
 
 

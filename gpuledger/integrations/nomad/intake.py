@@ -64,7 +64,7 @@ def prepare(mirror_name: str, source: str, variables: Mapping[str, str]) -> Prep
 
 
 def allowances_of(mirror: Mirror) -> Allowances:
-    return Allowances(mirror.name, mirror.namespaces_by_team(), mirror.drivers, mirror.allow)
+    return Allowances(mirror.name, mirror.namespaces, mirror.drivers, mirror.allow)
 
 
 def check_version(client: Client) -> versions.Version:

@@ -12,8 +12,9 @@ from scheduling.spec.handover.fidelity import check_faithful, check_no_share, ha
 from scheduling.spec.handover.guard import Allowances, check_allowed
 from scheduling.spec.nomad.from_json import BOOKKEEPING
 from scheduling.spec.reader import read_job
+from scheduling.spec.rules.evaluation import NOMAD_ID, NOMAD_NAME
 from scheduling.spec.text import job_text
-from scheduling.spec.types import JobSpec, SpecError
+from scheduling.spec.types import Demand, JobSpec, SpecError
 
 
 class Prepared(Struct, frozen=True):
@@ -59,12 +60,21 @@ def prepared_from(written: Written, job_json: str, allowances: Allowances) -> Pr
     check_allowed(document, allowances, team=None)
     spec = replace(
         spec,
+        demand=_by_nomads_names(spec.demand),
         # HCL can call uuidv4(), so the same file need not give the same JSON twice.
         digest=digest_of([written.spec.digest, allowances.mirror]),
         private=written.spec.private,
         warnings=(*spec.warnings, *handover_warnings(document)),
     )
     return Prepared(allowances.mirror, spec, document, allowances)
+
+
+def _by_nomads_names(demand: Demand) -> Demand:
+    """The job means a node's id and name in Nomad, and the ledger has its own for each."""
+    text = msgspec.json.encode(demand).decode()
+    for target, attribute in ("id", NOMAD_ID), ("name", NOMAD_NAME):
+        text = text.replace(f'"${{node.unique.{target}}}"', f'"${{attr.{attribute}}}"')
+    return msgspec.json.decode(text, type=Demand)
 
 
 def _bare_job(document: Document) -> Document:

@@ -30,11 +30,10 @@ from scheduling.spec.rules.values import (
 )
 from scheduling.spec.types import Rule
 
-NOMAD_ID = "unique.nomad.id"  # an attribute of a node that takes handed-over jobs
+# Attributes of a node that takes handed-over jobs: its id and its name in Nomad.
+NOMAD_ID, NOMAD_NAME = "unique.nomad.id", "unique.nomad.name"
 NODE_TARGETS: Mapping[str, Callable[[NodeDescription], str]] = {
-    "${node.unique.id}": lambda node: (
-        node.fingerprint.host.attributes.get(NOMAD_ID) or str(uuid5(NAMESPACE_OID, node.name))
-    ),
+    "${node.unique.id}": lambda node: str(uuid5(NAMESPACE_OID, node.name)),
     "${node.unique.name}": lambda node: node.name,
     "${node.datacenter}": lambda node: node.labels.datacenter,
     "${node.class}": lambda node: node.labels.node_class,
