@@ -74,7 +74,7 @@ class Acting(Mirrored):
         setattr(self, when, die)
         with pytest.raises(Killed):
             outbox.send_due()
-        clock.advance(outbox.CLAIM.total_seconds())
+        clock(seconds=outbox.CLAIM.total_seconds())
 
     def _call(self, name):
         happening = getattr(self, name)

@@ -115,7 +115,7 @@ def test_a_missing_rule_is_named_and_the_cordon_follows_once_it_is_granted(prod,
     assert prod.settled() == (False, "failing")
     assert "patch nodes" in prod.removal()["text"]
     prod.grant(CORDON_NODES)
-    clock.advance(outbox.LONGEST_RETRY.total_seconds())
+    clock(seconds=outbox.LONGEST_RETRY.total_seconds())
     assert prod.settled() == (True, "out")
     assert clear(prod) == (False, None)
 
@@ -156,7 +156,7 @@ def test_a_later_pod_of_the_same_name_is_never_evicted(prod, clock):
     action = ask_to_stop(prod)
     prod.before_write = lambda: replace_the_pod(prod)
     outbox.send_due()
-    clock.advance(outbox.LONGEST_RETRY.total_seconds())
+    clock(seconds=outbox.LONGEST_RETRY.total_seconds())
     assert result_of(prod, action)[0] == "done"
     assert (is_evicted(prod), prod.writes) == (False, ["POST"])
 
@@ -170,6 +170,6 @@ def test_an_eviction_waits_for_a_disruption_budget(prod, clock):
     state, result = result_of(prod, action)
     assert (state, "disruption budget" in result, is_evicted(prod)) == ("waiting", True, False)
     prod.server.delete("PodDisruptionBudget", "all")
-    clock.advance(outbox.LONGEST_RETRY.total_seconds())
+    clock(seconds=outbox.LONGEST_RETRY.total_seconds())
     assert result_of(prod, action) == ("done", "Kubernetes is evicting the pod train.")
     assert is_evicted(prod)
