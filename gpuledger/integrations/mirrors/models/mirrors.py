@@ -127,9 +127,6 @@ class Mirror(models.Model):
     def removal_cap(self, node_count: int) -> int:
         return max(1, node_count // 10) if self.max_removals is None else self.max_removals
 
-    def namespaces_by_team(self) -> dict[str, list[str]]:
-        return dict(self.namespaces)
-
     @property
     def problem(self) -> str:
         """Why the ledger's copy of this cluster may be out of date, or empty if it is current."""
