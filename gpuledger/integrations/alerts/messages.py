@@ -21,7 +21,7 @@ MAX_TITLE, MAX_LINE = 150, 600
 # What is wrong, and the next step, for the kinds of alert that have no finding.
 _TROUBLES = {MIRROR: "cannot be synced", BOOKING: "cannot be kept"}
 _NEXT_STEPS = {
-    MIRROR: "Check Nomad, and the mirror's URL and token. Its jobs are not checked meanwhile.",
+    MIRROR: "Check the cluster, and the mirror's URL and token. Its jobs go unchecked meanwhile.",
     BOOKING: "Mend or free its GPUs, or have its owner book others.",
 }
 

@@ -9,6 +9,7 @@ from gpuledger_agent.wire import NodeDescription
 from gpuledger_common import ledger_time
 from inventory.models import Node
 from inventory.polling.uuid_conflicts import uuids_of
+from scheduling.acting.clusters import default_cap
 
 # How long a sync's result counts as current if no worker syncs again.
 FRESH_FOR = timedelta(minutes=2)
@@ -125,7 +126,7 @@ class Mirror(models.Model):
             )
 
     def removal_cap(self, node_count: int) -> int:
-        return max(1, node_count // 10) if self.max_removals is None else self.max_removals
+        return default_cap(node_count) if self.max_removals is None else self.max_removals
 
     @property
     def problem(self) -> str:
