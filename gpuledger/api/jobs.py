@@ -158,12 +158,13 @@ def plan(
         handover=partial(intake.prepare, via) if via else None,
         actor=request.auth,
     )
-    differences = comparison.differences(preview.handover, preview.plan) if preview.handover else ()
+    handed = preview.handover
     return reply(
         plan_shape(
             *(preview.plan, preview.explanation, preview.warnings, preview.about_earlier_job),
             via=via,
-            differences=differences,
+            differences=comparison.differences(handed, preview.plan) if handed else (),
+            obstacle=comparison.obstacle(handed, preview.plan) if handed and not replace else "",
         )
     )
 

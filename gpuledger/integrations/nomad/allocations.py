@@ -14,6 +14,7 @@ from gpuledger.integrations.mirrors.models import Mirror, MirroredNode
 from gpuledger.integrations.mirrors.sync_lease import Lease
 from gpuledger.integrations.nomad import constraints, reading, replies
 from gpuledger.integrations.nomad.client import Client
+from gpuledger.integrations.nomad.handover import offers
 from gpuledger_agent.observation import NOMAD
 from gpuledger_agent.wire import Gpu as Card
 from gpuledger_common import bulk, ledger_time
@@ -22,6 +23,7 @@ from inventory.signals import nodes_changed
 from scheduling.engine.types import Placement
 from scheduling.external import allocations as external_allocations
 from scheduling.external.team_rules import team_for
+from scheduling.handover import instances
 from scheduling.models import Allocation
 from scheduling.spec.types import JobSpec
 from scheduling.verification import early_sightings, review
@@ -81,10 +83,12 @@ def end_on(mirror: Mirror, nodes: Sequence[Node], *, why: str) -> None:
 
 
 def move(*, old: str, new: str) -> None:
-    ours, agents = external_allocations.live(NOMAD, [old]), external_allocations.live(NOMAD, [new])
-    doubles = [agents[new, id] for _, id in ours if (new, id) in agents]
+    moving = [*external_allocations.live(NOMAD, [old]).values(), *instances.live_on(old)]
+    known, agents = {each.binding for each in moving}, external_allocations.live(NOMAD, [new])
+    doubles = [each for each in agents.values() if each.binding in known]
     external_allocations.end(doubles, actor=trail.SYSTEM, reason="It goes on as the mirror has it.")
-    external_allocations.move(list(ours.values()), new)
+    external_allocations.move(moving, new)
+    offers.move(old=old, new=new)
 
 
 def _live(mirror: Mirror) -> QuerySet[Allocation]:

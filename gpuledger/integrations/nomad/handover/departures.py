@@ -1,0 +1,113 @@
+"""Decides whether a handed-over instance must leave, and why. It reads and writes nothing."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpuledger.integrations.nomad import replies
+from gpuledger.integrations.nomad.handover.offers import uuids_of
+from gpuledger.integrations.nomad.handover.registered import Found
+from inventory.readers.reply import printable
+from scheduling.handover.instances import nomad_id_of
+from scheduling.models import Allocation, HandedInstance, Handover
+from scheduling.models.handover import OfferedNode
+
+Ending = Allocation.Ending
+MAX_OBSTACLES = 300  # characters
+CARD_DIED = "One of its GPUs is out of service."
+
+
+class Departure(NamedTuple):
+    ending: Ending
+    reason: str
+    exit_code: int | None = None
+    is_late: bool = False  # Nomad did not place it in time, for a cause that we cannot see
+
+
+@dataclass(frozen=True)
+class Facts:
+    handover: Handover
+    found: Found
+    listed: Mapping[str, replies.Allocation]  # by id; only the mirror's listing has the cards
+    exit_codes: Mapping[str, int]
+    offers: Mapping[str, OfferedNode]  # by node
+    dead: Collection[str]  # our allocations that have a dead card
+    is_past_deadline: bool
+
+
+def counterpart(instance: HandedInstance, found: Found) -> replies.Allocation | None:
+    """The first allocation of its group. Any later one is a replacement that we do not want."""
+    id = nomad_id_of(instance.allocation.binding)
+    return next((each for each in found.of_group(instance.group) if id in ("", each.id)), None)
+
+
+def ended_by_itself(theirs: replies.Allocation) -> bool:
+    return theirs.has_ended and theirs.client_status != "lost" and not theirs.is_stopping
+
+
+def outcome(instance: HandedInstance, facts: Facts) -> Departure | None:
+    """How its work ended, if nothing stopped it."""
+    theirs = counterpart(instance, facts.found)
+    if not (theirs and ended_by_itself(theirs)):
+        return None
+    if facts.handover.is_service and instance.pk in facts.dead:
+        return Departure(Ending.WITHDRAWN, CARD_DIED)
+    reason = f"Its status in Nomad is {theirs.client_status}."
+    return Departure(Ending.FINISHED, reason, facts.exit_codes.get(theirs.id))
+
+
+def departure(instance: HandedInstance, facts: Facts) -> Departure | None:
+    """For an instance that is wanted, and whose job has not been stopped in Nomad."""
+    if theirs := counterpart(instance, facts.found):
+        return _of_placed(instance, theirs, facts)
+    if instance.allocation.binding:
+        return _cut_short(facts, Ending.LOST, "Nomad no longer lists its allocation.")
+    if cause := _obstacle(instance.allocation, facts):
+        return Departure(Ending.WITHDRAWN, cause)
+    if facts.is_past_deadline:
+        return Departure(Ending.WITHDRAWN, _why_late(instance, facts), is_late=True)
+    return None
+
+
+def _of_placed(
+    instance: HandedInstance, theirs: replies.Allocation, facts: Facts
+) -> Departure | None:
+    if theirs.client_status == "lost":
+        return _cut_short(facts, Ending.LOST, "Nomad has lost its node.")
+    if theirs.is_stopping:
+        return _cut_short(facts, Ending.STOPPED, "Nomad stopped its allocation.")
+    listed = facts.listed.get(theirs.id)
+    if listed and uuids_of(listed) != set(instance.allocation.uuids):
+        return Departure(Ending.WITHDRAWN, "Nomad gave it other GPUs than it was pinned to.")
+    if facts.handover.is_service and instance.pk in facts.dead:
+        return Departure(Ending.WITHDRAWN, CARD_DIED)
+    return None
+
+
+def _cut_short(facts: Facts, ending: Ending, reason: str) -> Departure:
+    """A service is placed anew. A batch job may have had effects, so it is not run again."""
+    return Departure(Ending.WITHDRAWN if facts.handover.is_service else ending, reason)
+
+
+def _obstacle(allocation: Allocation, facts: Facts) -> str:
+    """Why Nomad cannot place it where it is pinned, if that is known."""
+    node = allocation.node_id
+    if facts.found.is_taken:
+        return "A job that is not ours has its ID in Nomad."
+    if allocation.id in facts.dead:
+        return CARD_DIED
+    if not (offer := facts.offers.get(node)):
+        return f"The mirror {facts.handover.via} no longer offers {node}."
+    if offer.unavailable:
+        return f"{node} is {offer.unavailable}."
+    for uuid in allocation.uuids:
+        if uuid in offer.withheld or uuid not in offer.uuids:
+            return f"{uuid} is {offer.withheld.get(uuid, 'not listed by Nomad')}."
+    return ""
+
+
+def _why_late(instance: HandedInstance, facts: Facts) -> str:
+    # The reason is public, and Nomad's words may quote the job.
+    obstacles = [] if instance.allocation.job.private else facts.found.obstacles(instance.group)
+    said = f" It says: {printable('; '.join(obstacles), MAX_OBSTACLES)}." if obstacles else ""
+    return f"Nomad did not place it in time.{said}"

@@ -1,0 +1,102 @@
+"""Jobs that are handed over to a real Nomad server, whose clients the test plays."""
+
+import json
+
+from gpuledger.integrations.nomad.handover import outbox, turn
+from tests.nomad_jobs import nomad_job
+from tests.story.processes import until
+
+
+class Handed:
+    def __init__(self, cluster):
+        self.cluster, self.rig, self.api = cluster, cluster.rig, cluster.api
+        self.front = cluster.front
+
+    def submit(self, name="train", query="", status=200, **options):
+        return self.api.post(f"/jobs?via=prod{query}", nomad_job(name, **options), status)
+
+    def sync(self, job=None):
+        """Syncs once Nomad's scheduler has caught up, and returns the job as it then is."""
+        until(lambda: not self._pending())
+        self.cluster.sync()
+        return job and self.api.job(job)
+
+    def _pending(self):
+        if self.rig.api("GET", "/v1/operator/scheduler/configuration")["SchedulerConfig"][
+            "PauseEvalBroker"
+        ]:
+            return []
+        return self.rig.api("GET", "/v1/evaluations", namespace="*", status="pending")
+
+    def running(self, name="train", query="", **options):
+        job = self.sync(self.submit(name, query, **options))
+        self.report(job, "running")
+        job = self.sync(job)
+        assert {each["state"] for each in job["handovers"]} == {"running"}
+        return job
+
+    def in_nomad(self, job):
+        """Nomad's allocations of the job that hold their cards."""
+        ids = [each["nomad_job"] for each in self.api.job(job)["handovers"]]
+        return [each for id in ids for each in self.rig.allocations(id)]
+
+    def report(self, job, status):
+        self.rig.set_status(self.in_nomad(job), status)
+
+    def let_stop(self, job):
+        """Ends the allocations that Nomad has told their clients to stop."""
+        status = {e.id: self.rig.api("GET", f"/v1/allocation/{e.id}") for e in self.in_nomad(job)}
+        told = [each for each in self.in_nomad(job) if status[each.id]["DesiredStatus"] != "run"]
+        self.rig.set_status(told, "complete")
+        return told
+
+    def nomad_job(self, job, at=-1):
+        return self.rig.api("GET", f"/v1/job/{self.api.job(job)['handovers'][at]['nomad_job']}")
+
+    def ever_placed(self, job):
+        """The ids of all the allocations that Nomad has made for the job."""
+        ids = {each["nomad_job"] for each in self.api.job(job)["handovers"]}
+        return [e["ID"] for e in self.rig.api("GET", "/v1/allocations") if e["JobID"] in ids]
+
+    def registrations(self):
+        return [json.loads(each.content) for each in self.front.requests if is_registration(each)]
+
+    def configure(self, **settings):
+        path = "/v1/operator/scheduler/configuration"
+        self.rig.api("POST", path, self.rig.api("GET", path)["SchedulerConfig"] | settings)
+
+    def most_holders(self):
+        """The most live allocations that any card has had at once, by the trail."""
+        holders, most = {}, 0
+        for event in self.api.export("events.jsonl"):
+            if event["kind"] in ("allocation.started", "allocation.ended"):
+                for uuid in event["gpus"]:
+                    holders[uuid] = holders.get(uuid, set()) ^ {event["allocation"]}
+                    most = max(most, len(holders[uuid]))
+        return most
+
+
+def is_registration(request):
+    return (request.method, request.url.path) == ("POST", "/v1/jobs")
+
+
+def live(job):
+    return [each for each in job["allocations"] if not each["ended_at"]]
+
+
+def endings(job):
+    return [each["ending"] for each in job["allocations"] if each["ended_at"]]
+
+
+def states(job):
+    return [each["state"] for each in job["handovers"]]
+
+
+def handing_over(cluster, monkeypatch):
+    # On a slow machine, one sync must still do all that is due.
+    monkeypatch.setattr(outbox, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(outbox, "SECONDS_PER_SYNC", 600)
+    monkeypatch.setattr(turn, "PAUSE_SECONDS", 0.01)
+    cluster.allow("place")
+    cluster.sync()
+    return Handed(cluster)
