@@ -128,22 +128,3 @@ def _plain(text: str) -> str:
 def _operand(name: str) -> str:
     """No name in Kubernetes starts with a dash, and one that did would pass for an option."""
     return name.lstrip("-")
-
-
-@dataclass(frozen=True)
-class Watching:
-    error: str = ""
-    advice: CordonAdvice | None = None
-
-
-def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:
-    watched = [node for node in nodes if node.watched_by]
-    watches, reasons, found = watches_of(watched), cordon_reasons(watched), {}
-    for node in watched:
-        watch, reason = watches.get(node.name), reasons.get(node.name)
-        name = (watch and watch.node_name) or node.name
-        found[node.name] = Watching(
-            watch.error if watch and node.mirror_kind != node.watched_by else "",
-            None if reason is None else cordon_advice(node.watched_by, name, reason),
-        )
-    return found

@@ -52,6 +52,7 @@ class Cluster(ABC):
     name: str
     scheduler: str
     dry_run: bool
+    is_behind = False  # whether the ledger's copy of its allocations may be out of date
     takes_cards = False  # whether it may be able to take single cards out of service
     look_every = timedelta(minutes=10)  # or sooner, after `look_soon`
 

@@ -6,7 +6,8 @@ from enum import StrEnum, auto
 
 from django.db.models import Q, QuerySet
 
-from gpuledger_agent.observation import NOMAD
+from gpuledger_agent.observation import KUBERNETES, NOMAD, Watch
+from gpuledger_agent.schedulers.kubernetes import DRA_UNCHECKED
 from inventory.models import Node
 from inventory.watched_nodes import (
     NOMAD_SELF,
@@ -65,7 +66,7 @@ def watching_of(nodes: Sequence[Node]) -> dict[str, Watching]:
     for node in watched:
         name, watch, reason = node.name, watches.get(node.name), cordons.get(node.name)
         found[name] = Watching(
-            watch.error if watch and node.mirror_kind != node.watched_by else "",
+            _error(node, watch),
             None
             if reason is None
             else cordon_advice(node.watched_by, names.get(name, name), reason),
@@ -87,6 +88,15 @@ def actions_for_finding(finding: Finding) -> QuerySet[SchedulerAction]:
         until = Q(created_at__lte=finding.closed_at) if finding.closed_at else Q()
         chosen |= Q(until, finding=None, created_at__gte=finding.opened_at)
     return _latest(SchedulerAction.objects.filter(chosen, node=finding.node_id))
+
+
+def _error(node: Node, watch: Watch | None) -> str:
+    """What the agent cannot tell, less what the node's mirror makes up for."""
+    if not watch or node.mirror_kind == watch.scheduler == NOMAD:
+        return ""
+    is_mirrored = node.mirror_kind == KUBERNETES
+    instead = "" if is_mirrored else f"{DRA_UNCHECKED} Add a mirror of the cluster."
+    return watch.error.replace(DRA_UNCHECKED, instead).strip()
 
 
 def _latest(rows: QuerySet[SchedulerAction]) -> QuerySet[SchedulerAction]:
