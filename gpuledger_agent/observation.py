@@ -95,8 +95,6 @@ class Watch:
     # By GPU, the other cards that CUDA may use when a job is given that one. This is so where the
     # scheduler numbers the cards otherwise than CUDA does, and hides none from its jobs.
     mistaken_for: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    # What a device plugin gave the pods that also have DRA claims, which only a mirror can add.
-    claimants: tuple[Assignment, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def process(name, job=None, uses=(), kind="compute", user="nobody", pid=4242):
 
 
 class PolledNode:
-    starts_jobs = False
+    starts_jobs = drains_slurm = False
 
     def __init__(self, name="n1", gpus=4):
         self.name = name
@@ -69,6 +69,7 @@ class PolledNode:
             observation=Observation(workloads, **fields),
             readings=tuple(reading(each.uuid) for each in self.gpus),
             starts_jobs=self.starts_jobs,
+            drains_slurm=self.drains_slurm,
         )
         body = msgspec.json.encode(vars(reply) | ({"news": news} if news else {}))
         poller.apply_answers([Answer(sent or self.send(), body)])

@@ -13,7 +13,7 @@ import msgspec
 
 from gpuledger_agent import wire
 from gpuledger_agent.news import MAX_SIGHTINGS, Cursor, News, Sighting
-from gpuledger_agent.observation import Assignment, Observation, Watch, Workload
+from gpuledger_agent.observation import Observation, Watch, Workload
 from inventory.readers.text import ReadError
 from inventory.readers.validation import MAX_ENTRIES, MAX_NAME, MAX_TEXT, check_fingerprint
 
@@ -151,11 +151,10 @@ def _decode(raw: bytes | msgspec.Raw, shape: type[T], what: str) -> T:
 
 
 def _check_counts(sent: Observation) -> None:
-    assignments = sum(len(each.assignments or ()) + len(each.claimants) for each in sent.watches)
     for what, count, limit in (
         ("containers", len(sent.workloads), MAX_WORKLOADS),
         ("processes", sum(len(each.processes) for each in sent.workloads), MAX_PROCESSES),
-        ("assignments", assignments, MAX_WORKLOADS),
+        ("assignments", sum(len(each.assignments or ()) for each in sent.watches), MAX_WORKLOADS),
         ("schedulers", len(sent.watches), MAX_ENTRIES),
         ("blind spots", len(sent.blind_spots), MAX_ENTRIES),
     ):
@@ -186,22 +185,15 @@ def _own_workload(workload: Workload, own: Set[str]) -> Workload:
 
 
 def _own_watch(watch: Watch, own: Set[str]) -> Watch:
+    assignments = watch.assignments and tuple(
+        replace(each, gpus={task: _among(uuids, own) for task, uuids in each.gpus.items()})
+        for each in watch.assignments
+    )
     mistaken_for = {
         uuid: _among(others, own) for uuid, others in watch.mistaken_for.items() if uuid in own
     }
     return replace(
-        watch,
-        assignments=watch.assignments and _own_assignments(watch.assignments, own),
-        claimants=_own_assignments(watch.claimants, own),
-        gpus=_among(watch.gpus, own),
-        mistaken_for=mistaken_for,
-    )
-
-
-def _own_assignments(assignments: Iterable[Assignment], own: Set[str]) -> tuple[Assignment, ...]:
-    return tuple(
-        replace(each, gpus={task: _among(uuids, own) for task, uuids in each.gpus.items()})
-        for each in assignments
+        watch, assignments=assignments, gpus=_among(watch.gpus, own), mistaken_for=mistaken_for
     )
 
 

@@ -37,7 +37,13 @@ def test_one_connection_serves_many_polls(connection):
 
 
 @pytest.mark.parametrize(
-    ("method", "path", "status"), [("GET", "/", 404), ("POST", "/v1/poll", 501)]
+    ("method", "path", "status"),
+    [
+        ("GET", "/", 404),
+        ("POST", "/v1/poll", 501),
+        ("PUT", "/v1/drain?reason=fans", 404),  # it has no --drain-slurm
+        ("DELETE", "/v1/drain", 404),
+    ],
 )
 def test_the_agent_takes_no_other_request(connection, method, path, status):
     connection.request(method, path)

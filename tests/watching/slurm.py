@@ -1,5 +1,6 @@
 """A real one-node Slurm, with stand-in device files."""
 
+import re
 from contextlib import contextmanager
 
 from tests.story.processes import until
@@ -38,10 +39,10 @@ Name=shard Count=4 File={folder}/nvidia203
 
 
 class Slurm:
-    def __init__(self, box):
+    def __init__(self, box, *lines):
         self.box, folder = box, box.folder
         self.conf = folder / "slurm.conf"
-        self.conf.write_text(SLURM_CONF.format(folder=folder))
+        self.conf.write_text("\n".join([SLURM_CONF.format(folder=folder), *lines, ""]))
         (folder / "gres.conf").write_text(GRES_CONF.format(folder=folder))
         (folder / "cgroup.conf").write_text(
             f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={folder}/cgroup\nConstrainDevices=yes\n"
@@ -60,12 +61,21 @@ class Slurm:
         self.controller = self.box.start("slurmctld", "-D", "-f", self.conf)
         self.controller.wait_for("Running as primary")
 
-    def start_slurmd(self):
-        self.slurmd = self.box.start("slurmd", "-D", "-f", self.conf, "-N", "rack1")
+    def start_slurmd(self, *options):
+        self.slurmd = self.box.start("slurmd", "-D", "-f", self.conf, "-N", "rack1", *options)
         self.slurmd.wait_for("slurmd started")
 
     def run(self, *command, **variables):
         return self.box.run(*command, SLURM_CONF=self.conf, **variables)
+
+    def node(self, name="rack1"):
+        """Its state, and the first line of its reason."""
+        shown = self.run("scontrol", "show", "node", name)
+        reason = re.search(r"Reason=(.*) \[", shown)
+        return re.search(r" State=(\S+)", shown)[1], reason and reason[1]
+
+    def update(self, *settings):
+        self.run("scontrol", "update", "NodeName=rack1", *settings)
 
     def submit(self, *options, script="exec sleep 600"):
         """The job's id, once its script runs."""
@@ -83,8 +93,9 @@ class Slurm:
 
 
 @contextmanager
-def slurm():
+def slurm(*lines):
+    """The lines are added to slurm.conf."""
     for name in ("slurmctld", "slurmd", "sbatch"):
         program(name)
     with sandbox() as box:
-        yield Slurm(box)
+        yield Slurm(box, *lines)

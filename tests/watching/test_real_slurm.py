@@ -86,6 +86,17 @@ def test_each_task_of_an_array_has_its_own_gpu(cluster, site):
     until(lambda: checked() == sorted([[A], [C]]), checked)
 
 
+def test_the_command_in_a_finding_cancels_one_task_of_an_array_and_no_other(cluster, site):
+    array = cluster.submit("--array=0-1", "--gres=gpu:late:1")  # its last task has this id too
+    until(lambda: site.poll() and cluster.run("squeue", "-ho", "%T").split() == ["RUNNING"] * 2)
+    (fence,) = (CGROUPS / "devices" / cluster.box.cgroup).glob(f"*/*/job_{array}")
+    for each in (fence, *fence.rglob("*/")):
+        (each / "devices.allow").write_text("c 195:200 rwm")
+    [finding] = until(lambda: site.poll() and site.findings())
+    cluster.run("sh", "-c", finding["next_step"].split("`")[1])
+    until(lambda: cluster.run("squeue", "-ho", "%i %T") == f"{array}_0 RUNNING")
+
+
 def test_a_jobs_own_variables_and_name_cannot_change_its_record(cluster, site):
     cluster.submit("-J", "honest", "--gres=gpu:late:1", script="SLURM_JOB_GPUS=3 exec sleep 600")
     odd = cluster.submit("-J", "odd\n     Nodes=rack1 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:3)")

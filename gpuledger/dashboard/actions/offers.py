@@ -35,11 +35,15 @@ def for_finding(
             yield from _for_hardware(finding)
         if uncordoned := [(gpu.uuid, _gpu_label(gpu)) for gpu in gpus if not gpu.has_own_cordon]:
             yield inventory.CordonGpu().with_choice("Which GPUs", uncordoned)
-        for action in (RestartAllocation, StopAllocation):
-            if stops.is_possible(action.kind, finding):
-                yield action(target=[finding.pk])
+        yield from _for_drift(finding)
     if finding.allocation:
         yield from for_allocation(finding.allocation, actor)
+
+
+def _for_drift(finding: Finding) -> Iterator[Action]:
+    for action in (RestartAllocation, StopAllocation):
+        if stops.is_possible(action.kind, finding):
+            yield action(target=[finding.pk])
 
 
 def _gpu_label(gpu: GpuRow) -> str:

@@ -14,7 +14,6 @@ _STOP = Mirror.Right.STOP
 _EARLIER_RESTART = "earlier_restart"
 _RESTART_ASKED = "Restart Signaled"
 _ENDED = ("complete", "failed", "lost")
-_NOT_RUNNING = "Task not running"
 
 
 class _Event(msgspec.Struct, rename="pascal"):
@@ -23,10 +22,12 @@ class _Event(msgspec.Struct, rename="pascal"):
 
 
 class _Task(msgspec.Struct, rename="pascal"):
+    state: str
     events: list[_Event] | None = None
 
 
 class _Allocation(msgspec.Struct, rename="pascal"):
+    node_id: str = msgspec.field(name="NodeID")
     desired_status: str
     client_status: str
     task_states: dict[str, _Task] | None = None
@@ -36,16 +37,20 @@ class _Allocation(msgspec.Struct, rename="pascal"):
         return self.desired_status == "run" and self.client_status not in _ENDED
 
     @property
+    def tasks(self) -> list[_Task]:
+        return list((self.task_states or {}).values())
+
+    @property
     def last_restart(self) -> int:
         """When a restart was last asked for. A count would rise only once the task has exited."""
-        events = (each for task in (self.task_states or {}).values() for each in task.events or ())
+        events = (each for task in self.tasks for each in task.events or ())
         return max((each.time for each in events if each.type == _RESTART_ASKED), default=0)
 
 
 def stop(mirror: Mirror, action: SchedulerAction, memo: Memo) -> str:
     id, namespace = action.parameters["id"], action.parameters["namespace"]
     with connect(endpoint_of(mirror), memo.save) as client:
-        if not _live_allocation(client, id, namespace):
+        if not _live_allocation(client, mirror, action):
             return f"Allocation {id} has stopped in Nomad."
         path = f"/v1/allocation/{segment(id)}/stop"
         client.accepted(client.write(_STOP, "POST", path, namespace=namespace), _STOP)
@@ -56,19 +61,19 @@ def restart(mirror: Mirror, action: SchedulerAction, memo: Memo) -> str:
     id, namespace = action.parameters["id"], action.parameters["namespace"]
     # The memo is saved before each request, so a later try can tell that this one took effect.
     with connect(endpoint_of(mirror), memo.save) as client:
-        if not (allocation := _live_allocation(client, id, namespace)):
+        if not (allocation := _live_allocation(client, mirror, action)):
             raise Refused(f"Allocation {id} has stopped in Nomad, so it cannot be restarted.")
         if allocation.last_restart > memo.setdefault(_EARLIER_RESTART, allocation.last_restart):
             return f"Nomad has begun to restart allocation {id}, on the same GPUs."
-        path = f"/v1/client/allocation/{segment(id)}/restart"
-        response = client.write(_STOP, "POST", path, {}, namespace=namespace)
-        if _NOT_RUNNING in client.said(response):
+        if not any(task.state == "running" for task in allocation.tasks):
             raise Refused(f"Allocation {id} has no running task to restart.")
-        client.accepted(response, _STOP)
+        path = f"/v1/client/allocation/{segment(id)}/restart"
+        client.accepted(client.write(_STOP, "POST", path, {}, namespace=namespace), _STOP)
     return f"Nomad has restarted allocation {id}, on the same GPUs."
 
 
-def _live_allocation(client: Client, id: str, namespace: str) -> _Allocation | None:
+def _live_allocation(client: Client, mirror: Mirror, action: SchedulerAction) -> _Allocation | None:
+    id, namespace = action.parameters["id"], action.parameters["namespace"]
     response = client.get(f"/v1/allocation/{segment(id)}", namespace=namespace)
     if response.status == HTTPStatus.NOT_FOUND and response.raft_index:  # not a proxy's 404
         return None
@@ -76,4 +81,9 @@ def _live_allocation(client: Client, id: str, namespace: str) -> _Allocation | N
         allocation = msgspec.json.decode(client.checked(response).body, type=_Allocation)
     except (msgspec.MsgspecError, UnicodeError):
         raise client.error("did not answer with an allocation. Check the URL") from None
-    return allocation if allocation.is_live else None
+    if not allocation.is_live:
+        return None
+    # The ID may have come from the node's agent, which must not choose another node's work.
+    if not mirror.nodes.filter(node=action.node_id, remote_id=allocation.node_id).exists():
+        raise Refused(f"In Nomad, allocation {id} is not on {action.node_id}.")
+    return allocation
