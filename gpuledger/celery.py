@@ -41,6 +41,9 @@ app.conf.update(
         "polls": _every(settings.TICK_SECONDS, "inventory.tasks.dispatch_polls"),
         "history": _every(300, "inventory.tasks.thin_history"),
         "mirrors": _every(1, "gpuledger.integrations.mirrors.tasks.dispatch_mirrors"),
+        "handovers": _every(
+            settings.TICK_SECONDS, "gpuledger.integrations.nomad.handover.tasks.dispatch_handovers"
+        ),
         "alerts": _every(
             settings.TICK_SECONDS, "gpuledger.integrations.alerts.tasks.dispatch_alerts"
         ),
@@ -94,6 +97,7 @@ app.autodiscover_tasks(
         "gpuledger.operations",
         "gpuledger.integrations.mirrors",
         "gpuledger.integrations.kubernetes",
+        "gpuledger.integrations.nomad.handover",
         "gpuledger.integrations.alerts",
         "gpuledger.integrations.mail",
     ]

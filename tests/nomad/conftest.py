@@ -2,6 +2,7 @@ import pytest
 
 from tests.api_client import Api
 from tests.nomad.front import in_front_of
+from tests.nomad.handed import handing_over
 from tests.nomad.mirrored import LEAST_POLICY, Mirrored, clear
 from tests.nomad.rig import Rig
 
@@ -28,3 +29,9 @@ def cluster(nomad, root):
         cluster.add_node()
         yield cluster
     clear(nomad)
+
+
+@pytest.fixture
+def handed(cluster, monkeypatch):
+    """That mirror, synced, and with the right to place."""
+    return handing_over(cluster, monkeypatch)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from gpuledger.integrations.mirrors.endpoints import endpoint_of
+from gpuledger.integrations.mirrors.errors import MirrorError
 from gpuledger.integrations.mirrors.kinds import Changes, Kind
 from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.integrations.mirrors.sync_lease import Lease
 from gpuledger.integrations.nomad import allocations, nodes, reading
 from gpuledger.integrations.nomad.client import connect
 from gpuledger.integrations.nomad.eligibility import NomadCluster
+from gpuledger.integrations.nomad.handover import mirror_edits, outbox
 from inventory.models import Node
 
 
@@ -19,8 +21,17 @@ class Nomad(Kind):
 
     def read(self, lease: Lease, *, everything: bool, changes: Changes | None) -> bool:
         mirror = lease.mirror
-        if not everything and changes and changes.indexes == mirror.indexes:
+        is_unchanged = not everything and changes and changes.indexes == mirror.indexes
+        if is_unchanged and mirror.name not in outbox.due_mirrors():
             return False
+        try:
+            return self._read(lease, everything=everything)
+        except MirrorError as error:
+            outbox.note_outage(lease, error)
+            raise
+
+    def _read(self, lease: Lease, *, everything: bool) -> bool:
+        mirror = lease.mirror
         with connect(endpoint_of(mirror), lease.renew) as client:
             # Read the indexes first, so that the next sync notices any change made meanwhile.
             indexes = client.indexes(dict.fromkeys(reading.LISTS, ""))
@@ -30,7 +41,8 @@ class Nomad(Kind):
             if nodes_changed:
                 mirror.node_warnings = nodes.sync_nodes(lease, client, everything=everything)
             index = reading.index_covered(client, listing, indexes[reading.ALLOCATIONS])
-            mirror.allocation_warnings = allocations.sync_allocations(lease, client, listing, index)
+            theirs = outbox.serve(lease, client, listing, everything=everything)
+            mirror.allocation_warnings = allocations.sync_allocations(lease, client, theirs, index)
         mirror.indexes = indexes
         return nodes_changed
 
@@ -42,6 +54,15 @@ class Nomad(Kind):
 
     def cluster(self, mirror: Mirror) -> NomadCluster:
         return NomadCluster(mirror)
+
+    def handed_over(self, mirror: Mirror) -> list[str]:
+        return mirror_edits.handed_over(mirror)
+
+    def abandon(self, mirror: Mirror, *, actor: str) -> None:
+        mirror_edits.abandon(mirror, actor=actor)
+
+    def on_edit(self, mirror: Mirror) -> None:
+        mirror_edits.on_edit(mirror)
 
 
 KIND = Nomad()
