@@ -18,6 +18,7 @@ PARAMETERS = {
     "ended_since": f"Only those that are live, or that ended at this time or later. {_TIME}.",
     "format": "CSV or JSON Lines",
     "free": "Only GPUs that are free and not booked now",
+    "force": "Remove it even if what it handed over or took out of service stays so",
     "from": f"The start of the range, which includes it. {_TIME}, or in `tz` where that is taken.",
     "gpu": "Any text with GPUs' UUIDs or serial numbers",
     "gpu_memory": "Ask for a share of one GPU with this much of its memory, such as `10GiB`",
@@ -68,6 +69,7 @@ PARAMETERS = {
     "var": "`NAME=VALUE`, for a variable of an HCL job",
     "verdict": "Only those that have this verdict now",
     "version": "Only those that are known to have this version",
+    "via": "The mirror whose Nomad is to run the job, on the GPUs that are chosen here",
 }
 
 STATUSES = {

@@ -38,6 +38,7 @@ from scheduling.models import (
 )
 from scheduling.models.acting import Removal, SchedulerAction
 from scheduling.models.bookings import Booking
+from scheduling.models.handover import Handover
 from scheduling.models.policy import Policy
 
 Rows = QuerySet[Any, Any]
@@ -81,6 +82,7 @@ TIMERS = (
     Timers(Mirror, ("edited_at", "synced_at", "reread_at", "nodes_fresh_until")),
     Timers(SchedulerAction, ("next_try_at", "claimed_until")),
     Timers(Removal, ("held_since", "look_at")),
+    Timers(Handover, ("sent_at", "place_by", "due_at"), Q(is_open=True)),
     Timers(Alert, ("changed_at", "ready_at")),
     Timers(Route, ("head_due_at",)),
     Timers(Message, ("created_at", "next_try_at"), Q(state=Message.State.WAITING)),
