@@ -11,7 +11,8 @@ from scheduling.acting.events import ActionEvent
 from scheduling.models import Allocation, Finding
 from scheduling.models.acting import Removal, SchedulerAction
 
-Kind, State = SchedulerAction.Kind, SchedulerAction.State
+Kind = SchedulerAction.Kind
+State = SchedulerAction.State
 DRY_RUN = "Nothing was sent, because this is a dry run."
 CLUSTER_GONE = "Its mirror was removed."
 MAX_RESULT = 1000

@@ -170,10 +170,10 @@ def _standing(node: NodeState | None, id: str, memo: Memo) -> Standing | None:
 def _confirmed(node: NodeState, mark: Mark) -> Mark | None:
     """The mark of a change whose answer we never stored, if that change took effect."""
     deadline = datetime.fromtimestamp(mark["sent_at"], UTC) + TAKES_EFFECT_WITHIN
-    for event in () if _has_gap(node, mark) else _changes(node, mark)[:1]:
-        if event.message == MADE_INELIGIBLE and event.timestamp <= deadline:
-            return Mark(created=mark["created"], index=event.create_index)
-    return None
+    first = next(iter(_changes(node, mark)), None)
+    if not first or first.message != MADE_INELIGIBLE or first.timestamp > deadline:
+        return None
+    return None if _has_gap(node, mark) else Mark(created=mark["created"], index=first.create_index)
 
 
 def _changes(node: NodeState, mark: Mark) -> list[Event]:
