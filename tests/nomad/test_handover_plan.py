@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from dataclasses import replace
 
 import httpx
 from django.utils.html import strip_tags
@@ -12,6 +13,7 @@ from tests.nomad.clients import node_id
 from tests.nomad.front import in_front_of
 from tests.nomad.mirrored import A, B, C, D, clear, gpu_job, least_policy
 from tests.nomad_jobs import nomad_job
+from tests.polled import PolledNode
 from tests.story.installation import Installation
 from tests.story.processes import until
 
@@ -48,6 +50,22 @@ def test_rules_that_nomad_cannot_meet_are_reported_with_their_cause(handed):
         assert (found["fits"], "and Nomad alone 0" in counted, cause in misread) == (True,) * 3
     found = plan(handed, gpu_job("train", ("model", "has_words", "l4")))
     assert found["differences"][0].startswith("Nomad alone would refuse the job")
+
+
+def test_linked_cards_are_chosen_where_nomad_alone_would_take_any(handed):
+    polled = PolledNode("n2")
+    a, b, c, d = polled.uuids
+    peers = {a: c, c: a, b: d, d: b}
+    polled.gpus = [replace(gpu, nvlinks=(peers[gpu.uuid],)) for gpu in polled.gpus]
+    polled.poll()
+    handed.cluster.add_node("n2")
+    handed.sync()
+    found = plan(handed, nomad_job("train", gpus=2))
+    assert set(found["allocations"][0]["gpus"]) in ({a, c}, {b, d})
+    [unlinked] = found["differences"]
+    assert "cards with no NVLink between them" in unlinked
+    of_pinned = " ".join(plan(handed, nomad_job("train", gpus=2, pin=[a, c]))["differences"])
+    assert ("NVLink" in of_pinned, "another node that looks alike" in of_pinned) == (False, True)
 
 
 def test_a_cordoned_card_is_reported_only_if_nomad_could_give_it_to_the_job(handed):

@@ -25,6 +25,7 @@ from scheduling.spec.documents import Document
 from scheduling.spec.handover.differences import misreadings
 from scheduling.spec.handover.pinning import Pin, group_name, namespace_of, nomad_job_id, pinned_job
 from scheduling.spec.handover.prepared import Prepared
+from scheduling.spec.rules.evaluation import listed_uuids
 from scheduling.spec.text import quoted
 from scheduling.spec.types import JobSpec
 from scheduling.status import Status, gpu_status, is_held
@@ -66,6 +67,7 @@ def differences(prepared: Prepared, ours: engine.Plan) -> list[str]:
         found = [
             *_by_dry_run(client, prepared, ours),
             *misreadings(prepared.document, spec),
+            *_of_look_alikes(mirror, spec),
             *_of_links(spec, ours),
             *_of_withheld_cards(client, mirror, spec),
         ]
@@ -133,6 +135,30 @@ def _cause(short: Shortfall) -> str:
     # On a pinned job, these rule out only the other nodes.
     causes = [e for e, _ in counts.most_common() if not e.startswith("${node.unique.id} =")]
     return " and ".join(map(quoted, causes[:3])) or "having no such node in service"
+
+
+def _of_look_alikes(mirror: Mirror, spec: JobSpec) -> Iterator[str]:
+    """Nomad's dry run shows this only sometimes, since it tries nodes in a random order."""
+    listed: set[str] = set()
+    for group in spec.demand.groups:
+        of_tasks = (rule for task in group.tasks for rule in task.constraints)
+        # A rule on something unique to a node makes Nomad check each node by itself.
+        if not any(
+            ".unique." in e.left for e in (*spec.demand.constraints, *group.constraints, *of_tasks)
+        ):
+            rules = (e for task in group.tasks for block in task.devices for e in block.constraints)
+            listed.update(uuid for rule in rules for uuid in listed_uuids(rule) or ())
+    cards = Gpu.objects.filter(present=True, node__mirror=mirror.name)
+    named = cards.filter(pk__in=sorted(listed)[:MAX_NODES_ASKED])
+    if (
+        cards.filter(model__in=named.values("model"))
+        .exclude(node__in=named.values("node"))
+        .exists()
+    ):
+        yield (
+            "Nomad alone may leave the job waiting, because it can rule out the node of the listed "
+            "UUIDs along with another node that looks alike."
+        )
 
 
 def _of_links(spec: JobSpec, ours: engine.Plan) -> Iterator[str]:

@@ -175,4 +175,4 @@ def _is_ours(template: Template, task: api.Task) -> bool:
     """Whether it is the template that shows the task just the cards that it is pinned to."""
     devices = task.resources.devices if task.resources else None
     pins = [rule.right or "" for device in devices or () for rule in device.constraints or ()]
-    return template.embedded_tmpl == visible_cards_template(pins)["EmbeddedTmpl"]
+    return template.embedded_tmpl == str(visible_cards_template(pins)["EmbeddedTmpl"])

@@ -160,7 +160,7 @@ def _as_if_unsplit(group: Document, document: Document, pin: Pin) -> Document:
     inherited = {k: v for k, v in document.get("Meta", {}).items() if _filled(v, names) != v}
     if inherited:
         group["Meta"] = inherited | group.get("Meta", {})
-    group = _filled(group, names)
+    group = dict(_filled(group, names))
     prefix = f"{_job_name(document)}-{pin.group}"
     _name_services(group, pin.group, default=prefix, base=f"{prefix}-group")
     for task in group["Tasks"]:

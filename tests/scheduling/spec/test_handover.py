@@ -8,6 +8,7 @@ from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
 from gpuledger_common.errors import Forbidden
 from scheduling.placement.options import SubmitOptions
 from scheduling.spec.handover import versions
+from scheduling.spec.handover.differences import misreadings
 from scheduling.spec.handover.guard import Allowances, check_allowed
 from scheduling.spec.handover.pinning import Pin, group_name, nomad_job_id, pinned_job
 from scheduling.spec.handover.prepared import prepared_from, read_written
@@ -295,3 +296,27 @@ def test_a_jobs_name_cannot_reach_into_another_jobs_variables():
 )
 def test_which_releases_honour_a_pin(build, honours):
     assert versions.honours_pins(versions.version_in(build)) is honours
+
+
+def block(left="", operand="", right="", kind="Constraints"):
+    rule = {"LTarget": f"${{device.{left}}}", "Operand": operand, "RTarget": right}
+    return {"Name": "nvidia/gpu", kind: [rule] if left else []}
+
+
+@pytest.mark.parametrize(
+    ("blocks", "words"),
+    [
+        ([block("attr.compute_capability", ">=", "8.0")], "missing on every card"),
+        ([block("attr.driver_version", ">=", "535")], "as a number"),
+        ([block("attr.driver_version", ">=", "535.1.1")], "as text"),
+        ([block("ids", "=", "A", kind="Affinities")], "ignores an affinity"),
+        ([block(), block("ids", "set_contains", "A")], "an earlier device block"),
+        ([block("ids", "set_contains", "A"), block()], ""),
+        ([block("attr.driver_version", "version", ">= 535")], ""),
+        ([block("attr.memory", ">=", "16GiB"), block("ids", "!=", "A")], ""),
+    ],
+)
+def test_only_the_rules_that_nomad_misreads_are_reported(blocks, words):
+    prepared = prepare(text_of(task={"Resources": {"Devices": blocks}}))
+    found = list(misreadings(prepared.document, prepared.spec))
+    assert [words in each for each in found] == [True] * bool(words)
