@@ -8,6 +8,7 @@ from django.conf import settings
 from audit import trail
 from gpuledger_agent.observation import Workload
 from inventory.models import Node
+from scheduling.acting import clusters
 from scheduling.events import AllocationEvent
 from scheduling.models import Allocation, Evidence
 from scheduling.selectors import all_holders_of, polls_run_out_before
@@ -26,6 +27,7 @@ from scheduling.verification.rules.types import (
 )
 from scheduling.verification.rules.wording import holder_names
 
+ASK_AGAIN_AFTER = timedelta(minutes=1)
 VERDICT_FIELDS = (
     *("verdict", "basis", "verified_until", "rests_on_polls", "ever_verified", "ever_drifted"),
     *("verdict_since", "seconds_verified", "seconds_drifting"),
@@ -114,7 +116,8 @@ class AllocationReview:
         )
         self._due: list[datetime] = []
         self.undecided: set[str] = set()  # keys of findings that cannot be checked now
-        self.problems = [*self._drift(), *self._constraint(), *self._over_share(), *self._waste()]
+        self.problems = [*self._drift(), *self._constraint(), *self._over_share()]
+        self.problems += self._unless_it_may_be_over(list(self._waste()))
         allocation.review_at = self._next_review()
 
     def _judge(self) -> Judgement:
@@ -183,6 +186,8 @@ class AllocationReview:
         allocation, at, observation = self._allocation, self._observed_at, self._state.observation
         if not (at and observation and self._allocated.uuids):
             return
+        if allocation.job.via and not (allocation.binding or allocation.seen_at):
+            return  # Nomad has yet to place it, and its job says why
         patience = timedelta(seconds=settings.NEVER_STARTED_SECONDS)
         if not (allocation.seen_at or self._readings):
             if at - allocation.timers_start < patience:
@@ -206,6 +211,18 @@ class AllocationReview:
             placement = allocation.placement
             fraction = float(placement.gpu_count) if placement.gpu_memory_mib else 1
             yield allocation_problems.idle(self._allocated, idle, fraction)
+
+    def _unless_it_may_be_over(self, waste: list[Problem]) -> list[Problem]:
+        """While a mirror is behind, an allocation with no work may have ended long ago."""
+        is_external = self._allocation.job.is_run_externally
+        if not (waste and is_external and self._observed_at) or self._workloads:
+            return waste
+        cluster = clusters.cluster_of(self._state.node) if self._state.node.mirror else None
+        if not (cluster and cluster.is_behind):
+            return waste
+        self.undecided.update(each.key for each in waste)
+        self._due.append(self._observed_at + ASK_AGAIN_AFTER)
+        return []
 
     def _idle_since(self, uuid: str) -> datetime | None:
         """A share is idle while its card is, and also while it has no process on the card."""

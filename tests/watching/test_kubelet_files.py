@@ -169,3 +169,15 @@ def test_a_process_that_becomes_the_kubelet_is_found_within_a_minute(machine):
     machine.start("kubelet")
     machine.now += 60
     assert machine.watch().scheduler == "kubernetes"
+
+
+def test_a_pod_whose_claims_are_for_other_devices_is_still_checked(node):
+    checkpoint(node, ("uid-2", "main", GPU, [A]))
+    claims = [
+        {"PodUIDs": {"uid-1": {}}, "DriverState": {"gpu.nvidia.com": {}}},
+        {"PodUIDs": {"uid-2": {}}, "DriverState": {"compute-domain.nvidia.com": {}}},
+    ]
+    state = json.dumps({"Data": json.dumps({"ClaimInfoStateList": claims})})
+    node.write("/var/lib/kubelet/dra_manager_state", state)
+    watch = node.watch(pod("uid-1"), pod("uid-2"))
+    assert (assigned(watch), watch.excused) == ({"uid-2": {"main": (A,)}}, ("uid-1/1",))

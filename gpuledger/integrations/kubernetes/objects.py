@@ -252,6 +252,7 @@ def _major_and_minor(version: str | None) -> str | None:
 
 def _mib(quantity: str | None) -> int | None:
     with suppress(ValueError, ArithmeticError):
+        mib = parse_quantity(quantity or "") / 2**20  # type: ignore[no-untyped-call]
         # A bound, so that a quantity such as 1e999999 is never worked out as an integer.
-        return int(max(-1, min(parse_quantity(quantity) / 2**20, 2**31))) if quantity else None
+        return int(max(-1, min(mib, 2**31)))
     return None
