@@ -17,16 +17,12 @@ class Handed:
 
     def sync(self, job=None):
         """Syncs once Nomad's scheduler has caught up, and returns the job as it then is."""
-        until(lambda: not self._pending())
+        self.settle()
         self.cluster.sync()
         return job and self.api.job(job)
 
-    def _pending(self):
-        if self.rig.api("GET", "/v1/operator/scheduler/configuration")["SchedulerConfig"][
-            "PauseEvalBroker"
-        ]:
-            return []
-        return self.rig.api("GET", "/v1/evaluations", namespace="*", status="pending")
+    def settle(self):
+        until(lambda: not self.rig.api("GET", "/v1/evaluations", namespace="*", status="pending"))
 
     def running(self, name="train", query="", **options):
         job = self.sync(self.submit(name, query, **options))
@@ -61,16 +57,12 @@ class Handed:
     def registrations(self):
         return [json.loads(each.content) for each in self.front.requests if is_registration(each)]
 
-    def configure(self, **settings):
-        path = "/v1/operator/scheduler/configuration"
-        self.rig.api("POST", path, self.rig.api("GET", path)["SchedulerConfig"] | settings)
-
     def most_holders(self):
         """The most live allocations that any card has had at once, by the trail."""
         holders, most = {}, 0
         for event in self.api.export("events.jsonl"):
             if event["kind"] in ("allocation.started", "allocation.ended"):
-                for uuid in event["gpus"]:
+                for uuid in event["gpus"].split():
                     holders[uuid] = holders.get(uuid, set()) ^ {event["allocation"]}
                     most = max(most, len(holders[uuid]))
         return most

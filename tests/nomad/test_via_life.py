@@ -2,6 +2,7 @@
 
 import pytest
 
+from scheduling.tasks import enforce_deadlines
 from tests.api_client import gpus_of
 from tests.nomad.handed import endings, live, states
 from tests.nomad.mirrored import A, B, C, D
@@ -92,8 +93,6 @@ def test_stopping_any_of_it_in_nomad_stops_all_of_it(handed, purge, listed):
 
 
 def test_a_time_limit_stops_it_in_nomad(handed, clock):
-    from scheduling.tasks import enforce_deadlines
-
     job = handed.running(query="&time_limit=90s&start_within=30s")
     clock(seconds=60)
     enforce_deadlines()
@@ -128,8 +127,6 @@ def test_replacing_a_job_stops_the_old_one(handed):
 
 
 def test_preemptible_work_gives_way_and_waits_again(handed, clock):
-    from scheduling.tasks import enforce_deadlines
-
     low = handed.running("low", "&preemptible=true", gpus=4, extra="priority = 10")
     high = handed.submit("high", extra="priority = 90")
     clock(seconds=61)

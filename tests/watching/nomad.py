@@ -21,6 +21,7 @@ advertise {{
 client {{
   network_interface = "lo"
   cpu_total_compute = 4000
+  memory_total_mb   = 16384
   chroot_env        = {{ "{busybox}" = "/busybox", "/etc/passwd" = "/etc/passwd" }}
   options = {{
     "driver.allowlist"     = "exec"
@@ -38,10 +39,10 @@ plugin "nomad-device-nvidia" {{}}
 
 
 class Nomad:
-    def __init__(self, box):
+    def __init__(self, box, gpus):
         self.box, folder = box, box.folder
         (folder / "nomad.hcl").write_text(CONFIG.format(folder=folder, busybox=program("busybox")))
-        devices = json.dumps({gpu.uuid: f"{folder}/nvidia{gpu.minor}" for gpu in GPUS})
+        devices = json.dumps({gpu.uuid: f"{folder}/nvidia{gpu.minor}" for gpu in gpus})
         command = shlex.join([sys.executable, str(PLUGINS), "nomad", str(folder), devices])
         (plugin := folder / "plugins/nomad-device-nvidia").parent.mkdir()
         plugin.write_text(f"#!/bin/sh\nexec {command}\n")
@@ -95,7 +96,7 @@ def _task(name, gpus):
 
 
 @contextmanager
-def nomad():
+def nomad(gpus=GPUS):
     program("nomad", "NOMAD_BIN")
     with sandbox() as box:
-        yield Nomad(box)
+        yield Nomad(box, gpus)
