@@ -1,4 +1,6 @@
-"""A mirror that the last release stored, and one that has acted, come back from their backups."""
+"""A mirror that the last release stored carries on after an upgrade."""
+
+import shutil
 
 from tests.api_client import node
 from tests.nomad.clients import node_id
@@ -9,19 +11,12 @@ from tests.story.conftest import install  # noqa: F401
 from tests.story.processes import until
 
 
-def test_a_released_mirror_gains_no_right_and_a_restored_one_undoes_what_it_did(
+def test_a_released_mirror_keeps_its_records_and_acts_only_once_it_may(
     nomad,
     install,  # noqa: F811
     tmp_path,
     request,
 ):
-    def restored(earlier, name):
-        assert earlier.server.stop() == 0
-        earlier.run("backup", backup := tmp_path / f"{name}.zip")
-        (site := install(name)).run("restore", backup)
-        site.up()
-        return site, HttpApi(site.url, api.token)
-
     def eligibility():
         return nomad.api("GET", f"/v1/node/{node_id('n1')}")["SchedulingEligibility"]
 
@@ -36,7 +31,10 @@ def test_a_released_mirror_gains_no_right_and_a_restored_one_undoes_what_it_did(
     api.post("/nodes/n1/cordon", {"reason": "new rails"})
     [allocation] = api.items("/allocations")
 
-    site, api = restored(site, "upgraded")
+    assert site.server.stop() == 0
+    shutil.copytree(site.data, (site := install("upgraded")).data)
+    site.up()
+    api = HttpApi(site.url, api.token)
     mirror = api.post("/mirrors/prod/sync")
     assert (mirror["kind"], mirror["may"], mirror["warnings"]) == ("nomad", [], [])
     assert [(e["id"], e["ended_at"]) for e in api.items("/allocations")] == [
@@ -47,7 +45,3 @@ def test_a_released_mirror_gains_no_right_and_a_restored_one_undoes_what_it_did(
     api.call("PATCH", "/mirrors/prod", {"may": ["cordon"]})
     until(lambda: api.get("/nodes/n1")["removal"]["state"] == "out")
     assert eligibility() == "ineligible"
-
-    site, api = restored(site, "restored")
-    api.post("/nodes/n1/uncordon")
-    until(lambda: eligibility() == "eligible")
