@@ -99,4 +99,6 @@ class MirrorForm(EditForm[Mirror]):
         given = self.cleaned_data
         if_empty = "" if given.get("forget_secrets") else None
         values = {name: given[name] for name in Settings.__struct_fields__ if name in given}
-        return Settings(**values | {name: given[name] or if_empty for name in SECRETS})
+        for name in SECRETS:
+            values[name] = given[name] or if_empty
+        return Settings(**values)
