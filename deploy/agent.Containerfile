@@ -3,10 +3,11 @@
 FROM python:3.13-slim
 
 RUN --mount=type=bind,source=requirements.txt,target=/requirements.txt \
-    pip install --no-cache-dir --constraint /requirements.txt nvidia-ml-py
+    python -m pip install --no-cache-dir --constraint /requirements.txt nvidia-ml-py
 COPY gpuledger_agent /opt/gpuledger/gpuledger_agent
 ENV PYTHONPATH=/opt/gpuledger PYTHONUNBUFFERED=1
 # The pod's root is read-only, so each of the agent's processes would compile its modules anew.
-RUN python -m compileall -q -x /test /opt/gpuledger "$(python -c 'import os; print(os.path.dirname(os.__file__))')"
+RUN python -m compileall -q -x '/(test|pip)/' /opt/gpuledger \
+    "$(python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 
 ENTRYPOINT ["python", "-m", "gpuledger_agent", "agent"]

@@ -41,15 +41,16 @@ def stay_joined(
         disowned = threading.Event()
         current = replace(options, token=join_token(token_file), on_disowned=disowned.set)
         try:
-            _forget_foreign_state(current)
+            if not _has_own_key(current):
+                _forget_key(options)
             with running(current):
                 retry, last_error = FIRST_RETRY_SECONDS, ""
                 disowned.wait()
             log.warning("The server no longer knows this node, so the agent joins again.")
+            _forget_key(options)
         except AgentError as error:
             if isinstance(error, RefusedError):
-                with closing(StateFolder(options.state_dir)) as folder:
-                    folder.forget()  # the saved key may be what the server refused
+                _forget_key(options)  # it may be what the server refused
             if str(error) != last_error:
                 log.warning("Could not join, and will keep trying. %s", error)
             last_error = str(error)
@@ -69,12 +70,15 @@ def join_token(file: Path) -> str:
     )
 
 
-def _forget_foreign_state(options: Options) -> None:
+def _has_own_key(options: Options) -> bool:
     """The state may have come with a machine image, be from another server, or be damaged."""
+    with closing(StateFolder(options.state_dir)) as folder, suppress(AgentError):
+        if (saved := folder.load()) and saved.name == options.name:
+            pin = pin_of_token(options.token)
+            return bool(pinned_certificate(saved.credentials.ca_certificate, pin))
+    return False
+
+
+def _forget_key(options: Options) -> None:
     with closing(StateFolder(options.state_dir)) as folder:
-        with suppress(AgentError):
-            saved, pin = folder.load(), pin_of_token(options.token)
-            is_ours = saved and pinned_certificate(saved.credentials.ca_certificate, pin)
-            if saved and is_ours and saved.name == options.name:
-                return
         folder.forget()

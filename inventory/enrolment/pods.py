@@ -1,7 +1,7 @@
 """Agents that run as Kubernetes pods, whose cluster says which node each is on."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from django.db.models import QuerySet
@@ -10,6 +10,7 @@ from accounts.roles import Actor, Role
 from audit import trail
 from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, Forbidden
+from inventory import ingest
 from inventory.models import Agent, Node
 from inventory.nodes import retire_node
 from inventory.readers.validation import check_node_name
@@ -87,16 +88,25 @@ def _refuse_other_node(node: Node, pod: Pod) -> None:
         )
 
 
-def silent_agents() -> QuerySet[Agent]:
-    """The pods whose nodes do not answer polls."""
-    stale = Node.objects.filter(state=Node.State.STALE)
-    return Agent.objects.filter(node__in=stale).exclude(cluster="")
+@trail.requires_write
+def write_off_former_machine(node: Node, machine: str, *, actor: str) -> None:
+    """A cloud gives a node's name to another machine, whose lack of the old cards is no fault."""
+    former = Agent.objects.filter(node=node).values_list("machine", flat=True).first()
+    if former and machine and former != machine and node.fingerprint:
+        emptied = replace(node.fingerprint, gpus=(), unreadable=())
+        ingest.apply_fingerprints({node: emptied}, actor=actor)
+        node.gpus.update(written_off=True)
+
+
+def silent_agents(cluster: str) -> QuerySet[Agent]:
+    """The cluster's pods whose nodes do not answer polls."""
+    return Agent.objects.filter(cluster=cluster, node__state=Node.State.STALE)
 
 
 @trail.write_transaction()
-def retire_departed(*, identities: Collection[str], actor_name: str) -> None:
+def retire_departed(*, cluster: str, identities: Collection[str], actor_name: str) -> None:
     """Retires the nodes of these agents, except any that has answered or joined again since."""
-    for agent in silent_agents().filter(identity__in=identities):
+    for agent in silent_agents(cluster).filter(identity__in=identities):
         retire_node(
             name=agent.node_id,
             reason=f"The cluster {agent.cluster} no longer has the node {agent.cluster_node}.",
