@@ -130,6 +130,8 @@ def _enrol(agent: Agent, request: Enrol, first_reply: bytes, actor: Actor) -> No
     replaced = Agent.objects.filter(node=name).values("identity", "address", "port").first()
     node = Node.objects.filter(name=name).first() or Node.new(name, trail.now())
     start_afresh([node], actor=actor.name)
+    if isinstance(actor, pods.Pod):
+        pods.write_off_former_machine(node, agent.machine, actor=actor.name)
     local_users.end_vouch(node, "A new agent took its place.", actor.name)
     labels, how = request.labels, "joined again" if replaced else "joined"
     if node.is_declared:

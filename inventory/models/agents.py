@@ -10,14 +10,8 @@ class Agent(models.Model):
     # The fields that are set again when another machine takes the node's place.
     ENROLMENT_FIELDS = (
         *("identity", "ticket_digest", "machine", "address", "port", "next_poll_at"),
-        *(
-            "renewed_at",
-            "revoked_at",
-            "readmitted_until",
-            "reply_digest",
-            "cluster",
-            "cluster_node",
-        ),
+        *("renewed_at", "revoked_at", "readmitted_until", "reply_digest"),
+        *("cluster", "cluster_node"),
     )
 
     node = models.OneToOneField(Node, primary_key=True, on_delete=models.PROTECT)

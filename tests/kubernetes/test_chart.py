@@ -19,8 +19,6 @@ GPU_LABEL = {"metadata": {"labels": {"nvidia.com/gpu.present": "true"}}}
 DRIVER_FOLDER = "/run/nvidia/driver/usr/lib/x86_64-linux-gnu"
 NODE = "/nodes/rack2"
 
-pytestmark = pytest.mark.xdist_group("chart")
-
 
 class Installation(Site):
     """What an admin has after following the manual."""

@@ -62,9 +62,8 @@ def node_of_pod(mirror: Mirror, namespace: str, name: str, uid: str) -> Node | N
         reply = client.get(f"/api/v1/namespaces/{namespace}/pods", **_named(name))
         for pod in client.decoded(reply, _Pods, "list pods").items:
             if pod.metadata.uid == uid and pod.spec.node_name:
-                return (
-                    None if pod.metadata.deletion_timestamp else _node(client, pod.spec.node_name)
-                )
+                is_ending = pod.metadata.deletion_timestamp
+                return None if is_ending else _node(client, pod.spec.node_name)
     return None
 
 
