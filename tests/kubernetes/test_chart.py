@@ -1,86 +1,98 @@
-"""The Helm chart, installed in a real cluster, with the agent as the pod that it describes."""
+"""The Helm chart, installed in a real cluster as the manual says, and its pod as the agent."""
 
-import base64
-import shutil
+import json
+import os
+import re
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.kubernetes import agent_image, objects
+from tests.kubernetes.agent_image import CHECKOUT
+from tests.kubernetes.api_server import kubernetes_program
 from tests.kubernetes.cluster import NODE_ADDRESS
+from tests.kubernetes.driver import split_card_lines
 from tests.nvml_stub import stub
 from tests.story.processes import until
-from tests.watching.sandbox import GPUS, A, B, C
-from tests.watching.site import URL, Site
+from tests.watching.sandbox import GPUS, A, B, C, D, program
+from tests.watching.site import Site
 
-CHART = agent_image.CHECKOUT / "deploy/helm/gpuledger"
-GPU_LABEL = {"metadata": {"labels": {"nvidia.com/gpu.present": "true"}}}
-DRIVER_FOLDER = "/run/nvidia/driver/usr/lib/x86_64-linux-gnu"
-NODE = "/nodes/rack2"
+LIBRARY = f"/run/nvidia/driver/usr/lib/x86_64-linux-gnu/{stub.LIBRARY}"
+KEY = "/var/lib/gpuledger-pod/agent.json"
 
 
 class Installation(Site):
-    """What an admin has after following the manual."""
+    url = f"https://{NODE_ADDRESS}:8000"
 
     def __init__(self, cluster):
-        super().__init__(cluster.box, agent=False, GPULEDGER_POLL_SECONDS=1)
+        super().__init__(cluster.box, "--host", NODE_ADDRESS, agent=False, GPULEDGER_POLL_SECONDS=1)
         self.cluster, self.api = cluster, cluster.api
+        cluster.start_driver()
+        stub.append(self.cards, *split_card_lines())
         with tempfile.TemporaryDirectory() as folder:
             cluster.load_image(agent_image.build(Path(folder)))
-        values = {
-            "image": agent_image.IMAGE,
-            "imagePullPolicy": "Never",
-            "server": URL,
-            "mirror": "prod",
-            "caPin": self.token.rpartition(".")[2],
-            "extraEnv[0].name": "NVML_STUB_NODE",
-            "extraEnv[0].value": f"/proc/1/root{self.cards}",
-        }
-        options = [f"--set-string={name}={value}" for name, value in values.items()]
-        self.api.helm("install", "gpuledger", CHART, "-n=gpuledger", "--create-namespace", *options)
-        secret = until(lambda: self.api.get("Secret", "gpuledger-mirror", "gpuledger").get("data"))
-        mirror = {
-            "name": "prod",
-            "kind": "kubernetes",
-            "url": self.api.url,
-            "token": base64.b64decode(secret["token"]).decode(),
-            "ca_certificate": base64.b64decode(secret["ca.crt"]).decode(),
-            "join_account": "gpuledger/gpuledger-agent",
-        }
-        self.post("/mirrors", mirror)
+        manual = (CHECKOUT / "docs/kubernetes.md").read_text()
+        _build, install, add_mirror = re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)
+        self._shell(install)
+        until(lambda: "data" in self.api.get("Secret", "gpuledger-mirror", "gpuledger"))
+        self._shell(add_mirror)
 
     def provision(self):
         """Does what the GPU Operator does for a new node."""
         library = stub.build(self.box.folder / "nvml") / stub.LIBRARY
-        self.box.run("install", "-D", library, f"{DRIVER_FOLDER}/{stub.LIBRARY}")
-        self.api.patch("Node", "rack2", GPU_LABEL)
+        self.box.run("install", "-D", library, f"{LIBRARY}.new")
+        self.box.run("mv", f"{LIBRARY}.new", LIBRARY)
+        self.api.kubectl("label", "--overwrite", "node/rack2", "nvidia.com/gpu.present=true")
 
     def poll(self):
-        return self.post(f"{NODE}/poll", status=None)
+        return self.post("/nodes/rack2/poll", status=None)
 
     def wait_until_ready(self, joins=1):
         def is_ready():
-            return len(self.joins()) >= joins and self.poll().get("state") == "ready"
+            return len(self.events("node.joined")) >= joins and self.poll().get("state") == "ready"
 
         until(is_ready, self.describe)
 
-    def joins(self):
-        return self.items("/events?kind=node.joined")
-
-    def present(self):
-        return {each["uuid"] for each in self.items("/gpus") if each["status"] != "absent"}
+    def events(self, kind):
+        return self.items(f"/events?kind={kind}")
 
     def agent_pods(self):
-        return [e for e in self.api.items("Pod") if e["metadata"]["namespace"] == "gpuledger"]
+        pods = (each["metadata"] for each in self.api.items("Pod"))
+        return [each["name"] for each in pods if each["namespace"] == "gpuledger"]
+
+    def replace_pod(self):
+        """Returns once the old pod has stopped."""
+        [name] = self.agent_pods()
+        self.api.delete("Pod", name, "gpuledger", now=False)
+        until(lambda: name not in self.agent_pods(), self.describe)
 
     def describe(self):
-        logs = [self.cluster.logs(e["metadata"]["name"], "gpuledger") for e in self.agent_pods()]
-        return logs, self.poll(), self.get("/mirrors/prod"), self.cluster.describe()
+        log = self.box.run("sh", "-c", "cat /var/log/pods/gpuledger_*/agent/* || true")
+        return log, self.poll(), self.get("/mirrors/prod"), self.cluster.describe()
+
+    def _shell(self, commands):
+        values = {
+            "imagePullPolicy": "Never",
+            "extraEnv": [{"name": "NVML_STUB_NODE", "value": f"/proc/1/root{self.cards}"}],
+        }
+        (file := self.box.folder / "values.json").write_text(json.dumps(values))
+        self.box.run(
+            *("bash", "-eo", "pipefail", "-c"),
+            f'cd {CHECKOUT}; helm() {{ command helm "$@" --values {file}; }}\n{commands}',
+            PATH=f"{kubernetes_program('helm').parent}:{os.environ['PATH']}",
+            HOME=self.box.folder,
+            KUBECONFIG=self.api.kubeconfig,
+            IMAGE=agent_image.IMAGE,
+            GPULEDGER_URL=self.url,
+            GPULEDGER_TOKEN=self.token,
+            CURL_CA_BUNDLE=self.box.folder / "ledger/ca.crt",
+        )
 
 
 @pytest.fixture(scope="module")
 def installation(shared_cluster):
+    program("jq")
     return Installation(shared_cluster)
 
 
@@ -89,9 +101,3 @@ def site(installation):
     installation.provision()
     installation.wait_until_ready()
     return installation
-
-
-def test_explore(site):
-    import pprint
-    pprint.pprint(site.describe()[:3]); print(site.describe()[3])
-    pprint.pprint(site.joins()); pprint.pprint(site.items("/gpus")[0]); pprint.pprint(site.findings())
