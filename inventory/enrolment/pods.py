@@ -1,18 +1,16 @@
 """Agents that run as Kubernetes pods, whose cluster says which node each is on."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
 from django.db.models import QuerySet
 
-from accounts.roles import Actor, Role
+from accounts.roles import Actor
 from audit import trail
 from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, Forbidden
 from inventory import ingest
 from inventory.models import Agent, Node
-from inventory.nodes import retire_node
 from inventory.readers.validation import check_node_name
 from inventory.selectors import stored_spellings
 
@@ -101,14 +99,3 @@ def write_off_former_machine(node: Node, machine: str, *, actor: str) -> None:
 def silent_agents(cluster: str) -> QuerySet[Agent]:
     """The cluster's pods whose nodes do not answer polls."""
     return Agent.objects.filter(cluster=cluster, node__state=Node.State.STALE)
-
-
-@trail.write_transaction()
-def retire_departed(*, cluster: str, identities: Collection[str], actor_name: str) -> None:
-    """Retires the nodes of these agents, except any that has answered or joined again since."""
-    for agent in silent_agents(cluster).filter(identity__in=identities):
-        retire_node(
-            name=agent.node_id,
-            reason=f"The cluster {agent.cluster} no longer has the node {agent.cluster_node}.",
-            actor=Actor(actor_name, Role.OPERATOR),
-        )

@@ -14,7 +14,8 @@ from tests.watching.sandbox import program
 CHECKOUT = Path(__file__).parents[2]
 IMAGE, BASE = "localhost/gpuledger-agent:test", "localhost/python:test"
 UNNEEDED = re.compile(
-    r"/(test|tests|site-packages|config-.*|idlelib|lib2to3|ensurepip|EXTERNALLY-MANAGED)$|\.opt-"
+    r"/(test|tests|site-packages|config-.*|idlelib|lib2to3|ensurepip|EXTERNALLY-MANAGED)$"
+    r"|\.opt-|/(tkinter|_tkinter|_test|_sqlite3|_codecs_|pydoc_data|turtledemo)"
 )
 
 
@@ -35,7 +36,8 @@ def _write_base(path):
     python, library = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
     with tarfile.open(path, "w", dereference=True) as tar:
         tar.add(program("busybox"), "bin/sh")
-        for file in python, *_libraries_of(python, *library.glob("lib-dynload/*.so")):
+        modules = [e for e in library.glob("lib-dynload/*.so") if not UNNEEDED.search(str(e))]
+        for file in python, *_libraries_of(python, *modules):
             tar.add(file)
         tar.add(library, filter=lambda entry: None if UNNEEDED.search(entry.name) else entry)
         # With the package there already, pip needs no index.

@@ -15,7 +15,7 @@ from tests.kubernetes.cluster import NODE_ADDRESS
 from tests.kubernetes.driver import split_card_lines
 from tests.nvml_stub import stub
 from tests.story.processes import until
-from tests.watching.sandbox import GPUS, A, B, C, D, program
+from tests.watching.sandbox import A, B, C, D, program
 from tests.watching.site import Site
 
 LIBRARY = f"/run/nvidia/driver/usr/lib/x86_64-linux-gnu/{stub.LIBRARY}"
@@ -100,4 +100,49 @@ def installation(shared_cluster):
 def site(installation):
     installation.provision()
     installation.wait_until_ready()
+    installation.api.kubectl("delete", "pods,resourceclaims", "--all")
+    installation.wait_for()
     return installation
+
+
+def test_the_pod_verifies_other_pods_and_catches_a_wrong_card(site):
+    site.cluster.driver.mix_up({C: D})
+    pair, wanted = objects.claim("pair", A, B), objects.claim("wanted", C)
+    site.api.apply(pair, wanted, objects.pod("train", pair), objects.pod("wrong", wanted))
+
+    assert set(site.wait_for(train="verified", wrong="drift")["train"]["gpus"]) == {A, B}
+
+    [finding] = [each for each in site.findings() if each["kind"] != "hardware"]
+    assert (finding["kind"], finding["missing"], finding["unexpected"]) == ("mismatch", [C], [D])
+
+
+def test_a_reimaged_node_joins_again_before_it_has_a_driver(site):
+    joins = len(site.events("node.joined"))
+    site.box.run("rm", KEY, LIBRARY)
+    site.replace_pod()
+    until(lambda: len(site.events("node.joined")) > joins, site.describe)
+    until(lambda: "was not found" in site.poll().get("detail", ""), site.describe)
+
+    site.provision()
+
+    site.wait_until_ready()
+
+
+def test_a_node_that_leaves_with_work_on_it_retires_and_can_come_back(site):
+    cluster, joins = site.cluster, len(site.events("node.joined"))
+    cluster.kubelet.offer("nvidia.com/gpu", {D: D})
+    site.api.apply(objects.pod("plugged", limits={"nvidia.com/gpu": 1}))
+    site.wait_for(plugged="verified")
+
+    site.api.kubectl("label", "node/rack2", "nvidia.com/gpu.present-")
+    until(lambda: not site.agent_pods(), site.describe)
+    site.box.stop(cluster.kubelet.kubelet)
+    site.api.delete("Node", "rack2")
+    until(lambda: site.get("/nodes/rack2")["state"] == "retired", site.describe)
+    assert (site.live(), site.findings()) == ({}, [])
+
+    site.api.delete("Pod", "plugged")
+    cluster.kubelet.start()
+    until(lambda: site.api.get("Node", "rack2"))
+    site.provision()
+    site.wait_until_ready(joins + 1)

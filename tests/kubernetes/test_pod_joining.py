@@ -1,6 +1,5 @@
 """Pods join with tokens that a real API server made. The agents are real, and in this process."""
 
-import json
 import shutil
 from contextlib import ExitStack, closing
 
@@ -10,7 +9,7 @@ from audit.models import Event
 from gpuledger.integrations.kubernetes.rbac import READ_RULES
 from gpuledger.integrations.kubernetes.tasks import retire_departed_nodes
 from gpuledger_agent import agent as agent_module
-from gpuledger_agent import pod, wire
+from gpuledger_agent import wire
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.options import Options
 from inventory.enrolment.authority import authority
@@ -25,8 +24,8 @@ HOST = wire.Host(cpu_mhz=8000, memory_mib=16384, disk_mib=100_000)
 class Pods:
     """A cluster whose mirror lets the account gpuledger/agent join."""
 
-    def __init__(self, kubernetes, api, folder, mirror="prod"):
-        self.kubernetes, self.folder, self.mirror = kubernetes, folder, mirror
+    def __init__(self, kubernetes, api, mirror="prod"):
+        self.kubernetes, self.mirror = kubernetes, mirror
         settings = {
             "url": kubernetes.url,
             "token": kubernetes.token("mirror", READ_RULES),
@@ -60,8 +59,8 @@ def api(transactional_db):
 
 
 @pytest.fixture
-def pods(kubernetes_api, api, tmp_path):
-    return Pods(kubernetes_api, api, tmp_path)
+def pods(kubernetes_api, api):
+    return Pods(kubernetes_api, api)
 
 
 @pytest.fixture
@@ -70,10 +69,10 @@ def start(live_server, tmp_path, monkeypatch):
     url = f"http://127.0.0.1:{live_server.thread.port}"
     monkeypatch.setattr(agent_module.CheckIns, "start", lambda *_, **__: None)
 
-    def start(token, name="n1", disk="first", machine="a", **options):
+    def start(token, name="n1", disk="first", machine="a", card="", **options):
         monkeypatch.setattr(agent_module, "machine_id", lambda: machine * 64)
-        card = wire.Gpu(gpu_uuid(machine), "NVIDIA L4", memory_mib=23034)
-        reply = wire.PollReply("test", wire.Fingerprint(HOST, (card,)))
+        gpu = wire.Gpu(gpu_uuid(card or machine), "NVIDIA L4", memory_mib=23034)
+        reply = wire.PollReply("test", wire.Fingerprint(HOST, (gpu,)))
         options = Options(tmp_path / disk, url, token, name, 0, **options)
         return stack.enter_context(closing(agent_module.start_agent(options, lambda: reply)))
 
@@ -159,13 +158,12 @@ def test_a_reimaged_node_joins_again_and_its_old_key_is_void(pods, start, api, c
 
 @pytest.mark.parametrize(("machine", "missing"), [("a", True), ("b", False)])
 def test_only_the_same_machine_is_expected_to_have_the_old_cards(
-    pods, start, api, clock, monkeypatch, machine, missing
+    pods, start, api, clock, machine, missing
 ):
     start(pods.token())
     api.post("/nodes/n1/poll")
     clock(seconds=11)
-    monkeypatch.setitem(globals(), "gpu_uuid", lambda _, real=gpu_uuid: real("another card"))
-    start(pods.token(), disk="new", machine=machine)
+    start(pods.token(), disk="new", machine=machine, card="another")
     api.post("/nodes/n1/poll")
     assert Gpu.objects.filter(present=True).count() == 1
     assert bool(api.items("/findings?open=true")) == missing
@@ -188,10 +186,10 @@ def test_a_pod_cannot_take_the_name_of_a_node_outside_its_cluster(pods, start, a
     assert "N2 already, with another agent" in refusal(start, pods.token("n2"), name="n2")
 
 
-def test_two_clusters_may_each_have_a_node_of_one_name(pods, start, api, tmp_path):
+def test_two_clusters_may_each_have_a_node_of_one_name(pods, start, api):
     start(pods.token())
     with api_server() as second:
-        others = Pods(second, api, tmp_path, "test")
+        others = Pods(second, api, "test")
         for_prod = others.token(audience=f"gpuledger/prod/{authority().pin}")
         assert "token was not accepted" in refusal(start, for_prod)
         start(others.token(), disk="second", machine="b")
@@ -211,7 +209,7 @@ def test_a_node_retires_once_it_is_silent_and_has_left_its_cluster(pods, start, 
     retire_departed_nodes()
     assert states() == {"gone": "retired", "down": "stale", "answering": "ready"}
     assert "prod no longer has the node gone" in Event.objects.get(kind="node.retired").reason
-    assert [each["node"] for each in api.items("/findings?open=true")] in ([], ["down"])
+    assert [each["node"] for each in api.items("/findings?open=true")] == ["down"]
 
 
 def test_in_an_outage_no_node_retires_and_a_joined_pod_restarts(pods, start, api):
