@@ -26,7 +26,7 @@ class Installation(Site):
     url = f"https://{NODE_ADDRESS}:8000"
 
     def __init__(self, cluster):
-        super().__init__(cluster.box, "--host", NODE_ADDRESS, agent=False, GPULEDGER_POLL_SECONDS=1)
+        super().__init__(cluster.box, "--host", NODE_ADDRESS, agent=False)
         self.cluster, self.api = cluster, cluster.api
         cluster.start_driver()
         stub.append(self.cards, *split_card_lines())

@@ -35,7 +35,7 @@ tolerations:
 priorityClassName: system-node-critical
 resources:
   requests:
-    cpu: 10m
+    cpu: 100m  # its share of a busy node, where a poll must still end in seconds
     memory: 64Mi
 maxUnavailable: 10%
 podLabels: {}
