@@ -81,7 +81,7 @@ STATUSES = {
     410: "The ticket is of no more use",
     422: "A parameter or the body is wrong",
     429: "Too many are under way. Try again.",
-    503: "The server or its database cannot take it now. A write may or may not have been applied.",
+    503: "The server, its database or a mirror cannot take it now. A write may have been applied.",
 }
 
 SECURITY_SCHEMES = {
