@@ -50,7 +50,12 @@ _TARGET = re.compile(r"(?!.*nvidia-container-devices)/[\w./@+-]*", re.ASCII)
 _MOUNTS = ("volumes", "mount", "mounts")
 _MOUNT_KEYS = {"type", "source", "target", "readonly", "tmpfs_options"}
 # Podman reads an image from the host's files if its name begins with such a transport.
-_HOST_IMAGE = re.compile(r"(oci|docker)-archive:|(dir|oci|containers-storage):/|[^/:]*[$%]\{")
+_HOST_IMAGE = re.compile(
+    r"""(oci-archive|docker-archive|docker-daemon):
+    | (dir|oci|containers-storage):(?!\w[\w.-]*\Z|[0-9]+/[\w:@/-]+\Z)  # but not a tag or a port
+    | [^/:]*[$%]\{""",
+    re.VERBOSE,
+)
 _LOCAL_LOGS = ("json-file", "local", "journald", "nomad")
 
 

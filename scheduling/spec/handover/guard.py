@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
+from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 from gpuledger_common.errors import Forbidden
 from scheduling.spec.documents import Document
 from scheduling.spec.handover.driver_config import Need, config_needs
@@ -23,6 +24,8 @@ _MOST_NAMED = 10
 _FOR_CARDS = re.compile(
     r"(NVIDIA|AMD)_VISIBLE_DEVICES|NVIDIA_MIG_\w{1,10}_DEVICES|NVIDIA_IMEX_CHANNELS|DOCKER_RESOURCE_"
 )
+# A template overrides the variables by which an agent knows whose task it is.
+_SETS_AN_ID = re.compile(rf"\b(NOMAD_ALLOC_ID|{ALLOCATION_VARIABLE}|{TASK_VARIABLE})(?=\s*=)")
 _SECRET_PROVIDERS = {"nomad": "variables", "vault": "vault"}
 
 
@@ -45,6 +48,10 @@ def check_allowed(document: Document, allowances: Allowances, team: str | None) 
     job, mirror = job_in(document), allowances.mirror
     check_namespace(namespace_of(document), allowances, team)
     for task in _all_tasks(job):
+        if task.name in (".", ".."):
+            raise Forbidden(
+                f"A task named {quoted(task.name)} would not get a folder of its own. Rename it."
+            )
         if (driver := _driver(task)) not in allowances.drivers:
             raise Forbidden(
                 f"The mirror {mirror} does not allow the driver {quoted(driver)}. "
@@ -108,7 +115,7 @@ def _needs(job: api.Job) -> Iterator[Need]:
 
 def _of_consul(part: api.Group | api.Task) -> Iterator[Need]:
     details = details_of(part)
-    if keys_set(details.consul, Cluster="default"):
+    if details.consul is not None:  # even an empty block gives its tasks a Consul token
         yield Need("consul", "consul")
     for service in details.services or ():
         yield from _of_service(service)
@@ -167,8 +174,9 @@ def _of_environment(task: api.Task) -> Iterator[Need]:
             yield Need("devices", f"env.{quoted(name.partition('=')[0])[1:-1]}")
     for template in details.templates or ():
         if template.envvars and not _is_ours(template, task):
-            for found in _FOR_CARDS.finditer(template.embedded_tmpl or ""):
-                yield Need("devices", f"{found[0]} in a template")
+            for pattern in _FOR_CARDS, _SETS_AN_ID:
+                for found in pattern.finditer(template.embedded_tmpl or ""):
+                    yield Need("devices", f"{found[0]} in a template")
 
 
 def _is_ours(template: Template, task: api.Task) -> bool:

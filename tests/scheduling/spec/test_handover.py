@@ -75,7 +75,10 @@ GUARDED = {
         {"config": {"mount": [[{"type": "bind", "source": "/", "target": "/a"}]]}},
         {"config": {"mounts": [{"type": "volume", "source": "theirs", "target": "/a"}]}},
         {"config": {"mount": [{"type": "tmpfs", "target": "/a", "volume_options": {}}]}},
-        {"config": {"image": "oci-archive:/root/a.tar"}, "task": {"Driver": "podman"}},
+        *(
+            {"config": {"image": image}, "task": {"Driver": "podman"}}
+            for image in ("oci-archive:/a.tar", 'oci:${"/"}a', "dir:../a", "docker-daemon:a")
+        ),
         {"group": {"Volumes": {"a": {"Type": "host", "Source": "a"}}}},
         {"task": {"VolumeMounts": [{"Volume": "a"}]}},
     ],
@@ -93,6 +96,8 @@ GUARDED = {
         {"task": {"Env": {"NVIDIA_VISIBLE_DEVICES": "all"}}},
         {"task": {"Env": {"NVIDIA_VISIBLE_DEVICES=all,": "0"}}},
         with_template(Envvars=True, EmbeddedTmpl="NVIDIA_VISIBLE_DEVICES=all"),
+        with_template(Envvars=True, EmbeddedTmpl="NOMAD_ALLOC_ID=theirs"),
+        with_template(Envvars=True, EmbeddedTmpl="export GPULEDGER_ALLOCATION = theirs"),
     ],
     "vault": [
         {"task": {"Vault": {}}},
@@ -114,6 +119,8 @@ GUARDED = {
     ],
     "consul": [
         with_sidecar(),
+        {"task": {"Consul": {}}},
+        {"group": {"Consul": {"Cluster": "default"}}},
         {"task": {"Kind": "connect-native:billing"}},
         {"group": {"Consul": {"namespace": "billing"}}},
     ],
@@ -171,9 +178,16 @@ def test_ordinary_settings_need_no_allowance():
         "mount": [{"type": "tmpfs", "target": "/scratch"}],
         "logging": [{"type": "json-file", "config": [{"max-size": "1m"}]}],
     }
-    job = pinned(text_of(config=config, **with_template(Envvars=True, EmbeddedTmpl="A={{ 1 }}")))
+    template = with_template(Envvars=True, EmbeddedTmpl='A={{ env "NOMAD_ALLOC_ID" }}')
+    job = pinned(text_of(config=config, **template))
     check_allowed(job, allowances(), "")
     assert job["TaskGroups"][0]["Tasks"][0]["Config"] == {"image": "cuda", **config}
+
+
+@pytest.mark.parametrize("parts", [{"task": {"Name": ".."}}, with_sidecar(Name=".")])
+def test_a_task_cannot_be_named_for_a_folder_that_is_not_its_own(parts):
+    with pytest.raises(Forbidden, match="a folder of its own"):
+        prepare(text_of(**parts), allowances(*GUARDED))
 
 
 def test_a_sidecar_is_guarded_like_any_task():
