@@ -198,7 +198,7 @@ class World:
     @cached_property
     def scheduler_action(self):
         times = {"created_at": timezone.now(), "finished_at": timezone.now()}
-        where = {"cluster": "mirror:prod", "scheduler": "nomad", "node": self.node}
+        where = {"cluster": "mirror:prod", "scheduler": "nomad", "node_id": self.node}
         return SchedulerAction.objects.create(kind="take_out", state="done", **where, **times).pk
 
     @cached_property

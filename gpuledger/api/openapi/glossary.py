@@ -18,6 +18,7 @@ PARAMETERS = {
     "ended_since": f"Only those that are live, or that ended at this time or later. {_TIME}.",
     "format": "CSV or JSON Lines",
     "free": "Only GPUs that are free and not booked now",
+    "finding": "A finding's id",
     "force": "Remove it even if what it handed over or took out of service stays so",
     "from": f"The start of the range, which includes it. {_TIME}, or in `tz` where that is taken.",
     "gpu": "Any text with GPUs' UUIDs or serial numbers",
