@@ -4,5 +4,5 @@
     instances.py  what becomes of an instance, as Nomad places, runs and ends it
     status.py     how a handover stands, for pages and the API
 
-`gpuledger/integrations/nomad/handovers.py` talks to Nomad.
+`gpuledger/integrations/nomad/handover/` talks to Nomad.
 """

@@ -1,6 +1,7 @@
 """Jobs that are handed over to a real Nomad server, whose clients the test plays."""
 
 import json
+from datetime import timedelta
 
 from gpuledger.integrations.nomad.handover import outbox, turn
 from tests.nomad_jobs import nomad_job
@@ -85,10 +86,12 @@ def states(job):
 
 
 def handing_over(cluster, monkeypatch):
-    # On a slow machine, one sync must still do all that is due.
+    # On a slow machine, one sync must still do all that is due, and no wait may run out.
     monkeypatch.setattr(outbox, "PATIENCE_SECONDS", 60)
     monkeypatch.setattr(outbox, "SECONDS_PER_SYNC", 600)
     monkeypatch.setattr(turn, "PAUSE_SECONDS", 0.01)
+    for wait in "PLACE_WITHIN", "IN_FLIGHT", "TIME_FOR_A_POLL":
+        monkeypatch.setattr(turn, wait, timedelta(minutes=10))
     cluster.allow("place")
     cluster.sync()
     return Handed(cluster)

@@ -93,11 +93,11 @@ def test_stopping_any_of_it_in_nomad_stops_all_of_it(handed, purge, listed):
 
 
 def test_a_time_limit_stops_it_in_nomad(handed, clock):
-    job = handed.running(query="&time_limit=90s&start_within=30s")
-    clock(seconds=60)
+    job = handed.running(query="&time_limit=2h&start_within=30m")
+    clock(hours=1)
     enforce_deadlines()
     assert handed.api.job(job)["state"] == "placed"
-    clock(seconds=31)
+    clock(hours=1)
     enforce_deadlines()
     assert handed.sync(job)["state"] == "failed"
     assert handed.nomad_job(job)["Stop"]
@@ -130,6 +130,7 @@ def test_preemptible_work_gives_way_and_waits_again(handed, clock):
     low = handed.running("low", "&preemptible=true", gpus=4, extra="priority = 10")
     high = handed.submit("high", extra="priority = 90")
     clock(seconds=61)
+    handed.sync()
     enforce_deadlines()
     handed.sync()
     handed.let_stop(low)

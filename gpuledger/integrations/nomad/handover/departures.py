@@ -14,6 +14,7 @@ from scheduling.models.handover import OfferedNode
 
 Ending = Allocation.Ending
 MAX_OBSTACLES = 300  # characters
+LATE = "Nomad did not place it in time."
 CARD_DIED = "One of its GPUs is out of service."
 
 
@@ -33,6 +34,7 @@ class Facts:
     offers: Mapping[str, OfferedNode]  # by node
     dead: Collection[str]  # our allocations that have a dead card
     is_past_deadline: bool
+    is_forgotten: bool  # it is a batch job that Nomad may have run, and has no trace of
 
 
 def counterpart(instance: HandedInstance, found: Found) -> replies.Allocation | None:
@@ -60,6 +62,10 @@ def departure(instance: HandedInstance, facts: Facts) -> Departure | None:
     """For an instance that is wanted, and whose job has not been stopped in Nomad."""
     if theirs := counterpart(instance, facts.found):
         return _of_placed(instance, theirs, facts)
+    if facts.is_forgotten:
+        return Departure(
+            Ending.LOST, "Nomad may have run and forgotten it, so it is not sent again."
+        )
     if instance.allocation.binding:
         return _cut_short(facts, Ending.LOST, "Nomad no longer lists its allocation.")
     if cause := _obstacle(instance.allocation, facts):
@@ -108,6 +114,8 @@ def _obstacle(allocation: Allocation, facts: Facts) -> str:
 
 def _why_late(instance: HandedInstance, facts: Facts) -> str:
     # The reason is public, and Nomad's words may quote the job.
-    obstacles = [] if instance.allocation.job.private else facts.found.obstacles(instance.group)
+    if instance.allocation.job.private:
+        return LATE
+    obstacles = facts.found.obstacles(instance.group)
     said = f" It says: {printable('; '.join(obstacles), MAX_OBSTACLES)}." if obstacles else ""
-    return f"Nomad did not place it in time.{said}"
+    return f"{LATE}{said} {facts.handover.error}".strip()

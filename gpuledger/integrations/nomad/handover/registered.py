@@ -118,6 +118,10 @@ class Registered:
         job, body = self._get("", Job)
         evaluations = self._get("/evaluations", list[Evaluation])[0] or []
         allocations = self._get("/allocations", list[replies.Allocation], all="true")[0] or []
+        if job and not job.stop and any(each.is_stopping for each in allocations):
+            latest, _ = self._get("", Job)
+            if not latest or latest.job_modify_index != job.job_modify_index:
+                return self.read(bound)  # it was stopped or changed between the requests
         if is_taken := job is not None and not self._is_ours(job):
             job, allocations = None, [each for each in allocations if each.id in bound]
         allocations.sort(key=lambda each: each.create_index)
@@ -167,7 +171,8 @@ class Registered:
 
     def _get(self, suffix: str, shape: type[T], **query: str) -> tuple[T | None, bytes]:
         response = self.client.get(self._path + suffix, namespace=self.handover.namespace, **query)
-        if response.status == NOT_FOUND:
+        # A proxy in front of Nomad may answer 404 too.
+        if response.status == NOT_FOUND and not suffix and b"job not found" in response.body:
             return None, b""
         try:
             self.client.checked(response)

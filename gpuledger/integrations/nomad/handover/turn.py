@@ -20,7 +20,7 @@ from gpuledger.integrations.nomad.handover.registered import (
     Registered,
     Rejected,
 )
-from gpuledger_common import bulk, ledger_time
+from gpuledger_common import bulk
 from gpuledger_common.errors import Forbidden
 from scheduling.handover import instances
 from scheduling.handover.events import HandoverEvent
@@ -42,10 +42,6 @@ REMEMBERED_FOR = timedelta(hours=4)
 TIME_FOR_A_POLL = timedelta(seconds=30)
 PAUSE_SECONDS = 0.05
 NOTHING = Found(None, b"", False, [], [])
-_MAY_HAVE_RUN = (
-    "It was sent to Nomad hours ago with no answer. Nomad may have run and forgotten it, so it is "
-    "not sent again."
-)
 
 
 class Turn:
@@ -130,7 +126,15 @@ class Turn:
             },
             dead=set(dead.values_list("allocation", flat=True)),
             is_past_deadline=bool(deadline and deadline <= trail.now()),
+            is_forgotten=self._is_forgotten(),
         )
+
+    def _is_forgotten(self) -> bool:
+        """A purged job leaves evaluations behind, and one that is garbage-collected leaves none."""
+        found, sent_at = self._found, self.handover.sent_at
+        if self.handover.is_service or found.job or found.is_taken or found.evaluations:
+            return False
+        return self._has_arrived or bool(sent_at and sent_at + REMEMBERED_FOR < trail.now())
 
     def _note_arrival(self) -> None:
         found, handover = self._found, self.handover
@@ -166,7 +170,7 @@ class Turn:
             if outcome := departures.outcome(each, facts):
                 self._leave(each, outcome)
         job = self._found.job
-        if self.wanted and self._has_arrived and (not job or job.stop):
+        if self.wanted and self._has_arrived and (not job or job.stop) and not facts.is_forgotten:
             reason = "It was stopped in Nomad." if job else "Nomad no longer has it."
             self._end_job(Job.State.STOPPED, reason)
         leaving = [(e, why) for e in self.wanted if (why := departures.departure(e, facts))]
@@ -255,8 +259,10 @@ class Turn:
 
     def _send(self) -> None:
         handover, earlier = self.handover, self.handover.sent_at
-        if earlier and not handover.is_service and earlier + REMEMBERED_FOR < ledger_time.now():
-            return self._fail(_MAY_HAVE_RUN)
+        if not handover.place_by:  # so that a job that Nomad will not take gives its cards back
+            with self._write():
+                handover.place_by = trail.now() + self._time_to_place()
+                handover.save(update_fields=["place_by"])
         intake.check_version(self._client)
         sending = {each.pk for each in self.wanted}
         if not (job := self._pinned()):
@@ -310,10 +316,6 @@ class Turn:
     def _check_evicts_nobody(self, job: Document) -> None:
         """Where Nomad preempts, a pinned job of high priority could evict one of Nomad's own."""
         if self._nomad.would_evict(job):
-            with self._write():
-                deadline = self.handover.place_by or trail.now() + self._time_to_place()
-                self.handover.place_by = deadline
-                self.handover.save(update_fields=["place_by"])
             raise HeldUp("Nomad would evict other work to place it, so it is not sent.")
 
     def _fail(self, reason: str) -> None:
