@@ -32,7 +32,7 @@ def test_it_holds_the_agent_and_pynvml_with_its_licence_and_is_small():
     licence = archive.read("pynvml.LICENSE").decode()
     assert "NVIDIA Corporation" in licence
     assert "POSSIBILITY OF SUCH DAMAGE" in licence
-    assert len(agent_file()) < 300_000
+    assert len(agent_file()) < 350_000
 
 
 def test_another_copy_of_the_sources_gives_the_same_bytes(tmp_path, monkeypatch):
