@@ -178,7 +178,7 @@ class Turn:
             self._leave(each, why)
         if any(why.is_late for _, why in leaving):
             instances.avoid_failed_nodes(get_job(self.handover.job_id))
-        if any(not each.allocation.binding for each, _ in leaving):
+        if any(why.ending == Ending.WITHDRAWN and not e.allocation.binding for e, why in leaving):
             instances.withdraw_gang(get_job(self.handover.job_id), self._actor)
             self._load()
 
