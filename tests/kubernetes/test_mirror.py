@@ -74,6 +74,7 @@ def test_a_wrong_card_is_a_mismatch_and_a_pod_with_no_claim_is_unmanaged(cluster
     assert found.keys() == {"mismatch", "unmanaged"}
     assert (found["mismatch"]["missing"], found["mismatch"]["unexpected"]) == ([A], [B])
     assert "kubectl delete pod --namespace=default train" in found["mismatch"]["next_step"]
+    assert "the node's DRA driver" in found["mismatch"]["next_step"]
 
 
 def test_pods_share_a_claim_by_design_but_not_a_card_under_two_claims(cluster, node):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from gpuledger_agent.observation import CONTAINER, NOMAD, SLURM, Workload
+from gpuledger_agent.observation import CONTAINER, KUBERNETES, NOMAD, SLURM, Workload
 from scheduling.spec.handover.versions import PIN_FIX
 from scheduling.spec.rules.language import IDS
 from scheduling.verification.rules.commands import to_recreate, to_stop
@@ -121,6 +121,12 @@ def _next_step_for_mismatch(
             "It asked its runtime for the right GPUs and got others. Check the node's NVIDIA hook, "
             "regenerate its CDI spec, and look for --privileged or --device. Then recreate it."
             + to_recreate(allocated)
+        )
+    if allocated.run_by == KUBERNETES and not any(each.requested for each in workloads):
+        return (
+            "Unless the pod is privileged or mounts devices itself, the node's DRA driver or "
+            "device plugin handed over other GPUs than Kubernetes allocated. Check its log and "
+            f"the node's CDI specs, and then replace the pod.{to_stop(allocated)}"
         )
     by = f"have {allocated.run_by} recreate it" if allocated.run_by else "recreate it"
     step = f"Take any GPU setting of its own out of the job or its image, and {by}."
