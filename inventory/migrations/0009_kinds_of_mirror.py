@@ -1,7 +1,9 @@
+from typing import Any
+
 from django.db import migrations, models
 
 
-def name_the_kind(apps, schema_editor):
+def name_the_kind(apps: Any, schema_editor: Any) -> None:
     nodes = apps.get_model("inventory", "Node").objects.using(schema_editor.connection.alias)
     nodes.exclude(mirror="").update(mirror_kind="nomad")
 

@@ -1,9 +1,9 @@
 """Cordons and evictions on a real API server that serves no DeviceTaintRules, as 1.34 comes."""
 
 import pytest
-from tests.acting.fleet import fault
 
 from scheduling.acting import outbox
+from tests.acting.fleet import fault
 from tests.kubernetes import objects
 from tests.kubernetes.acting import CORDON_NODES, EVICT, TAINT, Acting
 from tests.kubernetes.mirrored import A, B, poll, running

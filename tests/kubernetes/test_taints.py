@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from tests.acting.fleet import fault
 
 from scheduling.acting import outbox
+from tests.acting.fleet import fault
 from tests.api_client import gpu_uuid
 from tests.kubernetes import objects
 from tests.kubernetes.acting import CORDON_NODES, TAINT, Acting

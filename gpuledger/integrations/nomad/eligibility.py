@@ -187,7 +187,7 @@ def _changes(node: NodeState, mark: Mark) -> list[Event]:
 
 def _has_gap(node: NodeState, mark: Mark) -> bool:
     """Whether Nomad may have dropped events that we never saw."""
-    events = node.events or ()
+    events = node.events or []
     return len(events) >= EVENTS_KEPT and events[0].create_index > mark["index"]
 
 
