@@ -61,6 +61,18 @@ def handover_warnings(document: Document) -> Iterator[str]:
 
 
 def _unfaithful(job: api.Job, spec: JobSpec) -> Iterator[str]:
+    yield from _of_job(job, spec)
+    for group, read in zip(job.task_groups or (), spec.demand.groups, strict=True):
+        yield from _of_group(group)
+        if any(block.type not in ("", "gpu") for task in read.tasks for block in task.devices):
+            yield "a device that is not a GPU (gpuledger does not know which nodes have it)"
+        if read.count > 1:
+            yield from _of_splitting(group, job)
+    for task in tasks_of(job):
+        yield from _of_task(task)
+
+
+def _of_job(job: api.Job, spec: JobSpec) -> Iterator[str]:
     if spec.demand.system:
         yield f"type {job.type} (Nomad itself chooses the nodes of a system job)"
     if job.periodic is not None:
@@ -74,14 +86,6 @@ def _unfaithful(job: api.Job, spec: JobSpec) -> Iterator[str]:
     if job.stop:
         yield "Stop (the job would not start)"
     yield from _of_updates(details_of(job).update)
-    for group, read in zip(job.task_groups or (), spec.demand.groups, strict=True):
-        yield from _of_group(group)
-        if any(block.type not in ("", "gpu") for task in read.tasks for block in task.devices):
-            yield "a device that is not a GPU (gpuledger does not know which nodes have it)"
-        if read.count > 1:
-            yield from _of_splitting(group, job)
-    for task in tasks_of(job):
-        yield from _of_task(task)
 
 
 def _of_updates(update: Document | None) -> Iterator[str]:
