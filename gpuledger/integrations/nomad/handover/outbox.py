@@ -135,7 +135,8 @@ def _changed(
     for each in known.values():
         theirs = listed.get(each.nomad_id)
         is_same = theirs and not theirs.is_stopping and theirs.client_status == each.status
-        if each.uuids is not None and not (is_same and offers.uuids_of(theirs) == {*each.uuids}):
+        cards = offers.uuids_of(theirs) if theirs else None
+        if each.uuids is not None and not (is_same and cards == set(each.uuids)):
             changed.add(each.handover)
     return changed
 

@@ -295,7 +295,8 @@ class Turn:
 
     def _pinned(self) -> Document | None:
         """None if the job has ended, or one of its nodes has left the mirror, since the read."""
-        handed = HandedJob.objects.filter(pk=self.handover.job_id).first()
+        if not (handed := HandedJob.objects.filter(pk=self.handover.job_id).first()):
+            return None
         offers = Offer.objects.in_bulk({each.allocation.node_id for each in self.wanted})
         ids = {name: offer.offered.remote_id for name, offer in offers.items()}
         rows = self._lease.mirror.nodes.filter(remote_id__in=ids.values())
@@ -303,15 +304,13 @@ class Turn:
         pins = []
         for each in self.wanted:
             at, id = each.allocation.placement, ids.get(each.allocation.node_id, "")
-            if not (handed and id in nodes):
+            if id not in nodes:
                 return None
             pins.append(
                 pinning.Pin(at.group, at.instance, at.gpus, id, nodes[id], each.group, each.pk)
             )
         mark = {MARK: self.handover.job_id}
-        return handed and pinning.pinned_job(
-            handed.document, id=self.handover.id, pins=pins, meta=mark
-        )
+        return pinning.pinned_job(handed.document, id=self.handover.id, pins=pins, meta=mark)
 
     def _check_evicts_nobody(self, job: Document) -> None:
         """Where Nomad preempts, a pinned job of high priority could evict one of Nomad's own."""
