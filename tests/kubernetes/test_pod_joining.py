@@ -1,7 +1,7 @@
 """Pods join with tokens that a real API server made. The agents are real, and in this process."""
 
 import shutil
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
@@ -9,7 +9,7 @@ from audit.models import Event
 from gpuledger.integrations.kubernetes.rbac import READ_RULES
 from gpuledger.integrations.kubernetes.tasks import retire_departed_nodes
 from gpuledger_agent import agent as agent_module
-from gpuledger_agent import wire
+from gpuledger_agent import pod, wire
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.options import Options
 from inventory.enrolment.authority import authority
@@ -167,6 +167,28 @@ def test_only_the_same_machine_is_expected_to_have_the_old_cards(
     api.post("/nodes/n1/poll")
     assert Gpu.objects.filter(present=True).count() == 1
     assert bool(api.items("/findings?open=true")) == missing
+
+
+def test_a_pod_joins_again_by_itself_if_its_node_is_retired(
+    pods, start, api, live_server, tmp_path
+):
+    url = f"http://127.0.0.1:{live_server.thread.port}"
+    (file := tmp_path / "token").write_text(pods.token().rpartition(".")[0])
+    identities = []
+
+    @contextmanager
+    def running(options):
+        with closing(start(options.token, on_disowned=options.on_disowned)) as agent:
+            identities.append(Agent.objects.get().identity)
+            if len(identities) == 2:
+                raise InterruptedError  # nothing else ends the pod's loop
+            api.delete("/nodes/n1")
+            agent.check_in()
+            yield
+
+    with pytest.raises(InterruptedError):
+        pod.stay_joined(Options(tmp_path / "first", url, name="n1"), file, running)
+    assert len(set(identities)) == 2
 
 
 def test_a_revoked_node_stays_out_until_it_is_readmitted(pods, start, api, clock):
