@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from accounts.models import User
 from audit import trail
 from audit.kinds import Touches
+from audit.models import Event
 from gpuledger_agent.observation import CONTAINER, Workload
 from gpuledger_common import bulk
-from inventory.events import GpuEvent
+from inventory.events import GpuEvent, NodeEvent
 from inventory.local_users import people_on, person_of
 from inventory.models import Node
 from inventory.models.nodes import VOUCHED
@@ -34,8 +35,7 @@ def review(state: NodeState) -> list[Problem]:
     left = [strays.without_doubtful_use(state.allowed.remainder(each), holders) for each in unbound]
     left = [each for each in left if each.processes or each.access]
     ended = ended_allocations(state, left)
-    # A mirror ends a node's allocations when it loses the node, though their work may go on.
-    over = {id for id, former in ended.items() if state.node.mirror or not is_from_mirror(former)}
+    over = {id for id, former in ended.items() if not _was_lost_with_node(state, former)}
     unexcused = [each for each in left if each.id in over or not _is_excused(state, each)]
     each_alone = list(_problems(state, unexcused, ended))
     known = findings.about_strays(state.node.name) if each_alone else ()
@@ -115,6 +115,14 @@ def undecided(state: NodeState, open_ones: Iterable[Finding]) -> Iterator[str]:
         is_of_access = finding.workload in unread and finding.severity == Severity.NOTICE
         if is_of_access or (finding.workload and in_doubt.intersection(finding.gpus)):
             yield finding.key
+
+
+def _was_lost_with_node(state: NodeState, former: Allocation) -> bool:
+    """A mirror ends a node's allocations when it loses the node, though their work may go on."""
+    if not is_from_mirror(former):
+        return False
+    since = Event.objects.filter(node=state.node.name, number__gt=former.number)
+    return not state.node.mirror or since.filter(kind=NodeEvent.MIRRORED).exists()
 
 
 def _is_excused(state: NodeState, workload: Workload) -> bool:

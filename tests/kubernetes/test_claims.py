@@ -98,6 +98,7 @@ def test_nothing_is_held_by_admin_access_another_driver_or_another_pods_claim():
 @pytest.mark.parametrize(
     ("results", "containers", "why"),
     [
+        ([result(A, driver="hami-core-gpu.project-hami.io")], None, "of the driver hami"),
         ([result(A, device="gpu-9")], None, "no ResourceSlice"),
         ([result(A, device=VFIO["name"])], None, "passed through"),
         ([result(A), result(B, adminAccess=True)], None, "admin access"),

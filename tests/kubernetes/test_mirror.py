@@ -241,13 +241,27 @@ def test_a_name_does_not_link_a_machine_with_other_gpus_but_a_pods_proof_does(cl
     assert dict(Node.objects.values_list("name", "mirror")) == {"n1": "", "other": "prod"}
 
 
-def test_removing_the_mirror_accuses_no_pod(cluster, node):
+def test_removing_the_mirror_or_adding_it_again_accuses_no_pod(cluster, node):
     pod = cluster.start("train", A)
     cluster.sync()
     cluster.api.delete("/mirrors/prod")
     poll(node, running(pod, [A], uses=[A]))
     assert (cluster.live(), cluster.findings("")) == ({}, [])
     assert "Add a mirror" in cluster.api.get("/nodes/n1")["watch_error"]
+    cluster.server.delete("ResourceClaim", "train")  # so that the pod is not recorded again
+    cluster.add()
+    cluster.sync()
+    poll(node, running(pod, [A], uses=[A], pid=4243))
+    assert (Node.objects.get().mirror, cluster.findings("")) == ("prod", [])
+
+
+def test_a_pod_that_computes_on_after_it_was_deleted_is_a_leftover(cluster, node):
+    pod = cluster.start("train", A)
+    cluster.sync()
+    cluster.server.delete("Pod", "train")
+    cluster.sync()
+    poll(node, running(pod, [A], uses=[A]))
+    assert cluster.findings() == ["leftover"]
 
 
 def test_an_outage_is_shown_accuses_nobody_and_heals(cluster, node, clock, settings):

@@ -26,6 +26,8 @@ def given_to(pod: Pod, claims: Mapping[str, Sequence[Claim]], devices: Devices) 
         claim = next((each for each in claims.get(key, ()) if each.is_reserved_for(pod)), None)
         if not claim:
             return None
+        if claim.other_driver:
+            raise Unknown(f"it has devices of the driver {claim.other_driver}")
         results[key] = claim.results
     every = [each for its in results.values() for each in its]
     if all(each.is_admin for each in every):  # as a monitor has, beside the GPUs' real holders

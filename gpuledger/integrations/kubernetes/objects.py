@@ -75,6 +75,7 @@ class Claim(Kept, frozen=True):
     results: tuple[Result, ...] = ()  # only those of NVIDIA's driver
     pods: tuple[str, ...] = ()  # the UIDs of those that it is reserved for
     is_for_a_group: bool = False
+    other_driver: str = ""  # of some of its devices, if those may be GPUs
 
     def is_reserved_for(self, pod: "Pod") -> bool:
         return self.is_for_a_group or pod.uid in self.pods
@@ -144,11 +145,13 @@ def claim_of(claim: replies.ResourceClaim) -> Claim | None:
         if each.driver == DRIVER
     )
     consumers = claim.status.reserved_for
+    others = (each.driver for each in allocation.devices.results if each.driver != DRIVER)
     return Claim(
         *(key_of(claim.metadata), claim.metadata.uid, results[0].pool if results else ""),
         results,
         tuple(each.uid for each in consumers if each.resource == "pods"),
         any(each.resource != "pods" for each in consumers),
+        next(filter(may_be_gpus, others), ""),
     )
 
 

@@ -104,7 +104,7 @@ class Pool(Shape):
 
 
 class SliceSpec(Shape):
-    driver: str
+    driver: Name
     pool: Pool
     node_name: Name = ""
     devices: list[Device] = []
@@ -116,7 +116,7 @@ class ResourceSlice(Versioned):
 
 class Result(Shape):
     request: str
-    driver: str
+    driver: Name
     pool: Name
     device: Name
     admin_access: bool | None = None
