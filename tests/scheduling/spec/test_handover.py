@@ -10,9 +10,11 @@ from scheduling.placement.options import SubmitOptions
 from scheduling.spec.handover import versions
 from scheduling.spec.handover.differences import misreadings
 from scheduling.spec.handover.guard import Allowances, check_allowed
+from scheduling.spec.handover.hcl_for_nomad import parse_request
 from scheduling.spec.handover.pinning import Pin, group_name, nomad_job_id, pinned_job
 from scheduling.spec.handover.prepared import prepared_from, read_written
 from scheduling.spec.types import SpecError
+from tests.nomad_jobs import nomad_job
 
 NODE = NodeDescription(
     "n1", Labels("eu", "gpus"), Fingerprint(Host(0, 0, 0), (Gpu("A", "L4"), Gpu("B", "L4")))
@@ -242,6 +244,13 @@ def test_a_refusal_quotes_no_value():
 def test_what_would_change_is_refused_by_name(name, parts):
     with pytest.raises(SpecError, match=name):
         prepare(text_of(**parts))
+
+
+@pytest.mark.parametrize("call", ['bcrypt("a", 31)', 'bcrypt /**/ ("a", 31)'])
+def test_nomads_parser_is_not_asked_to_hash_a_password(call):
+    with pytest.raises(SpecError, match=r"line 3: bcrypt\(\)"):
+        parse_request(nomad_job("a", extra=f"meta {{ a = {call} }}"), {})
+    assert parse_request(nomad_job("a", extra='meta { a = "pip install bcrypt" }'), {})
 
 
 def test_a_share_is_refused():
