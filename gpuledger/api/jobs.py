@@ -1,6 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, islice
 from typing import Annotated
 
@@ -234,9 +234,10 @@ def decline(request: Request, id: str, avoid: str = "") -> Reply[shapes.Job]:
 
 
 def _whole(job: Job, request: Request) -> shapes.Job:
-    allocations = allocations_of([job.id])
-    [shown] = _present([job], request, lambda _: allocations, in_full=True)
-    shown.warnings = (*shown.warnings, *next_steps.who_must_end(job, allocations[job.id]))
+    # They are first read after the reason, so a job that is placed meanwhile has one or the other.
+    allocations = cache(lambda: allocations_of([job.id]))
+    [shown] = _present([job], request, lambda _: allocations(), in_full=True)
+    shown.warnings = (*shown.warnings, *next_steps.who_must_end(job, allocations()[job.id]))
     return shown
 
 

@@ -4,6 +4,7 @@ from accounts.roles import COMMAND_LINE
 from accounts.services import set_quota
 from scheduling import tasks
 from scheduling.models import Job
+from scheduling.placement.reasons import explanations
 from tests.api_client import Api, gpu_uuid, gpus_of
 from tests.nomad_jobs import nomad_job
 from tests.polled import PolledNode
@@ -223,3 +224,17 @@ def test_a_read_sees_that_a_node_has_gone_stale_though_nothing_has_marked_it(api
     assert "n1 is stale" in api.post("/jobs/plan", {"name": "x"})["reason"]
     node.poll()
     assert api.post("/jobs/plan", {"name": "x"})["fits"]
+
+
+def test_a_job_that_is_placed_while_it_is_shown_has_its_allocation(api, monkeypatch):
+    api.add_node("one", gpus=1)
+    first, second = (api.post("/jobs", {"name": name}) for name in ("first", "second"))
+
+    def once_placed(rows):
+        monkeypatch.undo()
+        api.finish(first)
+        return explanations(rows)
+
+    monkeypatch.setattr("gpuledger.api.jobs.explanations", once_placed)
+    shown = api.job(second)
+    assert (shown["state"], len(shown["allocations"])) == ("placed", 1)
