@@ -59,6 +59,10 @@ class Cluster(ABC):
     @abstractmethod
     def has(self, node: Node) -> bool: ...
 
+    def keeps(self, retired: Node) -> bool:
+        """Whether the scheduler may still give work to a node that is retired here."""
+        return self.has(retired)
+
     def serves(self, node: Node) -> bool:
         """Whether it hands out the node's GPUs, which an operator's override can deny."""
         return node.watched_by == self.scheduler and self.has(node)

@@ -157,7 +157,7 @@ class _Review:
         if removal.standing == Standing.PUT_BACK and found != acted_on | removal.held_back:
             removal.standing, removal.text, removal.action = Standing.IN_SERVICE, "", None
         self._apply_cap(removal, found)
-        if removal.node.state == Node.State.RETIRED and self._cluster.has(removal.node):
+        if removal.node.state == Node.State.RETIRED and self._cluster.keeps(removal.node):
             # Its card was never mended, so it stays out. If it comes back, it is reviewed anew.
             _drop_action(removal)
             self._use_room(removal, False)

@@ -248,6 +248,15 @@ def test_a_worker_that_is_killed_as_it_sends_is_taken_over(prod, clock, monkeypa
     assert settled(prod) == (True, None)
 
 
+def test_a_node_that_is_retired_with_its_bad_card_stays_ineligible(prod):
+    fault(A)
+    settled(prod)
+    prod.api.delete("/nodes/n1")
+    outbox.send_due()
+    assert prod.rig.api("GET", N1)["SchedulingEligibility"] == "ineligible"
+    assert not settled(prod)[0]
+
+
 def test_a_mirror_that_has_a_node_out_is_removed_only_by_force(prod):
     prod.api.post("/nodes/n1/cordon")
     settled(prod)

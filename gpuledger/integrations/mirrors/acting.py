@@ -24,6 +24,9 @@ class MirrorCluster(Cluster):
     def has(self, node: Node) -> bool:
         return node.mirror == self.mirror.name
 
+    def keeps(self, retired: Node) -> bool:
+        return self.mirror.nodes.filter(node=retired).exists()  # retiring clears `Node.mirror`
+
     def cap(self) -> int:
         return self.mirror.removal_cap(Node.objects.filter(mirror=self.mirror.name).count())
 
