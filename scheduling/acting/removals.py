@@ -181,8 +181,12 @@ class _Review:
         is_returning = not found and removal.was_sent and removal.uses_room
         self._use_room(removal, has_room or is_returning)
         removal.held_back = {} if has_room else capped
+        if removal.standing == Standing.THEIRS:
+            # It has no room, so its further faults wait until the person returns it.
+            unsent = automatic(found, by_card=self._cluster.takes_cards).keys() - removal.causes
+            removal.held_back = {key: found[key] for key in unsent}
         removal.causes = {key: text for key, text in found.items() if key not in removal.held_back}
-        if not removal.held_back:
+        if is_decided or not removal.held_back:
             removal.held_since = None
         elif not removal.held_since:
             removal.held_since = trail.now()

@@ -145,6 +145,8 @@ class _Case:
 
     def status(self, cluster: Cluster, removal: Removal) -> RemovalStatus:
         action, is_out = removal.action, removal.standing == Standing.OURS
+        if removal.held_back and removal.standing == Standing.THEIRS:
+            return RemovalStatus(State.THEIRS, removal.text)
         if removal.held_back:
             why = "The cap on automatic removals is reached. It is taken out when there is room, "
             return self.untold(State.HELD_BACK, why + "or at once if you cordon it.")

@@ -3,7 +3,7 @@
 import pytest
 
 from scheduling.acting.clusters import default_cap
-from tests.acting.fleet import WHOLE, fault, states
+from tests.acting.fleet import WHOLE, fault, history, states
 
 
 @pytest.mark.parametrize(("nodes", "cap"), [(1, 1), (19, 1), (20, 2), (1000, 100)])
@@ -68,6 +68,25 @@ def test_a_cordon_on_one_card_lets_no_other_cards_fault_past_the_cap(api, schedu
     assert states(api) == {"n1": "out"}
     fault(faulty)
     assert (states(api), scheduler.out) == ({"n1": "held_back"}, {"n1": [cordoned]})
+
+
+def test_a_held_back_card_is_not_sent_for_while_a_person_has_its_node_out(api, scheduler, cards):
+    """Kubernetes would taint it, which needs room, so it would be returned, and so on for ever."""
+    scheduler.takes_cards, scheduler.room = True, 0
+    fault(cards["n1"][0])
+    scheduler.theirs = {"n1"}
+    assert (states(api), history(api)) == ({"n1": "theirs"}, [])
+    assert [each["severity"] for each in api.items("/findings?open=true")] == ["warning"]
+    scheduler.theirs, scheduler.room = set(), 1
+    assert states(api) == {"n1": "out"}
+
+
+def test_room_from_a_raised_cap_goes_to_the_longest_waiting(api, scheduler, cards):
+    scheduler.room = 0
+    for name in "n3", "n1":
+        fault(cards[name][0])
+    scheduler.room = 1
+    assert states(api) == {"n1": "held_back", "n3": "out"}
 
 
 def test_a_dry_run_shows_what_the_cap_would_do(api, scheduler, cards):
