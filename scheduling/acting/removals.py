@@ -144,13 +144,20 @@ class _Review:
         refusals = self._cluster.refusals(Power.CORDON, nodes)
         # Without the right, we follow only what we already have out.
         ignored = refusals.keys() - {name for name, row in rows.items() if row.was_sent}
-        served = filter(self._cluster.serves, nodes)
+        served = (node for node in nodes if self._is_served(node, rows.get(node.name)))
         causes = causes_of([node for node in served if node.name not in ignored])
-        for node in nodes:
+        since = {name: row.held_since for name, row in rows.items() if row.held_since}
+        for node in sorted(nodes, key=lambda node: since.get(node.name, trail.now())):
             if node.name in rows or node.name in causes:
                 removal = rows.get(node.name) or Removal(cluster=self._cluster.name)
                 removal.node = node
                 self._review_one(removal, causes.get(node.name, {}), refusals.get(node.name, ""))
+
+    def _is_served(self, node: Node, removal: Removal | None) -> bool:
+        """A scheduler that is merely not seen, as while slurmd is stopped, returns no node."""
+        if removal and removal.was_sent and not (node.watched_by or node.watch_override):
+            return self._cluster.has(node)
+        return self._cluster.serves(node)
 
     def _review_one(self, removal: Removal, found: Causes, refusal: str) -> None:
         before, acted_on = [getattr(removal, name) for name in _DECIDED], removal.causes

@@ -9,7 +9,7 @@ from gpuledger_agent.observation import Watch
 from gpuledger_agent.schedulers.slurm_drain import read_node, signed
 from gpuledger_agent.wire import DRAIN, UNDRAIN, DrainReply
 from inventory.polling import transport
-from scheduling.acting import outbox
+from scheduling.acting import outbox, removals
 from tests.polled import PolledNode
 
 IN_SERVICE = DrainReply("rack1", "IDLE")
@@ -109,6 +109,17 @@ def test_a_node_that_is_down_returns_once_it_is_up(api, nodes, removal):
     assert "DOWN+DRAIN in Slurm" in removal()["text"]
     nodes["n1"].shown = OURS
     assert (removal(), nodes["n1"].shown) == (None, IN_SERVICE)
+
+
+def test_a_drain_outlasts_a_long_stop_of_slurmd(api, nodes, removal):
+    api.post("/nodes/n1/cordon")
+    removal()
+    PolledNode.poll(nodes["n1"], watches=())
+    assert not api.get("/nodes/n1")["watched_by"]
+    removals.sweep()
+    removal()
+    nodes["n1"].poll()
+    assert (removal()["state"], nodes["n1"].changes) == ("out", [DRAIN])
 
 
 def test_a_failure_is_shown_holds_up_no_other_node_and_heals(api, nodes, removal):
