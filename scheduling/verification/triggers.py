@@ -11,6 +11,7 @@ from gpuledger_agent.wire import NodeDescription
 from gpuledger_common import bulk, ledger_time
 from inventory.models import LastObservation, Node
 from inventory.polling.news import Sighted
+from scheduling.acting import removals
 from scheduling.engine.checker import block_violations
 from scheduling.external import assignments
 from scheduling.models import Allocation, Job, Occupation
@@ -45,8 +46,13 @@ def after_polls(
         allocation.node.observed_at = lapsed[allocation.node_id]
         verdicts.note_expiry(allocation)
     latest = LastObservation.objects.select_related("node")
+    with_new_scheduler = []
     for last in bulk.filter_in(latest, "node", changed):
+        scheduler = last.node.scheduler
         assignments.follow(last.node, last.observation, lapsed.get(last.node_id))
+        if last.node.scheduler != scheduler:
+            with_new_scheduler.append(last.node_id)
+    removals.review(with_new_scheduler)
     if sighted:
         sightings.take(sighted)
     due = Allocation.objects.filter(review_at__lte=F("node__observed_at"))

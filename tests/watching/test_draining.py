@@ -122,6 +122,13 @@ def test_a_drain_outlasts_a_long_stop_of_slurmd(api, nodes, removal):
     assert (removal()["state"], nodes["n1"].changes) == ("out", [DRAIN])
 
 
+def test_a_node_that_was_cordoned_before_slurmd_started_is_drained_at_once(api, nodes, removal):
+    PolledNode.poll(nodes["n1"], watches=())
+    api.post("/nodes/n1/cordon")
+    nodes["n1"].poll()
+    assert removal()["state"] == "out"
+
+
 def test_a_failure_is_shown_holds_up_no_other_node_and_heals(api, nodes, removal):
     nodes["n1"].outage = "The agent could not be reached."
     for name in nodes:
