@@ -169,9 +169,7 @@ def test_only_the_same_machine_is_expected_to_have_the_old_cards(
     assert bool(api.items("/findings?open=true")) == missing
 
 
-def test_a_pod_joins_again_by_itself_if_its_node_is_retired(
-    pods, start, api, live_server, tmp_path
-):
+def test_a_retired_nodes_pod_joins_again_by_itself(pods, start, api, live_server, tmp_path):
     url = f"http://127.0.0.1:{live_server.thread.port}"
     (file := tmp_path / "token").write_text(pods.token().rpartition(".")[0])
     identities = []
