@@ -23,7 +23,7 @@ def check_may_wait(waits: Json, *, may_wait: bool) -> None:
     if waits["outlook"] == "never":
         raise AgentError(waits["reason"])
     if not may_wait:
-        raise BusyError(times.in_own_zone(waits["reason"] or "It has not been placed yet."))
+        raise BusyError(times.in_own_zone(waits["reason"]))
 
 
 class Wait:
@@ -61,7 +61,7 @@ class Wait:
 
     def _news(self, job: Json) -> list[str]:
         news = [
-            times.in_own_zone(job["reason"] or ""),  # it has none just before it is placed
+            times.in_own_zone(job["reason"]),
             *job_view.holders(job),
             job_view.place_in_queue(job),
         ]
