@@ -1,5 +1,6 @@
 """Two commands share a card, under a real server, agent and client."""
 
+import csv
 import shutil
 
 import pytest
@@ -56,6 +57,8 @@ def test_sharers_run_side_by_side_and_the_greedy_one_is_named(site, tmp_path):
     until(lambda: api.job(one)["allocations"][0]["ended_at"])
     assert not api.job(two)["allocations"][0]["ended_at"]
     assert len(api.items("/findings")) == 1
-    rows = api.client.get("/api/v1/export/usage.csv?by=user").text.splitlines()
-    assert [each.split(",")[1] for each in rows] == ["user", "one", "two"]
+    rows = csv.DictReader(api.client.get("/api/v1/export/usage.csv?by=user").text.splitlines())
+    # If a poll is late, the row of no user has the unheld cards' unobserved hours.
+    holders = [each["user"] for each in rows if each["user"] or float(each["gpu_hours"])]
+    assert holders == ["one", "two"]
     assert "Traceback" not in site.server.output
