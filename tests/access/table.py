@@ -133,7 +133,7 @@ API = [
     Row("POST /findings/<mismatch>/stop", OPERATORS, _WHY, 409),
     Row("POST /findings/<mismatch>/restart", OPERATORS, _WHY, 409),
     Row("GET /scheduler-actions", READERS),
-    Row("GET /scheduler-actions/<scheduler_action>", READERS),
+    Row("GET /scheduler-actions/1", READERS, status=404),  # no scheduler here is acted on
     Row("POST /findings/<unmanaged>/adopt", OPERATORS, {"name": "<name>"}),
     Row("GET /allow-list", READERS),
     Row("POST /allow-list", OPERATORS, {"field": "image", "pattern": "<name>"}),

@@ -14,7 +14,6 @@ from gpuledger.usage.models import Price
 from gpuledger_agent import wire
 from gpuledger_agent.observation import Observation
 from inventory.models import GpuGroup
-from scheduling.models.acting import SchedulerAction
 from tests.api.peers import HOST
 from tests.api_client import Api, gpu_uuid, listing
 from tests.polled import MACHINE, container
@@ -194,12 +193,6 @@ class World:
         return self.admin.post("/alert-routes", route)["name"]
 
     # The API does not show these, so they are only for tests that share the server's database.
-
-    @cached_property
-    def scheduler_action(self):
-        times = {"created_at": timezone.now(), "finished_at": timezone.now()}
-        where = {"cluster": "mirror:prod", "scheduler": "nomad", "node_id": self.node}
-        return SchedulerAction.objects.create(kind="take_out", state="done", **where, **times).pk
 
     @cached_property
     def user(self):
