@@ -6,8 +6,8 @@ from typing import Annotated
 from msgspec import Struct
 from ninja import Router
 
-from gpuledger.api.annotations import Time, one_of, says
-from gpuledger.api.http import Page, Reply, Request, page, reply
+from gpuledger.api.annotations import Time, about, one_of, says
+from gpuledger.api.http import Error, Page, Reply, Request, page, reply
 from gpuledger_common.errors import Invalid, NotFound
 from inventory.selectors import get_node
 from scheduling.models import acting as models
@@ -58,6 +58,7 @@ def actions(rows: Sequence[models.SchedulerAction]) -> list[SchedulerAction]:
 
 
 @router.get("/scheduler-actions")
+@about(errors={404: Error})
 def list_scheduler_actions(
     request: Request, node: str = "", allocation: str = "", finding: str = "", state: str = ""
 ) -> Reply[Page[SchedulerAction]]:
