@@ -19,6 +19,7 @@ from scheduling.engine.fleet import Fleet
 from scheduling.engine.planner import plan
 from scheduling.engine.reasons.explain import explain
 from scheduling.engine.types import Node, Request
+from scheduling.spec.devices import with_nvlink
 from scheduling.spec.reader import read_job
 from scheduling.spec.types import SpecError
 
@@ -41,7 +42,7 @@ def _preview(options: argparse.Namespace) -> Plan:
     if options.job is not None:
         job_options.refuse_any(options, ["gpu_memory"], "both --fleet and a job file")
     text = decode(job_options.source(options), options.job or "The job")
-    spec = read_job(text, read_variables(options.var or ()))
+    spec = with_nvlink(read_job(text, read_variables(options.var or ())), options.nvlink)
     fleet = Fleet(Node(description) for description in nodes)
     check_admissible(fleet, spec)
     request = Request(spec.name, spec.demand, only_node=options.node)

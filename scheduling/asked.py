@@ -26,9 +26,10 @@ def _block(task: str, device: DeviceRequest) -> Asked:
     lists = {rule: listed_uuids(rule) for rule in device.constraints}
     allowed = [uuids for uuids in lists.values() if uuids is not None]
     share = f"{device.memory_mib:,} MiB of " if device.memory_mib else ""
+    link = ", joined by NVLink" if device.nvlink else ""
     return Asked(
         task=task,
-        devices=f"{share}{device.count} x {name}",
+        devices=f"{share}{device.count} x {name}{link}",
         rules=tuple(str(rule) for rule, uuids in lists.items() if uuids is None),
         uuids=tuple(sorted(frozenset.intersection(*allowed))) if allowed else None,
     )

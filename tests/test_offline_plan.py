@@ -35,6 +35,11 @@ def test_it_answers_as_the_api_does(tmp_path, api):
     assert (result.returncode, json.loads(result.stdout)) == (1, api.post("/jobs/plan", job))
 
 
+def test_a_job_file_can_require_nvlink(tmp_path):
+    result = plan(tmp_path, nomad_job("train", gpus=2), "--nvlink")
+    assert (result.returncode, "No NVLink is known" in result.stdout) == (1, True)
+
+
 def test_it_prints_a_jobs_warnings(tmp_path):
     job = {"runtime_constraints": {}, "scheduling_parameters": {"partitions": ["fast"]}}
     last = plan(tmp_path, json.dumps(job)).stdout.splitlines()[-1]

@@ -64,6 +64,7 @@ class PlanOptions(Struct):
     gpu_memory: str = ""
     preemptible: bool | None = None
     booking: str = ""
+    nvlink: bool | None = None
     start: bool = True
 
 

@@ -159,6 +159,7 @@ class Job(Waits):
     via: Annotated[str | None, says("The mirror whose Nomad runs it")]
     handovers: Annotated[Sequence[HandoverStatus], says("Its jobs in that Nomad, oldest first")]
     preemptible: bool
+    nvlink: Annotated[bool, says("It takes only GPUs that NVLink joins")]
     booking: str | None
     time_limit: Annotated[int | None, says("Seconds")]
     ends_by: Annotated[Time | None, says("When its time limit or booking runs out")]
@@ -367,6 +368,7 @@ def job(
         via=row.via or None,
         handovers=handovers,
         preemptible=row.preemptible,
+        nvlink=row.nvlink,
         booking=row.booking or None,
         ends_by=row.ends_by,
         time_limit=int(row.time_limit.total_seconds()) if row.time_limit else None,

@@ -39,6 +39,7 @@ class JobForm(forms.Form):
         required=False, widget=hinted("~"), help_text="Where a node that starts jobs runs it."
     )
     booking = forms.CharField(required=False, widget=hinted("none, or such as book-…"))
+    nvlink = forms.BooleanField(required=False, label="It must have GPUs that NVLink joins")
     preemptible = forms.BooleanField(
         required=False, label="It may be stopped for a job with a better claim, and wait again"
     )
@@ -53,7 +54,9 @@ class JobForm(forms.Form):
             "team": given["team"],
             "replace": given["replace"],
             "options": SubmitOptions(
-                booking=given["booking"], preemptible=given["preemptible"] or None
+                booking=given["booking"],
+                preemptible=given["preemptible"] or None,
+                nvlink=given["nvlink"] or None,
             ),
         }
 

@@ -11,8 +11,8 @@ from itertools import dropwhile
 from typing import Any
 
 from gpuledger_agent.client.console import read_input
-from gpuledger_agent.client.server import Json
-from gpuledger_agent.errors import AgentError
+from gpuledger_agent.client.server import Json, Server
+from gpuledger_agent.errors import AgentError, RefusedError
 
 # Keys of the short form, which a job file sets for itself.
 OF_SHORT_FORM = (
@@ -20,7 +20,10 @@ OF_SHORT_FORM = (
     *("name", "priority", "count", "cpus", "memory"),
 )
 # Query parameters, which apply to a job of any form.
-OF_ANY_JOB = ("var", "team", "start_within", "time_limit", "gpu_memory", "preemptible", "booking")
+OF_ANY_JOB = (
+    *("var", "team", "start_within", "time_limit"),
+    *("gpu_memory", "preemptible", "booking", "nvlink"),
+)
 ONLY_OF_RUN = ("--no-wait", "--quiet", "-q", "--detach", "--trust")
 _NAME = re.compile(r"[\w.:@+-]+")
 _SCRIPT = re.compile(r"[\w.-]+\.(py|sh|R|jl|ipynb)")
@@ -33,6 +36,7 @@ def add_to(parser: argparse.ArgumentParser, *, instances: bool) -> None:
     )
     add = parser.add_argument_group("for any job").add_argument
     add("--gpu-memory", metavar="SIZE", help="share one GPU, using this much of it, such as 10GiB")
+    add("--nvlink", action="store_true", default=None, help="wait for GPUs that NVLink joins")
     add("--time-limit", metavar="TIME", help="end it this long after it is placed, such as 8h")
     add("--start-within", metavar="TIME", help="fail if it has not started by then, such as 30m")
     add(
@@ -124,6 +128,17 @@ def query(options: argparse.Namespace) -> Json:
     if options.gpu_memory == "":  # an empty parameter is not sent, and would get a whole card
         raise AgentError("--gpu-memory needs a size, such as 10GiB.")
     return given(options, OF_ANY_JOB)
+
+
+def check_server(server: Server, options: argparse.Namespace) -> None:
+    """The first release ignores a parameter that it does not know. It has no /starting either."""
+    if not options.nvlink:
+        return
+    try:
+        server.call("GET", "/starting")
+    except RefusedError as error:
+        if error.status == 404:
+            raise AgentError("The server is too old for --nvlink. Upgrade it.") from None
 
 
 def given(options: argparse.Namespace, names: Sequence[str]) -> Json:

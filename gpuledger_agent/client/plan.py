@@ -17,8 +17,9 @@ def main(arguments: list[str]) -> int:
         raise AgentError("--fleet needs the whole gpuledger package, and this is only the client.")
     node = options.node or (this_node() if options.is_run else None)
     query = {**job_options.query(options), "node": node, "replace": options.replace}
-    source = job_options.source(options)
-    plan = configured_server().call("POST", "/jobs/plan", source, via=options.via, **query)
+    source, server = job_options.source(options), configured_server()
+    job_options.check_server(server, options)
+    plan = server.call("POST", "/jobs/plan", source, via=options.via, **query)
     if options.job is None or options.command:  # it is a new job, whatever its name
         plan["earlier_job"] = None
     return show_plan(plan, options)

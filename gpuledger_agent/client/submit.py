@@ -23,6 +23,7 @@ def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     server, source = configured_server(), job_options.source(options)
     query = {**job_options.query(options), "node": options.node, "replace": options.replace}
+    job_options.check_server(server, options)
     if options.command:
         job = submit_to_start(server, source, options.command, query)
         if not shutil.which(options.command[0]):

@@ -40,7 +40,7 @@ GROWTH_STEPS = 8192
 
 
 class Want(Struct, frozen=True):
-    """A request for `count` cards that all come from one of `pools`, which are disjoint."""
+    """A request for `count` cards that all come from one of `pools`, which may overlap."""
 
     count: int
     pools: tuple[int, ...]
@@ -55,6 +55,7 @@ class BlockOffer(Struct, frozen=True):
 
     want: Want
     penalties: tuple[int, ...]  # for each position; empty if nothing sets the cards apart
+    truncated: bool = False  # a limit was reached, so some pools may be missing
 
 
 class Offer(Struct, frozen=True, cache_hash=True):
@@ -112,9 +113,13 @@ def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffe
         allowance.check()
         cards = bitset(at for at in members(cards) if gpu_satisfies(rule, gpus[at]))
     pools = layout.models if block.one_model and block.count > 1 else (cards,)
+    truncated = False
+    if block.nvlink:
+        cliques, truncated = layout.topology.cliques
+        pools = tuple(dict.fromkeys(pool & each & cards for pool in pools for each in cliques))
     want = Want(block.count, pools).within(cards)
     if not want.pools or not (block.kind_affinities or block.id_affinities or layout.degraded):
-        return BlockOffer(want, ())
+        return BlockOffer(want, (), truncated)
     penalties = (
         _penalty_of_kind(block.kind_affinities, kind) + _penalty_of_gpu(block.id_affinities, gpu)
         for kind, gpu in zip(layout.kinds, gpus, strict=True)
@@ -122,7 +127,7 @@ def _block_offer(block: Block, layout: Layout, gpus: Sequence[Gpu]) -> BlockOffe
     # Penalties are averaged over the block, so an affinity weighs the same for any count of GPUs.
     averaged = (penalty // block.count for penalty in penalties)
     degraded = (PER_DEGRADED_GPU * (layout.degraded >> at & 1) for at in range(len(gpus)))
-    return BlockOffer(want, tuple(map(add, averaged, degraded)))
+    return BlockOffer(want, tuple(map(add, averaged, degraded)), truncated)
 
 
 @cached(8, lambda affinities, kind: size_of(affinities))
@@ -139,14 +144,14 @@ def _penalty_of_gpu(affinities: tuple[Affinity, ...], gpu: Gpu) -> int:
 def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
     wants = [block.want.within(free) for block in offer.blocks]
     if not all(want.pools for want in wants):
-        return Miss.IMPOSSIBLE
+        return _miss(offer)
     matcher = _Matcher()
     try:
         cards = matcher.assign(wants)
     except _SearchLimitError:
         return Miss.UNDECIDED
     if cards is None:
-        return Miss.IMPOSSIBLE
+        return _miss(offer)
     # The assignment is valid after every step, so it can still be used if the steps run out.
     with suppress(_SearchLimitError):
         _improve(offer, cards, free, busy, matcher)
@@ -156,6 +161,10 @@ def choose(offer: Offer, free: int, busy: int) -> Choice | Miss:
     opens_a_node = left > 0 and free == offer.topology.cards
     fit = int(opens_a_node), left
     return Choice(tuple(cards), taken, penalty, _links(offer.topology, cards, free), fit)
+
+
+def _miss(offer: Offer) -> Miss:
+    return Miss.UNDECIDED if any(block.truncated for block in offer.blocks) else Miss.IMPOSSIBLE
 
 
 def choose_share(offer: Offer, cards: Cards) -> Choice | Miss:
@@ -301,7 +310,7 @@ class _SetRanker:
     def _cost(self, cards: int) -> tuple[object, ...]:
         topology, positions = self._topology, members(cards)
         unlinked, unlinked_distance, distance = topology.span(cards)
-        pool = next(pool for pool in self._want.pools if pool & cards)
+        pool = next(pool for pool in self._want.pools if pool & cards == cards)
         return (
             sum(self._penalties[at] for at in positions),
             sum(self._cost_to_others[at] for at in positions),

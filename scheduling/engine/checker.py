@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from fnmatch import fnmatchcase
 from fractions import Fraction
+from itertools import combinations
 
 from gpuledger_agent.uuids import is_slice
 from gpuledger_agent.wire import Gpu, NodeDescription
@@ -101,6 +102,9 @@ def block_violations(
     named_exactly = pinned or (lists and frozenset.intersection(*lists) == set(uuids))
     if block.one_model and not named_exactly and len({(g.vendor, g.model) for g in gpus}) > 1:
         yield f"{', '.join(uuids)} are not of one model"
+    for one, other in combinations(gpus, 2) if block.nvlink else ():
+        if other.uuid not in one.nvlinks and one.uuid not in other.nvlinks:
+            yield f"{one.uuid} has no known NVLink to {other.uuid}"
 
 
 def _gpu_kind(block: DeviceRequest, gpu: Gpu, *, named: bool) -> Iterator[str]:

@@ -51,6 +51,7 @@ class Block(Struct, frozen=True):
     kind_affinities: tuple[Affinity, ...]
     id_affinities: tuple[Affinity, ...]
     takes_named_slices: bool
+    nvlink: bool
 
 
 class GpuNeed(Struct, frozen=True, cache_hash=True):
@@ -68,6 +69,10 @@ class GpuNeed(Struct, frozen=True, cache_hash=True):
     @property
     def whole_cards(self) -> int:
         return 0 if self.share_mib else self.count
+
+    @property
+    def nvlink(self) -> bool:
+        return any(block.nvlink for block in self.blocks)
 
 
 def gpu_need_of(devices: Iterable[DeviceRequest]) -> GpuNeed:
@@ -91,6 +96,10 @@ def confined_to(need: GpuNeed, uuids: frozenset[str]) -> GpuNeed:
 def on_cards_of(need: GpuNeed, least_mib: int) -> GpuNeed:
     (block,) = need.blocks
     return replace(need, blocks=(replace(block, kinds=replace(block.kinds, least_mib=least_mib)),))
+
+
+def without_nvlink(need: GpuNeed) -> GpuNeed:
+    return replace(need, blocks=tuple(replace(block, nvlink=False) for block in need.blocks))
 
 
 def _need_of(blocks: tuple[Block, ...], share_mib: int) -> GpuNeed:
@@ -124,6 +133,7 @@ def _block_of(device: DeviceRequest) -> Block:
         kind_affinities=tuple(a for a in device.affinities if not is_about_ids(a.rule)),
         id_affinities=tuple(a for a in device.affinities if is_about_ids(a.rule)),
         takes_named_slices=device.slices != "never",
+        nvlink=device.nvlink,
     )
 
 

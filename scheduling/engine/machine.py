@@ -5,6 +5,7 @@ Equal kinds, layouts and topologies are interned, so they are compared and cache
 
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import combinations
 from operator import attrgetter
 from weakref import WeakValueDictionary
@@ -20,6 +21,8 @@ from scheduling.engine.types import Node
 SAME_NUMA_NODE = 40
 UNKNOWN = 45
 ACROSS_SOCKETS = 50
+
+CLIQUE_STEPS = 1024  # a node whose cards are all linked takes one step for each
 
 # These fields are not part of a GPU's kind, and no rule can read any but the UUID. A new field of
 # Gpu is part of the kind unless it is listed here.
@@ -43,6 +46,26 @@ class Topology:
     @property
     def is_flat(self) -> bool:
         return not self.linked_sets and not self.distances
+
+    @cached_property
+    def cliques(self) -> tuple[tuple[int, ...], bool]:
+        """The maximal sets in which every two cards are linked, and whether some may be missing.
+
+        They overlap where cards are wired as a mesh. This is Bron-Kerbosch, with pivots.
+        """
+        found, stack = [], [(0, self.cards, 0)]
+        for _ in range(CLIQUE_STEPS):
+            if not stack:
+                break
+            clique, untried, tried = stack.pop()
+            if not (near := members(untried | tried)):
+                found.append(clique)
+                continue
+            _, pivot = max(((self.links[at] & untried).bit_count(), at) for at in near)
+            for at in members(untried & ~self.links[pivot]):
+                stack.append((clique | 1 << at, untried & self.links[at], tried & self.links[at]))
+                untried, tried = untried ^ 1 << at, tried | 1 << at
+        return tuple(sorted(found)), bool(stack)
 
     def distance(self, one: int, other: int) -> int:
         return self.distances[one][other] if self.distances else UNKNOWN

@@ -180,7 +180,8 @@ class _Places:
 
     def best_first(self) -> Iterator[tuple[int, Sequence[int]]]:
         draft = self._draft
-        # Instances with one block cannot take each other's only cards, but earlier groups can.
+        # Earlier groups can take an instance's only cards. So can its own group, but only with
+        # several blocks or with NVLink, whose pools may overlap.
         contested = draft.contested
         ranking = draft.fleet.rankings.rank(draft.view, self._need, self._nodes)
         served_alone = ranking.served
@@ -198,7 +199,7 @@ class _Places:
                 self._nodes = without(self._nodes, bitset(taken))
             self._rank_again(ranking, taken)
         draft.undecided |= bool(ranking.undecided)
-        if len(self._need.gpus.blocks) > 1:
+        if len(self._need.gpus.blocks) > 1 or self._need.gpus.nvlink:
             contested = draft.contested
         if not self._need.gpus.share_mib:
             yield from self._by_rearranging(contested & self._nodes & served_alone)

@@ -38,6 +38,7 @@ def new_job(spec: JobSpec, **fields: Any) -> Job:
         digest=spec.digest,
         private=spec.private,
         preemptible=spec.preemptible,
+        nvlink=spec.demand.nvlink,
         **own | fields,
     )
     job.spec = spec

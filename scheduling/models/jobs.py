@@ -63,6 +63,7 @@ class Job(models.Model):
     priority = models.FloatField()
     count = models.PositiveIntegerField(default=1, help_text="The instances that it asks for")
     preemptible = models.BooleanField(default=False)
+    nvlink = models.BooleanField(default=False, help_text="It takes only GPUs that NVLink joins")
     booking = models.CharField(max_length=40, blank=True, help_text="It runs on that one's GPUs")
     started_by_agent = models.BooleanField(default=False, help_text="Its nodes start and stop it")
     start_nodes = models.JSONField(default=list, help_text="The nodes that can start it")

@@ -1,7 +1,6 @@
 """The options that a submission may add to a job of any form."""
 
 import re
-from collections.abc import Callable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,11 +9,12 @@ from accounts.services import check_name
 from gpuledger_agent.uuids import normalise_uuid
 from gpuledger_common.errors import Invalid
 from inventory.selectors import get_node
+from scheduling.spec.devices import with_devices, with_nvlink
 from scheduling.spec.documents import digest_of
 from scheduling.spec.launching import check_one_task
 from scheduling.spec.limits import MAX_LIST_ITEMS
 from scheduling.spec.rules.language import IDS
-from scheduling.spec.types import Affinity, DeviceRequest, JobSpec, Rule, SpecError, Task
+from scheduling.spec.types import Affinity, DeviceRequest, JobSpec, Rule, SpecError
 from scheduling.spec.units import mib_in, seconds_in
 
 NODE_NAME = "${node.unique.name}"
@@ -39,6 +39,7 @@ class SubmitOptions(Struct, frozen=True):
     gpu_memory: str = ""  # a share of this size, in place of the job's one whole GPU
     preemptible: bool | None = None
     booking: str = ""
+    nvlink: bool | None = None
 
     def applied_to(self, spec: JobSpec) -> JobSpec:
         if self.unix_user:
@@ -46,6 +47,7 @@ class SubmitOptions(Struct, frozen=True):
         if self.run:
             check_run_key(self.run, "run")
             check_one_task(spec.demand)
+        spec = with_nvlink(spec, self.nvlink)
         if self.avoid:
             spec = avoiding(spec, self.avoid)
         if self.gpu_memory or self.preemptible is not None or self.booking:
@@ -68,7 +70,7 @@ class SubmitOptions(Struct, frozen=True):
         if share := mib_in(self.gpu_memory, "gpu_memory"):
             if not any(task.devices for group in spec.demand.groups for task in group.tasks):
                 raise SpecError("gpu_memory: the job wants no GPU, so it cannot have a share.")
-            spec = _with_devices(spec, lambda each: replace(each, memory_mib=share))
+            spec = with_devices(spec, lambda each: replace(each, memory_mib=share))
         if not (share or self.booking) and preemptible == spec.preemptible:
             return spec
         digest = digest_of([spec.digest, share, preemptible, self.booking])
@@ -86,15 +88,7 @@ def avoiding(spec: JobSpec, text: str) -> JobSpec:
         own = (each for each in block.affinities if each.weight != _ABOVE_ALL)
         return replace(block, affinities=(*own, others))
 
-    return _with_devices(spec, of_block)
-
-
-def _with_devices(spec: JobSpec, changed: Callable[[DeviceRequest], DeviceRequest]) -> JobSpec:
-    def of_task(task: Task) -> Task:
-        return replace(task, devices=tuple(map(changed, task.devices)))
-
-    groups = (replace(each, tasks=tuple(map(of_task, each.tasks))) for each in spec.demand.groups)
-    return replace(spec, demand=replace(spec.demand, groups=tuple(groups)))
+    return with_devices(spec, of_block)
 
 
 NO_OPTIONS = SubmitOptions()

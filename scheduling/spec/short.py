@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, structs
 
 from gpuledger_agent.uuids import normalise_uuid
 from scheduling.spec import limits
+from scheduling.spec.devices import with_nvlink
 from scheduling.spec.documents import Document, digest_of, shaped
 from scheduling.spec.rules.language import IDS
 from scheduling.spec.rules.validation import checked_rule
@@ -56,6 +57,7 @@ class ShortJob(Struct, forbid_unknown_fields=True, omit_defaults=True):
     preemptible: bool = False
     cpus: Annotated[float, Meta(gt=0, le=100_000)] | None = None
     memory: str | int | float = ""
+    nvlink: bool = False
 
 
 def read_short(document: Document) -> JobSpec:
@@ -70,7 +72,7 @@ def read_short(document: Document) -> JobSpec:
         memory_mib=mib_in(job.memory, "memory") or 0,
         devices=(_device(job, gpus),) if gpus else (),
     )
-    return JobSpec(
+    spec = JobSpec(
         form="short",
         name=checked_name(job.name, "name"),
         demand=Demand(groups=(Group(_ONLY_GROUP, (task,), count=job.count),)),
@@ -82,6 +84,7 @@ def read_short(document: Document) -> JobSpec:
         time_limit=seconds_in(job.time_limit, "time_limit"),
         preemptible=job.preemptible,
     )
+    return with_nvlink(spec, True) if job.nvlink else spec
 
 
 def short_job(document: Document) -> ShortJob:

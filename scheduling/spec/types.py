@@ -53,6 +53,7 @@ class DeviceRequest(Struct, frozen=True, omit_defaults=True):
     # With "named", a MIG slice is given only if an allow-list on ${device.ids} names it.
     slices: Literal["any", "named", "never"] = "any"
     memory_mib: int | None = None  # a share of one card's memory; None for whole cards
+    nvlink: bool = False  # NVLink must join every two of its cards
 
 
 class Task(Struct, frozen=True, omit_defaults=True):
@@ -87,6 +88,11 @@ class Demand(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     affinities: tuple[Affinity, ...] = ()
     spreads: tuple[Spread, ...] = ()
     start_nodes: tuple[str, ...] | None = None  # if set, only these nodes can start the job
+
+    @property
+    def nvlink(self) -> bool:
+        tasks = (task for group in self.groups for task in group.tasks)
+        return any(device.nvlink for task in tasks for device in task.devices)
 
 
 class JobSpec(Struct, frozen=True):

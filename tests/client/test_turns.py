@@ -135,6 +135,7 @@ def test_plan_takes_the_options_of_run(lab):
     assert "never fit on n1" in lab.run("plan", "--detach", "--gpus", 2, *typed, status=1)
     assert "main[5] on " in lab.run("plan", "--count", 6, "--gpu-memory", "10GiB")
     assert "Can never fit" in lab.run("plan", "--gpus", 3, status=1)
+    assert "No NVLink is known" in lab.run("plan", "--gpus", 2, "--nvlink", status=1)
     assert not lab.api.items("/jobs?live=true")
 
 

@@ -37,6 +37,7 @@ PARAMETERS = {
     "name": "Its name",
     "node": "Only this node, by name",
     "not_yet_on": "Only those that are not known to have this version or a later one",
+    "nvlink": "NVLink must join every two GPUs of each request for several, or else the job waits",
     "open": "Only open ones if true, only closed ones if false",
     "period": "A calendar period in `tz`. Weeks begin on Monday.",
     "part_number": "Only cards with this part number, or with none if it is `unknown`",

@@ -134,6 +134,7 @@ class _Run:
             )
 
     def _submit(self) -> Json:
+        job_options.check_server(self._server, self._options)
         job = self._server.call(
             "POST",
             "/jobs",

@@ -37,6 +37,7 @@ NEVER_IN_QUOTA = "Can never fit in its quota."
 NEVER_IN_BOOKING = "Can never fit on the GPUs of its booking."
 BOOKING_OVER = "Can never start, because its booking has ended."
 NO_NODES = "Can never fit while there are no nodes: join an agent, or declare a fleet."
+ONLY_LINKED = "It takes only GPUs that NVLink joins."
 NO_OFFERS = (
     "Waiting for the mirror {} to have a node for it. Check that the mirror may place, and that "
     "its Nomad has nodes with GPUs."
@@ -178,6 +179,7 @@ def _describe(evidence: Attempt, pending: PendingWork) -> tuple[list[str], list[
         sentences += _shortfall(
             pending, group_request, missing, is_counted=bool(evidence.upper_bounds)
         )
+        sentences += [ONLY_LINKED] if need.gpus.nvlink else []
         sentences += about_pins(draft.fleet, need.gpus)
         sentences += about_attributes(need.gpus)
         sentences += _details(temporary or lasting, len(draft.fleet.roster.slots))

@@ -22,6 +22,7 @@ from scheduling.engine.device_blocks import (
     Block,
     GpuNeed,
     first_failure,
+    without_nvlink,
 )
 from scheduling.engine.draft import Draft
 from scheduling.engine.feasibility import candidates, eligible, listing_its_gpus, with_free_cards
@@ -62,6 +63,7 @@ NAMED_GPUS = "the GPUs that it names"
 MODEL = "the device name"
 COUNT = "having too few GPUs"
 ONE_MODEL = "having too few GPUs of one model"
+UNLINKED = "having too few GPUs that NVLink joins"
 TOGETHER = "having too few GPUs for all its device blocks together"
 SLICES = "offering MIG slices, not whole cards"
 SMALL_CARDS = "having no card as large as its share"
@@ -270,9 +272,13 @@ def _with_room(fleet: Fleet, view: View, need: Need, nodes: int) -> int:
 
 
 def _filter_busy(funnel: _Funnel, fleet: Fleet, now: View, need: Need) -> None:
-    ranking = fleet.rankings.rank(now, need, with_free_cards(now, need, funnel.nodes))
+    nodes = with_free_cards(now, need, funnel.nodes)
+    ranking = loose = fleet.rankings.rank(now, need, nodes)
+    if need.gpus.nvlink:
+        loose = fleet.rankings.rank(now, replace(need, gpus=without_nvlink(need.gpus)), nodes)
     funnel.remove(SEARCH_LIMIT, ranking.undecided)
-    funnel.keep("GPUs in use", ranking.served, partial(_most_free, now, need))
+    funnel.keep("GPUs in use", ranking.served | loose.served, partial(_most_free, now, need))
+    funnel.keep("NVLink not joining the free GPUs", ranking.served)
     _filter_amounts(funnel, fleet, now, need, free=True)
 
 
@@ -347,6 +353,12 @@ def _block_case(turn: int, block: Block, layout: Layout, gpus: Sequence[Gpu]) ->
         return _Case(_Obstacle((turn, step), label, block.count, rule), there, passed)
     if block.one_model and len(largest := _largest_model(there)) < block.count:
         return _Case(_Obstacle((turn, PASSED), ONE_MODEL, block.count), largest)
+    if block.nvlink:
+        cliques, _ = layout.topology.cliques
+        sets = ([gpus[at] for at in members(each) if reached[at] == PASSED] for each in cliques)
+        sets = (_largest_model(each) if each and block.one_model else each for each in sets)
+        if len(largest := max(sets, key=len, default=[])) < block.count:
+            return _Case(_Obstacle((turn, PASSED + 1), UNLINKED, block.count), largest)
     return None
 
 
@@ -400,6 +412,10 @@ def _nearest(cases: Sequence[_Case], _nodes: int) -> str:
         return f"The other devices are {listed(names)}"
     if obstacle.label == ONE_MODEL:
         return f"Nearest miss: needs {needs} of one model on one node; the most is {most}"
+    if obstacle.label == UNLINKED and most > 1:
+        return f"Nearest miss: needs {needs} on one node that NVLink joins; the most is {most}"
+    if obstacle.label == UNLINKED:
+        return "No NVLink is known between the GPUs that would do"
     if obstacle.label == COUNT or (obstacle.label == TOGETHER and most < obstacle.needed):
         return f"Nearest miss: needs {needs} on one node; the most is {most}"
     return ""

@@ -30,8 +30,11 @@ def cards(name, count, model="A100", first=0, **fields):
 
 def linked(gpus, *sets):
     """Each set's links are declared on one side only."""
-    peers = {one: [gpus[other].uuid for other in s if other > one] for s in sets for one in s}
-    return [replace(gpu, nvlinks=tuple(peers.get(one, ()))) for one, gpu in enumerate(gpus)]
+
+    def peers(one):
+        return tuple(gpus[other].uuid for s in sets if one in s for other in s if other > one)
+
+    return [replace(gpu, nvlinks=peers(one)) for one, gpu in enumerate(gpus)]
 
 
 def node(name, gpus=4, *, cpu=8000, memory=16384, disk=10000, **more):

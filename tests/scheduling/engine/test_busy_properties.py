@@ -43,7 +43,7 @@ def one_instance(world):
 
 def test_the_random_jobs_share_wait_for_promises_and_evict():
     seen = Counter()
-    for rng in map(Random, range(200)):
+    for rng in map(Random, range(300)):
         world = busy_world(rng)
         fleet, request = world.fleet(), world.request
         placements = plan(fleet, request).placements

@@ -2,6 +2,7 @@
 
 from dataclasses import replace as changed
 from fractions import Fraction
+from itertools import combinations
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from scheduling.engine.types import Booking, Hold, Node, Placement, Quota, Reque
 from scheduling.spec.rules.language import IDS
 from scheduling.spec.types import Affinity, Demand, DeviceRequest, Group, Rule, Spread, Task
 from tests.scheduling.engine.brute_force import further_placements
-from tests.scheduling.engine.builders import NOW, at, hours
+from tests.scheduling.engine.builders import NOW, at, hours, linked
 
 MODELS = {"T4": 15360, "A100": 40960}
 NODE_RULES = (
@@ -66,7 +67,8 @@ def random_world(rng):
     world = _part_way(rng, World(nodes, _other_holds(rng, nodes), request))
     quota = Quota("ml", rng.randint(0, 5), rng.randint(0, 2)) if _chance(rng, 0.15) else None
     only_node = rng.choice(nodes).description.name if _chance(rng, 0.1) else None
-    return world._replace(request=replace(world.request, quota=quota, only_node=only_node))
+    world = world._replace(request=replace(world.request, quota=quota, only_node=only_node))
+    return needing_links(rng, world) if _chance(rng, 0.25) else world
 
 
 def busy_world(rng):
@@ -90,7 +92,30 @@ def busy_world(rng):
         booking=bookings[0].id if bookings and _chance(rng, 0.25) else None,
         reservations=(Reservation("older", places, starts),) if places else (),
     )
-    return World(nodes, _busy_holds(rng, gpus), request, bookings)
+    world = World(nodes, _busy_holds(rng, gpus), request, bookings)
+    return needing_links(rng, world) if _chance(rng, 0.25) else world
+
+
+def needing_links(rng, world):
+    """Wires the nodes at random, and makes each task's first block need NVLink, bar a share."""
+
+    def of_task(task):
+        if not task.devices or task.devices[0].memory_mib:
+            return task
+        first = replace(task.devices[0], count=rng.choice([2, 2, 2, 3]), nvlink=True)
+        return replace(task, devices=(first, *task.devices[1:]))
+
+    demand = world.request.demand
+    groups = tuple(replace(each, tasks=tuple(map(of_task, each.tasks))) for each in demand.groups)
+    request = replace(world.request, demand=replace(demand, groups=groups))
+    return world._replace(nodes=[wired(rng, each) for each in world.nodes], request=request)
+
+
+def wired(rng, node):
+    fingerprint, density = node.description.fingerprint, rng.choice([0.3, 0.5, 0.7])
+    pairs = [e for e in combinations(range(len(fingerprint.gpus)), 2) if _chance(rng, density)]
+    fingerprint = changed(fingerprint, gpus=tuple(linked(fingerprint.gpus, *pairs)))
+    return replace(node, description=changed(node.description, fingerprint=fingerprint))
 
 
 def _quota(rng, name):
