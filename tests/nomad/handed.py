@@ -58,6 +58,17 @@ class Handed:
     def registrations(self):
         return [json.loads(each.content) for each in self.front.requests if is_registration(each)]
 
+    def starts(self):
+        """The registrations that could have Nomad run a job."""
+        return [each for each in self.registrations() if is_start(each)]
+
+    def collect_garbage(self, jobs_left):
+        def is_collected():
+            self.rig.api("PUT", "/v1/system/gc")
+            return len(self.rig.api("GET", "/v1/jobs")) == jobs_left
+
+        until(is_collected)
+
     def most_holders(self):
         """The most live allocations that any card has had at once, by the trail."""
         holders, most = {}, 0
@@ -71,6 +82,10 @@ class Handed:
 
 def is_registration(request):
     return (request.method, request.url.path) == ("POST", "/v1/jobs")
+
+
+def is_start(registration):
+    return not (registration["Job"].get("Constraints") or registration["Job"].get("Stop"))
 
 
 def live(job):

@@ -6,6 +6,7 @@ from scheduling.tasks import enforce_deadlines
 from tests.api_client import gpus_of
 from tests.nomad.handed import endings, live, states
 from tests.nomad.mirrored import A, B, C, D
+from tests.nomad_jobs import nomad_job
 
 
 def test_nomad_runs_it_on_our_cards_as_one_record(handed):
@@ -14,14 +15,14 @@ def test_nomad_runs_it_on_our_cards_as_one_record(handed):
     assert states(handed.sync(job)) == ["placing"]
     [theirs] = handed.in_nomad(job)
     assert theirs.uuids == sorted([B, D])
-    [sent] = handed.registrations()
-    assert (sent["EnforceIndex"], sent["JobModifyIndex"]) == (True, 0)
+    indexes = [each["JobModifyIndex"] for each in handed.registrations() if each["EnforceIndex"]]
+    assert indexes == [0, handed.nomad_job(job)["CreateIndex"]]
 
     handed.report(job, "running")
     assert states(handed.sync(job)) == ["running"]
     assert [each["id"] for each in handed.api.items("/allocations")] == [live(job)[0]["id"]]
     assert [each["id"] for each in handed.api.items("/jobs")] == [job["id"]]
-    assert (len(handed.registrations()), handed.cluster.findings()) == (1, [])
+    assert (len(handed.registrations()), handed.cluster.findings()) == (2, [])
 
 
 def test_each_instance_of_a_service_is_a_group_of_one_job(handed):
@@ -29,6 +30,16 @@ def test_each_instance_of_a_service_is_a_group_of_one_job(handed):
     assert [each["Count"] for each in handed.nomad_job(job)["TaskGroups"]] == [1, 1, 1]
     ours = sorted(each["gpus"] for each in job["allocations"])
     assert sorted(each.uuids for each in handed.in_nomad(job)) == ours
+
+
+def test_nomad_reruns_a_finished_batch_group_when_another_is_taken_out(handed):
+    """That is why each instance of a batch job is a job of its own."""
+    job = handed.rig.parse(nomad_job("theirs", type="batch"))
+    job["TaskGroups"] = [job["TaskGroups"][0] | {"Name": name} for name in ("done", "unwanted")]
+    done, _ = handed.rig.run(job).allocations
+    handed.rig.set_status([done], "complete")
+    del job["TaskGroups"][1]
+    assert "done" in [each.group for each in handed.rig.run(job).allocations]
 
 
 def test_instances_that_wait_follow_as_cards_come_free(handed):

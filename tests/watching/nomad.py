@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 
 from tests.story.processes import until
+from tests.watching.docker import start_docker
 from tests.watching.kubelet import PLUGINS
 from tests.watching.sandbox import CGROUPS, GPUS, program, sandbox
 
@@ -24,7 +25,7 @@ client {{
   memory_total_mb   = 16384
   chroot_env        = {{ "{busybox}" = "/busybox", "/etc/passwd" = "/etc/passwd" }}
   options = {{
-    "driver.allowlist"     = "exec"
+    "driver.allowlist"     = "{driver}"
     "fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
   }}
 }}
@@ -36,14 +37,24 @@ consul {{
 }}
 plugin "nomad-device-nvidia" {{}}
 """
+DOCKER_CONFIG = """
+plugin "docker" {{
+  config {{
+    endpoint = "{address}"
+    gc {{ image = false }}
+  }}
+}}
+"""
 
 
 class Nomad:
-    def __init__(self, box, gpus):
+    def __init__(self, box, gpus, driver):
         self.box, folder = box, box.folder
-        (folder / "nomad.hcl").write_text(CONFIG.format(folder=folder, busybox=program("busybox")))
-        devices = json.dumps({gpu.uuid: f"{folder}/nvidia{gpu.minor}" for gpu in gpus})
-        command = shlex.join([sys.executable, str(PLUGINS), "nomad", str(folder), devices])
+        config = CONFIG.format(folder=folder, busybox=program("busybox"), driver=driver)
+        # NVIDIA's plugin only sets a variable, and leaves the files to NVIDIA's runtime.
+        files = {gpu.uuid: f"{folder}/nvidia{gpu.minor}" * (driver == "exec") for gpu in gpus}
+        arguments = [str(PLUGINS), "nomad", str(folder), gpus[0].model, json.dumps(files)]
+        command = shlex.join([sys.executable, *arguments])
         (plugin := folder / "plugins/nomad-device-nvidia").parent.mkdir()
         plugin.write_text(f"#!/bin/sh\nexec {command}\n")
         plugin.chmod(0o755)
@@ -51,6 +62,9 @@ class Nomad:
         for hierarchy in box.hierarchies:
             swap = "mount --bind $0/$1 ours && umount $0 && mount --move ours $0"
             box.run("sh", "-c", f"mkdir -p ours && {swap}", hierarchy, box.cgroup)
+        if driver == "docker":
+            config += DOCKER_CONFIG.format(address=start_docker(box, gpus))
+        (folder / "nomad.hcl").write_text(config)
         (folder / "client.hcl").write_text("ports { http = 5646 }")
         self._start("server", "-bootstrap-expect=1").wait_for("initialized keyring")
         self.start_client()
@@ -96,7 +110,7 @@ def _task(name, gpus):
 
 
 @contextmanager
-def nomad(gpus=GPUS):
+def nomad(gpus=GPUS, driver="exec"):
     program("nomad", "NOMAD_BIN")
     with sandbox() as box:
-        yield Nomad(box, gpus)
+        yield Nomad(box, gpus, driver)

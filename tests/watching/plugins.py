@@ -2,7 +2,7 @@
 are encoded here by field number, so that nothing needs compiling.
 
     python plugins.py kubelet FOLDER RESOURCE DEVICES    DEVICES is JSON: {id: device file}
-    python plugins.py nomad FOLDER DEVICES
+    python plugins.py nomad FOLDER MODEL DEVICES         with "" for a file, it passes none
 """
 
 import json
@@ -53,7 +53,7 @@ def reservation(devices, request):
     """The variable and the device files, which both protocols number alike."""
     chosen = [id for id in devices if id.encode() in request]
     visible = ",".join(id.partition("::")[0] for id in chosen)
-    files = {devices[id] for id in chosen}
+    files = {devices[id] for id in chosen} - {""}
     return message(
         (1, message((1, "NVIDIA_VISIBLE_DEVICES"), (2, visible))),
         *((3, message((1, f"/dev/{os.path.basename(f)}"), (2, f), (3, "rw"))) for f in files),
@@ -75,10 +75,10 @@ def for_kubelet(folder, resource, devices):
     return server
 
 
-def for_nomad(folder, devices):
+def for_nomad(folder, model, devices):
     socket = f"{folder}/plugin-{os.getpid()}.sock"
     cards = ((4, message((1, id), (2, 1))) for id in devices)
-    group = message((1, "nvidia"), (2, "gpu"), (3, "L4"), *cards)
+    group = message((1, "nvidia"), (2, "gpu"), (3, model), *cards)
     about = message((1, 3), (2, "v0.1.0"), (3, "1.0.0"), (4, "nvidia-gpu"))
     base = {"PluginInfo": about, "ConfigSchema": b"", "SetConfig": b""}
     services = {

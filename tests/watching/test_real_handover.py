@@ -1,11 +1,12 @@
 """Jobs that we place and a real Nomad client runs, beside a real server and a real agent.
 
-The client has only the exec driver, and the cards are stand-in device files.
+The client has only the docker driver. The cards and NVIDIA's runtime and image are stand-ins.
 """
 
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.nvml_stub import stub
 from tests.shared import SHARED
 from tests.story.installation import GPULEDGER
 from tests.story.processes import until
+from tests.watching.docker import IMAGE
 from tests.watching.nomad import nomad
 from tests.watching.sandbox import GPUS
 from tests.watching.site import Site
@@ -22,11 +24,12 @@ pytestmark = pytest.mark.system
 
 # The stub's own cards. The public example pins the second and the third.
 A, B, C, D = UUIDS = re.findall(r"(?m)^uuid = (.+)", (stub.NODES / "rtx2070s-x4.ini").read_text())
-CARDS = [replace(gpu, uuid=uuid) for gpu, uuid in zip(GPUS, UUIDS, strict=True)]
+MODEL = "NVIDIA GeForce RTX 2070 SUPER"
+CARDS = [replace(gpu, uuid=uuid, model=MODEL) for gpu, uuid in zip(GPUS, UUIDS, strict=True)]
 # Each NVLink joins two cards that are far apart on PCIe.
 PEERS = {"a": "42", "b": "41", "c": "0A", "d": "09"}
-EXAMPLE = SHARED / "nomad/examples/pinned-2070.nomad.hcl"
-IDLE = "trap exit INT TERM; /busybox sleep 600 & wait"
+OUR_EXAMPLE = Path(__file__).parents[2] / "examples/pinned.nomad.hcl"
+PUBLIC_EXAMPLE = SHARED / "nomad/examples/pinned-2070.nomad.hcl"
 SERVICE = """
 job "web" {
   group "serve" {
@@ -46,6 +49,15 @@ job "web" {
         data        = "{{ env \\"NOMAD_ALLOC_INDEX\\" }} {{ env \\"NOMAD_PORT_http\\" }}"
         destination = "local/self"
       }
+      template {
+        data        = <<-END
+          {{ print "NVIDIA_VISIBLE" "_DEVICES" }}=all
+          {{ print "NOMAD_ALLOC" "_ID" }}=another
+          {{ print "GPULEDGER_" "ALLOCATION" }}=another
+        END
+        destination = "local/computed.env"
+        env         = true
+      }
       resources {
         device "nvidia/gpu" {}
       }
@@ -64,18 +76,16 @@ class Lab:
             stub.append(site.cards, f"[gpu {label}]", f"uuid = {uuid}", link)
         site.join()
         mirror = {"name": "prod", "kind": "nomad", "url": "http://127.0.0.1:4646"}
-        site.post("/mirrors", mirror | {"may": ["place"], "drivers": ["exec"]})
+        site.post("/mirrors", mirror | {"may": ["place"]})
 
     def client(self, *arguments):
         login = {"GPULEDGER_URL": self.site.url, "GPULEDGER_TOKEN": self.site.token}
         return self.box.run(*GPULEDGER, *arguments, **login)
 
-    def submit(self, text, script=IDLE):
-        """Only the job's driver and image are changed."""
-        config = f'config {{\ncommand = "/busybox"\nargs = {json.dumps(["sh", "-c", script])}\n}}'
-        text = re.sub(r'driver = "\w+"\s+config {[^}]*}', f'driver = "exec"\n{config}', text)
+    def submit(self, text, *options):
         (self.box.folder / "job.nomad.hcl").write_text(text)
-        return json.loads(self.client("submit", "--via", "prod", "--json", "job.nomad.hcl"))
+        command = ["submit", "--via", "prod", "--json", *options, "job.nomad.hcl"]
+        return json.loads(self.client(*command))
 
     def once(self, job, condition):
         def current():
@@ -118,6 +128,12 @@ class Lab:
         return json.loads(self.cluster.run(*arguments))
 
 
+def in_our_image(text, *command):
+    """Changes only the job's driver and image, and its command if one is given."""
+    config = f'config {{\nimage = "{IMAGE}"\nargs = {json.dumps(command)}\n}}'
+    return re.sub(r'driver = "\w+"\s+config {[^}]*}', f'driver = "docker"\n{config}', text)
+
+
 def live(job):
     return [each for each in job["allocations"] if not each["ended_at"]]
 
@@ -128,7 +144,7 @@ def cards_of(job):
 
 @pytest.fixture(scope="module")
 def shared_nomad_lab():
-    with nomad(CARDS) as cluster:
+    with nomad(CARDS, "docker") as cluster:
         yield Lab(cluster)
 
 
@@ -140,8 +156,8 @@ def lab(shared_nomad_lab):
 
 
 def test_the_pinned_example_gets_its_two_cards(lab):
-    text = EXAMPLE.read_text() if EXAMPLE.exists() else nomad_job("pinned", gpus=2, pin=[B, C])
-    job = lab.verified(lab.submit(text))
+    public = PUBLIC_EXAMPLE.exists() and in_our_image(PUBLIC_EXAMPLE.read_text())
+    job = lab.verified(lab.submit(public or OUR_EXAMPLE.read_text()))
     assert cards_of(job) == list(lab.in_nomad(job).values()) == [sorted([B, C])]
     assert [each["id"] for each in lab.site.live().values()] == [live(job)[0]["id"]]
     assert lab.site.findings() == []
@@ -153,7 +169,7 @@ def test_the_pinned_example_gets_its_two_cards(lab):
 def test_a_job_of_two_cards_gets_the_pair_that_nvlink_joins(lab):
     lab.site.post(f"/gpus/{A}/cordon", {"reason": "leaves one linked pair"})
     try:
-        job = lab.verified(lab.submit(nomad_job("linked", gpus=2)))
+        job = lab.verified(lab.submit(in_our_image(nomad_job("linked", gpus=2))))
     finally:
         lab.site.post(f"/gpus/{A}/uncordon")
     assert cards_of(job) == list(lab.in_nomad(job).values()) == [sorted([B, C])]
@@ -163,18 +179,23 @@ def test_a_batch_job_ends_with_the_exit_code_of_its_task(lab):
     no_restarts = nomad_job("once", type="batch").replace(
         "count = 1", "restart { attempts = 0 }", 1
     )
-    job = lab.ended(lab.submit(no_restarts, "exit 7"))
+    job = lab.ended(lab.submit(in_our_image(no_restarts, "sh", "-c", "exit 7")))
     assert (job["state"], [each["exit_code"] for each in job["allocations"]]) == ("failed", [7])
 
 
 def test_several_instances_keep_their_parts_and_one_whose_card_dies_is_placed_anew(lab):
-    job = lab.verified(lab.submit(SERVICE), count=3)
+    job = lab.verified(lab.submit(in_our_image(SERVICE)), count=3)
     before = lab.in_nomad(job)
     assert sorted(before.values()) == cards_of(job)
     ports = {e["AllocID"]: e["Port"] for e in lab.ask("service", "info", "-json", "web")}
     rendered = {id: lab.cluster.run("alloc", "fs", id, "main/local/self").split() for id in before}
     assert sorted(index for index, _ in rendered.values()) == ["0", "1", "2"]
     assert {id: int(port) for id, (_, port) in rendered.items()} == ports
+    id = next(iter(before))
+    script = "echo $NOMAD_ALLOC_ID $GPULEDGER_ALLOCATION $NVIDIA_VISIBLE_DEVICES"
+    its = lab.cluster.run("alloc", "exec", "-i=false", "-t=false", id, "sh", "-c", script)
+    [ours] = [each["id"] for each in live(job) if each["gpus"] == before[id]]
+    assert its.split() == [id, ours, *before[id]], "a template cannot change these"
 
     [dying] = live(job)[0]["gpus"]
     section = f"[gpu {'abcd'[UUIDS.index(dying)]}]"

@@ -36,6 +36,9 @@ class Nomad(Kind):
             # Read the indexes first, so that the next sync notices any change made meanwhile.
             indexes = client.indexes(dict.fromkeys(reading.LISTS, ""))
             listing = reading.list_allocations(client)
+            if mirror.listed_index is None:  # nothing from this URL has been applied yet
+                listed = (listing.items | listing.without_gpus).values()
+                mirror_edits.check_same_cluster(mirror, client, listed)
             reading.check_read_access(client, allocations.namespaces_that_vanished(mirror, listing))
             nodes_changed = everything or indexes[reading.NODES] != mirror.indexes[reading.NODES]
             if nodes_changed:

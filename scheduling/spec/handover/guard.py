@@ -8,12 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from gpuledger_agent.observation import ALLOCATION_VARIABLE, TASK_VARIABLE
 from gpuledger_common.errors import Forbidden
 from scheduling.spec.documents import Document
 from scheduling.spec.handover.driver_config import Need, config_needs
 from scheduling.spec.handover.parts import Service, Template, details_of, job_in, keys_set
-from scheduling.spec.handover.pinning import namespace_of, visible_cards_template
+from scheduling.spec.handover.pinning import (
+    ID_VARIABLES,
+    ids_template,
+    namespace_of,
+    visible_cards_template,
+)
 from scheduling.spec.nomad import api
 from scheduling.spec.nomad.placement_rules import networks_of
 from scheduling.spec.text import quoted
@@ -24,8 +28,7 @@ _MOST_NAMED = 10
 _FOR_CARDS = re.compile(
     r"(NVIDIA|AMD)_VISIBLE_DEVICES|NVIDIA_MIG_\w{1,10}_DEVICES|NVIDIA_IMEX_CHANNELS|DOCKER_RESOURCE_"
 )
-# A template overrides the variables by which an agent knows whose task it is.
-_SETS_AN_ID = re.compile(rf"\b(NOMAD_ALLOC_ID|{ALLOCATION_VARIABLE}|{TASK_VARIABLE})(?=\s*=)")
+_SETS_AN_ID = re.compile(rf"\b({'|'.join(ID_VARIABLES)})(?=\s*=)")
 _SECRET_PROVIDERS = {"nomad": "variables", "vault": "vault"}
 
 
@@ -180,7 +183,8 @@ def _of_environment(task: api.Task) -> Iterator[Need]:
 
 
 def _is_ours(template: Template, task: api.Task) -> bool:
-    """Whether it is the template that shows the task just the cards that it is pinned to."""
+    """Whether it is a template that keeps the task to its own ids, or to its pinned cards."""
     devices = task.resources.devices if task.resources else None
     pins = [rule.right or "" for device in devices or () for rule in device.constraints or ()]
-    return template.embedded_tmpl == str(visible_cards_template(pins)["EmbeddedTmpl"])
+    ours = (each["EmbeddedTmpl"] for each in (ids_template(), visible_cards_template(pins)))
+    return template.embedded_tmpl in ours and template.left_delim in (None, "{{")

@@ -21,6 +21,8 @@ from scheduling.spec.handover.driver_config import CONTAINER_DRIVERS
 from scheduling.spec.rules.language import IDS
 from scheduling.spec.types import SpecError
 
+# By these variables, an agent knows whose task it is.
+ID_VARIABLES = ("NOMAD_ALLOC_ID", ALLOCATION_VARIABLE, TASK_VARIABLE)
 _RULES = ("Constraints", "Affinities", "Spreads")
 _NO_RESCHEDULING = {"Attempts": 0, "Unlimited": False}
 _NO_DEPLOYMENTS = {"MaxParallel": 0}
@@ -108,12 +110,18 @@ def sample_pins(document: Document) -> list[Pin]:
 
 
 def visible_cards_template(uuids: Sequence[str]) -> Document:
-    return {
-        "EmbeddedTmpl": f"{VISIBLE_VARIABLE}={','.join(uuids) or _NO_CARDS}\n",
-        "DestPath": "secrets/gpuledger-cards.env",
-        "Envvars": True,
-        "ChangeMode": "noop",
-    }
+    return _env_template("cards", f"{VISIBLE_VARIABLE}={','.join(uuids) or _NO_CARDS}\n")
+
+
+def ids_template() -> Document:
+    """A template's `env` reads the task's environment as it was before any template."""
+    lines = (f'{name}={{{{ env "{name}" | toJSON }}}}\n' for name in ID_VARIABLES)
+    return _env_template("ids", "".join(lines))
+
+
+def _env_template(name: str, text: str) -> Document:
+    path = f"secrets/gpuledger-{name}.env"
+    return {"EmbeddedTmpl": text, "DestPath": path, "Envvars": True, "ChangeMode": "noop"}
 
 
 def _without(part: Document, *keys: str) -> Document:
@@ -200,11 +208,14 @@ def _pinned_task(written: Document, pin: Pin) -> Document:
         # CUDA's images ask for every card, and get them where NVIDIA's runtime is the default.
         task["Env"] = {VISIBLE_VARIABLE: _NO_CARDS} | task.get("Env", {})
     cards = [card for _, its in blocks for card in its]
-    # Nomad sets the variable from a task's last device block alone, and a template overrides it.
-    is_at_risk = len(blocks) > 1 or any(map(_computes_variables, task.get("Templates", ())))
-    if is_at_risk and all(card.vendor == "nvidia" for card in cards):
-        ours = visible_cards_template([card.uuid for card in cards])
-        task["Templates"] = [*task.get("Templates", ()), ours]
+    # A template can set any variable, and the last one to do so wins.
+    could_set_any = any(map(_computes_variables, task.get("Templates", ())))
+    last = [ids_template()] if could_set_any else []
+    # Nomad sets the variable from a task's last device block alone.
+    if (could_set_any or len(blocks) > 1) and all(card.vendor == "nvidia" for card in cards):
+        last.append(visible_cards_template([card.uuid for card in cards]))
+    if last:
+        task["Templates"] = [*task.get("Templates", ()), *last]
     return task
 
 

@@ -11,7 +11,7 @@ from scheduling.spec.handover import versions
 from scheduling.spec.handover.differences import misreadings
 from scheduling.spec.handover.guard import Allowances, check_allowed
 from scheduling.spec.handover.hcl_for_nomad import parse_request
-from scheduling.spec.handover.pinning import Pin, group_name, nomad_job_id, pinned_job
+from scheduling.spec.handover.pinning import Pin, group_name, ids_template, nomad_job_id, pinned_job
 from scheduling.spec.handover.prepared import prepared_from, read_written
 from scheduling.spec.types import SpecError
 from tests.nomad_jobs import nomad_job
@@ -99,6 +99,7 @@ GUARDED = {
         {"task": {"Env": {"NVIDIA_VISIBLE_DEVICES=all,": "0"}}},
         with_template(Envvars=True, EmbeddedTmpl="NVIDIA_VISIBLE_DEVICES=all"),
         with_template(Envvars=True, EmbeddedTmpl="NOMAD_ALLOC_ID=theirs"),
+        with_template(**ids_template(), LeftDelim="[["),
         with_template(Envvars=True, EmbeddedTmpl="export GPULEDGER_ALLOCATION = theirs"),
     ],
     "vault": [

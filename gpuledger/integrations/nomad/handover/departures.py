@@ -1,6 +1,6 @@
 """Decides whether a handed-over instance must leave, and why. It reads and writes nothing."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from scheduling.models.handover import OfferedNode
 
 Ending = Allocation.Ending
 MAX_OBSTACLES = 300  # characters
+MAX_TRIES = 10  # in a row that run out of time, since each keeps cards from other jobs
 LATE = "Nomad did not place it in time."
 CARD_DIED = "One of its GPUs is out of service."
 
@@ -33,7 +34,8 @@ class Facts:
     exit_codes: Mapping[str, int]
     offers: Mapping[str, OfferedNode]  # by node
     dead: Collection[str]  # our allocations that have a dead card
-    is_past_deadline: bool
+    # Once its time to be placed has run out: by group, the nodes of earlier tries that did too.
+    late_tries: Mapping[str, Sequence[str]] | None
     is_forgotten: bool  # it is a batch job that Nomad may have run, and has no trace of
 
 
@@ -70,9 +72,11 @@ def departure(instance: HandedInstance, facts: Facts) -> Departure | None:
         return _cut_short(facts, Ending.LOST, "Nomad no longer lists its allocation.")
     if cause := _obstacle(instance.allocation, facts):
         return Departure(Ending.WITHDRAWN, cause)
-    if facts.is_past_deadline:
-        return Departure(Ending.WITHDRAWN, _why_late(instance, facts), is_late=True)
-    return None
+    if facts.late_tries is None:
+        return None
+    tries = len(facts.late_tries[instance.group]) + 1
+    reason = f"{_why_late(instance, facts)} That was try {tries} of {MAX_TRIES}."
+    return Departure(Ending.WITHDRAWN if tries < MAX_TRIES else Ending.LOST, reason, is_late=True)
 
 
 def _of_placed(

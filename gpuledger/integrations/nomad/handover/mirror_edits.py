@@ -1,24 +1,59 @@
 """What becomes of handed-over jobs when their mirror is edited or removed."""
 
 import shlex
+from collections.abc import Iterable
+from contextlib import suppress
 
+import msgspec
 from django.db.models import QuerySet
 
 from accounts.roles import Actor, Role
 from audit import trail
 from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.nomad import reading, replies
+from gpuledger.integrations.nomad.client import Client
 from gpuledger.integrations.nomad.handover import offers
 from scheduling.handover import instances
 from scheduling.handover.outbox import OPEN
 from scheduling.lifecycle import stopping
-from scheduling.models import Allocation, Handover, Job, Offer
+from scheduling.models import Allocation, HandedInstance, Handover, Job, Offer
 from scheduling.placement import queue
 
 REMOVED = "Its mirror was removed."
+MOST_NAMED = 10
 
 
 def stop_command(handover: Handover) -> str:
     return shlex.join(["nomad", "job", "stop", f"-namespace={handover.namespace}", handover.id])
+
+
+def check_same_cluster(
+    mirror: Mirror, client: Client, listed: Iterable[replies.Allocation]
+) -> None:
+    """For a new URL. Another cluster lacks our jobs, so they would end here while they ran on."""
+    arrived = OPEN.filter(via=mirror.name).exclude(create_index=None)
+    names = dict(arrived.order_by("job__number").values_list("pk", "job__name"))
+    if not names or any(each.job_id in names for each in listed):
+        return
+    # They may be unplaced, or have ended and been erased while the old URL was out of reach.
+    used = HandedInstance.objects.filter(handover__in=arrived).values("allocation__node")
+    nodes = set(mirror.nodes.filter(node__in=used).values_list("remote_id", flat=True))
+    if not (nodes and nodes <= _node_ids(client)):
+        jobs = list(dict.fromkeys(names.values()))
+        named = ", ".join(jobs[:MOST_NAMED]) + ", and others" * (len(jobs) > MOST_NAMED)
+        raise client.error(
+            f"is not the cluster that was handed these jobs, which may still run: {named}. Change "
+            "the URL back and stop them first. If that cluster has gone for good, remove the "
+            "mirror by force"
+        )
+
+
+def _node_ids(client: Client) -> set[str]:
+    found = set()
+    for each in client.items(reading.NODES):
+        with suppress(*reading.UNREADABLE):
+            found.add(msgspec.json.decode(each, type=replies.Identified).id)
+    return found
 
 
 def handed_over(mirror: Mirror) -> list[str]:

@@ -20,6 +20,8 @@ PLACE = Mirror.Right.PLACE
 MARK = "gpuledger_job"  # in the job's meta
 OK, BAD_REQUEST, NOT_FOUND = 200, 400, 404
 _OTHER_INDEX = b"Enforcing job modify index"
+# No node meets it. Nomad keeps a job that waits for a node, whereas it may erase a stopped one.
+_GATE = {"LTarget": "gpuledger", "Operand": "=", "RTarget": "has started the job"}
 
 
 class HeldUp(Conflict):
@@ -44,6 +46,7 @@ class Job(replies.Reply):
     stop: bool = False
     meta: dict[str, str] | None = None
     task_groups: list[Group] | None = None
+    constraints: list[dict[str, Any]] | None = None
 
 
 class Metrics(replies.Reply):
@@ -80,6 +83,11 @@ class Found:
         """The groups that Nomad is to run."""
         groups = self.job.task_groups if self.job and not self.job.stop else None
         return {each.name for each in groups or ()}
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the job is registered, and has yet to be started."""
+        return bool(self.job and not self.job.stop and _GATE in (self.job.constraints or ()))
 
     @property
     def is_scheduling(self) -> bool:
@@ -138,8 +146,17 @@ class Registered:
         return bool(annotations and annotations.preempted_allocs)
 
     def create(self, job: Document) -> None:
-        """Does nothing if Nomad has a job of that ID."""
-        self._register(job, index=0)
+        """Registers the job behind a gate. Does nothing if Nomad has a job of that ID.
+
+        A job that has run and been erased looks like one that never arrived, so the request that
+        creates a job must not be able to run it.
+        """
+        self._register(job | {"Constraints": [_GATE]}, index=0)
+
+    def start(self, found: Found, job: Document) -> None:
+        """Only the gated job has that index, so this takes effect at most once."""
+        assert found.job
+        self._register(job, index=found.job.job_modify_index)
 
     def drop(self, found: Found, groups: Collection[str]) -> None:
         job = self._copy_of(found)

@@ -37,8 +37,6 @@ PLACE_WITHIN = timedelta(seconds=30)  # doubled for each time that it has not be
 MOST_DOUBLINGS = 4
 # A registration that got no answer may reach Nomad for this long.
 IN_FLIGHT = timedelta(seconds=TIMEOUT_SECONDS + 10)
-# By default, Nomad forgets a finished job after this long.
-REMEMBERED_FOR = timedelta(hours=4)
 TIME_FOR_A_POLL = timedelta(seconds=30)
 PAUSE_SECONDS = 0.05
 NOTHING = Found(None, b"", False, [], [])
@@ -67,7 +65,7 @@ class Turn:
     def take(self) -> None:
         """Raises a Refusal or a MirrorError if it gets no further for now."""
         self._follow(self._read() if self.handover.sent_at else NOTHING)
-        if self.wanted and not self._has_arrived:
+        if self.wanted and (self._found.is_gated or not self._has_arrived):
             self._send()
         if self._take_out():
             self._follow(self._read_once_scheduled())
@@ -125,16 +123,15 @@ class Turn:
                 for each in bulk.filter_in(offers, "node", {each.node_id for each in allocations})
             },
             dead=set(dead.values_list("allocation", flat=True)),
-            is_past_deadline=bool(deadline and deadline <= trail.now()),
+            late_tries=self._late_tries() if deadline and deadline <= trail.now() else None,
             is_forgotten=self._is_forgotten(),
         )
 
     def _is_forgotten(self) -> bool:
         """A purged job leaves evaluations behind, and one that is garbage-collected leaves none."""
-        found, sent_at = self._found, self.handover.sent_at
-        if self.handover.is_service or found.job or found.is_taken or found.evaluations:
-            return False
-        return self._has_arrived or bool(sent_at and sent_at + REMEMBERED_FOR < trail.now())
+        found = self._found
+        has_trace = found.job or found.is_taken or found.evaluations
+        return self._has_arrived and not (self.handover.is_service or has_trace)
 
     def _note_arrival(self) -> None:
         found, handover = self._found, self.handover
@@ -147,11 +144,24 @@ class Turn:
             self._record(HandoverEvent.REGISTERED, "is registered in Nomad as")
 
     def _time_to_place(self) -> timedelta:
-        withdrawn = Allocation.objects.filter(job=self.handover.job_id, ending=Ending.WITHDRAWN)
-        here = withdrawn.filter(
-            binding="", node__in={e.allocation.node_id for e in self._instances}
+        tries = self._late_tries()
+        here = max(tries[each.group].count(each.allocation.node_id) for each in self._instances)
+        return PLACE_WITHIN * (1 << min(here, MOST_DOUBLINGS))
+
+    def _late_tries(self) -> dict[str, list[str]]:
+        """By group, the node of each try that has run out of time since Nomad last placed it."""
+        tries: dict[str, list[str]] = {each.group: [] for each in self._instances}
+        earlier = HandedInstance.objects.filter(
+            handover__job=self.handover.job_id, group__in=tries, allocation__ended_at__isnull=False
         )
-        return PLACE_WITHIN * (1 << min(here.count(), MOST_DOUBLINGS))
+        for group, reason, node, binding in earlier.order_by("allocation__number").values_list(
+            "group", "reason", "allocation__node", "allocation__binding"
+        ):
+            if binding:
+                tries[group].clear()
+            elif reason.startswith(departures.LATE):
+                tries[group].append(node)
+        return tries
 
     def _note_placements(self) -> None:
         new, changed = [], []
@@ -178,6 +188,9 @@ class Turn:
             self._leave(each, why)
         if any(why.is_late for _, why in leaving):
             instances.avoid_failed_nodes(get_job(self.handover.job_id))
+        given_up = [why for _, why in leaving if why.is_late and why.ending == Ending.LOST]
+        if given_up and get_job(self.handover.job_id).spec.demand.all_at_once:
+            self._end_job(Job.State.FAILED, given_up[0].reason)
         if any(why.ending == Ending.WITHDRAWN and not e.allocation.binding for e, why in leaving):
             instances.withdraw_gang(get_job(self.handover.job_id), self._actor)
             self._load()
@@ -258,7 +271,8 @@ class Turn:
         return True
 
     def _send(self) -> None:
-        handover, earlier = self.handover, self.handover.sent_at
+        """Registers the job behind a gate, stores that Nomad has it, and then starts it."""
+        handover = self.handover
         if not handover.place_by:  # so that a job that Nomad will not take gives its cards back
             with self._write():
                 handover.place_by = trail.now() + self._time_to_place()
@@ -273,21 +287,31 @@ class Turn:
             return self._fail(self._public(refusal))
         try:
             self._check_evicts_nobody(job)
-            with self._write():
-                if sending != {each.pk for each in self.wanted}:
-                    return None
-                handover.sent_at = trail.now()
-                handover.save(update_fields=["sent_at"])
+            if not self._has_arrived:
+                self._create(job)
+            if not (self._found.is_gated and sending == {each.pk for each in self.wanted}):
+                return None
+            self._nomad.start(self._found, job)
+        except Rejected as refusal:
+            return self._fail(self._public(refusal))
+        return self._follow(self._read_once_scheduled())
+
+    def _create(self, job: Document) -> None:
+        handover, earlier = self.handover, self.handover.sent_at
+        with self._write():
+            if not self.wanted:
+                return
+            handover.sent_at = trail.now()
+            handover.save(update_fields=["sent_at"])
+        try:
             self._nomad.create(job)
         except (HeldUp, Rejected) as refusal:
             if isinstance(refusal, Rejected) or refusal.is_certain:
                 with self._write():
                     handover.sent_at = earlier
                     handover.save(update_fields=["sent_at"])
-            if isinstance(refusal, HeldUp):
-                raise
-            return self._fail(self._public(refusal))
-        return self._follow(self._read_once_scheduled())
+            raise
+        self._follow(self._read())
 
     @property
     def _job(self) -> Job:
