@@ -19,6 +19,7 @@ from tests.scheduling.engine.builders import (
     cards,
     demand,
     group,
+    likes,
     linked,
     node,
 )
@@ -82,7 +83,14 @@ def test_a_booking_of_unlinked_cards_will_never_do():
     assert "No NVLink is known" in reason
 
 
-def test_instances_make_way_for_each_other_where_linked_sets_overlap():
+def test_an_instance_gives_up_the_middle_of_a_chain_so_that_another_fits():
+    site = Site(node("a", linked(cards("a", 4), (0, 1), (1, 2), (2, 3))))
+    pair = block(2, nvlink=True, affinities=(likes("GPU-a1", "GPU-a2"),))
+    assert site.uuids(demand(pair)) == ["GPU-a1", "GPU-a2"]
+    assert site.plan(demand(group(pair, count=2))).fits
+
+
+def test_instances_fill_a_mesh_whenever_they_can():
     for rng in map(Random, range(60)):
         size, count = rng.choice([(2, 3), (2, 3), (3, 2)])
         wanted = demand(group(block(size, nvlink=True), count=count), all_at_once=True)
