@@ -29,7 +29,8 @@ CLIQUE_STEPS = 1024  # a node whose cards are all linked takes one step for each
 _OF_ONE_CARD = {"uuid", "index", "minor", "pci_bus_id", "parent", "mig_enabled", "fault"}
 _OF_WIRING = {"numa_node", "nvlinks", "pcie_distances", "slot", "module_id"}
 _ON_RECORD = {"serial", "part_number", "vbios", "ecc_enabled", "gpu_instance", "compute_instance"}
-_UNREAD = _OF_ONE_CARD | _OF_WIRING | _ON_RECORD | {"has_unnamed_slices"}
+_OF_SLICING = {"has_unnamed_slices", "profile_id", "placement_start"}
+_UNREAD = _OF_ONE_CARD | _OF_WIRING | _ON_RECORD | _OF_SLICING
 _KIND_FIELDS = [field.name for field in fields(Gpu) if field.name not in _UNREAD]
 _kind_values = attrgetter(*_KIND_FIELDS)
 
