@@ -24,7 +24,7 @@ class Jobs(models.QuerySet["Job"]):
 _OWNERS = {
     "token": "the token {}",
     "agent": "the scheduler on {}",
-    "mirror": "the Nomad cluster {}",
+    "mirror": "the cluster {}",
 }
 
 
