@@ -60,6 +60,7 @@ class Node(Struct):
     watched_by: str | None
     watch_override: str | None
     watch_error: str | None
+    mirror: Annotated[str | None, says("The mirror of the cluster that it is in")]
     datacenter: str
     node_pool: str
     node_class: str
@@ -250,6 +251,7 @@ def _node(
         watched_by=row.watched_by or None,
         watch_override=row.watch_override or None,
         watch_error=watching.error or None,
+        mirror=row.mirror or None,
         datacenter=row.datacenter,
         node_pool=row.pool,
         node_class=row.node_class,
