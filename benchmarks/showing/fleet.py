@@ -30,6 +30,7 @@ from inventory.models import Agent, LastObservation, Node, ReadingSpan
 from inventory.models.telemetry import COARSE, FINE
 from inventory.nodes import declare_nodes
 from scheduling.models import Allocation, AllowRule
+from scheduling.models.acting import SchedulerAction
 from scheduling.verification import review
 
 KINDS = {
@@ -45,6 +46,7 @@ SPARE = hardware.H100._replace(name="spare")
 SPARES = 9
 NOT_SOUGHT_FULL, POLLED, DRIFTING = 0.72, 0.9, 0.005
 AT_ONCE = 200
+REMOVALS_PER_NODE = 5
 AHEAD = timedelta(days=30)
 
 
@@ -72,6 +74,7 @@ def build(size):
     # The server would bring a distant poll forward, fail to connect, and mark the node stale.
     Agent.objects.update(revoked_at=ledger_time.now())
     _add_settings(later)
+    _add_actions(nodes)
     if connection.vendor == "postgresql":  # as autovacuum would have, in a year
         connection.cursor().execute("VACUUM ANALYZE")
 
@@ -156,6 +159,18 @@ def _spans(node, grain, starts):
     steps = {step: (40 + step, 4000, 60, 200) for step in range(grain.span // grain.step)}
     packed = msgspec.msgpack.encode(dict.fromkeys(work.capacity(node), steps))
     return [ReadingSpan(None, node.name, grain.step, start, packed) for start in starts]
+
+
+def _add_actions(nodes):
+    """Each node has been taken out of service in a mirror and returned, several times."""
+    now, kinds = ledger_time.now(), (SchedulerAction.Kind.TAKE_OUT, SchedulerAction.Kind.GIVE_BACK)
+    about = {"cluster": "mirror:east", "scheduler": "nomad", "actor": trail.SYSTEM, "tries": 1}
+    about |= {"state": "done", "result": "Nomad did so.", "created_at": now, "finished_at": now}
+    SchedulerAction.objects.bulk_create(
+        SchedulerAction(kind=kind, node_id=node.name, **about)
+        for kind in kinds * REMOVALS_PER_NODE
+        for node in nodes
+    )
 
 
 def _add_settings(later):

@@ -15,6 +15,7 @@ from gpuledger_common import ledger_time
 from inventory.models import Gpu, Node, ReadingSpan
 from inventory.models.telemetry import COARSE
 from scheduling.models import Allocation, Booking, Finding, Holding, Job
+from scheduling.models.acting import SchedulerAction
 from scheduling.models.policy import Policy
 
 # In milliseconds, by the number of nodes.
@@ -166,6 +167,9 @@ class Reads:
             f"allocations?at={ledger_time.now():%FT%T}&": self.live,
             "findings?": Finding.objects,
             "findings?open=true&": self.open,
+            "scheduler-actions?": SchedulerAction.objects,
+            f"scheduler-actions?node={self.node}&": SchedulerAction.objects.filter(node=self.node),
+            "scheduler-actions?state=waiting&": SchedulerAction.objects.none(),
             "events?": events,
             f"events?from={self.then}&": events.filter(at__date__gte=self.then),
             f"events?gpu={self.gpu}&": events.filter(gpus__contains=self.gpu),
@@ -200,6 +204,7 @@ class Reads:
             "audit/key": "ed25519",
             f"jobs/{self.job.id}/receipt": self.gpu,
             "mirrors/east": "east",
+            f"scheduler-actions/{SchedulerAction.objects.latest('pk').pk}": "give_back",
             "alert-routes/pager": "pager",
             "agent.pyz": "gpuledger_agent",
             "openapi.json": "/gpus",
