@@ -63,7 +63,8 @@ def test_a_cluster_without_dra_is_read_and_its_claims_are_listed_once_it_has_the
         versions = {each.name: feed.version for each, feed in reading.list_all(client).items()}
         assert (versions["pods"], versions["resourceclaims"]) == ("7", reading.ABSENT)
         server.answer = lambda path: (200, NO_ITEMS)
-        assert reading.watch(client, versions)[reading.CLAIMS] == reading.Feed("7", is_whole=True)
+        feeds = reading.watch(client, versions, lambda *_: True)
+        assert feeds[reading.CLAIMS] == reading.Feed("7", is_whole=True)
 
 
 def test_every_page_of_a_list_is_read(server):

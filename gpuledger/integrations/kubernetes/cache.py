@@ -1,7 +1,7 @@
 """The mirror's copy of the cluster's objects. It is in the database, for any worker's next turn."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 
 from audit import trail
 from gpuledger.integrations.kubernetes.objects import Claim, Kept, Node, Pod
-from gpuledger.integrations.kubernetes.reading import RESOURCES, Feed, Feeds
+from gpuledger.integrations.kubernetes.reading import RESOURCES, Feed, Feeds, Resource, Update
 from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.integrations.mirrors.models.kubernetes import CachedObject
 from gpuledger.integrations.mirrors.sync_lease import Lease
@@ -26,6 +26,7 @@ class Delta:
     """What some feeds changed. Nodes go by their names in Kubernetes."""
 
     described: set[str] = field(default_factory=set)  # nodes whose Node or slices changed
+    node_uids: set[str] = field(default_factory=set)  # of the Nodes that changed or went
     used: set[str] = field(default_factory=set)  # nodes whose pods or claims changed
     ended: dict[str, Pod] = field(default_factory=dict)  # by UID, as each was last seen
     # By key, what the changed claims have been. A pod may have come and gone within one feed.
@@ -40,6 +41,8 @@ def apply(lease: Lease, feeds: Feeds) -> Delta:
                 delta.past_claims[each.key].append(each)
             else:
                 (delta.used if isinstance(each, Pod) else delta.described).add(each.node)
+            if isinstance(each, Node):
+                delta.node_uids.add(each.uid)
         for update in feed.updates:
             if isinstance(update.object, Pod) and update.is_over:
                 delta.ended[update.key] = update.object
@@ -48,6 +51,14 @@ def apply(lease: Lease, feeds: Feeds) -> Delta:
     delta.used.update(bulk.filter_in(nodes, "key", {uid for e in claims for uid in e.pods}))
     delta.used.update(each.node for each in claims if each.is_for_a_group)
     return delta
+
+
+def is_news(mirror: Mirror, resource: Resource, updates: Sequence[Update]) -> bool:
+    stored = by_key(mirror, resource.kept_as, {each.key for each in updates})
+    return any(
+        each.object != stored.get(each.key) or bool(each.object and each.is_deleted)
+        for each in updates
+    )
 
 
 def by_key(mirror: Mirror, kind: type[K], keys: Iterable[str]) -> dict[str, K]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from audit import trail
 from gpuledger.integrations.kubernetes import allocations, cache, nodes, reading
 from gpuledger.integrations.kubernetes.acting import KubernetesCluster
-from gpuledger.integrations.kubernetes.client import connect
+from gpuledger.integrations.kubernetes.client import Client, connect
 from gpuledger.integrations.kubernetes.objects import Pod
 from gpuledger.integrations.mirrors.endpoints import endpoint_of
 from gpuledger.integrations.mirrors.events import MirrorEvent
@@ -30,7 +31,7 @@ class Watched(Changes):
 class Kubernetes(Kind):
     def wait_for_change(self, mirror: Mirror, seconds: float) -> Changes:
         with connect(endpoint_of(mirror)) as client:
-            feeds = reading.watch(client, mirror.indexes, seconds)
+            feeds = _watch(client, mirror, seconds)
         return Watched(_versions(feeds), mirror.indexes, feeds)
 
     def read(self, lease: Lease, *, everything: bool, changes: Changes | None) -> bool:
@@ -42,7 +43,7 @@ class Kubernetes(Kind):
             with lease.write_transaction():
                 lease.row().update(reread_at=trail.now())
         delta = cache.apply(lease, feeds)
-        read = nodes.sync_nodes(lease, delta.described, everything=everything)
+        read = nodes.sync_nodes(lease, delta, everything=everything)
         allocations.sync_allocations(lease, read | delta.used, delta)
         mirror.indexes = _versions(feeds)
         mirror.node_warnings = [NO_DRA] if reading.ABSENT in mirror.indexes.values() else []
@@ -67,13 +68,17 @@ def _feeds(lease: Lease, everything: bool, changes: Changes | None) -> reading.F
         return changes.feeds
     with connect(endpoint_of(mirror), lease.renew) as client:
         try:
-            return reading.list_all(client) if everything else reading.watch(client, mirror.indexes)
+            return reading.list_all(client) if everything else _watch(client, mirror)
         except reading.Expired as expiry:
             feeds = reading.list_all(client)
             with lease.write_transaction():
                 summary = f"The mirror {mirror} listed its cluster again"
                 trail.record(MirrorEvent.RELISTED, summary, actor=mirror.actor, reason=str(expiry))
             return feeds
+
+
+def _watch(client: Client, mirror: Mirror, seconds: float = 0) -> reading.Feeds:
+    return reading.watch(client, mirror.indexes, partial(cache.is_news, mirror), seconds)
 
 
 def _versions(feeds: reading.Feeds) -> dict[str, str]:

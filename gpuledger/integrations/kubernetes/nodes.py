@@ -1,7 +1,7 @@
 """Reading Kubernetes' nodes into the mirror, and finding the ledger's node for each."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 from django.db.models import Q
@@ -16,13 +16,17 @@ from inventory.models import Agent, LastObservation, Node
 from inventory.readers.text import ReadError
 
 
-def sync_nodes(lease: Lease, changed: Collection[str], *, everything: bool) -> set[str]:
-    """Takes and returns names in Kubernetes: of nodes that changed there, and of those read."""
-    mirror = lease.mirror
+def sync_nodes(lease: Lease, delta: cache.Delta, *, everything: bool) -> set[str]:
+    """Returns the names in Kubernetes of the nodes that it read."""
+    mirror, changed = lease.mirror, delta.described
     agents = _unlinked_agents(mirror, everything=everything)
     if not (changed or agents or everything):
         return set()
-    known = list(mirror.nodes.all())
+    known: Iterable[MirroredNode] = mirror.nodes.all()
+    if not everything:
+        named = cache.by_key(mirror, objects.Node, {*changed, *agents}).values()
+        uids = delta.node_uids.union(each.uid for each in named)
+        known = bulk.filter_in(mirror.nodes.all(), "remote_id", uids)
     by_name = defaultdict[str, list[MirroredNode]](list)
     for row in known:
         by_name[row.description.name].append(row)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -116,8 +116,13 @@ def _list(client: Client, resource: Resource) -> Feed:
     raise client.error(f"lists more than {MAX_ITEMS:,} {resource.name}, the limit")
 
 
-def watch(client: Client, versions: Mapping[str, str], seconds: float = 0) -> Feeds:
-    """The updates since these versions. It waits up to `seconds`, or 1, for the first."""
+IsNews = Callable[[Resource, Sequence[Update]], bool]
+
+
+def watch(
+    client: Client, versions: Mapping[str, str], is_news: IsNews, seconds: float = 0
+) -> Feeds:
+    """The updates since these versions. It waits up to `seconds`, or 1, for one that is news."""
     seconds = max(1, round(seconds))
     feeds = {each: Feed(versions[each.name]) for each in RESOURCES}
     news = threading.Event()
@@ -127,19 +132,30 @@ def watch(client: Client, versions: Mapping[str, str], seconds: float = 0) -> Fe
             if feed.version == ABSENT:
                 if _may_watch(client, resource):
                     feeds[resource] = _list(client, resource)
-                    news.set()
             elif response := _open_watch(client, resource, feed.version, seconds):
                 watches.append(_Watch(client, resource, response, feed, news))
                 watches[-1].start()
                 cleanup.callback(watches[-1].stop)
             else:
                 feed.version = ABSENT
-        news.wait(seconds)
+        if not any(feed.is_whole for feed in feeds.values()):
+            _wait_for_news(watches, news, is_news, seconds)
         _linger(watches)
     for each in watches:
         if each.failure:
             raise each.failure
     return feeds
+
+
+def _wait_for_news(
+    watches: list["_Watch"], woken: threading.Event, is_news: IsNews, seconds: float
+) -> None:
+    """A large cluster sends several heartbeats a second, and none of them is worth a turn."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0 and woken.wait(left):
+        woken.clear()
+        if any(each.has_ended or each.has_news(is_news) for each in watches):
+            return
 
 
 def _linger(watches: list["_Watch"]) -> None:
@@ -193,7 +209,8 @@ class _Watch(threading.Thread):
         super().__init__(daemon=True)
         self._client, self._resource, self._response = client, resource, response
         self._feed, self._news = feed, news
-        self.heard = 0
+        self.heard = self._checked = 0
+        self.has_ended = False
         self.failure: KubernetesError | None = None
 
     def run(self) -> None:
@@ -205,7 +222,13 @@ class _Watch(threading.Thread):
         except KubernetesError as failure:
             self.failure = failure
         finally:
+            self.has_ended = True
             self._news.set()
+
+    def has_news(self, is_news: IsNews) -> bool:
+        updates = self._feed.updates[self._checked :]
+        self._checked += len(updates)
+        return bool(updates) and is_news(self._resource, updates)
 
     def stop(self) -> None:
         with suppress(OSError, ValueError, RuntimeError):  # it has ended already

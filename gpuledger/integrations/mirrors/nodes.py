@@ -25,7 +25,7 @@ from scheduling.acting.actions import look_soon
 from scheduling.external import assignments
 from scheduling.models import Allocation
 
-NODES_PER_WRITE = 100
+NODES_PER_WRITE = 50
 UNREAD = -1  # a modify index that no cluster has
 
 
