@@ -221,8 +221,13 @@ class Agent:
                 self._join_afresh()
             elif _can_carry_on(error, saved, self.state):
                 log.warning("Carrying on with the saved enrolment. %s", error)
+                if self._options.on_carrying_on:
+                    self._options.on_carrying_on(self._confirm)
             else:
                 raise
+
+    def _confirm(self, token: str) -> None:
+        _EnrolmentClient(Endpoint.parse(self.state.server), token).enrol(self._enrol_request())
 
     def _renew_if_due(self) -> None:
         """Renews before enrolling, as the server cannot call a node whose certificate expired."""
@@ -239,11 +244,15 @@ class Agent:
         self._folder.save(self.state)
         self._enrol(enrolment)
 
-    def _enrol(self, enrolment: _EnrolmentClient) -> None:
+    def _enrol_request(self) -> Enrol:
         state = self.state
         where = state.port, state.labels, state.advertise, machine_id(), self._instance
+        return Enrol(state.credentials.ticket, *where, self._options.hands_over)
+
+    def _enrol(self, enrolment: _EnrolmentClient) -> None:
+        state = self.state
         try:
-            enrolment.enrol(Enrol(state.credentials.ticket, *where, self._options.hands_over))
+            enrolment.enrol(self._enrol_request())
         except RefusedError:
             if not state.is_enrolled:
                 self._folder.forget()

@@ -29,6 +29,8 @@ class Options:
     labels: Labels | None = None
     hands_over: bool = False  # this process only joins, and a service then takes its place
     on_disowned: Callable[[], None] | None = None  # called if the server no longer knows the node
+    # Called if the agent starts though its token was not accepted, with a way to try another token.
+    on_carrying_on: Callable[[Callable[[str], None]], None] | None = None
 
     def listen_address(self, server: str, local_address: str) -> str:
         """The address to listen on: loopback, unless a poll has to cross a network."""

@@ -39,12 +39,16 @@ def stay_joined(
     retry, last_error = FIRST_RETRY_SECONDS, ""
     while True:
         disowned = threading.Event()
-        current = replace(options, token=join_token(token_file), on_disowned=disowned.set)
+        owed: list[Callable[[str], None]] = []
+        current = replace(options, on_disowned=disowned.set, on_carrying_on=owed.append)
+        current = replace(current, token=join_token(token_file))
         try:
             if not _has_own_key(current):
                 _forget_key(options)
             with running(current):
                 retry, last_error = FIRST_RETRY_SECONDS, ""
+                for confirm in owed:
+                    _keep_trying(confirm, token_file, disowned)
                 disowned.wait()
             log.warning("The server no longer knows this node, so the agent joins again.")
             _forget_key(options)
@@ -56,6 +60,17 @@ def stay_joined(
             last_error = str(error)
             time.sleep(retry * random.uniform(0.5, 1))
             retry = min(2 * retry, LONGEST_RETRY_SECONDS)
+
+
+def _keep_trying(confirm: Callable[[str], None], token_file: Path, over: threading.Event) -> None:
+    """The chart may name a mirror that has yet to be added, and the node must move to it then."""
+    retry = FIRST_RETRY_SECONDS
+    while not over.wait(retry * random.uniform(0.5, 1)):
+        with suppress(AgentError):
+            confirm(join_token(token_file))
+            log.info("The server has accepted the pod's token.")
+            return
+        retry = min(2 * retry, LONGEST_RETRY_SECONDS)
 
 
 def join_token(file: Path) -> str:

@@ -11,7 +11,7 @@ from audit.models import Event
 from gpuledger_agent import wire
 from gpuledger_agent.wire_enrolment import Enrol, Join
 from gpuledger_common import ledger_time
-from gpuledger_common.errors import Conflict, Forbidden, Gone
+from gpuledger_common.errors import Conflict, Gone
 from inventory import local_users
 from inventory.enrolment import addresses, certificates, pods, takeover
 from inventory.enrolment.authority import authority
@@ -51,9 +51,11 @@ def enrol_node(*, request: Enrol, peer_address: str, actor: Actor) -> str:
     if isinstance(actor, pods.Pod):
         actor.require_address(endpoint.address)
     if known := agent_for_ticket(request.ticket):
-        if isinstance(actor, pods.Pod) and not actor.is_agent(known):
-            raise Forbidden(f"That ticket is not of this pod's node, {actor.cluster_node}.")
+        if isinstance(actor, pods.Pod):
+            actor.require_agent(known, endpoint.address)
         addresses.follow(known, endpoint, actor=actor.name, was_told=True)
+        if isinstance(actor, pods.Pod) and actor.cluster != known.cluster:
+            pods.change_mirror(known.identity, actor)
         if actor.vouches:
             _vouch_for_known(known, actor)
         return known.node_id

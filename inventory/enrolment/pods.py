@@ -3,18 +3,21 @@
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from accounts.roles import Actor
 from audit import trail
 from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, Forbidden
 from inventory import ingest
+from inventory.events import NodeEvent
 from inventory.models import Agent, Node
 from inventory.readers.validation import check_node_name
 from inventory.selectors import stored_spellings
 
 REJOIN_PAUSE = timedelta(seconds=10)  # so that a faulty pod cannot flood the trail
+# How long a cluster may take to install a new node's driver, or to delete a node that has gone.
+SETTLING = timedelta(minutes=15)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +28,11 @@ class Pod(Actor):
     cluster_node: str
     addresses: frozenset[str]  # the node's
 
-    def is_agent(self, agent: Agent) -> bool:
-        return (agent.cluster, agent.cluster_node) == (self.cluster, self.cluster_node)
+    def require_agent(self, agent: Agent, address: str) -> None:
+        """An agent of another mirror must be at this node's address, or its key may be a copy."""
+        is_here = agent.cluster == self.cluster or agent.address == address
+        if not (is_here and agent.cluster_node == self.cluster_node):
+            raise Forbidden(f"That ticket is not of this pod's node, {self.cluster_node}.")
 
     def require_node(self, name: str) -> None:
         if name != self.cluster_node:
@@ -52,6 +58,25 @@ def free_name(pod: Pod) -> str:
     if node:
         _refuse_other_node(node, pod)
     return name
+
+
+@trail.write_transaction()
+def change_mirror(identity: str, pod: Pod) -> None:
+    """Follows a chart that was given a mirror of another name."""
+    if not (agent := Agent.objects.filter(identity=identity).exclude(cluster=pod.cluster).first()):
+        return
+    if other := Agent.objects.filter(cluster=pod.cluster, cluster_node=pod.cluster_node).first():
+        raise Conflict(f"{other} is {pod.cluster_node} in the mirror {pod.cluster} already.")
+    trail.record(
+        NodeEvent.EDITED,
+        f"{agent} now joins through the mirror {pod.cluster}",
+        actor=pod.name,
+        node=agent.node_id,
+        before={"cluster": agent.cluster},
+        after={"cluster": pod.cluster},
+    )
+    agent.cluster = pod.cluster
+    agent.save(update_fields=["cluster"])
 
 
 def _live_node(name: str) -> tuple[str, Node | None]:
@@ -99,3 +124,9 @@ def write_off_former_machine(node: Node, machine: str, *, actor: str) -> None:
 def silent_agents(cluster: str) -> QuerySet[Agent]:
     """The cluster's pods whose nodes do not answer polls."""
     return Agent.objects.filter(cluster=cluster, node__state=Node.State.STALE)
+
+
+def settling() -> Q:
+    """The pods that joined or answered so lately that their nodes may be coming or going."""
+    since = ledger_time.now() - SETTLING
+    return ~Q(cluster="") & Q(Q(read_at__gt=since) | Q(renewed_at__gt=since), revoked_at=None)
