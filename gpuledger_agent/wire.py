@@ -71,7 +71,10 @@ class Gpu:
     pcie_distances: dict[str, int] = field(default_factory=dict)
     slot: str | None = None  # the firmware's name for its PCIe slot
     module_id: int | None = None  # its position on an HGX baseboard
-    has_unnamed_slices: bool = False  # of a split card: pasted output gave no UUIDs for its slices
+    has_unnamed_slices: bool = False  # of a card: pasted output or a mirror has no UUIDs for them
+    # For a slice, its GPU instance's profile and first memory slice, as NVML numbers them.
+    profile_id: int | None = None
+    placement_start: int | None = None
 
 
 @dataclass(frozen=True)

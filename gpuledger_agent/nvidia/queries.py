@@ -97,7 +97,7 @@ def read_slices(handle: Handle, card: Gpu) -> tuple[list[tuple[Gpu, Handle]], li
     for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         try:
             slice_handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot)
-            slices.append((_read_slice(slice_handle, card, slot), slice_handle))
+            slices.append((_read_slice(slice_handle, handle, card, slot), slice_handle))
         except pynvml.NVMLError as error:
             if error.value in _CARD_FAULTS:
                 raise
@@ -106,7 +106,9 @@ def read_slices(handle: Handle, card: Gpu) -> tuple[list[tuple[Gpu, Handle]], li
     return slices, unreadable
 
 
-def _read_slice(handle: Handle, card: Gpu, slot: int) -> Gpu:
+def _read_slice(handle: Handle, card_handle: Handle, card: Gpu, slot: int) -> Gpu:
+    number = _optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+    info = None if number is None else _optional(_gpu_instance_info, card_handle, number)
     return replace(
         card,
         uuid=read_uuid(handle),
@@ -116,10 +118,16 @@ def _read_slice(handle: Handle, card: Gpu, slot: int) -> Gpu:
         index=slot,
         minor=None,
         parent=card.uuid,
-        gpu_instance=_optional(pynvml.nvmlDeviceGetGpuInstanceId, handle),
+        gpu_instance=number,
         compute_instance=_optional(pynvml.nvmlDeviceGetComputeInstanceId, handle),
         mig_enabled=False,
+        profile_id=info.profileId if info else None,
+        placement_start=info.placement.start if info else None,
     )
+
+
+def _gpu_instance_info(card_handle: Handle, number: int) -> Any:
+    return pynvml.nvmlGpuInstanceGetInfo(pynvml.nvmlDeviceGetGpuInstanceById(card_handle, number))
 
 
 def _is_split(handle: Handle) -> bool:

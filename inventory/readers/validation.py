@@ -43,6 +43,8 @@ _GPU_INTEGERS = (
     "gpu_instance",
     "compute_instance",
     "module_id",
+    "profile_id",
+    "placement_start",
 )
 
 

@@ -19,7 +19,7 @@ MAX_RESULT = 1000
 
 
 @trail.requires_write
-def enqueue(
+def new(
     kind: Kind,
     cluster: Cluster,
     node: Node,
@@ -32,7 +32,7 @@ def enqueue(
     parameters: Mapping[str, object] | None = None,
     refusal: str = "",
 ) -> SchedulerAction:
-    """With a refusal, or in a dry run, the action is only recorded."""
+    """An action for `enqueue`. With a refusal, or in a dry run, it will only be recorded."""
     action = SchedulerAction(
         kind=kind,
         state=State.WAITING,
@@ -51,12 +51,17 @@ def enqueue(
         (action.state, action.result), action.finished_at = withheld, trail.now()
     else:
         action.next_try_at = trail.now()
-    action.save()
-    asks = "would ask" if withheld else "asks"
-    summary = f"gpuledger {asks} {TITLES[action.scheduler]} to {_in_words(action)}"
-    event = ActionEvent.WITHHELD if withheld else ActionEvent.REQUESTED
-    _record(event, action, summary, actor, " ".join(filter(None, (action.result, reason))))
     return action
+
+
+@trail.requires_write
+def enqueue(unsaved: Sequence[SchedulerAction]) -> None:
+    for action in SchedulerAction.objects.bulk_create(unsaved):
+        asks = "would ask" if action.is_withheld else "asks"
+        summary = f"gpuledger {asks} {TITLES[action.scheduler]} to {_in_words(action)}"
+        event = ActionEvent.WITHHELD if action.is_withheld else ActionEvent.REQUESTED
+        reason = " ".join(filter(None, (action.result, action.reason)))
+        _record(event, action, summary, action.actor, reason)
 
 
 def withholding(cluster: Cluster, refusal: str) -> tuple[State, str] | None:

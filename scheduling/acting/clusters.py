@@ -1,7 +1,7 @@
 """What acting needs of another scheduler. Mirrors and Slurm each register their clusters here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import deepcopy
 from datetime import timedelta
 from enum import StrEnum
@@ -53,6 +53,7 @@ class Cluster(ABC):
     scheduler: str
     dry_run: bool
     is_behind = False  # whether the ledger's copy of its allocations may be out of date
+    error = ""  # why it cannot be read just now
     takes_cards = False  # whether it may be able to take single cards out of service
     look_every = timedelta(minutes=10)  # or sooner, after `look_soon`
 
@@ -82,6 +83,18 @@ class Cluster(ABC):
     def undo_command(self, removal: Removal, name: str) -> str:
         """What returns the node by hand. `name` is what the scheduler's commands call it."""
         return give_back_command(self.scheduler, name)
+
+    def hides_second_cordon(self, removal: Removal) -> bool:
+        """Whether a person who takes the node out too would leave no trace in the scheduler."""
+        return False
+
+    def cards_cut_on_demand(self, nodes: Collection[str]) -> Collection[str]:
+        """The cards of these nodes whose MIG slices come and go with the scheduler's work."""
+        return ()
+
+    def follow_slices(self, nodes: Collection[str]) -> None:
+        """Gives such slices, as a poll has just shown them, to their work. It sends nothing."""
+        return
 
     @abstractmethod
     def take_out(self, removal: Removal, memo: Memo) -> Outcome:

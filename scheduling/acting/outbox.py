@@ -214,13 +214,14 @@ def _look_at_next(name: str) -> bool | None:
         this.update(look_at=claimed_until)
     memo = Memo(removal.memo, lambda notes: None)
     result = _attempt(lambda: cluster.look(removal, memo))
-    if not isinstance(result, Outcome):
-        return False
     with trail.write_transaction():
         # An action that was stored meanwhile knows better.
         unchanged = this.filter(action=removal.action_id).exclude(action__state=State.WAITING)
         if (current := unchanged.first()) and current.memo == removal.memo:
-            this.update(memo=dict(memo))
-            this.filter(look_at=claimed_until).update(look_at=trail.now() + cluster.look_every)
-            removals.observe(current, result)
-    return True
+            if isinstance(result, Outcome):
+                this.update(memo=dict(memo))
+                this.filter(look_at=claimed_until).update(look_at=trail.now() + cluster.look_every)
+                removals.observe(current, result)
+            else:
+                removals.note_unread(current, str(result))
+    return isinstance(result, Outcome)

@@ -24,7 +24,16 @@ from scheduling.models.acting import Causes, Removal, SchedulerAction, gpus_of, 
 from scheduling.verification import hardware_findings
 
 NODES_PER_WRITE = 200
-_DECIDED = ("causes", "held_back", "held_since", "uses_room", "standing", "action_id", "look_at")
+_DECIDED = (
+    "causes",
+    "held_back",
+    "held_since",
+    "uses_room",
+    "standing",
+    "text",
+    "action",
+    "look_at",
+)
 
 
 @trail.requires_write
@@ -71,7 +80,7 @@ def settle(action: SchedulerAction, outcome: Outcome) -> None:
     actions.finish(action, State.DONE, outcome.text)
     if removal := Removal.objects.filter(action=action).first():
         removal.was_sent = action.kind == Kind.TAKE_OUT
-        removal.standing, removal.text = outcome
+        (removal.standing, removal.text), removal.error = outcome, ""
         removal.save()
         review([removal.node_id])
 
@@ -79,6 +88,7 @@ def settle(action: SchedulerAction, outcome: Outcome) -> None:
 @trail.requires_write
 def observe(removal: Removal, outcome: Outcome) -> None:
     """Takes what the scheduler says of a node for which no action waits."""
+    note_unread(removal, "")
     is_in_service = outcome.standing == Standing.IN_SERVICE
     if is_in_service and removal.standing == Standing.PUT_BACK:
         return
@@ -101,6 +111,23 @@ def observe(removal: Removal, outcome: Outcome) -> None:
     removal.standing, removal.text = outcome
     removal.save(update_fields=["standing", "text", "was_sent", "action"])
     review([removal.node_id])
+
+
+@trail.requires_write
+def note_unread(removal: Removal, error: str) -> None:
+    """Stores why the scheduler could not be asked about the node, or with no error, that it was."""
+    if removal.error != (error := error[: actions.MAX_RESULT]):
+        removal.error = error
+        removal.save(update_fields=["error"])
+        hardware_findings.review_nodes([removal.node_id])
+
+
+@trail.requires_write
+def note_outage(cluster: str) -> None:
+    """For when the cluster's `error` has come or gone. People may have acted there meanwhile."""
+    names = list(Removal.objects.filter(cluster=cluster).values_list("node", flat=True))
+    actions.look_soon(names)
+    hardware_findings.review_nodes(names)
 
 
 @trail.requires_write
@@ -147,11 +174,28 @@ class _Review:
         served = (node for node in nodes if self._is_served(node, rows.get(node.name)))
         causes = causes_of([node for node in served if node.name not in ignored])
         since = {name: row.held_since for name, row in rows.items() if row.held_since}
+        changed = []
         for node in sorted(nodes, key=lambda node: since.get(node.name, trail.now())):
             if node.name in rows or node.name in causes:
                 removal = rows.get(node.name) or Removal(cluster=self._cluster.name)
                 removal.node = node
+                before = _decided(removal)
                 self._review_one(removal, causes.get(node.name, {}), refusals.get(node.name, ""))
+                if _is_over(removal) or _decided(removal) != before:
+                    changed.append(removal)
+        self._store(changed)
+
+    def _store(self, changed: Sequence[Removal]) -> None:
+        self._changed.update(each.node_id for each in changed)
+        actions.enqueue([e.action for e in changed if e.action and not e.action.pk])
+        Removal.objects.bulk_create(
+            [each for each in changed if not _is_over(each)],
+            update_conflicts=True,
+            unique_fields=["node"],
+            update_fields=_DECIDED,
+        )
+        for names in bulk.chunks([each.node_id for each in changed if _is_over(each)]):
+            self._rows.filter(node__in=names).delete()
 
     def _is_served(self, node: Node, removal: Removal | None) -> bool:
         """A scheduler that is merely not seen, as while slurmd is stopped, returns no node."""
@@ -160,7 +204,7 @@ class _Review:
         return self._cluster.serves(node)
 
     def _review_one(self, removal: Removal, found: Causes, refusal: str) -> None:
-        before, acted_on = [getattr(removal, name) for name in _DECIDED], removal.causes
+        acted_on = removal.causes
         if removal.standing == Standing.PUT_BACK and found != acted_on | removal.held_back:
             removal.standing, removal.text, removal.action = Standing.IN_SERVICE, "", None
         self._apply_cap(removal, found)
@@ -172,12 +216,6 @@ class _Review:
         else:
             self._act(removal, removal.causes != acted_on, refusal)
             removal.look_at = removal.look_at or trail.now()
-        if not (removal.causes or removal.held_back or removal.was_sent):
-            self._changed.add(removal.node_id)
-            removal.delete()
-        elif before != [getattr(removal, name) for name in _DECIDED]:
-            self._changed.add(removal.node_id)
-            removal.save()
 
     def _apply_cap(self, removal: Removal, found: Causes) -> None:
         """Divides the causes into those that are acted on and those that the cap holds back."""
@@ -213,7 +251,7 @@ class _Review:
             removal.uses_room = uses_room
 
     def _act(self, removal: Removal, has_new_causes: bool, refusal: str) -> None:
-        """Stores an action, unless the last one still does what is wanted."""
+        """Gives it a new action, unless the last one still does what is wanted."""
         last, withheld = removal.action, actions.withholding(self._cluster, refusal)
         if last and last.state == State.WAITING and withheld:
             actions.finish(last, *withheld)
@@ -229,7 +267,7 @@ class _Review:
         if (not last or has_new_causes or is_released) and not is_overruled:
             gpus = [] if removal.is_whole else removal.gpus or (last.gpus if last else [])
             _drop_action(removal)
-            removal.action = actions.enqueue(
+            removal.action = actions.new(
                 Kind.TAKE_OUT if removal.causes else Kind.GIVE_BACK,
                 self._cluster,
                 removal.node,
@@ -238,6 +276,14 @@ class _Review:
                 gpus=gpus,
                 refusal=refusal,
             )
+
+
+def _decided(removal: Removal) -> list[object]:
+    return [getattr(removal, name) for name in _DECIDED]
+
+
+def _is_over(removal: Removal) -> bool:
+    return not (removal.causes or removal.held_back or removal.was_sent)
 
 
 def _drop_action(removal: Removal) -> None:

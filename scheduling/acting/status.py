@@ -33,6 +33,7 @@ class State(StrEnum):
     WAITING = auto()
     FAILING = auto()
     OUT = auto()
+    UNKNOWN = auto()
     THEIRS = auto()
     PUT_BACK = auto()
     RETURNING = auto()
@@ -146,7 +147,7 @@ class _Case:
     def status(self, cluster: Cluster, removal: Removal) -> RemovalStatus:
         action, is_out = removal.action, removal.standing == Standing.OURS
         if removal.held_back and removal.standing == Standing.THEIRS:
-            return RemovalStatus(State.THEIRS, removal.text)
+            return self._as_last_read(cluster, removal, State.THEIRS)
         if removal.held_back:
             why = "The cap on automatic removals is reached. It is taken out when there is room, "
             return self.untold(State.HELD_BACK, why + "or at once if you cordon it.")
@@ -157,7 +158,7 @@ class _Case:
             state = State.NOT_ALLOWED if self.refusal else State.DRY_RUN
             return RemovalStatus(state, text, cluster.undo_command(removal, self.its_name))
         if removal.standing == Standing.THEIRS:
-            return RemovalStatus(State.THEIRS, removal.text)
+            return self._as_last_read(cluster, removal, State.THEIRS)
         if removal.standing == Standing.PUT_BACK:
             text = f"{removal.text} gpuledger leaves it so until its faults or cordons change."
             return RemovalStatus(State.PUT_BACK, text, self._take_out())
@@ -166,7 +167,20 @@ class _Case:
         then = "It returns when its last fault or cordon is cleared."
         if self.refusal or cluster.dry_run:
             then = f"It will not return by itself. {self.refusal or 'A dry run is on.'}"
-        return RemovalStatus(State.OUT, f"{removal.text} {then}")
+        elif cluster.hides_second_cordon(removal) and not removal.is_whole:
+            then += (
+                f" To keep it out for longer, cordon it here: {self.title} keeps no record of "
+                "someone taking out a node that is out already."
+            )
+        return self._as_last_read(cluster, removal, State.OUT, then)
+
+    def _as_last_read(
+        self, cluster: Cluster, removal: Removal, state: State, then: str = ""
+    ) -> RemovalStatus:
+        if not (error := cluster.error or removal.error):
+            return RemovalStatus(state, f"{removal.text} {then}".strip())
+        text = f"gpuledger cannot tell whether {self.title} still keeps new work off {self.node}."
+        return RemovalStatus(State.UNKNOWN, f"{text} {error} When it was last read: {removal.text}")
 
     def untold(self, state: State = State.NOT_ALLOWED, why: str = "") -> RemovalStatus:
         text = f"gpuledger has not asked {self.title} to keep new work off {self.node}."

@@ -24,8 +24,10 @@ def request(kind: Kind, *, id: str, reason: str = "", actor: Actor) -> Scheduler
     finding, reason = open_finding(id), trail.checked_reason(reason)
     allocation, cluster = _checked(kind, finding)
     same = SchedulerAction.objects.filter(allocation=allocation, kind=kind, state=State.WAITING)
+    if waiting := same.first():
+        return waiting
     allocated = allocation.allocated
-    return same.first() or actions.enqueue(
+    action = actions.new(
         kind,
         cluster,
         allocation.node,
@@ -40,6 +42,8 @@ def request(kind: Kind, *, id: str, reason: str = "", actor: Actor) -> Scheduler
             "name": allocated.job,
         },
     )
+    actions.enqueue([action])
+    return action
 
 
 def is_possible(kind: Kind, finding: Finding) -> bool:

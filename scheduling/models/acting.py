@@ -125,6 +125,7 @@ class Removal(models.Model):
         max_length=20, choices=Standing.choices, default=Standing.IN_SERVICE
     )
     text = models.TextField(blank=True, help_text="The standing, in words")
+    error = models.TextField(default="", help_text="Why its standing could not be read last time")
     memo = models.JSONField(default=dict, help_text="What tells our changes from a person's")
     action = models.ForeignKey(
         SchedulerAction, null=True, related_name="+", on_delete=models.PROTECT

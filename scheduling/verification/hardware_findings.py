@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from audit import trail
 from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict
+from inventory.enrolment import pods
 from inventory.models import Agent, Gpu, Node
 from inventory.models.gpus import DEGRADED, FAULTY, MARKED, MISSING
 from inventory.models.nodes import WATCHED, WITHOUT_FABRIC
+from scheduling.acting.clusters import all_clusters
 from scheduling.acting.status import State, Watching, watching_of
 from scheduling.models import Allocation, Finding, Holding
 from scheduling.selectors import allocations_with_jobs
@@ -63,11 +65,12 @@ def review_ended(ended: Collection[Allocation]) -> None:
 
 
 def sweep() -> None:
-    """Reviews the nodes where a job has started, which the work of placing it does not check."""
+    """Reviews the nodes where a job has started, or whose pod has been silent for too long."""
     names = {node for node in _FAILING_STARTS.all() if not failed_starts.problem_on(node)}
     unheld = _OPEN.filter(kind=Kind.DEGRADED, allocation=None).values_list("gpus", "node")
     nodes = {uuid: node for [uuid], node in unheld}
     names.update(nodes[uuid] for uuid in _holders_of(nodes))
+    names.update(_unreported_pods().exclude(pods.settling()).values_list("node", flat=True))
     if names:
         with trail.write_transaction():
             review_nodes(sorted(names))
@@ -91,7 +94,19 @@ def _poll_problems(names: Sequence[str]) -> Iterator[Problem]:
     holders: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for each in allocations_with_jobs().filter(node__in=failing, ended_at=None):
         holders[each.node_id] += [(uuid, each.job.name) for uuid in each.uuids]
+    # An autoscaler's node has no work while its driver is installed, or once it is drained.
+    if idle := failing.keys() - holders.keys():
+        excused = _unreported_pods().filter(pods.settling(), node__in=idle)
+        for name in excused.values_list("node", flat=True):
+            del failing[name]
     return (hardware.poll_failed(node, error, holders[node]) for node, error in failing.items())
+
+
+def _unreported_pods() -> QuerySet[Agent]:
+    """The agents that run as pods and cannot be polled, and have no finding that says so."""
+    stale = Agent.objects.filter(node__state=Node.State.STALE, node__maintenance_until=None)
+    reported = _OPEN.filter(key__startswith=hardware.POLL_KEY).values("node")
+    return stale.exclude(cluster="").exclude(error="").exclude(node__in=reported)
 
 
 def _card_problems(names: Sequence[str]) -> Iterator[Problem]:
@@ -156,8 +171,14 @@ def _gpu_problems(names: Sequence[str]) -> Iterator[Problem]:
     holders: dict[tuple[str, str], list[Holding]] = defaultdict(list)
     for each in holdings:  # a GPU that is shared has several
         holders[each.allocation.node_id, each.gpu_id].append(each)
+    on_demand = _cut_on_demand({node for node, _ in holders})
     for (node, _), (first, *others) in holders.items():
-        trouble = _trouble(first.gpu, cards.get(first.gpu.parent, first.gpu), node)
+        card = cards.get(first.gpu.parent, first.gpu)
+        trouble = _trouble(first.gpu, card, node)
+        # Its driver cuts the card just after the allocation starts, and again just before it ends.
+        is_recut = card.uuid in on_demand and (trouble.retired_from or trouble.is_split)
+        if is_recut and not trouble.fault:
+            continue
         jobs = [each.allocation.job.name for each in (first, *others)]
         yield hardware.out_of_service(trouble, allocation=first.allocation_id, holders=jobs)
     # What a person declared, cordoned or marked needs no finding, but a fault in pasted output
@@ -201,6 +222,13 @@ def _label(gpu: Gpu) -> str:
 def _empty_cards(names: Sequence[str]) -> Iterator[Problem]:
     here = Gpu.objects.filter(node__in=names, present=True)
     split = here.filter(mig_enabled=True, fault="", cordoned=False, departure="")
-    for card in split.exclude(uuid__in=here.exclude(parent=None).values("parent")):
-        if card.uuid not in card.node.cards_with_unnamed_slices:
+    empty = list(split.exclude(uuid__in=here.exclude(parent=None).values("parent")))
+    on_demand = _cut_on_demand({card.node_id for card in empty})
+    for card in empty:
+        if card.uuid not in on_demand and card.uuid not in card.node.cards_with_unnamed_slices:
             yield hardware.no_slices(card.node_id, card.uuid, _label(card))
+
+
+def _cut_on_demand(nodes: Collection[str]) -> set[str]:
+    clusters = all_clusters().values() if nodes else ()
+    return {uuid for each in clusters for uuid in each.cards_cut_on_demand(nodes)}

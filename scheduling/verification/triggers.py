@@ -7,11 +7,12 @@ from typing import Any
 from django.db.models import F
 
 from audit import trail
+from gpuledger_agent.observation import KUBERNETES
 from gpuledger_agent.wire import NodeDescription
 from gpuledger_common import bulk, ledger_time
 from inventory.models import LastObservation, Node
 from inventory.polling.news import Sighted
-from scheduling.acting import removals
+from scheduling.acting import clusters, removals
 from scheduling.engine.checker import block_violations
 from scheduling.external import assignments
 from scheduling.models import Allocation, Job, Occupation
@@ -46,12 +47,16 @@ def after_polls(
         allocation.node.observed_at = lapsed[allocation.node_id]
         verdicts.note_expiry(allocation)
     latest = LastObservation.objects.select_related("node")
-    with_new_scheduler = []
+    with_new_scheduler, in_kubernetes = [], []
     for last in bulk.filter_in(latest, "node", changed):
         scheduler = last.node.scheduler
         assignments.follow(last.node, last.observation, lapsed.get(last.node_id))
         if last.node.scheduler != scheduler:
             with_new_scheduler.append(last.node_id)
+        if last.node.mirror_kind == KUBERNETES:
+            in_kubernetes.append(last.node_id)
+    for cluster in clusters.all_clusters().values() if in_kubernetes else ():
+        cluster.follow_slices(in_kubernetes)
     removals.review(with_new_scheduler)
     if sighted:
         sightings.take(sighted)

@@ -5,16 +5,27 @@ A card gets taints where those are enough to keep work off it. Otherwise its nod
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from datetime import timedelta
 
-from gpuledger.integrations.kubernetes import cache, cordons, evictions, objects, replies, taints
+from gpuledger.integrations.kubernetes import (
+    allocations,
+    cache,
+    cordons,
+    evictions,
+    mig,
+    objects,
+    replies,
+    taints,
+)
 from gpuledger.integrations.kubernetes.client import Client, KubernetesError, connect
 from gpuledger.integrations.kubernetes.descriptions import current_slices
 from gpuledger.integrations.kubernetes.taints import Device, Taints
 from gpuledger.integrations.mirrors.acting import MirrorCluster
 from gpuledger.integrations.mirrors.endpoints import endpoint_of
 from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger_common import bulk
 from inventory.models import Gpu, Node
 from inventory.watched_nodes import give_back_command
 from scheduling.acting.clusters import Memo, Outcome, Refused, Standing
@@ -32,6 +43,7 @@ NODE_WORDS = {
 
 class KubernetesCluster(MirrorCluster):
     takes_cards = True
+    look_every = timedelta(minutes=1)  # the mirror does not watch DeviceTaintRules
 
     def take_out(self, removal: Removal, memo: Memo) -> Outcome:
         return self._connected(memo, lambda client: self._read(client, removal, memo).take_out())
@@ -48,6 +60,17 @@ class KubernetesCluster(MirrorCluster):
         if cordons.NOTE in removal.memo or not commands:
             commands.append(give_back_command(self.scheduler, name))
         return " && ".join(commands)
+
+    def hides_second_cordon(self, removal: Removal) -> bool:
+        return cordons.NOTE in removal.memo
+
+    def cards_cut_on_demand(self, nodes: Collection[str]) -> Collection[str]:
+        return mig.cards_cut_on_demand(self.mirror, nodes)
+
+    def follow_slices(self, nodes: Collection[str]) -> None:
+        cutting = set(mig.cards_cut_on_demand(self.mirror, nodes).values())
+        for some in bulk.chunks(sorted(cutting)):
+            allocations.record_on(self.mirror, some, cache.Delta())
 
     def stop(self, action: SchedulerAction, memo: Memo) -> str:
         if not (node := self._name_of(action.node)):
@@ -81,8 +104,8 @@ class KubernetesCluster(MirrorCluster):
         )
         if taints.MARK in memo:
             (tainted := Taints(client, memo)).keep_only({})
-            if edited := [each.metadata.name for each in tainted.rules.values()]:
-                text = f"Someone has edited the DeviceTaintRule {edited[0]}, so it stays."
+            if tainted.edited:
+                text = f"Someone has edited the DeviceTaintRule {tainted.edited[0]}, so it stays."
                 outcome = Outcome(Standing.THEIRS, text)
         memo.clear()
         return outcome
@@ -122,7 +145,6 @@ class _NodeState:
     def outcome(self) -> Outcome:
         removal, standing = self._removal, self._standing
         why = self._why_taints_fall_short()
-        is_tainted = any(not each.is_edited for each in self._taints.rules.values())
         if standing == Standing.OURS and why and not removal.is_whole:
             return Outcome(
                 standing, f"gpuledger cordoned all of {removal.node} in Kubernetes, since {why}."
@@ -132,7 +154,9 @@ class _NodeState:
         if self._taints.was_one_deleted and standing != Standing.THEIRS:
             text = f"Someone deleted a DeviceTaintRule of gpuledger's for {removal.node}."
             return Outcome(Standing.PUT_BACK, text)
-        if removal.is_whole or why or not (removal.gpus or is_tainted):
+        if why and self._taints.edited and standing == Standing.IN_SERVICE:
+            return Outcome(standing, f"Someone edited a DeviceTaintRule for {removal.node}.")
+        if removal.is_whole or why or not (removal.gpus or self._taints.rules):
             return _of_node(standing, removal)
         uuids = sorted({each.gpu for each in self._taints.rules.values()})
         cards = uuids[0] if len(uuids) == 1 else f"{len(uuids):,} GPUs"

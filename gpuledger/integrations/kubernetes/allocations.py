@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from audit import trail
-from gpuledger.integrations.kubernetes import cache, claims, descriptions, objects
+from gpuledger.integrations.kubernetes import cache, claims, descriptions, mig, objects
 from gpuledger.integrations.kubernetes.claims import Given
 from gpuledger.integrations.kubernetes.objects import Claim, Pod, Slice
 from gpuledger.integrations.mirrors.models import Mirror
@@ -24,7 +24,7 @@ from scheduling.models import Allocation
 from scheduling.verification import early_sightings, review
 from scheduling.verification.rules.readings import binding
 
-NODES_PER_WRITE = 50
+NODES_PER_WRITE = 25
 
 
 @dataclass
@@ -51,18 +51,20 @@ def sync_allocations(lease: Lease, names: Collection[str], delta: cache.Delta) -
     mirror = lease.mirror
     uids = [node.uid for node in cache.by_key(mirror, objects.Node, names).values()]
     linked = mirror.nodes.filter(node__mirror=mirror.name).values_list("node", flat=True)
-    ended = defaultdict[str, list[Pod]](list)
-    for pod in delta.ended.values():
-        ended[pod.node].append(pod)
     ours = sorted(set(bulk.filter_in(linked, "remote_id", uids)))
     for some in bulk.chunks(ours, NODES_PER_WRITE):
         with lease.write_transaction():
-            # Read again under the lock: an agent may have taken over a node since.
-            rows = mirror.nodes.filter(node__in=some, node__mirror=mirror.name)
-            homes = {row.description.name: str(row.node_id) for row in rows}
-            pods = _load(mirror, homes, [each for name in homes for each in ended[name]], delta)
-            _record(mirror, pods)
+            record_on(mirror, some, delta)
             look_soon(some)
+
+
+@trail.requires_write
+def record_on(mirror: Mirror, nodes: Collection[str], delta: cache.Delta) -> None:
+    """Takes the ledger's names, and checks them under the lock: an agent may take over a node."""
+    rows = mirror.nodes.filter(node__in=nodes, node__mirror=mirror.name)
+    homes = {row.description.name: str(row.node_id) for row in rows}
+    ended = [pod for pod in delta.ended.values() if pod.node in homes]
+    _record(mirror, _load(mirror, homes, ended, delta))
 
 
 def end_on(mirror: Mirror, nodes: Sequence[Node], *, why: str) -> None:
@@ -90,9 +92,11 @@ def _load(
     ever = {key: [*now.get(key, ()), *reversed(delta.past_claims.get(key, ()))] for key in keys}
     slices = cache.by_node(mirror, Slice, homes)
     devices = {name: _devices(slices[name]) for name in homes}
+    cutting = [homes[name] for name, its in devices.items() if any(e.place for e in its.values())]
+    cut = mig.seen_beside_pods(cutting)
     for pod in every:
         try:
-            if given := claims.given_to(pod, ever, devices[pod.node]):
+            if given := claims.given_to(pod, ever, devices[pod.node], cut.get(pod.uid, {})):
                 pods.given[pod.uid] = given
         except claims.Unknown as why:
             pods.unknown[pod.uid] = f"The pod {pod.namespace}/{pod.name} is not checked: {why}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuledger.integrations.kubernetes.objects import Claim, Device, Pod, Result
+from gpuledger.integrations.kubernetes.objects import Claim, Device, Place, Pod, Result
 from scheduling.verification.rules.types import NO_CONTAINER
 
 Devices = Mapping[tuple[str, str], Device]  # by pool and name
@@ -19,8 +19,13 @@ class Given(NamedTuple):
     is_share: bool  # its driver gives out one of its devices to several claims
 
 
-def given_to(pod: Pod, claims: Mapping[str, Sequence[Claim]], devices: Devices) -> Given | None:
-    """None if it holds no GPU, or if a claim is not yet its own. `claims` has the newest first."""
+def given_to(
+    pod: Pod, claims: Mapping[str, Sequence[Claim]], devices: Devices, cut: Mapping[Place, str]
+) -> Given | None:
+    """None if it holds no GPU, or if a claim is not yet its own.
+
+    `claims` has the newest first. `cut` has the UUIDs of the node's slices while the pod runs.
+    """
     results: dict[str, tuple[Result, ...]] = {}
     for key in pod.claims:
         claim = next((each for each in claims.get(key, ()) if each.is_reserved_for(pod)), None)
@@ -36,7 +41,7 @@ def given_to(pod: Pod, claims: Mapping[str, Sequence[Claim]], devices: Devices) 
         raise Unknown("it has admin access to some GPUs, and holds others")
     if pod.has_plugin_gpus:
         raise Unknown("it has GPUs from both a device plugin and a claim")
-    uuids = {each: _uuid(each, devices) for each in every}
+    uuids = {each: _uuid(each, devices, cut) for each in every}
     gpus: dict[str, set[str]] = {}
     for container, result in _uses(pod, results):
         gpus.setdefault(container, set()).add(uuids[result])
@@ -57,12 +62,16 @@ def _uses(pod: Pod, results: Mapping[str, Sequence[Result]]) -> Iterator[tuple[s
                 yield use.container, result
 
 
-def _uuid(result: Result, devices: Devices) -> str:
+def _uuid(result: Result, devices: Devices, cut: Mapping[Place, str]) -> str:
     device = devices.get((result.pool, result.device))
     if not device:
         raise Unknown(f"no ResourceSlice of its node lists its device {result.device}")
     if device.is_passed_through:
         raise Unknown(f"its device {result.device} is passed through to a virtual machine")
+    if place := device.place:
+        if place not in cut:
+            raise Unknown(f"no agent has seen it running while its slice {result.device} was cut")
+        return cut[place]
     if not device.uuid:
         raise Unknown(f"the driver gives no UUID for its device {result.device}")
     return device.uuid

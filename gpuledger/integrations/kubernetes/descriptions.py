@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from operator import attrgetter
 
 from gpuledger.integrations.kubernetes.objects import Device, Node, Slice
 from gpuledger_agent.wire import Fingerprint, Gpu, Host, Labels, NodeDescription
@@ -35,6 +37,11 @@ def describe(node: Node, current: Sequence[Slice], before: Sequence[Gpu]) -> Nod
     passed_through = {each.pci_bus_id for each in devices if each.is_passed_through}
     kept = (gpu for gpu in before if not is_whole(current) or gpu.pci_bus_id in passed_through)
     gpus = {gpu.uuid: gpu for gpu in (*kept, *(gpu for each in devices for gpu in _gpus(each)))}
+    for device in filter(attrgetter("place"), devices):
+        # The whole card is on offer too, if the driver can turn its MIG mode off.
+        card = gpus.get(device.parent) or _gpu(device, device.parent, device.model, None)
+        if not card.has_unnamed_slices:
+            gpus[card.uuid] = replace(card, has_unnamed_slices=True)
     in_order = sorted(gpus.values(), key=lambda gpu: (gpu.pci_bus_id or "", gpu.uuid))
     fingerprint = Fingerprint(Host(0, node.memory_mib, node.disk_mib), tuple(in_order))
     labels = Labels(node.zone or "dc1", node_class=node.instance_type)
@@ -47,21 +54,21 @@ def _gpus(device: Device) -> Iterator[Gpu]:
     """The driver does not list a card that is split, so its slices stand for it too."""
     if not device.uuid:
         return
-
-    def gpu(uuid: str, model: str, memory_mib: int | None, parent: str = "") -> Gpu:
-        return Gpu(
-            uuid,
-            model,
-            memory_mib=memory_mib,
-            pci_bus_id=device.pci_bus_id,
-            parent=parent or None,
-            mig_enabled=uuid == device.parent,
-            compute_capability=device.compute_capability,
-            driver_version=device.driver_version,
-            cuda_version=device.cuda_version,
-        )
-
     model = f"{device.model} MIG {device.profile}" if device.profile else device.model
-    yield gpu(device.uuid, model, device.memory_mib, device.parent)
+    yield _gpu(device, device.uuid, model, device.memory_mib)
     if device.parent:
-        yield gpu(device.parent, device.model, None)
+        yield _gpu(device, device.parent, device.model, None)
+
+
+def _gpu(device: Device, uuid: str, model: str, memory_mib: int | None) -> Gpu:
+    return Gpu(
+        uuid,
+        model,
+        memory_mib=memory_mib,
+        pci_bus_id=device.pci_bus_id,
+        parent=None if uuid == device.parent else device.parent or None,
+        mig_enabled=uuid == device.parent,
+        compute_capability=device.compute_capability,
+        driver_version=device.driver_version,
+        cuda_version=device.cuda_version,
+    )

@@ -3,8 +3,10 @@
 An object's `key` is how other objects name it. Nothing here changes with a mere heartbeat.
 """
 
+import re
 from contextlib import suppress
 from datetime import datetime
+from typing import NamedTuple
 
 from kubernetes.utils import parse_quantity
 from msgspec import Struct
@@ -15,6 +17,8 @@ from gpuledger_agent.uuids import normalise_uuid
 
 DRIVER = "gpu.nvidia.com"
 PASSED_THROUGH = "vfio"  # a device for a virtual machine, which NVML does not see
+# The driver names a slice for its card, its profile's name and id, and its first memory slice.
+_SLICE_NAME = re.compile(r"gpu-\d+-mig-.+-(\d{1,9})-(\d{1,9})")
 ZONE, INSTANCE_TYPE = "topology.kubernetes.io/zone", "node.kubernetes.io/instance-type"
 
 
@@ -51,6 +55,18 @@ class Device(Struct, frozen=True, omit_defaults=True):
     driver_version: str | None = None
     cuda_version: str | None = None
     is_passed_through: bool = False
+
+    @property
+    def place(self) -> "Place | None":
+        """Where the driver will cut it, if it is cut on demand."""
+        found = _SLICE_NAME.fullmatch(self.name) if self.parent and not self.uuid else None
+        return Place(self.parent, int(found[1]), int(found[2])) if found else None
+
+
+class Place(NamedTuple):
+    card: str
+    profile_id: int
+    start: int
 
 
 class Slice(Kept, frozen=True):

@@ -1,6 +1,7 @@
 """Keeping new claims off single devices, with a DeviceTaintRule for each.
 
-Our rules have a label whose random value is in the memo. A rule that a person has edited is theirs.
+Our rules have a label whose random value is in the memo. A rule that a person has edited is theirs:
+it stays, but may no longer keep work off its device, so that gets a new one.
 """
 
 import secrets
@@ -70,8 +71,10 @@ class Taints:
     def __init__(self, client: Client, memo: Memo) -> None:
         self._client, self._memo, self._version = client, memo, ""
         self.obstacle = ""  # why no rule can be added
-        self.rules = {each.device: each for each in self._list()}
-        names = {each.metadata.name for each in self.rules.values()}
+        listed = self._list()
+        self.rules = {each.device: each for each in listed if not each.is_edited}
+        self.edited = sorted(each.metadata.name for each in listed if each.is_edited)
+        names = {each.metadata.name for each in listed}
         self.was_one_deleted = not (self.obstacle or names.issuperset(memo.get(SEEN, ())))
         self._note()
 
@@ -82,7 +85,7 @@ class Taints:
                 self._add(device, uuid, reason)
 
     def keep_only(self, devices: Mapping[Device, str]) -> None:
-        for rule in [e for e in self.rules.values() if not (e.device in devices or e.is_edited)]:
+        for rule in [e for e in self.rules.values() if e.device not in devices]:
             del self.rules[rule.device]
             self._note()  # or, after a crash, this would pass for a person's doing
             self._memo.save()
@@ -112,7 +115,7 @@ class Taints:
     def _add(self, device: Device, uuid: str, reason: str) -> None:
         mark = self._memo.setdefault(MARK, secrets.token_hex(8))
         self._memo.save()
-        digest = sha256(f"{mark}/{device.pool}/{device.name}".encode()).hexdigest()[:10]
+        digest = sha256("/".join([mark, *device, *self.edited]).encode()).hexdigest()[:10]
         rule = {
             "apiVersion": self._version,
             "kind": "DeviceTaintRule",

@@ -19,7 +19,7 @@ class MirrorCluster(Cluster):
     def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
         self.name, self.scheduler, self.dry_run = mirror.actor, mirror.kind, mirror.dry_run
-        self.is_behind = bool(mirror.problem)
+        self.is_behind, self.error = bool(mirror.problem), mirror.error
 
     def has(self, node: Node) -> bool:
         return node.mirror == self.mirror.name
@@ -29,6 +29,9 @@ class MirrorCluster(Cluster):
 
     def cap(self) -> int:
         return self.mirror.removal_cap(Node.objects.filter(mirror=self.mirror.name).count())
+
+    def hides_second_cordon(self, removal: Removal) -> bool:
+        return True
 
     def refusals(self, power: Power, nodes: Sequence[Node]) -> dict[str, str]:
         try:

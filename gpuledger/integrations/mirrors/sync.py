@@ -20,6 +20,7 @@ from gpuledger_common import ledger_time
 from gpuledger_common.errors import Conflict, NotFound
 from inventory.readers.reply import printable
 from scheduling.acting.actions import retry_now
+from scheduling.acting.removals import note_outage
 
 WAIT_SECONDS = 10  # of a blocking query
 # A blocking query holds one of a worker's threads, and polls need them too.
@@ -101,12 +102,15 @@ def _sync(lease: Lease, *, everything: bool, changes: Changes | None = None) -> 
     except MirrorError as failure:
         error, nodes_changed, mirror.indexes = str(failure), bool(mirror.indexes), {}
     with lease.write_transaction():
+        was_failing = bool(mirror.error)
         _note_error(mirror, error)
         is_ageing = (mirror.nodes_fresh_until or trail.now()) - trail.now() < FRESH_FOR / 2
         if everything or is_ageing or nodes_changed:
             nodes.set_states(mirror)
         mirror.synced_at = mirror.synced_at if error else trail.now()
         mirror.save(update_fields=SYNCED_FIELDS)
+        if was_failing != bool(error):
+            note_outage(mirror.actor)
 
 
 def _read(lease: Lease, everything: bool, changes: Changes | None) -> bool:

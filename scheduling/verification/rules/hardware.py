@@ -8,7 +8,7 @@ from gpuledger_agent.wire import Fingerprint, Health
 from scheduling.verification.rules.types import Kind, Problem, Severity
 from scheduling.verification.rules.wording import listed, with_holder
 
-TURNED_UP = "turned_up:"
+TURNED_UP, POLL_KEY = "turned_up:", "poll:"
 ABOUT_A_CARD = ("gpu:", "mig:", TURNED_UP)  # how the keys of such findings start
 _STOP = "Stop the job that holds it, and submit it again."
 
@@ -33,7 +33,7 @@ def poll_failed(node: str, error: str, holders: Sequence[tuple[str, str]]) -> Pr
     """`holders` has a UUID and a job's name for each holding on the node."""
     affected = f" Affected: {listed(sorted({job for _, job in holders}))}." if holders else ""
     return Problem(
-        key=f"poll:{node}",
+        key=POLL_KEY + node,
         kind=Kind.HARDWARE,
         severity=Severity.CRITICAL if holders else Severity.WARNING,
         node=node,
