@@ -53,6 +53,8 @@ class Scheduler(Cluster):
         return self.look(removal, memo)
 
     def look(self, removal, memo):
+        if removal.node_id in self.unreachable:
+            raise TryAgain("It cannot be reached.")
         if removal.node_id in self.theirs:
             return Outcome(Standing.THEIRS, "A person has it out.")
         if removal.node_id in self.out:

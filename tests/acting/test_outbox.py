@@ -1,9 +1,14 @@
 """An action is stored with its event, tried until done, and shown with its result."""
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 
+from audit import trail
+from audit.kinds import Touches
 from audit.models import Event
-from scheduling.acting import outbox
+from inventory.models import Node
+from scheduling.acting import outbox, removals
 from tests.acting.fleet import WHOLE, history, states
 
 
@@ -26,6 +31,29 @@ def test_a_failure_is_tried_again_with_one_event_and_delays_no_other(api, schedu
     done = api.get(f"/scheduler-actions/{waiting['id']}")
     assert (done["state"], done["reason"]) == ("done", "n1 is cordoned (loud)")
     assert events() == ["requested", "requested", "failed", "ended", "ended"]
+
+
+def test_a_node_that_cannot_be_read_is_not_shown_as_out(api, scheduler, cards):
+    api.post("/nodes/n1/cordon")
+    assert states(api) == {"n1": "out"}
+    scheduler.unreachable = {"n1"}
+    assert states(api) == {"n1": "unknown"}
+    assert "It cannot be reached." in api.get("/nodes/n1")["removal"]["text"]
+    scheduler.unreachable = set()
+    assert states(api) == {"n1": "out"}
+
+
+def test_many_nodes_are_taken_out_in_as_few_queries_as_one(api, scheduler, cards):
+    def queries(*names):
+        with trail.write_transaction():
+            Node.objects.filter(name__in=names).update(cordoned=True)
+            trail.touch(Touches.NODE, names)
+            with CaptureQueriesContext(connection) as captured:
+                removals.update(names)
+        return len(captured)
+
+    assert queries("n1") == queries("n2", "n3")
+    assert states(api) == dict.fromkeys(cards, "out")
 
 
 def test_a_bug_in_one_send_is_logged_and_not_shown(api, scheduler, cards, caplog, monkeypatch):

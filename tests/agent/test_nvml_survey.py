@@ -41,6 +41,12 @@ def test_a_process_on_a_split_card_is_on_its_slice(plug_in, reader):
     assert (its_slice.gpu_instance, its_slice.compute_instance, survey.unlisted) == (3, 0, {})
 
 
+def test_a_slice_tells_where_it_was_cut_if_the_driver_does(plug_in, reader):
+    append(plug_in("a100-x3-mig.ini"), "[mig a1]", "profile_id = 14", "placement_start = 0")
+    places = [(each.profile_id, each.placement_start) for each in reader.read().gpus[:3]]
+    assert places == [(None, None), (None, None), (14, 0)]
+
+
 def test_a_list_that_cannot_be_read_is_not_an_empty_one(plug_in, reader):
     append(plug_in(), "[gpu a]", "compute_processes = !NO_PERMISSION", "[gpu b]", "mps_processes =")
     survey = reader.read()

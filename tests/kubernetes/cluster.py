@@ -84,14 +84,14 @@ class Cluster:
 
         return until(pod, self.describe)
 
-    def unschedulable(self, name):
-        """Waits until the scheduler has found no room for the pod, and returns why."""
+    def wait_for_refusal(self, pod, reason):
+        """Waits until the scheduler says this of a pod that it has no room for."""
 
-        def reasons():
-            conditions = self.api.get("Pod", name)["status"].get("conditions", ())
-            return [each["message"] for each in conditions if each.get("reason") == "Unschedulable"]
+        def messages():
+            conditions = self.api.get("Pod", pod)["status"].get("conditions", ())
+            return [each.get("message", "") for each in conditions]
 
-        return until(reasons, self.describe)[0]
+        until(lambda: any(reason in each for each in messages()), self.describe)
 
     def describe(self):
         return self.api.kubectl("get", "nodes,pods,resourceclaims,events", "--all-namespaces")
@@ -133,6 +133,8 @@ class Cluster:
             *(f"--kubeconfig={self.api.kubeconfig_of(self._user)}", f"--node-ip={NODE_ADDRESS}"),
             containerd=os.environ["CONTAINERD_BIN"],
             featureGates=dict.fromkeys(gates, True),
+            # If a claim cannot be prepared at once, the pod waits this long for another try.
+            syncFrequency="3s",
             # For `kubectl logs` and `exec`. Nothing outside the sandbox can reach it.
             enableServer=True,
             authentication={"webhook": {"enabled": False}, "anonymous": {"enabled": True}},

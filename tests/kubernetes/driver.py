@@ -19,7 +19,8 @@ SLICES = tuple(gpu_uuid(f"watched/split/{position}", "MIG") for position in rang
 INSTANCES = {SLICES[0]: (7, 66, 67), SLICES[1]: (8, 75, 76)}
 DEVICES = {
     **{gpu.uuid: objects.gpu_device(gpu) for gpu in GPUS},
-    **{uuid: objects.mig_device(SPLIT_CARD, uuid, at) for at, uuid in enumerate(SLICES)},
+    SLICES[0]: objects.mig_device(SPLIT_CARD, SLICES[0], 0),
+    SLICES[1]: objects.mig_device(SPLIT_CARD, None, 1),  # as if it were cut on demand
 }
 
 
@@ -55,10 +56,11 @@ def split_card_lines():
     card = SPLIT_CARD
     yield from ("[gpu e]", f"uuid = {card.uuid}", f"name = {card.model}", f"minor = {card.minor}")
     yield from ("pci_bus_id = 00000000:CC:00.0", "memory_mib = 81920", "mig_mode = yes")
-    for uuid, (instance, *_) in INSTANCES.items():
+    for start, (uuid, (instance, *_)) in enumerate(INSTANCES.items()):
         yield from (f"[mig e{instance}]", "parent = e", f"uuid = {uuid}", "memory_mib = 9728")
         yield from (f"name = {card.model} MIG 1g.10gb", "gpu_slices = 1", "sm_count = 14")
         yield from (f"gpu_instance = {instance}", "compute_instance = 0")
+        yield from ("profile_id = 19", f"placement_start = {start}")
         yield from ("compute_processes = none", "graphics_processes = none")
 
 

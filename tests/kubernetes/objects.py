@@ -19,8 +19,9 @@ def gpu_device(gpu):
 
 
 def mig_device(card, uuid, position):
-    """A 1g.10gb slice that was cut beforehand. NVML numbers that profile 19."""
-    about = {"type": "mig", "uuid": uuid, "parentUUID": card.uuid, "profile": "1g.10gb"}
+    """A 1g.10gb slice, whose profile NVML numbers 19. With no UUID, it is cut on demand."""
+    about = {"type": "mig", "parentUUID": card.uuid, "profile": "1g.10gb"}
+    about |= {"uuid": uuid} if uuid else {}
     capacity = {"memory": "9728Mi", "multiprocessors": "14", f"memorySlice{position}": "1"}
     return {
         "name": f"gpu-{card.minor}-mig-1g10gb-19-{position}",
@@ -63,7 +64,7 @@ def claim(name, *uuids, count=1, device_class=DRIVER):
     """Asks for all of these devices, or for `count` of any."""
     exactly = {"deviceClassName": device_class, "count": len(uuids) or count}
     if uuids:
-        exactly["selectors"] = [_selector(f"{ATTRIBUTES}.uuid in {list(uuids)}")]
+        exactly["selectors"] = [_selector(f"{ATTRIBUTES}.?uuid.orValue('') in {list(uuids)}")]
     spec = {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}
     return {"kind": "ResourceClaim", "metadata": {"name": name}, "spec": spec}
 

@@ -74,6 +74,32 @@ def test_a_cordon_that_a_person_took_over_unseen_stays(prod, commands):
     assert "gpuledger/cordon" not in prod.annotations()
 
 
+def test_a_second_cordon_is_seen_if_it_was_applied_but_kubectl_sends_none(prod):
+    fault(A)
+    prod.settled()
+    before = prod.server.get("Node", "n1")
+    prod.by_hand("kubectl cordon n1")
+    assert prod.server.get("Node", "n1") == before
+    assert "To keep it out for longer, cordon it here" in prod.removal()["text"]
+    prod.server.apply({"kind": "Node", "metadata": {"name": "n1"}, "spec": {"unschedulable": True}})
+    assert clear(prod) == (True, None)
+
+
+def test_a_cordon_that_cannot_be_read_is_unknown(prod):
+    def next_step():
+        [finding] = prod.api.items("/findings?open=true")
+        return finding["next_step"]
+
+    fault(A)
+    prod.settled()
+    prod.server.token("mirror", [])
+    prod.sync(status=409)
+    assert (prod.removal()["state"], "cannot tell" in next_step()) == ("unknown", True)
+    outbox.send_due()
+    prod.grant(CORDON_NODES)
+    assert (prod.settled(), "cannot tell" in next_step()) == ((True, "out"), False)
+
+
 def test_a_persons_cordon_between_our_read_and_our_write_stays(prod):
     prod.before_write = lambda: prod.by_hand("kubectl cordon n1")
     fault(A)

@@ -33,10 +33,14 @@ class Installation(Site):
         with tempfile.TemporaryDirectory() as folder:
             cluster.load_image(agent_image.build(Path(folder)))
         manual = (CHECKOUT / "docs/kubernetes.md").read_text()
-        _build, install, add_mirror = re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)
-        self._shell(install)
-        until(lambda: "data" in self.api.get("Secret", "gpuledger-mirror", "gpuledger"))
-        self._shell(add_mirror)
+        blocks = re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)
+        _build, self._install, self.add_mirror, self.upgrade, self.uninstall = blocks
+
+    def install(self):
+        if not self.api.get("DaemonSet", "gpuledger-agent", "gpuledger"):
+            self.shell(self._install)
+            until(lambda: "data" in self.api.get("Secret", "gpuledger-mirror", "gpuledger"))
+            self.shell(self.add_mirror)
 
     def provision(self):
         """Does what the GPU Operator does for a new node."""
@@ -69,9 +73,9 @@ class Installation(Site):
 
     def describe(self):
         log = self.box.run("sh", "-c", "cat /var/log/pods/gpuledger_*/agent/* || true")
-        return log, self.poll(), self.get("/mirrors/prod"), self.cluster.describe()
+        return log, self.poll(), self.get("/mirrors"), self.cluster.describe()
 
-    def _shell(self, commands):
+    def shell(self, commands):
         values = {
             "imagePullPolicy": "Never",
             "extraEnv": [{"name": "NVML_STUB_NODE", "value": f"/proc/1/root{self.cards}"}],
@@ -79,7 +83,7 @@ class Installation(Site):
         (file := self.box.folder / "values.json").write_text(json.dumps(values))
         self.box.run(
             *("bash", "-eo", "pipefail", "-c"),
-            f'cd {CHECKOUT}; helm() {{ command helm "$@" --values {file}; }}\n{commands}',
+            f"cd {CHECKOUT}\n{commands}".replace("helm install", f"helm install --values {file}"),
             PATH=f"{kubernetes_program('helm').parent}:{os.environ['PATH']}",
             HOME=self.box.folder,
             KUBECONFIG=self.api.kubeconfig,
@@ -98,6 +102,7 @@ def installation(shared_cluster):
 
 @pytest.fixture
 def site(installation):
+    installation.install()
     installation.provision()
     installation.wait_until_ready()
     installation.api.kubectl("delete", "pods,resourceclaims", "--all")
@@ -112,7 +117,7 @@ def test_the_pod_verifies_other_pods_and_catches_a_wrong_card(site):
 
     assert set(site.wait_for(train="verified", wrong="drift")["train"]["gpus"]) == {A, B}
 
-    [finding] = [each for each in site.findings() if each["kind"] != "hardware"]
+    [finding] = site.findings()
     assert (finding["kind"], finding["missing"], finding["unexpected"]) == ("mismatch", [C], [D])
 
 
@@ -122,6 +127,7 @@ def test_a_reimaged_node_joins_again_before_it_has_a_driver(site):
     site.replace_pod()
     until(lambda: len(site.events("node.joined")) > joins, site.describe)
     until(lambda: "was not found" in site.poll().get("detail", ""), site.describe)
+    assert site.findings() == []
 
     site.provision()
 
@@ -146,3 +152,23 @@ def test_a_node_that_leaves_with_work_on_it_retires_and_can_come_back(site):
     until(lambda: site.api.get("Node", "rack2"))
     site.provision()
     site.wait_until_ready(joins + 1)
+
+
+def test_an_upgrade_to_another_mirror_keeps_the_node_and_uninstalling_leaves_nothing(site):
+    joins, [old_pod] = len(site.events("node.joined")), site.agent_pods()
+
+    site.shell(site.upgrade.replace("image=$IMAGE", "image=$IMAGE,mirror=east"))
+    until(lambda: site.agent_pods() not in ([], [old_pod]), site.describe)
+    site.wait_until_ready()
+    site.delete("/mirrors/prod")
+    site.shell(site.add_mirror.replace("prod", "east"))
+
+    until(lambda: "through the mirror east" in str(site.events("node.edited")), site.describe)
+    until(lambda: site.get("/nodes/rack2")["mirror"] == "east", site.describe)
+    assert len(site.events("node.joined")) == joins
+
+    site.shell(site.uninstall.replace("prod", "east"))
+
+    assert (site.get("/nodes/rack2")["state"], site.items("/mirrors")) == ("retired", [])
+    assert (site.agent_pods(), site.findings()) == ([], [])
+    assert "gpuledger" not in site.api.kubectl("get", "clusterroles,clusterrolebindings,namespaces")

@@ -50,6 +50,7 @@ def given(results, containers=None, status=None, reserved_for=UID, **spec):
         objects.pod_of(msgspec.convert(pod, replies.Pod)),
         {"ns/c": [objects.claim_of(msgspec.convert(claim, replies.ResourceClaim))]},
         devices,
+        {},
     )
 
 

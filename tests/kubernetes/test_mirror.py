@@ -4,11 +4,13 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from gpuledger.integrations.kubernetes import allocations, reading
+from gpuledger.integrations.kubernetes import allocations, cache, reading, replies
 from gpuledger.integrations.kubernetes.client import KubernetesError
 from gpuledger.integrations.kubernetes.kind import KIND
+from gpuledger.integrations.kubernetes.objects import node_of
 from gpuledger.integrations.kubernetes.rbac import READ_RULES
 from gpuledger.integrations.mirrors import sync
 from gpuledger.integrations.mirrors.models import Mirror
@@ -105,17 +107,46 @@ def test_mig_slices_are_told_apart(cluster, node):
     assert verdicts(cluster) == {"r": "verified", "w": "drift"}
 
 
-def test_a_slice_with_no_uuid_is_a_warning_until_its_pod_ends(cluster, node):
-    on_demand = objects.mig_device(CARDS[0], MIG[0], 0)
-    del on_demand["attributes"]["uuid"]
-    cluster.add_node(devices=[*DEVICES.values(), on_demand])
-    pod = cluster.start("small", devices=[on_demand])
+def test_a_slice_that_is_cut_on_demand_is_known_by_its_place_while_its_pod_runs(cluster, node):
+    def cut(*uuids):
+        about = {"model": "NVIDIA L4 MIG 1g.10gb", "parent": A, "profile_id": 19}
+        node.gpus[4:] = [Gpu(e, placement_start=at, **about) for at, e in enumerate(uuids)]
+
+    devices = [objects.mig_device(CARDS[0], None, at) for at in range(2)]
+    cluster.add_node(devices=[*devices, DEVICES[B], DEVICES[C], DEVICES[D]])
+    pod = cluster.start("small", devices=devices[:1])
+    cluster.sync()
+    node.gpus[0] = replace(node.gpus[0], mig_enabled=True)
+    cut(MIG[1])  # an earlier pod's
+    poll(node)
     [warning] = cluster.sync()["warnings"]
-    assert "default/small is not checked: the driver gives no UUID" in warning
-    poll(node, running(pod, [A], uses=[A]))
-    assert (cluster.live(), cluster.findings("")) == ({}, [])
-    cluster.finish("small")
+    assert "default/small is not checked: no agent has seen it" in warning
+    assert cluster.live() == {}
+
+    for uuid in MIG[1], MIG[0]:  # the agent's first reading of an idle card may be old
+        cut(uuid)
+        poll(node, running(pod, [uuid]))
+        poll(node, running(pod, [uuid]))
+        assert (cluster.live(), verdicts(cluster)) == ({"small": [uuid]}, {"small": "verified"})
     assert cluster.sync()["warnings"] == []
+
+    cut()
+    poll(node)
+    cluster.finish("small")
+    cluster.sync()
+    assert (cluster.live(), cluster.findings("")) == ({}, [])
+
+
+def test_a_heartbeat_is_no_reason_for_a_turn(cluster):
+    cluster.sync()
+    mirror, [stored] = Mirror.objects.get(), cluster.server.items("Node")
+    kept = node_of(msgspec.convert(stored, replies.Node))
+    updates = [
+        reading.Update("n1", kept),
+        reading.Update("n1", kept, is_deleted=True),
+        reading.Update("n1", msgspec.structs.replace(kept, is_cordoned=True)),
+    ]
+    assert [cache.is_news(mirror, reading.NODES, [e]) for e in updates] == [False, True, True]
 
 
 def test_a_pod_that_came_and_went_between_two_turns_is_judged(cluster, node, monkeypatch):

@@ -13,7 +13,9 @@ from gpuledger_agent import pod, wire
 from gpuledger_agent.errors import AgentError
 from gpuledger_agent.options import Options
 from inventory.enrolment.authority import authority
+from inventory.enrolment.pods import SETTLING
 from inventory.models import Agent, Gpu, Node
+from scheduling.verification import hardware_findings
 from tests.api_client import Api, gpu_uuid
 from tests.kubernetes import objects
 from tests.kubernetes.api_server import api_server, path_of
@@ -217,7 +219,7 @@ def test_two_clusters_may_each_have_a_node_of_one_name(pods, start, api):
     assert clusters == {"n1": "prod", "n1.test": "test"}
 
 
-def test_a_node_retires_once_it_is_silent_and_has_left_its_cluster(pods, start, api):
+def test_a_node_retires_once_it_is_silent_and_has_left_its_cluster(pods, start, api, clock):
     for name, machine in ("gone", "a"), ("down", "b"), ("answering", "c"):
         agent = start(pods.token(name), name, name, machine)
         api.post(f"/nodes/{name}/poll")
@@ -229,7 +231,34 @@ def test_a_node_retires_once_it_is_silent_and_has_left_its_cluster(pods, start, 
     retire_departed_nodes()
     assert states() == {"gone": "retired", "down": "stale", "answering": "ready"}
     assert "prod no longer has the node gone" in Event.objects.get(kind="node.retired").reason
-    assert [each["node"] for each in api.items("/findings?open=true")] == ["down"]
+    hardware_findings.sweep()
+    assert api.items("/findings") == []
+    clock(seconds=SETTLING.total_seconds())
+    hardware_findings.sweep()
+    assert [each["node"] for each in api.items("/findings")] == ["down"]
+
+
+def test_a_silent_node_that_has_work_is_reported_at_once(pods, start, api):
+    agent = start(pods.token())
+    api.post("/nodes/n1/poll")
+    api.post("/jobs", {"name": "train", "gpus": 1})
+    agent.close()
+    api.post("/nodes/n1/poll", status=409)
+    assert [each["severity"] for each in api.items("/findings")] == ["critical"]
+
+
+def test_a_node_follows_its_chart_to_a_mirror_that_is_added_later(pods, start, api):
+    start(pods.token()).close()
+    api.delete("/mirrors/prod")
+    token, owed = pods.token(audience=f"gpuledger/east/{authority().pin}"), []
+    start(token, on_carrying_on=owed.append)
+    Pods(pods.kubernetes, api, "east")
+    [confirm] = owed
+    confirm(token)
+    api.post("/mirrors/east/sync")
+    assert list(Node.objects.values_list("name", "mirror", "agent__cluster")) == [
+        ("n1", "east", "east")
+    ]
 
 
 def test_in_an_outage_no_node_retires_and_a_joined_pod_restarts(pods, start, api):

@@ -135,13 +135,17 @@ def test_a_persons_cordon_and_rules_stay(prod):
     assert clear(prod) == (True, None, ["gpu-0"])
 
 
-def test_a_rule_that_a_person_has_edited_stays(prod):
+def test_a_rule_that_a_person_has_edited_stays_and_its_card_gets_another(prod, clock):
     fault(A)
     prod.settled()
     [rule] = prod.server.items("DeviceTaintRule")
-    harder = {"spec": {"taint": {"effect": "NoExecute"}}}
-    prod.server.patch("DeviceTaintRule", rule["metadata"]["name"], harder)
-    assert clear(prod) == (False, None, ["gpu-0"])
+    elsewhere = {"spec": {"deviceSelector": {"device": "gpu-3"}}}
+    prod.server.patch("DeviceTaintRule", rule["metadata"]["name"], elsewhere)
+    clock(minutes=1)
+    outbox.send_due()
+    assert (prod.is_cordoned(), tainted(prod)) == (False, ["gpu-0", "gpu-3"])
+    assert settled(prod) == (False, "out", ["gpu-0", "gpu-3"])
+    assert clear(prod) == (False, None, ["gpu-3"])
 
 
 def test_the_command_that_a_removal_of_the_mirror_names_puts_the_card_back(prod):

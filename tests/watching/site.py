@@ -75,7 +75,10 @@ class Site(Api):
             found = {name.partition("-")[0]: each for name, each in live.items()}
             return {name: each["verdict"] for name, each in found.items()} == verdicts and [found]
 
-        return until(settled, lambda: (self.live(), self.findings(), self.poll()))[0]
+        return until(settled, self.describe)[0]
+
+    def describe(self):
+        return str((self.live(), self.findings(), self.poll()))
 
     def findings(self):
         return self.items("/findings?open=true")
