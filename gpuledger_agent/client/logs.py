@@ -61,6 +61,8 @@ def _started(server: Server, job: Json) -> Json:
 def _instances(server: Server, job: Json, number: int | None) -> list[Json]:
     if number is not None and not 0 <= number < job["count"]:
         raise AgentError(f"The instances of {job['name']} are 0 to {job['count'] - 1}.")
+    if job.get("via"):
+        raise AgentError(_where_nomad_has_it(job))
     if (started := _started(server, job))["folder"]:
         chosen = (each for each in started["instances"] if number in (None, each["instance"]))
         return sorted(chosen, key=lambda each: each["instance"])
@@ -72,6 +74,15 @@ def _instances(server: Server, job: Json, number: int | None) -> list[Json]:
         )
     detached = {"allocation": "", "instance": 0, "node": "this node", "message": ""}
     return [{**detached, "state": "ended", "output": str(path)}]
+
+
+def _where_nomad_has_it(job: Json) -> str:
+    kept = f"Nomad runs {job['name']}, and keeps its output."
+    placed = [each["binding"] for each in job["allocations"] if each["binding"]]
+    if not placed:
+        return f"{kept} Nomad has not placed it."
+    namespace, id = job["handovers"][-1]["namespace"], placed[-1].partition(":")[2]
+    return f"{kept} `nomad alloc logs -namespace={namespace} {id}` prints its latest instance's."
 
 
 class _Printer:

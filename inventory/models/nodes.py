@@ -195,11 +195,15 @@ class Node(models.Model):
     @property
     def unavailable(self) -> str:
         """Why nothing is placed here, to complete "<name> is ..."; empty if it takes jobs."""
+        return self.why_unavailable(is_handed_over=False)
+
+    def why_unavailable(self, *, is_handed_over: bool) -> str:
+        """A job that is handed over to the node's scheduler is not kept off by that scheduler."""
         if self.maintenance_until:
             return "in maintenance"
         if self.state != Node.State.READY:
             return self.state
-        if self.watched_by:
+        if self.watched_by and not is_handed_over:
             return f"watched ({self.watched_by} hands out its GPUs)"
         if self.fabric_error:
             return f"not ready for CUDA ({self.fabric_error})"

@@ -48,8 +48,7 @@ def wind_down(allocations: Sequence[Allocation], *, actor: str, reason: str = ""
         )
     bulk.update(allocations, ["ending", "exit_code", "stopping_since", "review_at"])
     stop_warnings.forget("allocation", (each.id for each in allocations))
-    outbox.order_stops(allocations)
-    handovers.order_stops(allocations)
+    _order_stops(allocations)
     schedule.poll_soon({each.node_id for each in allocations})
 
 
@@ -85,12 +84,17 @@ def end(allocations: Sequence[Allocation], *, actor: str, reason: str = "") -> N
         findings.reconcile(own, [], actor=actor, why_closed="The allocation ended.")
     hardware_findings.review_ended(allocations)
     fair_share.charge(allocations)
-    outbox.order_stops(allocations)
-    handovers.order_stops(allocations)
+    _order_stops(allocations)
     jobs = {each.job_id: each.job for each in allocations}
     for id in dict.fromkeys(e.job_id for e in allocations if e.ending in Allocation.WAITS_AGAIN):
         _requeue(jobs[id])
     _update_jobs(jobs)
+
+
+def _order_stops(allocations: Sequence[Allocation]) -> None:
+    """Tells whatever runs their work for us: a node's agent, or a Nomad."""
+    outbox.order_stops(allocations)
+    handovers.order_stops(allocations)
 
 
 def _summary(allocation: Allocation) -> str:

@@ -10,7 +10,7 @@ from gpuledger_agent.observation import NOMAD
 from gpuledger_agent.wire import Fingerprint, NodeDescription
 from inventory.models import Gpu, Node
 from inventory.models.gpus import DEGRADED, MARKED
-from inventory.models.nodes import NOT_WATCHED, Nodes, cordon_text
+from inventory.models.nodes import Nodes, cordon_text
 from scheduling.engine import types as engine
 from scheduling.engine.reasons.wording import held_by
 from scheduling.models import Finding, Holding, Occupation, Offer
@@ -49,7 +49,6 @@ def engine_nodes(
             offers = Offer.objects.filter(node__in=nodes).in_bulk() if offers is None else offers
             if offer := offers.get(node.name):
                 description = _as_offered(description, offer.offered)
-                node.watch_override = NOT_WATCHED  # for the jobs that are handed over
         if (shared := _descriptions.get(node.name)) is None or shared != description:
             intern_strings(description.fingerprint, texts)
             shared = _descriptions[node.name] = description
@@ -57,7 +56,7 @@ def engine_nodes(
             node.state = Node.State.STALE
         found = engine.Node(
             shared,
-            node.unavailable,
+            node.why_unavailable(is_handed_over=bool(offer)),
             withheld.get(node.name, {}),
             degraded.get(node.name, _NONE),
             node.assumed,

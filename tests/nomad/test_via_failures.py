@@ -58,7 +58,7 @@ def lose_answers(handed, is_meant):
 
 def test_a_crash_at_any_step_of_sending_runs_the_job_once(handed, monkeypatch):
     # Around the plan, the registration and the start, and after the reads that follow those two.
-    for step in 1, 2, 3, 9, 10, 11, 17:
+    for step in 1, 2, 3, 5, 6, 7, 13:
         job = handed.submit(f"job-{step}", type="batch")
         assert crashes(handed, monkeypatch, step)
         handed.report(handed.sync(job), "complete")

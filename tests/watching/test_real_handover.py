@@ -161,17 +161,26 @@ def test_the_pinned_example_gets_its_two_cards(lab):
     assert cards_of(job) == list(lab.in_nomad(job).values()) == [sorted([B, C])]
     assert [each["id"] for each in lab.site.live().values()] == [live(job)[0]["id"]]
     assert lab.site.findings() == []
+    with pytest.raises(AssertionError, match="`nomad alloc logs ") as refusal:
+        lab.client("logs", job["id"])
+    printed = lab.cluster.run(*re.search("`nomad (.+?)`", str(refusal.value))[1].split())
+    assert printed.split() == sorted(f"/dev/nvidia{e.minor}" for e in CARDS if e.uuid in (B, C))
 
     lab.cluster.run("job", "stop", "-detach", job["handovers"][0]["nomad_job"])
     assert lab.ended(job)["state"] == "stopped"
 
 
-def test_a_job_of_two_cards_gets_the_pair_that_nvlink_joins(lab):
-    lab.site.post(f"/gpus/{A}/cordon", {"reason": "leaves one linked pair"})
+def test_a_job_that_needs_nvlink_waits_for_a_pair_that_it_joins(lab):
+    for uuid in A, B:
+        lab.site.post(f"/gpus/{uuid}/cordon", {"reason": "leaves two cards with no link"})
     try:
-        job = lab.verified(lab.submit(in_our_image(nomad_job("linked", gpus=2))))
+        job = lab.submit(in_our_image(nomad_job("linked", gpus=2)), "--nvlink")
+        assert (job["state"], "NVLink" in job["reason"]) == ("queued", True)
+        lab.site.post(f"/gpus/{B}/uncordon")
+        job = lab.verified(job)
     finally:
-        lab.site.post(f"/gpus/{A}/uncordon")
+        for uuid in A, B:
+            lab.site.post(f"/gpus/{uuid}/uncordon", status=None)
     assert cards_of(job) == list(lab.in_nomad(job).values()) == [sorted([B, C])]
 
 

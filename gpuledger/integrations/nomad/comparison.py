@@ -196,7 +196,8 @@ def _of_withheld_cards(client: Client, mirror: Mirror, spec: JobSpec) -> Iterato
     why = defaultdict[str, dict[str, str]](dict)
     for node, uuid, status in withheld.order_by("node").values_list("node", "pk", "status"):
         why[node][uuid] = _WITHHELD[status]
-    names = list(why)[:MAX_NODES_ASKED]
+    if not (names := list(why)[:MAX_NODES_ASKED]):
+        return
     rows, held = mirror.nodes.filter(node__in=names, is_up=True), _held_on(names)
     fleet = Fleet(
         engine.Node(

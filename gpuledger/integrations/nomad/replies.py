@@ -215,6 +215,7 @@ class AllocationInFull(Reply):
 
 
 class TaskEvent(Reply):
+    type: str = ""
     exit_code: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
 
 
@@ -233,3 +234,10 @@ class Outcome(Reply):
         failed = (task for task in (self.task_states or {}).values() if task.failed)
         codes = (event.exit_code for task in failed for event in reversed(task.events or ()))
         return next(filter(None, codes), 0)
+
+    @property
+    def failure(self) -> str:
+        """Nomad's name for what last went wrong, such as "Driver Failure"."""
+        failed = (task for task in (self.task_states or {}).values() if task.failed)
+        types = (event.type for task in failed for event in reversed(task.events or ()))
+        return next((each for each in types if "Fail" in each), "")

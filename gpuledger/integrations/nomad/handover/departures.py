@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpuledger.integrations.nomad import replies
 from gpuledger.integrations.nomad.handover.offers import uuids_of
+from gpuledger.integrations.nomad.handover.registered import Allocation as NomadAllocation
 from gpuledger.integrations.nomad.handover.registered import Found
 from inventory.readers.reply import printable
 from scheduling.handover.instances import nomad_id_of
@@ -31,7 +32,6 @@ class Facts:
     handover: Handover
     found: Found
     listed: Mapping[str, replies.Allocation]  # by id; only the mirror's listing has the cards
-    exit_codes: Mapping[str, int]
     offers: Mapping[str, OfferedNode]  # by node
     dead: Collection[str]  # our allocations that have a dead card
     # Once its time to be placed has run out: by group, the nodes of earlier tries that did too.
@@ -39,7 +39,7 @@ class Facts:
     is_forgotten: bool  # it is a batch job that Nomad may have run, and has no trace of
 
 
-def counterpart(instance: HandedInstance, found: Found) -> replies.Allocation | None:
+def counterpart(instance: HandedInstance, found: Found) -> NomadAllocation | None:
     """The first allocation of its group. Any later one is a replacement that we do not want."""
     id = nomad_id_of(instance.allocation.binding)
     return next((each for each in found.of_group(instance.group) if id in ("", each.id)), None)
@@ -56,8 +56,14 @@ def outcome(instance: HandedInstance, facts: Facts) -> Departure | None:
         return None
     if facts.handover.is_service and instance.pk in facts.dead:
         return Departure(Ending.WITHDRAWN, CARD_DIED)
-    reason = f"Its status in Nomad is {theirs.client_status}."
-    return Departure(Ending.FINISHED, reason, facts.exit_codes.get(theirs.id))
+    if theirs.client_status == "complete":
+        return Departure(Ending.FINISHED, "It completed in Nomad.", 0)
+    # The reason is public, and the event's own message may quote the job.
+    how = replies.Outcome(task_states=theirs.task_states)
+    what = f" ({printable(how.failure, MAX_OBSTACLES)})" if how.failure else ""
+    command = f"nomad alloc status -namespace={facts.handover.namespace} {theirs.id}"
+    reason = f"It failed in Nomad{what}, and `{command}` says more."
+    return Departure(Ending.FINISHED, reason, how.exit_code or 1)
 
 
 def departure(instance: HandedInstance, facts: Facts) -> Departure | None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache, partial
 from typing import NamedTuple
 
 from django.db import DatabaseError
@@ -14,7 +15,7 @@ from audit import trail
 from gpuledger.integrations.mirrors.errors import MirrorError
 from gpuledger.integrations.mirrors.models import Mirror
 from gpuledger.integrations.mirrors.sync_lease import Lease, Superseded
-from gpuledger.integrations.nomad import reading, replies
+from gpuledger.integrations.nomad import intake, reading, replies
 from gpuledger.integrations.nomad.client import Client
 from gpuledger.integrations.nomad.handover import offers
 from gpuledger.integrations.nomad.handover.mirror_edits import stop_command
@@ -67,12 +68,14 @@ def serve(lease: Lease, client: Client, listing: Listing, *, everything: bool) -
         with lease.write_transaction():
             offers.store(changed)
             queue.serve_queue()
-    began = time.monotonic()
+    began, check_version = time.monotonic(), cache(partial(intake.check_version, client))
     for id in _in_need(lease, known, listed, everything=everything):
         if time.monotonic() > began + SECONDS_PER_SYNC:
             with lease.write_transaction():
                 OPEN.filter(pk=id, due_at=None).update(due_at=trail.now())
-        elif not _take(lease, Turn(lease, client, id, listed, began + PATIENCE_SECONDS)):
+            continue
+        turn = Turn(lease, client, id, listed, began + PATIENCE_SECONDS, check_version)
+        if not _take(lease, turn):
             began -= SECONDS_PER_SYNC
     theirs = {id: each for id, each in listing.items.items() if offers.key_of(each) not in known}
     return replace(listing, items=theirs)

@@ -49,6 +49,10 @@ class Job(replies.Reply):
     constraints: list[dict[str, Any]] | None = None
 
 
+class Allocation(replies.Allocation):
+    task_states: dict[str, replies.TaskState] | None = None
+
+
 class Metrics(replies.Reply):
     constraint_filtered: dict[str, int] | None = None
     dimension_exhausted: dict[str, int] | None = None
@@ -76,7 +80,7 @@ class Found:
     body: bytes  # of that job, in full
     is_taken: bool  # a job that is not ours has the ID
     evaluations: list[Evaluation]
-    allocations: list[replies.Allocation]  # oldest first
+    allocations: list[Allocation]  # oldest first
 
     @property
     def groups(self) -> set[str]:
@@ -94,7 +98,7 @@ class Found:
         """Whether Nomad may yet place an allocation by an earlier version of the job."""
         return not self.is_taken and any(each.status == "pending" for each in self.evaluations)
 
-    def of_group(self, name: str) -> list[replies.Allocation]:
+    def of_group(self, name: str) -> list[Allocation]:
         return [each for each in self.allocations if each.task_group == name]
 
     def obstacles(self, group: str) -> list[str]:
@@ -124,8 +128,10 @@ class Registered:
         allocation can come after those that are then listed.
         """
         job, body = self._get("", Job)
+        if job and self._is_ours(job) and (found := Found(job, body, False, [], [])).is_gated:
+            return found
         evaluations = self._get("/evaluations", list[Evaluation])[0] or []
-        allocations = self._get("/allocations", list[replies.Allocation], all="true")[0] or []
+        allocations = self._get("/allocations", list[Allocation], all="true")[0] or []
         if job and not job.stop and any(each.is_stopping for each in allocations):
             latest, _ = self._get("", Job)
             if not latest or latest.job_modify_index != job.job_modify_index:

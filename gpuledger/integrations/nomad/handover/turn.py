@@ -1,7 +1,7 @@
 """One turn of one handover. No lock is held while Nomad is asked, so each write reads afresh."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -9,7 +9,7 @@ from accounts.roles import Actor, Role
 from audit import trail
 from gpuledger.integrations.mirrors.endpoints import TIMEOUT_SECONDS
 from gpuledger.integrations.mirrors.sync_lease import Lease
-from gpuledger.integrations.nomad import intake, reading, replies
+from gpuledger.integrations.nomad import intake, replies
 from gpuledger.integrations.nomad.client import Client
 from gpuledger.integrations.nomad.handover import departures
 from gpuledger.integrations.nomad.handover.departures import Departure, Facts
@@ -50,9 +50,10 @@ class Turn:
         id: str,
         listed: Mapping[str, replies.Allocation],
         patient_until: float,
+        check_version: Callable[[], object],
     ) -> None:
         """Until `patient_until` on the monotonic clock, it waits for Nomad's scheduler."""
-        self._lease, self._client, self._listed = lease, client, listed
+        self._lease, self._listed, self._check_version = lease, listed, check_version
         self._actor, self._patient_until = Actor(lease.mirror.actor, Role.OPERATOR), patient_until
         self.handover = Handover.objects.get(pk=id)
         self._nomad = Registered(client, self.handover)
@@ -104,20 +105,23 @@ class Turn:
 
     def _follow(self, found: Found) -> None:
         """Brings the ledger in line with what Nomad has."""
-        self._found, codes = found, reading.exit_codes(self._client, found.allocations)
+        self._found = found
         with self._write():
+            if not self.handover.place_by:  # so that a job that Nomad refuses gives its cards back
+                self.handover.place_by = trail.now() + self._time_to_place()
+                self.handover.save(update_fields=["place_by"])
             self._note_arrival()
             self._note_placements()
-            facts = self._facts(codes)
+            facts = self._facts()
             self._note_departures(facts)
             self._end_what_is_over(facts)
 
-    def _facts(self, exit_codes: Mapping[str, int]) -> Facts:
+    def _facts(self) -> Facts:
         allocations, deadline = [e.allocation for e in self._instances], self.handover.place_by
         offers = Offer.objects.filter(via=self.handover.via)
         dead = instances.DEAD_CARDS.filter(allocation__in=allocations)
         return Facts(
-            *(self.handover, self._found, self._listed, exit_codes),
+            *(self.handover, self._found, self._listed),
             offers={
                 each.node_id: each.offered
                 for each in bulk.filter_in(offers, "node", {each.node_id for each in allocations})
@@ -272,12 +276,7 @@ class Turn:
 
     def _send(self) -> None:
         """Registers the job behind a gate, stores that Nomad has it, and then starts it."""
-        handover = self.handover
-        if not handover.place_by:  # so that a job that Nomad will not take gives its cards back
-            with self._write():
-                handover.place_by = trail.now() + self._time_to_place()
-                handover.save(update_fields=["place_by"])
-        intake.check_version(self._client)
+        self._check_version()
         sending = {each.pk for each in self.wanted}
         if not (job := self._pinned()):
             return None
@@ -300,7 +299,7 @@ class Turn:
         handover, earlier = self.handover, self.handover.sent_at
         with self._write():
             if not self.wanted:
-                return
+                return None
             handover.sent_at = trail.now()
             handover.save(update_fields=["sent_at"])
         try:
@@ -311,7 +310,11 @@ class Turn:
                     handover.sent_at = earlier
                     handover.save(update_fields=["sent_at"])
             raise
-        self._follow(self._read())
+        if not (found := self._read()).is_gated:
+            return self._follow(found)
+        self._found = found
+        with self._write():
+            return self._note_arrival()
 
     @property
     def _job(self) -> Job:
