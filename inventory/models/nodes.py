@@ -180,7 +180,8 @@ class Node(models.Model):
 
     @property
     def cards_with_unnamed_slices(self) -> list[str]:
-        gpus = self.fingerprint.gpus if self.is_declared and self.fingerprint else ()
+        is_polled = self.source == Node.Source.AGENT
+        gpus = self.fingerprint.gpus if self.fingerprint and not is_polled else ()
         return [gpu.uuid for gpu in gpus if gpu.has_unnamed_slices]
 
     @property

@@ -192,6 +192,12 @@ def test_a_batch_job_ends_with_the_exit_code_of_its_task(lab):
     assert (job["state"], [each["exit_code"] for each in job["allocations"]]) == ("failed", [7])
 
 
+def test_a_job_whose_container_cannot_start_fails_and_says_so(lab):
+    job = lab.ended(lab.submit(in_our_image(nomad_job("typo", type="batch"), "nosuch")))
+    assert job["state"] == "failed"
+    assert "(Driver Failure), and `nomad alloc status " in job["handovers"][0]["summary"]
+
+
 def test_several_instances_keep_their_parts_and_one_whose_card_dies_is_placed_anew(lab):
     job = lab.verified(lab.submit(in_our_image(SERVICE)), count=3)
     before = lab.in_nomad(job)
