@@ -10,7 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.dashboard.browser import PASSWORD, sign_in
 
-CHROMIUM = shutil.which("chromium")
+# The headless shell is the same engine, with no browser around it to keep up.
+CHROMIUM = shutil.which("chromium-headless-shell") or shutil.which("chromium")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 PATIENCE_MS = 60_000
 SIZES = ({"width": 1280, "height": 800}, {"width": 390, "height": 664})

@@ -4,8 +4,11 @@ import os
 import re
 import shutil
 import sys
+from contextlib import closing
+from functools import cache
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tests.story.clients import Browser, HttpApi
 from tests.story.processes import Process
@@ -16,6 +19,14 @@ INSTALLED = os.environ.get("TEST_INSTALLED")
 GPULEDGER = [INSTALLED] if INSTALLED else [sys.executable, CHECKOUT / "manage.py"]
 CELERY = Path(INSTALLED or sys.executable).with_name("celery")
 _NOT_INHERITED = ("GPULEDGER_", "DJANGO_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+
+
+@cache
+def _migrated_database():
+    """The bytes of an empty SQLite database. It has no keys yet, so any installation can use it."""
+    with TemporaryDirectory() as folder, closing(Installation(Path(folder))) as site:
+        site.run("migrate", "--verbosity", 0)
+        return (site.data / "gpuledger.sqlite3").read_bytes()
 
 
 class Installation:
@@ -33,6 +44,8 @@ class Installation:
             "GPULEDGER_POLL_SECONDS": "1",
             **settings,
         }
+        # Migrating is most of a first start. A test of the first start itself turns this off.
+        self.starts_migrated = program is GPULEDGER and not INSTALLED
         self._processes, self._numbers = [], count()
         folder.mkdir(exist_ok=True)
 
@@ -47,6 +60,8 @@ class Installation:
         return process.output
 
     def up(self, *arguments, command="up", port=0, **settings):
+        if command == "up":
+            self._skip_migrating(settings)
         self.server = self.start(command, "--port", port, *arguments, **settings)
         self.url = re.search(r"is up at (\S+)", self.server.wait_for("is up at").output)[1]
         self.port = int(self.url.rpartition(":")[2])
@@ -63,6 +78,7 @@ class Installation:
         return self._start(command, self.folder if INSTALLED else CHECKOUT, {})
 
     def token(self, name, role, *arguments, **settings):
+        self._skip_migrating(settings)
         return self.run("token", "create", name, "--role", role, *arguments, **settings).strip()
 
     def copy_keys_from(self, other):
@@ -93,6 +109,15 @@ class Installation:
         for process in reversed(self._processes):
             process.kill()
             print(process.output)  # pytest shows it if the test failed
+
+    def _skip_migrating(self, settings):
+        settings = self.environment | settings
+        database = Path(settings["GPULEDGER_DATA_DIR"], "gpuledger.sqlite3")
+        is_new = not settings.get("GPULEDGER_DATABASE_URL") and not database.parent.exists()
+        if is_new and self.starts_migrated:
+            database.parent.mkdir(mode=0o700, parents=True)
+            database.touch(mode=0o600)
+            database.write_bytes(_migrated_database())
 
     def _start(self, command, folder, settings, stdout=None):
         process = Process(

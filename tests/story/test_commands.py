@@ -28,6 +28,7 @@ def test_djangos_commands_work_and_unknown_ones_are_named(site):
 
 
 def test_a_token_can_be_made_while_the_first_start_migrates(site):
+    site.starts_migrated = False
     maker = site.start(*CREATE_TOKEN)
     site.up()
 

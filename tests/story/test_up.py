@@ -16,6 +16,7 @@ from tests.story.processes import is_listening
 
 
 def test_the_first_start_says_how_to_sign_in_and_sigterm_stops_it_cleanly(site, tmp_path):
+    site.starts_migrated = False
     server = site.up()
     api = site.api()
     api.add_node("kept")
