@@ -21,9 +21,9 @@ test: $(DEV_READY)
 test-system: $(DEV_READY)
 	$(BIN)/python -m pytest -m system --numprocesses 4 --dist loadfile $(ARGS)
 
-# These tests take turns on two emulated machines, with systemd and only cgroup v2.
+# Each worker has its own emulated machine, with systemd and only cgroup v2.
 test-host: $(DEV_READY)
-	$(BIN)/python -m pytest -m host tests/host --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -m host tests/host --numprocesses 2 --dist loadfile $(ARGS)
 
 # On this machine's own NVIDIA cards, which must be idle. CI has none, and does not run this.
 test-gpu: $(DEV_READY)

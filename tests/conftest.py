@@ -29,9 +29,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "modern_host" in item.fixturenames:
             item.add_marker("host")
-            # The tests of the server have one machine, and those of a node take turns on another.
-            is_of_server = item.path.name == "test_server.py"
-            item.add_marker(pytest.mark.xdist_group("server" if is_of_server else "node"))
         elif SYSTEM_FIXTURES & set(item.fixturenames) and not item.get_closest_marker("everyday"):
             item.add_marker("system")
 

@@ -3,10 +3,10 @@
 import signal
 from contextlib import suppress
 
-from tests.host.machine import booted
+from tests.host.emulator import emulated
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)
-with suppress(KeyboardInterrupt), booted() as machine:
+with suppress(KeyboardInterrupt), emulated() as machine:
     print(f"Log in with: ssh -F {machine.folder}/ssh_config modern")
     print(f"Test on it with: TEST_HOST={machine.folder} make test-host ARGS=-n0", flush=True)
     signal.pause()

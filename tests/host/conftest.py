@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.host.machine import Machine, booted
+from tests.host.emulator import emulated
+from tests.host.machine import Machine
 from tests.host.node import CDI_SPEC, Node, install_driver, write_cdi_spec
 from tests.nvml_stub import stub
 from tests.story.installation import Installation
@@ -15,7 +16,7 @@ def modern_host(tmp_path_factory):
     """The machine, with four cards. TEST_HOST names one that `python -m tests.host` started."""
     library = stub.build(tmp_path_factory.mktemp("nvml"))
     running = os.environ.get("TEST_HOST")
-    with nullcontext(Machine(Path(running))) if running else booted() as machine:
+    with nullcontext(Machine(Path(running))) if running else emulated() as machine:
         install_driver(machine, library)
         yield machine
 

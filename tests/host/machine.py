@@ -1,31 +1,22 @@
-"""A Debian machine with systemd and only cgroup v2, in QEMU under software emulation.
+"""A Debian machine with systemd and only cgroup v2, which emulator.py or container.py boots.
 
 It reaches no network. Tests use it through ssh, and join it to this machine with ssh's tunnels.
 """
 
-import platform
 import shlex
 import shutil
 import subprocess
 import time
-from contextlib import contextmanager
 from itertools import count
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-import pytest
-
-from tests.host.image import image
-from tests.story.processes import Process, free_port
+from tests.story.processes import Process
 
 # Emulation is about ten times as slow as this machine, and slower still when that is busy.
 PATIENCE_SECONDS = 600
 
-_LESS_TO_EMULATE = "mitigations=off audit=0 init_on_alloc=0 transparent_hugepage=never"
-
 _SSH_CONFIG = """\
 Hostname 127.0.0.1
-Port {port}
+{route}
 User root
 IdentityFile {folder}/key
 StrictHostKeyChecking no
@@ -47,6 +38,12 @@ def until(condition, explain=lambda: "", every=1):
         assert time.monotonic() < deadline, f"It never happened. {explain()}"
         time.sleep(every)
     return value
+
+
+def configure_ssh(folder, files, route):
+    """`route` is the line of ssh's settings that leads to the machine."""
+    shutil.copy(files / "key", folder)
+    (folder / "ssh_config").write_text(_SSH_CONFIG.format(route=route, folder=folder))
 
 
 class Machine:
@@ -125,37 +122,3 @@ class Machine:
 
     def _ssh(self, user, *script, options=()):
         return ["ssh", "-F", self.folder / "ssh_config", *options, f"{user}@modern", *script]
-
-
-@contextmanager
-def booted():
-    """A machine that starts from the clean image."""
-    if platform.machine() != "x86_64" or not all(map(shutil.which, ["qemu-system-x86_64", "ssh"])):
-        pytest.skip("the host needs x86-64, and Debian's qemu-system-x86 and openssh-client")
-    with TemporaryDirectory(prefix="host", dir="/tmp") as folder:  # a socket's path must be short
-        emulator = _emulate(image(), Path(folder))
-        try:
-            machine = Machine(Path(folder))
-            machine.wait_until_up()
-            yield machine
-        finally:
-            emulator.kill()
-            print(emulator.output)
-
-
-def _emulate(files, folder):
-    port = free_port()
-    shutil.copy(files / "key", folder)
-    (folder / "ssh_config").write_text(_SSH_CONFIG.format(port=port, folder=folder))
-    return Process(
-        [
-            # With two CPUs, QEMU 7.2 now and then crashes a kernel that is patching its own code.
-            *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "Nehalem", "-smp", 1, "-m", 4096),
-            *("-display", "none", "-serial", f"file:{folder}/console", "-device", "virtio-rng-pci"),
-            *("-kernel", files / "vmlinuz", "-initrd", files / "initrd"),
-            *("-append", f"root=/dev/vda rw console=ttyS0 quiet {_LESS_TO_EMULATE}"),
-            *("-snapshot", "-drive", f"file={files}/disk,format=raw,if=virtio"),
-            *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
-        ],
-        folder / "qemu.log",
-    )

@@ -73,7 +73,7 @@ class Sandbox:
 
     def stop(self, process, number=signal.SIGTERM):
         """Ends one that `start` returned."""
-        os.kill(_child_of(process), number)
+        os.kill(child_of(process.pid), number)
         process.wait()
 
     def kill(self, process):
@@ -82,7 +82,7 @@ class Sandbox:
     @contextmanager
     def network(self):
         """The sockets that this thread opens meanwhile are in the sandbox's network."""
-        inside = f"/proc/{_child_of(self._holder)}/ns/net"
+        inside = f"/proc/{child_of(self._holder.pid)}/ns/net"
         with open("/proc/thread-self/ns/net") as ours, open(inside) as theirs:
             _join(theirs)
             try:
@@ -100,11 +100,10 @@ class Sandbox:
         for process in self._processes:
             process.wait()
         for hierarchy in self.hierarchies:
-            for folder, _, _ in os.walk(hierarchy / self.cgroup, topdown=False):
-                until(lambda folder=folder: _removed(folder))
+            remove_cgroup(hierarchy / self.cgroup)
 
     def _inside(self, command):
-        enter = ["nsenter", f"--target={_child_of(self._holder)}", "-m", "-n", "-u", "-p"]
+        enter = ["nsenter", f"--target={child_of(self._holder.pid)}", "-m", "-n", "-u", "-p"]
         return [*enter, "env", f"--chdir={self.folder}", *map(str, command)]
 
     def _start(self, command, variables, **options):
@@ -113,8 +112,8 @@ class Sandbox:
         return self._processes[-1]
 
 
-def _child_of(process):
-    return int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+def child_of(pid):
+    return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
 
 
 def _join(namespace):
@@ -125,6 +124,11 @@ def _join(namespace):
 
 def _environment(variables):
     return {"PATH": f"{os.environ['PATH']}:/usr/sbin", **{k: str(v) for k, v in variables.items()}}
+
+
+def remove_cgroup(cgroup):
+    for folder, _, _ in os.walk(cgroup, topdown=False):
+        until(lambda folder=folder: _removed(folder))
 
 
 def _removed(folder):
