@@ -29,11 +29,10 @@ test-host: $(DEV_READY)
 test-gpu: $(DEV_READY)
 	$(BIN)/python -m pytest tests/real_gpu $(ARGS)
 
-# The tests that use Django's database, on a throwaway PostgreSQL for each worker. The long walk of
-# every form in Chromium is about the browser, and test-system has it.
+# The tests that use Django's database, on a throwaway PostgreSQL for each worker. Those in a browser
+# are about the browser, and only test-system has them.
 test-postgresql: $(DEV_READY)
 	TEST_DATABASE=postgresql $(BIN)/python -m pytest -p tests.database_only \
-		--ignore tests/dashboard/test_every_kind_in_chromium.py \
 		--numprocesses 3 --dist loadfile $(ARGS)
 
 # The story and the demo, from a wheel installed outside the checkout.

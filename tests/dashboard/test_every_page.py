@@ -65,7 +65,9 @@ def test_a_viewer_can_read_every_dashboard_page(api):
         assert "/admin/" not in response.text, path
 
 
-def test_no_page_makes_more_queries_for_a_larger_fleet(api, root):
+def test_no_page_makes_more_queries_for_a_larger_fleet(api, root, settings):
+    # A node that went stale meanwhile would be read again, by whichever page came next.
+    settings.POLL_SECONDS = settings.EVIDENCE_SECONDS = 3600
     paths = [*add_troubled_nodes(api, "n1"), *admin_pages()]
 
     def queries():

@@ -1,6 +1,7 @@
 """Boots the host's disk in systemd-nspawn, on this machine's kernel and at its full speed.
 
 It has systemd, Docker and only cgroup v2, but no cgroup controllers and no stand-in driver.
+It shares this kernel, so privileged containers and fences belong in the emulator.
 """
 
 import os
@@ -28,9 +29,9 @@ mount -t tmpfs none changes
 mkdir changes/upper changes/work
 mount -t overlay -o lowerdir=disk,upperdir=changes/upper,workdir=changes/work none root
 mount -t tmpfs none /run
-exec unshare --cgroup --pid --fork --mount-proc \
-    systemd-nspawn --directory=root --machine=modern --boot \
-    --console=read-only --register=no --keep-unit --link-journal=no --resolv-conf=off --private-network \
+exec unshare --cgroup --pid --kill-child --mount-proc \
+    systemd-nspawn --directory=root --machine=modern --boot --console=read-only \
+    --register=no --keep-unit --link-journal=no --resolv-conf=off --private-network \
     --tmpfs=/var/lib/docker:mode=0710 --system-call-filter='add_key keyctl bpf' \
     systemd.mask=standin.service systemd.mask=systemd-remount-fs.service
 """
@@ -45,7 +46,9 @@ def contained():
     with TemporaryDirectory(prefix="host", dir="/tmp") as name, _cgroup(Path(name).name) as cgroup:
         folder = Path(name)
         script = _BOOT.format(cgroup=cgroup, files=files)
-        booting = Process(["unshare", "--mount", "sh", "-ec", script], folder / "console", cwd=name)
+        tied = ["setpriv", "--pdeathsig", "KILL"]  # so that it ends if the tests are killed
+        command = [*tied, "unshare", "--mount", "sh", "-ec", script]
+        booting = Process(command, folder / "console", cwd=folder)
         try:
             inside = f"nsenter --target {_systemd_of(booting)} --net --mount"
             configure_ssh(folder, files, f"ProxyCommand {inside} busybox nc 127.0.0.1 22")
