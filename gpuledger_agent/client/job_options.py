@@ -24,6 +24,7 @@ OF_ANY_JOB = (
     *("var", "team", "start_within", "time_limit"),
     *("gpu_memory", "preemptible", "booking", "nvlink"),
 )
+_SINCE_FIRST_RELEASE = ("gpu_memory", "preemptible", "booking", "nvlink", "via")
 ONLY_OF_RUN = ("--no-wait", "--quiet", "-q", "--detach", "--trust")
 _NAME = re.compile(r"[\w.:@+-]+")
 _SCRIPT = re.compile(r"[\w.-]+\.(py|sh|R|jl|ipynb)")
@@ -132,13 +133,15 @@ def query(options: argparse.Namespace) -> Json:
 
 def check_server(server: Server, options: argparse.Namespace) -> None:
     """The first release ignores a parameter that it does not know. It has no /starting either."""
-    if not options.nvlink:
+    used = [name for name in _SINCE_FIRST_RELEASE if getattr(options, name, None)]
+    if not used:
         return
     try:
         server.call("GET", "/starting")
     except RefusedError as error:
         if error.status == 404:
-            raise AgentError("The server is too old for --nvlink. Upgrade it.") from None
+            option = used[0].replace("_", "-")
+            raise AgentError(f"The server is too old for --{option}. Upgrade it.") from None
 
 
 def given(options: argparse.Namespace, names: Sequence[str]) -> Json:

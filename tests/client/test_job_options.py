@@ -1,8 +1,6 @@
-import argparse
-
 import pytest
 
-from gpuledger_agent.client import job_options
+from gpuledger_agent.client import job_options, plan
 from gpuledger_agent.errors import AgentError, RefusedError
 
 
@@ -11,7 +9,14 @@ class FirstRelease:
         raise RefusedError(404, "Not Found")
 
 
-def test_nvlink_is_not_sent_to_a_server_that_would_ignore_it():
-    job_options.check_server(FirstRelease(), argparse.Namespace(nvlink=None))
-    with pytest.raises(AgentError, match="too old for --nvlink"):
-        job_options.check_server(FirstRelease(), argparse.Namespace(nvlink=True))
+@pytest.mark.parametrize(
+    "typed", ["--gpu-memory 1GiB", "--preemptible", "--booking book-1", "--nvlink", "--via prod"]
+)
+def test_an_option_is_not_sent_to_a_server_that_would_ignore_it(typed):
+    words = typed.split()
+    with pytest.raises(AgentError, match=f"too old for {words[0]}"):
+        job_options.check_server(FirstRelease(), plan.parse(["-", *words]))
+
+
+def test_other_options_need_no_check():
+    job_options.check_server(FirstRelease(), plan.parse(["--gpus", "2", "--time-limit", "1h"]))
