@@ -197,19 +197,22 @@ def test_a_proxys_404_ends_nothing(handed):
     assert states(handed.sync(job)) == ["running"]
 
 
-def test_a_job_that_nomad_will_not_take_gives_its_cards_back(handed, clock):
+def test_a_job_whose_token_is_refused_gives_its_cards_back_and_waits(handed, clock, monkeypatch):
+    monkeypatch.setattr(departures, "MAX_REFUSALS", 1)
     job = handed.submit()
     handed.rig.set_policy(handed.cluster.policy, LEAST_POLICY)
     assert "submit-job" in handed.sync(job)["handovers"][0]["error"]
     clock(minutes=11)
     job = handed.sync(job)
     assert (endings(job), "submit-job" in job["handovers"][0]["summary"]) == (["withdrawn"], True)
+    handed.cluster.allow("place")
+    assert states(handed.sync(job)) == ["ended", "placing"]
 
 
 def test_a_job_that_nomad_keeps_refusing_fails_and_lets_the_next_one_run(
     handed, clock, monkeypatch
 ):
-    monkeypatch.setattr(departures, "MAX_TRIES", 2)
+    monkeypatch.setattr(departures, "MAX_REFUSALS", 2)
     job, waiting = handed.submit("refused", gpus=4), handed.submit("next")
     refusal = httpx.Response(500, text="used task driver is not allowed")
     handed.front.answer = lambda each: "gpuledger-refused" in each.url.path and refusal
@@ -227,6 +230,8 @@ def test_a_new_url_must_lead_to_the_cluster_that_has_our_jobs(handed):
         handed.api.call("PATCH", "/mirrors/prod", {"url": url, "token": token})
 
     job = handed.running()
+    handed.cluster.add_node("n2")
+    handed.sync()
     handed.front.answer = lambda each: httpx.Response(200, json=[], headers={"X-Nomad-Index": "1"})
     move_to(handed.front.url + "/other")
     assert "which may still run: train." in handed.cluster.sync(status=409)["detail"]
@@ -239,6 +244,7 @@ def test_a_new_url_must_lead_to_the_cluster_that_has_our_jobs(handed):
     handed.front.answer = None
     handed.rig.stop(job["handovers"][0]["nomad_job"])
     until(lambda: handed.rig.api("PUT", "/v1/system/gc") or not handed.ever_placed(job))
+    handed.rig.purge_node("n1")
     move_to(handed.front.url)
     assert live(handed.sync(job)) == []
 

@@ -28,6 +28,7 @@ MODEL = "NVIDIA GeForce RTX 2070 SUPER"
 CARDS = [replace(gpu, uuid=uuid, model=MODEL) for gpu, uuid in zip(GPUS, UUIDS, strict=True)]
 # Each NVLink joins two cards that are far apart on PCIe.
 PEERS = {"a": "42", "b": "41", "c": "0A", "d": "09"}
+NOMAD_URL = "http://127.0.0.1:4646"  # in the sandbox's own network
 OUR_EXAMPLE = Path(__file__).parents[2] / "examples/pinned.nomad.hcl"
 PUBLIC_EXAMPLE = SHARED / "nomad/examples/pinned-2070.nomad.hcl"
 SERVICE = """
@@ -75,7 +76,7 @@ class Lab:
             link = f"nvlinks = 00000000:{bus}:00.0"
             stub.append(site.cards, f"[gpu {label}]", f"uuid = {uuid}", link)
         site.join()
-        mirror = {"name": "prod", "kind": "nomad", "url": "http://127.0.0.1:4646"}
+        mirror = {"name": "prod", "kind": "nomad", "url": NOMAD_URL}
         site.post("/mirrors", mirror | {"may": ["place"]})
 
     def client(self, *arguments):
@@ -124,6 +125,10 @@ class Lab:
                     found[each["ID"]] = sorted(task["Devices"][0]["DeviceIDs"])
         return found
 
+    def ports_of(self, service):
+        listed = json.loads(self.box.run("curl", "-s", f"{NOMAD_URL}/v1/service/{service}"))
+        return {each["AllocID"]: each["Port"] for each in listed}
+
     def ask(self, *arguments):
         return json.loads(self.cluster.run(*arguments))
 
@@ -163,8 +168,9 @@ def test_the_pinned_example_gets_its_two_cards(lab):
     assert lab.site.findings() == []
     with pytest.raises(AssertionError, match="`nomad alloc logs ") as refusal:
         lab.client("logs", job["id"])
-    printed = lab.cluster.run(*re.search("`nomad (.+?)`", str(refusal.value))[1].split())
-    assert printed.split() == sorted(f"/dev/nvidia{e.minor}" for e in CARDS if e.uuid in (B, C))
+    command = re.search("`nomad (.+?)`", str(refusal.value))[1].split()
+    files = sorted(f"/dev/nvidia{each.minor}" for each in CARDS if each.uuid in (B, C))
+    until(lambda: lab.cluster.run(*command).split() == files, lambda: lab.cluster.run(*command))
 
     lab.cluster.run("job", "stop", "-detach", job["handovers"][0]["nomad_job"])
     assert lab.ended(job)["state"] == "stopped"
@@ -175,7 +181,7 @@ def test_a_job_that_needs_nvlink_waits_for_a_pair_that_it_joins(lab):
         lab.site.post(f"/gpus/{uuid}/cordon", {"reason": "leaves two cards with no link"})
     try:
         job = lab.submit(in_our_image(nomad_job("linked", gpus=2)), "--nvlink")
-        assert (job["state"], "NVLink" in job["reason"]) == ("queued", True)
+        assert lab.once(job, lambda found: "NVLink" in (found["reason"] or ""))["state"] == "queued"
         lab.site.post(f"/gpus/{B}/uncordon")
         job = lab.verified(job)
     finally:
@@ -202,7 +208,8 @@ def test_several_instances_keep_their_parts_and_one_whose_card_dies_is_placed_an
     job = lab.verified(lab.submit(in_our_image(SERVICE)), count=3)
     before = lab.in_nomad(job)
     assert sorted(before.values()) == cards_of(job)
-    ports = {e["AllocID"]: e["Port"] for e in lab.ask("service", "info", "-json", "web")}
+    until(lambda: len(lab.ports_of("web")) == 3)
+    ports = lab.ports_of("web")
     rendered = {id: lab.cluster.run("alloc", "fs", id, "main/local/self").split() for id in before}
     assert sorted(index for index, _ in rendered.values()) == ["0", "1", "2"]
     assert {id: int(port) for id, (_, port) in rendered.items()} == ports

@@ -15,8 +15,11 @@ from scheduling.models.handover import OfferedNode
 
 Ending = Allocation.Ending
 MAX_OBSTACLES = 300  # characters
-MAX_TRIES = 10  # in a row that run out of time, since each keeps cards from other jobs
+MAX_REFUSALS = 10  # since each try keeps cards from other jobs
 LATE = "Nomad did not place it in time."
+REFUSED = "Nomad kept refusing it."
+# That is how Nomad objects to a job. A refused token, or a proxy's 502, says nothing about the job.
+_OBJECTION = "answered with HTTP status 500"
 CARD_DIED = "One of its GPUs is out of service."
 
 
@@ -27,6 +30,11 @@ class Departure(NamedTuple):
     is_late: bool = False  # Nomad did not place it in time, for a cause that we cannot see
 
 
+class LateTry(NamedTuple):
+    node: str
+    was_refused: bool
+
+
 @dataclass(frozen=True)
 class Facts:
     handover: Handover
@@ -34,8 +42,8 @@ class Facts:
     listed: Mapping[str, replies.Allocation]  # by id; only the mirror's listing has the cards
     offers: Mapping[str, OfferedNode]  # by node
     dead: Collection[str]  # our allocations that have a dead card
-    # Once its time to be placed has run out: by group, the nodes of earlier tries that did too.
-    late_tries: Mapping[str, Sequence[str]] | None
+    # Once its time to be placed has run out: by group, the earlier tries that did too.
+    late_tries: Mapping[str, Sequence[LateTry]] | None
     is_forgotten: bool  # it is a batch job that Nomad may have run, and has no trace of
 
 
@@ -80,9 +88,11 @@ def departure(instance: HandedInstance, facts: Facts) -> Departure | None:
         return Departure(Ending.WITHDRAWN, cause)
     if facts.late_tries is None:
         return None
-    tries = len(facts.late_tries[instance.group]) + 1
-    reason = f"{_why_late(instance, facts)} That was try {tries} of {MAX_TRIES}."
-    return Departure(Ending.WITHDRAWN if tries < MAX_TRIES else Ending.LOST, reason, is_late=True)
+    if _OBJECTION not in facts.handover.error:
+        return Departure(Ending.WITHDRAWN, _with_cause(LATE, instance, facts), is_late=True)
+    tries = sum(each.was_refused for each in facts.late_tries[instance.group]) + 1
+    reason = f"{_with_cause(REFUSED, instance, facts)} That was try {tries} of {MAX_REFUSALS}."
+    return Departure(Ending.WITHDRAWN if tries < MAX_REFUSALS else Ending.LOST, reason, None, True)
 
 
 def _of_placed(
@@ -122,10 +132,10 @@ def _obstacle(allocation: Allocation, facts: Facts) -> str:
     return ""
 
 
-def _why_late(instance: HandedInstance, facts: Facts) -> str:
+def _with_cause(what: str, instance: HandedInstance, facts: Facts) -> str:
     # The reason is public, and Nomad's words may quote the job.
     if instance.allocation.job.private:
-        return LATE
+        return what
     obstacles = facts.found.obstacles(instance.group)
     said = f" It says: {printable('; '.join(obstacles), MAX_OBSTACLES)}." if obstacles else ""
-    return f"{LATE}{said} {facts.handover.error}".strip()
+    return f"{what}{said} {facts.handover.error}".strip()

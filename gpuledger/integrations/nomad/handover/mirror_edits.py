@@ -2,9 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
-from contextlib import suppress
 
-import msgspec
 from django.db.models import QuerySet
 
 from accounts.roles import Actor, Role
@@ -37,8 +35,11 @@ def check_same_cluster(
         return
     # They may be unplaced, or have ended and been erased while the old URL was out of reach.
     used = HandedInstance.objects.filter(handover__in=arrived).values("allocation__node")
-    nodes = set(mirror.nodes.filter(node__in=used).values_list("remote_id", flat=True))
-    if not (nodes and nodes <= _node_ids(client)):
+    theirs = {id: node.modify_index for id, node in reading.list_nodes(client).items.items()}
+    ids = set(mirror.nodes.filter(node__in=used).values_list("remote_id", flat=True))
+    # A node that moves to another cluster keeps its id, but neither its index nor its work.
+    knows_a_node = theirs.items() & set(mirror.nodes.values_list("remote_id", "modify_index"))
+    if not (knows_a_node or (ids and ids <= theirs.keys())):
         jobs = list(dict.fromkeys(names.values()))
         named = ", ".join(jobs[:MOST_NAMED]) + ", and others" * (len(jobs) > MOST_NAMED)
         raise client.error(
@@ -46,14 +47,6 @@ def check_same_cluster(
             "the URL back and stop them first. If that cluster has gone for good, remove the "
             "mirror by force"
         )
-
-
-def _node_ids(client: Client) -> set[str]:
-    found = set()
-    for each in client.items(reading.NODES):
-        with suppress(*reading.UNREADABLE):
-            found.add(msgspec.json.decode(each, type=replies.Identified).id)
-    return found
 
 
 def handed_over(mirror: Mirror) -> list[str]:

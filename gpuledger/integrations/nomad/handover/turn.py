@@ -12,7 +12,13 @@ from gpuledger.integrations.mirrors.sync_lease import Lease
 from gpuledger.integrations.nomad import intake, replies
 from gpuledger.integrations.nomad.client import Client
 from gpuledger.integrations.nomad.handover import departures
-from gpuledger.integrations.nomad.handover.departures import Departure, Facts
+from gpuledger.integrations.nomad.handover.departures import (
+    LATE,
+    REFUSED,
+    Departure,
+    Facts,
+    LateTry,
+)
 from gpuledger.integrations.nomad.handover.registered import (
     MARK,
     Found,
@@ -149,12 +155,15 @@ class Turn:
 
     def _time_to_place(self) -> timedelta:
         tries = self._late_tries()
-        here = max(tries[each.group].count(each.allocation.node_id) for each in self._instances)
+        here = max(
+            sum(node == each.allocation.node_id for node, _ in tries[each.group])
+            for each in self._instances
+        )
         return PLACE_WITHIN * (1 << min(here, MOST_DOUBLINGS))
 
-    def _late_tries(self) -> dict[str, list[str]]:
-        """By group, the node of each try that has run out of time since Nomad last placed it."""
-        tries: dict[str, list[str]] = {each.group: [] for each in self._instances}
+    def _late_tries(self) -> dict[str, list[LateTry]]:
+        """By group, the tries that have run out of time since Nomad last placed it."""
+        tries: dict[str, list[LateTry]] = {each.group: [] for each in self._instances}
         earlier = HandedInstance.objects.filter(
             handover__job=self.handover.job_id, group__in=tries, allocation__ended_at__isnull=False
         )
@@ -163,8 +172,8 @@ class Turn:
         ):
             if binding:
                 tries[group].clear()
-            elif reason.startswith(departures.LATE):
-                tries[group].append(node)
+            elif reason.startswith((LATE, REFUSED)):
+                tries[group].append(LateTry(node, reason.startswith(REFUSED)))
         return tries
 
     def _note_placements(self) -> None:
