@@ -5,7 +5,6 @@ python -m benchmarks.kubernetes_mirror [--nodes N] [--pods N] [--claimants N]
 
 import argparse
 import re
-import secrets
 import tempfile
 import threading
 import time
@@ -133,7 +132,7 @@ def beside_writes(ledger):
     def write():
         while not over.wait(PROBE_SECONDS):
             began = time.monotonic()
-            ledger.post("/tokens", {"name": secrets.token_hex(8), "role": "viewer"})
+            ledger.post("/team-rules", {"field": "user", "pattern": "probe", "team": "probe"})
             seconds.append(time.monotonic() - began)
 
     with ThreadPoolExecutor(1) as pool:
