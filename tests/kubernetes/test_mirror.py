@@ -13,11 +13,12 @@ from gpuledger.integrations.kubernetes.kind import KIND
 from gpuledger.integrations.kubernetes.objects import node_of
 from gpuledger.integrations.kubernetes.rbac import READ_RULES
 from gpuledger.integrations.mirrors import sync
-from gpuledger.integrations.mirrors.models import Mirror
+from gpuledger.integrations.mirrors.models import Mirror, MirroredNode
 from gpuledger_agent.news import Cursor, Sighting
 from gpuledger_agent.observation import KUBERNETES, Assignment, Watch
 from gpuledger_agent.starts.outbox import Outbox
 from gpuledger_agent.wire import Gpu
+from gpuledger_common import ledger_time
 from inventory.models import Agent, Node
 from tests.api_client import gpu_uuid
 from tests.kubernetes import objects
@@ -135,6 +136,15 @@ def test_a_slice_that_is_cut_on_demand_is_known_by_its_place_while_its_pod_runs(
     cluster.finish("small")
     cluster.sync()
     assert (cluster.live(), cluster.findings("")) == ({}, [])
+
+
+def test_the_periodic_check_links_nodes_without_listing_the_cluster(cluster, node, monkeypatch):
+    cluster.sync()
+    MirroredNode.objects.update(node=None)
+    Mirror.objects.update(reread_at=ledger_time.now())
+    monkeypatch.delattr(reading, "list_all")
+    cluster.turn()
+    assert MirroredNode.objects.get().node_id == "n1"
 
 
 def test_a_heartbeat_is_no_reason_for_a_turn(cluster):

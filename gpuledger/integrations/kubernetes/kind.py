@@ -20,6 +20,7 @@ NO_DRA = (
     "The cluster does not serve resource.k8s.io/v1, which came with Kubernetes 1.34, so pods that "
     "get GPUs by DRA are not checked."
 )
+HALF_APPLIED = {"half_applied": ""}  # in place of the versions, while a turn changes the cache
 
 
 @dataclass
@@ -29,7 +30,11 @@ class Watched(Changes):
 
 
 class Kubernetes(Kind):
+    has_cache = True
+
     def wait_for_change(self, mirror: Mirror, seconds: float) -> Changes:
+        if mirror.indexes == HALF_APPLIED:
+            return Changes(mirror.indexes)
         with connect(endpoint_of(mirror)) as client:
             feeds = _watch(client, mirror, seconds)
         return Watched(_versions(feeds), mirror.indexes, feeds)
@@ -37,11 +42,11 @@ class Kubernetes(Kind):
     def read(self, lease: Lease, *, everything: bool, changes: Changes | None) -> bool:
         mirror = lease.mirror
         feeds = _feeds(lease, everything, changes)
-        everything = feeds[reading.NODES].is_whole
-        if any(feed.updates or feed.is_whole for feed in feeds.values()):
+        everything |= feeds[reading.NODES].is_whole
+        if mirror.indexes and any(feed.updates or feed.is_whole for feed in feeds.values()):
             # Should this turn die half done, the next must not replay its events over the cache.
             with lease.write_transaction():
-                lease.row().update(reread_at=trail.now())
+                lease.row().update(indexes=HALF_APPLIED)
         delta = cache.apply(lease, feeds)
         read = nodes.sync_nodes(lease, delta, everything=everything)
         allocations.sync_allocations(lease, read | delta.used, delta)
@@ -64,8 +69,9 @@ class Kubernetes(Kind):
 def _feeds(lease: Lease, everything: bool, changes: Changes | None) -> reading.Feeds:
     mirror = lease.mirror
     # If another sync came between the wait and now, what the wait heard is old news.
-    if not everything and isinstance(changes, Watched) and changes.since == mirror.indexes:
+    if isinstance(changes, Watched) and changes.since == mirror.indexes:
         return changes.feeds
+    everything |= mirror.indexes == HALF_APPLIED
     with connect(endpoint_of(mirror), lease.renew) as client:
         try:
             return reading.list_all(client) if everything else _watch(client, mirror)

@@ -22,6 +22,9 @@ class Changes:
 class Kind(ABC):
     """A method that talks to the cluster raises MirrorError if it fails."""
 
+    # It keeps a copy of the cluster, so a periodic read of everything can start from a wait.
+    has_cache = False
+
     @abstractmethod
     def wait_for_change(self, mirror: Mirror, seconds: float) -> Changes:
         """Waits up to `seconds` for anything newer than `mirror.indexes`. It holds no lease."""

@@ -53,8 +53,8 @@ def link_named(mirror: Mirror, pairs: Sequence[tuple[MirroredNode, Node]]) -> No
     left = {row.node_id for row, node in pairs if row.node_id and row.node_id != node.name}
     for row, node in pairs:
         row.node_id, row.warning = node.name, ""
-    MirroredNode.objects.bulk_update([row for row, _ in pairs], ["node", "warning"])
-    Node.objects.bulk_update([node for _, node in joining.values()], ["mirror", "mirror_kind"])
+    bulk.update([row for row, _ in pairs], ["node", "warning"])
+    bulk.update([node for _, node in joining.values()], ["mirror", "mirror_kind"])
     why = f"The node in {mirror.title} is another machine."
     if affected := joining.keys() | _unlink(mirror, left, why=why):
         nodes_changed.send(Node, names=sorted(affected))
@@ -126,11 +126,11 @@ def _match_nodes(mirror: Mirror, ids: Sequence[str]) -> None:
         if node.is_only_mirrored and node.state == Node.State.READY:
             node.fresh_until = trail.now() + FRESH_FOR
     Node.objects.bulk_create(matcher.new)
-    Node.objects.bulk_update(
+    bulk.update(
         matcher.changed, ["source", "state", "fresh_until", "mirror", "mirror_kind", *LABEL_FIELDS]
     )
     revised = [row for row in rows if before[row] != (row.node_id, row.warning)]
-    MirroredNode.objects.bulk_update(revised, ["node", "warning"])
+    bulk.update(revised, ["node", "warning"])
     affected = {node.name for node in (*matcher.new, *matcher.changed)}
     left = {name for row in rows if (name := before[row][0]) and name != row.node_id}
     affected |= _unlink(mirror, left, why=f"The node in {mirror.title} is another machine.")
@@ -251,7 +251,7 @@ def _unlink(mirror: Mirror, names: Collection[str], *, why: str) -> set[str]:
             after={"mirror": "", "state": node.state},
             reason=why,
         )
-    Node.objects.bulk_update(nodes, ["mirror", "mirror_kind", "state", "fresh_until"])
+    bulk.update(nodes, ["mirror", "mirror_kind", "state", "fresh_until"])
     # An agent's next poll may bring nothing new, and the cluster's work would pass for leftovers.
     for last in LastObservation.objects.filter(node__in=nodes).select_related("node"):
         assignments.follow(last.node, last.observation)
@@ -273,7 +273,7 @@ def _update_descriptions(mirror: Mirror, names: Collection[str]) -> set[str]:
         for name, rows in current_rows.items()
         if _relabel(nodes[name], rows[0].description.labels, mirror)
     ]
-    Node.objects.bulk_update(relabelled, LABEL_FIELDS)
+    bulk.update(relabelled, LABEL_FIELDS)
     wanted = _fingerprints(mirror, nodes, current_rows)
     changed = {node: each for node, each in wanted.items() if each != ingest.as_reported(node)}
     for node in changed:

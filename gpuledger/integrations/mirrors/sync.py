@@ -88,7 +88,7 @@ def take_turn(name: str) -> None:
 
 
 def _wait_for_change(mirror: Mirror, seconds: float) -> Changes | None:
-    if mirror.indexes and mirror.reread_at > ledger_time.now():
+    if mirror.indexes and (kind_of(mirror).has_cache or mirror.reread_at > ledger_time.now()):
         # The sync that follows meets the same error, and records it.
         with suppress(MirrorError):
             return kind_of(mirror).wait_for_change(mirror, seconds)
