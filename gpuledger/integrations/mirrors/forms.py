@@ -11,6 +11,10 @@ from gpuledger.integrations.mirrors.settings import Settings
 
 SECRETS = ("token", "client_certificate")
 KEPT = "It is never shown again. Leave it empty to keep the present one."
+KUBERNETES_HELP = {
+    "url": "The API server's, such as https://k8s.example.org:6443",
+    "tls_server_name": "If its certificate does not name the URL's host. Often kubernetes.",
+}
 
 
 class SecretText(forms.Textarea):
@@ -93,6 +97,8 @@ class MirrorForm(EditForm[Mirror]):
         if "may" in self.fields and self.instance.kind != Mirror.Kind.NOMAD:
             rights = [each for each in Mirror.Right.choices if each[0] != Mirror.Right.PLACE]
             cast(forms.ChoiceField, self.fields["may"]).choices = rights
+            for name, text in KUBERNETES_HELP.items():
+                self.fields[name].help_text = text
 
     def settings(self) -> Settings:
         """Of the fields that this page has."""
