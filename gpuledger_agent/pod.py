@@ -64,10 +64,15 @@ def stay_joined(
 
 def _keep_trying(confirm: Callable[[str], None], token_file: Path, over: threading.Event) -> None:
     """The chart may name a mirror that has yet to be added, and the node must move to it then."""
-    retry = FIRST_RETRY_SECONDS
+    retry, last_error = FIRST_RETRY_SECONDS, ""
     while not over.wait(retry * random.uniform(0.5, 1)):
-        with suppress(AgentError):
+        try:
             confirm(join_token(token_file))
+        except AgentError as error:
+            if str(error) != last_error:
+                log.warning("Could not confirm the node's mirror, and will keep trying. %s", error)
+            last_error = str(error)
+        else:
             log.info("The server has accepted the pod's token.")
             return
         retry = min(2 * retry, LONGEST_RETRY_SECONDS)

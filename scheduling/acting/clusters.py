@@ -52,10 +52,13 @@ class Cluster(ABC):
     name: str
     scheduler: str
     dry_run: bool
-    is_behind = False  # whether the ledger's copy of its allocations may be out of date
-    error = ""  # why it cannot be read just now
+    error = ""  # why the ledger's copy of it may be out of date
     takes_cards = False  # whether it may be able to take single cards out of service
     look_every = timedelta(minutes=10)  # or sooner, after `look_soon`
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self.error)
 
     @abstractmethod
     def has(self, node: Node) -> bool: ...

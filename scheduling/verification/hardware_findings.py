@@ -10,7 +10,7 @@ from audit import trail
 from gpuledger_common import bulk
 from gpuledger_common.errors import Conflict
 from inventory.enrolment import pods
-from inventory.models import Agent, Gpu, Node
+from inventory.models import Agent, Gpu, LastObservation, Node
 from inventory.models.gpus import DEGRADED, FAULTY, MARKED, MISSING
 from inventory.models.nodes import WATCHED, WITHOUT_FABRIC
 from scheduling.acting.clusters import all_clusters
@@ -20,6 +20,7 @@ from scheduling.selectors import allocations_with_jobs
 from scheduling.verification import failed_starts, findings
 from scheduling.verification.rules import degraded, hardware
 from scheduling.verification.rules.failed_starts import KEY_PREFIX
+from scheduling.verification.rules.readings import bindings
 from scheduling.verification.rules.types import OF_HARDWARE, Kind, Problem, Severity
 
 _OPEN = Finding.objects.filter(kind__in=OF_HARDWARE, closed_at=None)
@@ -172,12 +173,14 @@ def _gpu_problems(names: Sequence[str]) -> Iterator[Problem]:
     for each in holdings:  # a GPU that is shared has several
         holders[each.allocation.node_id, each.gpu_id].append(each)
     on_demand = _cut_on_demand({node for node, _ in holders})
+    running = _running_on({node for node, _ in holders}) if on_demand else set()
     for (node, _), (first, *others) in holders.items():
         card = cards.get(first.gpu.parent, first.gpu)
         trouble = _trouble(first.gpu, card, node)
-        # Its driver cuts the card just after the allocation starts, and again just before it ends.
+        # Its driver cuts the card just before the pod's containers start, and just after they stop.
         is_recut = card.uuid in on_demand and (trouble.retired_from or trouble.is_split)
-        if is_recut and not trouble.fault:
+        is_in_use = first.allocation.ever_verified and first.allocation.binding in running
+        if is_recut and not (trouble.fault or is_in_use):
             continue
         jobs = [each.allocation.job.name for each in (first, *others)]
         yield hardware.out_of_service(trouble, allocation=first.allocation_id, holders=jobs)
@@ -227,6 +230,12 @@ def _empty_cards(names: Sequence[str]) -> Iterator[Problem]:
     for card in empty:
         if card.uuid not in on_demand and card.uuid not in card.node.cards_with_unnamed_slices:
             yield hardware.no_slices(card.node_id, card.uuid, _label(card))
+
+
+def _running_on(nodes: Collection[str]) -> set[str]:
+    """The bindings of the work that these nodes' last polls showed."""
+    latest = bulk.filter_in(LastObservation.objects.all(), "node", nodes)
+    return {key for last in latest for each in last.observation.workloads for key in bindings(each)}
 
 
 def _cut_on_demand(nodes: Collection[str]) -> set[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpuledger.integrations.kubernetes import allocations, cache, reading, replies
+from gpuledger.integrations.kubernetes import allocations, cache, kind, reading, replies
 from gpuledger.integrations.kubernetes.client import KubernetesError
 from gpuledger.integrations.kubernetes.kind import KIND
 from gpuledger.integrations.kubernetes.objects import node_of
@@ -49,8 +49,8 @@ def verdicts(cluster):
     return {name: each["verdict"] for name, each in cluster.allocations().items()}
 
 
-def events(cluster, kind):
-    return cluster.api.items(f"/events?kind={kind}")
+def events(cluster, of_kind):
+    return cluster.api.items(f"/events?kind={of_kind}")
 
 
 def test_a_pod_is_followed_from_its_claim_to_its_end(cluster, node):
@@ -138,13 +138,34 @@ def test_a_slice_that_is_cut_on_demand_is_known_by_its_place_while_its_pod_runs(
     assert (cluster.live(), cluster.findings("")) == ({}, [])
 
 
-def test_the_periodic_check_links_nodes_without_listing_the_cluster(cluster, node, monkeypatch):
+def test_a_card_that_is_cut_under_a_running_pod_is_reported(cluster, node, monkeypatch):
+    cluster.add_node(devices=[*DEVICES.values(), objects.mig_device(CARDS[0], None, 0)])
+    pod = cluster.start("train", A)
+    cluster.sync()
+    poll(node, running(pod, [A]))
+    node.gpus[0] = replace(node.gpus[0], mig_enabled=True)
+    poll(node, running(pod, []))
+    assert "hardware" in cluster.findings()
+
+    real = allocations.sync_allocations  # a poll comes in the middle of the sync
+    monkeypatch.setattr(allocations, "sync_allocations", lambda *its: (poll(node), real(*its)))
+    cluster.finish("train", 3)
+    cluster.follow(lambda: not cluster.live())
+    assert (cluster.allocations()["train"]["exit_code"], cluster.findings()) == (3, [])
+
+
+def test_the_periodic_check_links_nodes_and_seldom_lists_the_cluster(cluster, node, monkeypatch):
     cluster.sync()
     MirroredNode.objects.update(node=None)
     Mirror.objects.update(reread_at=ledger_time.now())
-    monkeypatch.delattr(reading, "list_all")
+    lists, list_all = [], reading.list_all
+    monkeypatch.setattr(reading, "list_all", lambda client: lists.append(1) or list_all(client))
+    monkeypatch.setattr(kind, "CHECKS_PER_LIST", 2)
     cluster.turn()
-    assert MirroredNode.objects.get().node_id == "n1"
+    assert (MirroredNode.objects.get().node_id, lists) == ("n1", [])
+    Mirror.objects.update(reread_at=ledger_time.now())
+    cluster.turn()
+    assert lists == [1]
 
 
 def test_a_heartbeat_is_no_reason_for_a_turn(cluster):

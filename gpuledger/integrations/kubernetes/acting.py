@@ -70,7 +70,7 @@ class KubernetesCluster(MirrorCluster):
     def follow_slices(self, nodes: Collection[str]) -> None:
         cutting = set(mig.cards_cut_on_demand(self.mirror, nodes).values())
         for some in bulk.chunks(sorted(cutting)):
-            allocations.record_on(self.mirror, some, cache.Delta())
+            allocations.record_on(self.mirror, some, None)
 
     def stop(self, action: SchedulerAction, memo: Memo) -> str:
         if not (node := self._name_of(action.node)):

@@ -1,7 +1,7 @@
 """Records each pod that has GPUs by DRA. Agents record the pods that a device plugin serves."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from audit import trail
@@ -59,12 +59,16 @@ def sync_allocations(lease: Lease, names: Collection[str], delta: cache.Delta) -
 
 
 @trail.requires_write
-def record_on(mirror: Mirror, nodes: Collection[str], delta: cache.Delta) -> None:
-    """Takes the ledger's names, and checks them under the lock: an agent may take over a node."""
+def record_on(mirror: Mirror, nodes: Collection[str], delta: cache.Delta | None) -> None:
+    """Takes the ledger's names, and checks them under the lock: an agent may take over a node.
+
+    With no `delta`, pods that have left the cache are left to the sync, which knows how they ended.
+    """
     rows = mirror.nodes.filter(node__in=nodes, node__mirror=mirror.name)
     homes = {row.description.name: str(row.node_id) for row in rows}
-    ended = [pod for pod in delta.ended.values() if pod.node in homes]
-    _record(mirror, _load(mirror, homes, ended, delta))
+    pods = _load(mirror, homes, delta or cache.Delta())
+    recorded = _recorded(sorted(set(homes.values())))
+    _record(mirror, pods, {uid: e for uid, e in recorded.items() if delta or uid in pods.live})
 
 
 def end_on(mirror: Mirror, nodes: Sequence[Node], *, why: str) -> None:
@@ -81,11 +85,9 @@ def _recorded(nodes: Sequence[str]) -> dict[str, Allocation]:
     return {uid: each for (_, uid), each in live.items() if is_from_mirror(each)}
 
 
-def _load(
-    mirror: Mirror, homes: Mapping[str, str], ended: Iterable[Pod], delta: cache.Delta
-) -> _Pods:
+def _load(mirror: Mirror, homes: Mapping[str, str], delta: cache.Delta) -> _Pods:
     live = {pod.uid: pod for its in cache.by_node(mirror, Pod, homes).values() for pod in its}
-    pods = _Pods(live, {pod.uid: pod for pod in ended}, homes)
+    pods = _Pods(live, {uid: pod for uid, pod in delta.ended.items() if pod.node in homes}, homes)
     every = [*live.values(), *pods.ended.values()]
     keys = {key for pod in every for key in pod.claims}
     now = {key: [claim] for key, claim in cache.by_key(mirror, Claim, keys).items()}
@@ -108,8 +110,7 @@ def _devices(slices: Sequence[Slice]) -> claims.Devices:
     return {(each.pool, device.name): device for each in current for device in each.devices}
 
 
-def _record(mirror: Mirror, pods: _Pods) -> None:
-    recorded = _recorded(sorted(set(pods.homes.values())))
+def _record(mirror: Mirror, pods: _Pods, recorded: Mapping[str, Allocation]) -> None:
     staying = {uid: each for uid, each in recorded.items() if _goes_on(each, uid, pods)}
     over = {uid: each for uid, each in recorded.items() if uid not in staying}
     _end(mirror, over, pods)

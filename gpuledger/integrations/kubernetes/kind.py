@@ -21,6 +21,9 @@ NO_DRA = (
     "get GPUs by DRA are not checked."
 )
 HALF_APPLIED = {"half_applied": ""}  # in place of the versions, while a turn changes the cache
+# A watch of a cluster whose etcd was restored may be silent for good, so every twelfth periodic
+# check lists the cluster. Their count is kept beside the versions.
+CHECKS, CHECKS_PER_LIST = "checks", 12
 
 
 @dataclass
@@ -41,8 +44,10 @@ class Kubernetes(Kind):
 
     def read(self, lease: Lease, *, everything: bool, changes: Changes | None) -> bool:
         mirror = lease.mirror
-        feeds = _feeds(lease, everything, changes)
-        everything |= feeds[reading.NODES].is_whole
+        checks = int(mirror.indexes.get(CHECKS, 0)) + everything
+        feeds = _feeds(lease, everything, changes if checks < CHECKS_PER_LIST else None)
+        if feeds[reading.NODES].is_whole:
+            everything, checks = True, 0
         if mirror.indexes and any(feed.updates or feed.is_whole for feed in feeds.values()):
             # Should this turn die half done, the next must not replay its events over the cache.
             with lease.write_transaction():
@@ -50,7 +55,7 @@ class Kubernetes(Kind):
         delta = cache.apply(lease, feeds)
         read = nodes.sync_nodes(lease, delta, everything=everything)
         allocations.sync_allocations(lease, read | delta.used, delta)
-        mirror.indexes = _versions(feeds)
+        mirror.indexes = _versions(feeds) | {CHECKS: str(checks)}
         mirror.node_warnings = [NO_DRA] if reading.ABSENT in mirror.indexes.values() else []
         mirror.node_warnings += nodes.warnings(mirror)
         mirror.allocation_warnings = cache.warnings(mirror, Pod)

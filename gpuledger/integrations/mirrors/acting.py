@@ -19,7 +19,7 @@ class MirrorCluster(Cluster):
     def __init__(self, mirror: Mirror) -> None:
         self.mirror = mirror
         self.name, self.scheduler, self.dry_run = mirror.actor, mirror.kind, mirror.dry_run
-        self.is_behind, self.error = bool(mirror.problem), mirror.error
+        self.error = mirror.problem
 
     def has(self, node: Node) -> bool:
         return node.mirror == self.mirror.name

@@ -102,7 +102,7 @@ def _sync(lease: Lease, *, everything: bool, changes: Changes | None = None) -> 
     except MirrorError as failure:
         error, nodes_changed, mirror.indexes = str(failure), bool(mirror.indexes), {}
     with lease.write_transaction():
-        was_failing = bool(mirror.error)
+        was_failing = bool(mirror.problem)
         _note_error(mirror, error)
         is_ageing = (mirror.nodes_fresh_until or trail.now()) - trail.now() < FRESH_FOR / 2
         if everything or is_ageing or nodes_changed:
