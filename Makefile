@@ -23,7 +23,7 @@ test-system: $(DEV_READY)
 
 # Each worker has its own emulated machine, with systemd and only cgroup v2.
 test-host: $(DEV_READY)
-	$(BIN)/python -m pytest -m host tests/host --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -m host tests/host --numprocesses 2 --dist loadgroup $(ARGS)
 
 # On this machine's own NVIDIA cards, which must be idle. CI has none, and does not run this.
 test-gpu: $(DEV_READY)

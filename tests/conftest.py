@@ -29,6 +29,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "modern_host" in item.fixturenames:
             item.add_marker("host")
+            # Fixed halves, so that each test meets its machine in the same state in every run.
+            is_first = item.path.name in ("test_agent_service.py", "test_containers.py")
+            item.add_marker(pytest.mark.xdist_group("first" if is_first else "second"))
         elif SYSTEM_FIXTURES & set(item.fixturenames) and not item.get_closest_marker("everyday"):
             item.add_marker("system")
 

@@ -90,6 +90,7 @@ def test_a_newcomer_submits_three_instances_logs_off_and_finds_them_done(student
     node = student.node
     busy = node.api.submit("busy", uuids=[A.uuid, B.uuid, C.uuid])
     node.api.submit("busy too", uuids=[E.uuid])
+    node.when(lambda: len(node.live("busy")) == 2)
     student.run("cat >train.py; ln -s /usr/bin/python3 python", input=TRAIN.encode())
     student.run(f"export API_KEY=hunter2 PATH=$PWD:$PATH\n{SUBMIT}")
     student.log_off()

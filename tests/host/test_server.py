@@ -23,7 +23,7 @@ from tests.story.installation import CHECKOUT
 UNITS = "gpuledger-web@8443 gpuledger-worker@1 gpuledger-beat"
 URL = "https://gpuledger.example.com:8443"  # the host's own loopback, by its /etc/hosts
 
-pytestmark = pytest.mark.host
+pytestmark = [pytest.mark.host, pytest.mark.xdist_group("server")]
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,9 @@ class TestADynamicNode:
 
     def test_the_cards_that_slurmd_finds_are_left_to_it(self, node, cluster):
         node.when(lambda: node.get()["watched_by"] == "slurm")
-        assert node.api.submit("ours", gpus=1)["state"] == "queued"
+        ours = node.api.submit("ours", gpus=1)
+        assert ours["state"] == "queued"
+        node.api.stop(ours)
         job = cluster.submit("found", gpus=1)
         [uuid] = node.wait_for_verdict("found", "verified")["gpus"]
         assert [card.file for card in CARDS if card.uuid == uuid] == [job["opens"]]
