@@ -1,9 +1,7 @@
 """A pytest plugin that keeps the tests which are worth running on a second database."""
 
-# These bring a real scheduler, whose mirror has queries that no everyday test makes.
-MIRRORED = ("nomad", "kubernetes")
-# These are slow, and their subject is SQL.
-SUMS = ("usage",)
+# The slow tests of these folders make queries that no everyday test makes.
+WHOLE_FOLDERS = ("inventory", "kubernetes", "nomad", "usage")
 
 
 def pytest_collection_modifyitems(items):
@@ -17,4 +15,4 @@ def _uses_database(item):
 
 def _is_a_long_walk(item):
     """Such as every route as every role, further seeds, or every form in a browser."""
-    return item.get_closest_marker("system") and item.path.parent.name not in MIRRORED + SUMS
+    return item.get_closest_marker("system") and item.path.parent.name not in WHOLE_FOLDERS
