@@ -29,8 +29,8 @@ test-host: $(DEV_READY)
 test-gpu: $(DEV_READY)
 	$(BIN)/python -m pytest tests/real_gpu $(ARGS)
 
-# The tests that use Django's database, on a throwaway PostgreSQL for each worker. The long walks
-# are left to test-system.
+# The tests that use Django's database, on a throwaway PostgreSQL for each worker. Those in a browser
+# are about the browser, and only test-system has them.
 test-postgresql: $(DEV_READY)
 	TEST_DATABASE=postgresql $(BIN)/python -m pytest -p tests.database_only \
 		--numprocesses 3 --dist loadfile $(ARGS)

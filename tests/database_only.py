@@ -1,18 +1,11 @@
-"""A pytest plugin that keeps the tests which are worth running on a second database."""
-
-# The slow tests of these folders make queries that no everyday test makes.
-WHOLE_FOLDERS = ("inventory", "kubernetes", "nomad", "usage")
+"""A pytest plugin that keeps only the tests which use Django's database, and no browser."""
 
 
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if _uses_database(item) and not _is_a_long_walk(item)]
+    items[:] = filter(_is_about_the_database, items)
 
 
-def _uses_database(item):
-    fixtures = {"db", "transactional_db"} & set(item.fixturenames)
-    return item.get_closest_marker("django_db") or fixtures
-
-
-def _is_a_long_walk(item):
-    """Such as every route as every role, further seeds, or every form in a browser."""
-    return item.get_closest_marker("system") and item.path.parent.name not in WHOLE_FOLDERS
+def _is_about_the_database(item):
+    fixtures = set(item.fixturenames)
+    uses_it = item.get_closest_marker("django_db") or {"db", "transactional_db"} & fixtures
+    return uses_it and "chromium" not in fixtures
